@@ -25,7 +25,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from transformer.config.loading import load_config
 from transformer.config.schema import Config
-from transformer.data.prepare import PreparedData, prepare, survey_corpus
+from transformer.data.prepare import Preparation
+from transformer.data.prepared import PreparedData
 from transformer.data.sampler import Cursor
 from transformer.model.spec import ModelSpec
 from transformer.training.best_model import resolved
@@ -104,7 +105,7 @@ def main() -> None:
     rates: dict[str, list[float]] = {name: [] for name in sides}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "data"
-        prepare(config, survey_corpus(config), folder)
+        Preparation(config, folder).finish()
         for _ in range(options.rounds):
             for name, make_step in sides.items():
                 with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -11,12 +11,17 @@ data:
   train: {}                  # {news: {source: a.en, target: a.de}, talks: {tsv: b.tsv}}; none: the sample task
   valid: {}                  # the same form; none: a slice of train is held out
   test: {}                   # the same form; what `eval` scores
-  target_language: null      # such as zh: picks BLEU's tokenizer; null guesses from the script
+  source_language: null      # such as en: picks the source among a file's named columns
+  target_language: null      # such as zh: picks the target, and BLEU's tokenizer; null guesses from the script
   max_length: 256            # tokens a side, end token included; longer pairs are left out
   row_length: null           # pairs are packed into rows this long; null takes it from the data
+  clean:                     # docs/data.md has every step, and the formats
+    duplicates: true         # keep one of each pair
+    max_ratio: 3.0           # drop a pair if one side has this many times the other's pieces
 
 tokenizer:
-  vocab_size: 8000           # pieces, shared by both languages; lowered if the corpus cannot fill it
+  vocab_size: 8000           # pieces; lowered if the corpus cannot fill it
+  joint: true                # one vocabulary for both languages, or one for each
   algorithm: bpe             # bpe | unigram
   byte_fallback: true        # spell unseen characters in bytes, so that none is lost
 
@@ -30,7 +35,7 @@ model:
   attention_dropout: 0.0     # on attention weights
   norm_position: pre         # pre | post: normalise a block's input, or its sum with the residual
   positions: sinusoidal      # sinusoidal | learned
-  share_embeddings: true     # source and target use one table
+  share_embeddings: null     # source and target use one table; null is yes if they share a vocabulary
   tie_output: true           # the output projection is the target's table
 
 training:

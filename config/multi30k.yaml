@@ -12,6 +12,8 @@ data:
   test:
     test2016: {source: test_2016_flickr.en.gz, target: test_2016_flickr.de.gz}
   target_language: de
+  # Published results train on all 29,000 pairs as they are.
+  clean: {strip: false, copies: false, wrong_script: false, overlap: false, duplicates: false, length_ratio: false}
 
 model:
   encoder_layers: 4

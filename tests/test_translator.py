@@ -65,7 +65,7 @@ def test_max_length_bounds_the_output(translator):
 
 
 def test_a_model_that_never_ends_stops_at_its_limit_and_cut_lines_are_named(translator, caplog):
-    tokenizer = translator.card.tokenizer
+    tokenizer = translator.card.tokenizers.target
     spec = translator.card.spec.model_copy(
         update={
             "max_positions": 16,
@@ -81,7 +81,7 @@ def test_a_model_that_never_ends_stops_at_its_limit_and_cut_lines_are_named(tran
     weights["output_embedding"][:] = (np.arange(spec.vocab_size) == word)[:, None]
     weights["output_embedding"][tokenizer.eos_id] = -1
     model.load_weights(weights)
-    card = ModelCard(spec, tokenizer, translator.card.decoding, None)
+    card = ModelCard(spec, translator.card.tokenizers, translator.card.decoding, None)
     endless = Translator(ModelEngine(model, tokenizer.bos_id), card)
     lines = [" ".join(["am"] * count) for count in (15, 16, 5000)]
     with caplog.at_level(logging.WARNING):

@@ -1,91 +1,155 @@
-"""Reading text so that line N is line N, however the file was saved."""
+"""Reading text in bounded memory so that line N is line N, however the file was saved."""
 
 from __future__ import annotations
 
 import codecs
-import gzip
-import io
-import zlib
+import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
+from transformer.compression import iter_bytes
 from transformer.errors import UserError
 
+MAX_LINE_LENGTH = 1_000_000  # characters
+BAD_BYTES = "\udc80"  # stands for what did not decode: no valid text holds a lone surrogate
+
 # UTF-32's marks come first, as one of them starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_GZIP_MAGIC = b"\x1f\x8b"
-_BAD_BYTES = "\udc80"  # no valid text decodes to a lone surrogate
-
-codecs.register_error("mindseq-mark", lambda error: (_BAD_BYTES, error.end))
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
 
 
-def iter_lines(path: Path) -> Iterator[str]:
-    """The lines of a plain or gzip file, without their endings."""
+def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    # A broken character of GBK must not take the line end after it along.
+    return BAD_BYTES, error.end if error.encoding.startswith("utf") else error.start + 1
+
+
+codecs.register_error("mindseq-mark", _mark_bad_bytes)
+
+
+class Decoding(NamedTuple):
+    """How bytes become text. A byte order mark goes before `encoding`."""
+
+    encoding: str = "utf-8"
+    advice: str = "Save the file as UTF-8."  # ends the message about bytes that do not decode
+    marks_bad_bytes: bool = False  # with BAD_BYTES, in place of that message
+
+    def refusal(self, origin: object, line: int) -> UserError:
+        return UserError(f"{origin}, line {line}: not {self.encoding.upper()} text. {self.advice}")
+
+
+UTF_8 = Decoding()
+
+
+def check_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "mindseq-mark")
+    except (LookupError, ValueError):
+        raise ValueError("should be an encoding such as utf-8, gb18030, big5 or cp1252") from None
+    return name
+
+
+@contextlib.contextmanager
+def open_input(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as stream:
-            yield from iter_stream_lines(stream, str(path))
+            yield stream
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Name a readable file.") from error
 
 
-def read_lines(path: Path) -> list[str]:
-    return list(iter_lines(path))
+def iter_lines(path: Path, decoding: Decoding = UTF_8) -> Iterator[str]:
+    """The lines of a plain or compressed file, without their endings."""
+    return itertools.chain.from_iterable(iter_line_groups(path, decoding))
 
 
-def read_text(path: Path) -> str:
-    return "\n".join(iter_lines(path))
+def read_text(path: Path, limit: int = 50_000_000) -> str:
+    """All of a file that should be small: at most `limit` characters."""
+    lines, size = [], 0
+    for line in iter_lines(path):
+        lines.append(line)
+        size += len(line) + 1
+        if size > limit:
+            raise UserError(
+                f"{path} is over the limit of {limit:,} characters. Is it the right file?"
+            )
+    return "\n".join(lines)
 
 
-def iter_stream_lines(stream: IO[bytes], origin: str) -> Iterator[str]:
-    """Only `\\n` ends a line, or `\\r` in a text with no `\\n` at all."""
-    try:
-        for number, line in enumerate(_split(_decoded(stream)), start=1):
-            if _BAD_BYTES in line or "\0" in line:
-                raise UserError(
-                    f"{origin}, line {number}: not UTF-8 text. Save the file as UTF-8, or convert "
-                    "it from the encoding that it has, as in: iconv -f cp1252 -t utf-8"
-                )
-            yield line.removeprefix("\ufeff")  # on any line, since files get concatenated
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{origin}: the gzip data is damaged ({error}). Fetch it again.") from error
+def iter_line_groups(path: Path, decoding: Decoding = UTF_8) -> Iterator[list[str]]:
+    with open_input(path) as stream:
+        yield from iter_stream_line_groups(stream, str(path), decoding)
 
 
-def _decoded(stream: IO[bytes]) -> Iterable[str]:
-    head = stream.read(4)
-    whole: IO[bytes] = io.BufferedReader(_Rejoined(head, stream))
-    if head.startswith(_GZIP_MAGIC):
-        return _decoded(gzip.GzipFile(fileobj=whole))  # type: ignore[arg-type]
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), "utf-8")
-    return io.TextIOWrapper(whole, encoding, errors="mindseq-mark", newline="\n")
+def iter_stream_line_groups(
+    stream: IO[bytes], origin: str, decoding: Decoding = UTF_8
+) -> Iterator[list[str]]:
+    """The lines that have come so far, again and again.
+
+    Only `\\n` ends a line, or `\\r` in a text with no `\\n` at all.
+    """
+    done = 0
+    for text, ending in _whole_lines(iter_text(iter_bytes(stream, origin), decoding.encoding)):
+        lines = text.split(ending)
+        if "\r" in text or "\ufeff" in text:  # a mark on any line, since files get concatenated
+            lines = [line.rstrip("\r").removeprefix("\ufeff") for line in lines]
+        if BAD_BYTES in text and not decoding.marks_bad_bytes:
+            at = next(at for at, line in enumerate(lines) if BAD_BYTES in line)
+            raise decoding.refusal(origin, done + at + 1)
+        if len(text) > MAX_LINE_LENGTH:
+            for number, line in enumerate(lines, start=done + 1):
+                if len(line) > MAX_LINE_LENGTH:
+                    raise UserError(
+                        f"{origin}, line {number}: over the limit of {MAX_LINE_LENGTH:,} "
+                        "characters. Split the text into sentences, one a line."
+                    )
+        done += len(lines)
+        yield lines
 
 
-def _split(raw_lines: Iterable[str]) -> Iterator[str]:
-    for index, raw in enumerate(raw_lines):
-        if index == 0 and not raw.endswith("\n"):
-            if raw != "\ufeff":
-                yield from raw.removesuffix("\r").split("\r")
-        else:
-            yield raw.rstrip("\r\n")
+def iter_text(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
+    """Decode `blocks`, with BAD_BYTES for what is not text."""
+    head = b""
+    while any(mark.startswith(head) for mark in _BYTE_ORDER_MARKS) and (more := next(blocks, b"")):
+        head += more
+    encoding = codecs.lookup(encoding).name
+    if encoding in ("utf-16", "utf-32"):  # with no mark, as Windows writes them
+        encoding += "-le"
+    encoding = next(
+        (to for mark, to in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding
+    )
+    decoder = codecs.getincrementaldecoder(encoding)("mindseq-mark")
+    for block in itertools.chain([head], blocks):
+        yield decoder.decode(block).replace("\0", BAD_BYTES)
+    # All that is pending: a decoder hands back one broken character a call.
+    while rest := decoder.decode(b"", final=True):
+        yield rest
 
 
-class _Rejoined(io.RawIOBase):
-    """A stream with the bytes that were read from it put back; a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head, self._rest = head, rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        block, self._head = self._head or self._rest.read(len(buffer)), b""
-        buffer[: len(block)] = block
-        return len(block)
+def _whole_lines(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Runs of whole lines, each with the ending between them. An overlong line ends the runs."""
+    rest, ending, has_newline = "", "\n", False
+    for text in texts:
+        rest += text
+        if "\n" in text:
+            if ending == "\r":  # so all before it was one line
+                yield " " * (MAX_LINE_LENGTH + 1), ending
+            has_newline = True
+        elif not has_newline and len(rest) > MAX_LINE_LENGTH + 1:
+            ending = "\r"
+        if ending in rest:
+            whole, _, rest = rest.rpartition(ending)
+            yield whole, ending
+        if len(rest) > MAX_LINE_LENGTH + 2:  # with room for a mark and a carriage return
+            yield rest.replace("\r", " "), ending
+    if rest not in ("", "\ufeff"):
+        yield (rest, "\n") if has_newline else (rest.removesuffix("\r"), "\r")

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from transformer.config.schema import DecodingConfig
-from transformer.data.corpus import is_blank
 from transformer.decoding.engine import Engine
 from transformer.decoding.search import SearchOptions, search
 from transformer.errors import RunError, UserError
 from transformer.model.folder import ModelCard, open_model
 from transformer.runtime.chips import check_device_request
+from transformer.text.lines import is_blank
+from transformer.text_files import MAX_LINE_LENGTH
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Translator:
         if stored.is_export:
             return cls(load_mindir(stored), stored.card)
         transformer = load_transformer(stored, inference_backend(precision))
-        return cls(ModelEngine(transformer, stored.card.tokenizer.bos_id), stored.card)
+        return cls(ModelEngine(transformer, stored.card.tokenizers.target.bos_id), stored.card)
 
     def translate(
         self,
@@ -101,16 +102,15 @@ class Translator:
         results = [[Translation("", 0.0, 0.0)] for _ in texts]
         for index, hypotheses in zip(sources, found):
             results[index] = [
-                Translation(self.card.tokenizer.decode(one.ids), one.score, one.log_prob)
+                Translation(self.card.tokenizers.target.decode(one.ids), one.score, one.log_prob)
                 for one in hypotheses[:n_best]
             ]
         return results
 
     def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
         """The natural log-probability of each target with its end token, given its source."""
-        source_ids, target_ids = (
-            [self.encode(text) for text in _as_texts(side)] for side in (sources, targets)
-        )
+        source_ids = [self.encode(text) for text in _as_texts(sources)]
+        target_ids = [self.encode(text, "target") for text in _as_texts(targets)]
         if len(source_ids) != len(target_ids):
             raise UserError(f"there are {len(source_ids)} sources but {len(target_ids)} targets.")
         limit = self.card.spec.max_positions
@@ -122,9 +122,10 @@ class Translator:
                 )
         return self._engine.score(source_ids, target_ids)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, side: str = "source") -> list[int]:
         """The ids that the model sees for `text`, the end token included."""
-        return [*self.card.tokenizer.encode(text), self.card.tokenizer.eos_id]
+        tokenizer = getattr(self.card.tokenizers, side)
+        return [*tokenizer.encode(text), tokenizer.eos_id]
 
 
 def search_options(
@@ -153,7 +154,8 @@ def search_options(
         raise UserError(f"{finding['loc'][0]} {problem}, not {finding['input']!r}.") from None
     if n_best > options.beam:
         raise UserError(f"the {n_best} best need a beam of at least {n_best}, not {options.beam}.")
-    tokenizer, limit = card.tokenizer, card.spec.max_positions
+    tokenizer, limit = card.tokenizers.target, card.spec.max_positions
+    banned = {tokenizer.pad_id, tokenizer.bos_id, tokenizer.unk_id} - {tokenizer.eos_id}
     return SearchOptions(
         options.beam,
         min(options.max_length or limit, limit),
@@ -161,7 +163,7 @@ def search_options(
         options.batch_size,
         tokenizer.bos_id,
         tokenizer.eos_id,
-        banned_ids=(tokenizer.pad_id, tokenizer.bos_id, tokenizer.unk_id),
+        banned_ids=tuple(token for token in banned if token is not None),
     )
 
 
@@ -172,6 +174,8 @@ def _as_texts(lines: Iterable[str]) -> list[str]:
     for number, text in enumerate(texts, start=1):
         if not isinstance(text, str):
             raise UserError(f"line {number} should be a string, not {type(text).__name__}.")
+        if len(text) > MAX_LINE_LENGTH:
+            raise UserError(f"line {number} is over the limit of {MAX_LINE_LENGTH:,} characters.")
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -1,17 +1,25 @@
 import io
 import json
+import os
+import pty
 import shutil
+import signal
+import subprocess
 import sys
+import threading
 from argparse import Namespace
 
 import pytest
 import sacrebleu
 
-from tests.helpers import write_lines
+from tests.data.corpora import as_csv
+from tests.helpers import environment, write_lines
 from transformer import Translator, load_config
+from transformer.cli.line_input import LineInput
 from transformer.cli.main import main
 from transformer.cli.options import stated_decoding
 from transformer.data.sample_task import sample_pairs
+from transformer.text_files import UTF_8
 from transformer.translator import Translation
 
 SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:30]))
@@ -41,6 +49,54 @@ def test_line_n_out_belongs_to_line_n_in(run, translator, tmp_path, encoding, en
     (tmp_path / "in").write_bytes(saved)
     assert run("translate", "--input", tmp_path / "in", "--output", tmp_path / "out") == ""
     assert (tmp_path / "out").read_bytes() == expected.encode()
+
+
+def test_shards_join_to_the_whole_and_name_cut_lines_by_their_place_in_it(run, tmp_path, caplog):
+    file = write_lines(tmp_path / "in", [*SOURCES[:4], "", " ".join(SOURCES), SOURCES[4]])
+    parts = [run("translate", "--input", file, "--shard", f"{part}/3") for part in (1, 2, 3)]
+    assert [message.split(" has")[0] for message in caplog.messages] == ["line 6"]
+    assert [part.count("\n") for part in parts] == [2, 2, 3]
+    assert "".join(parts) == run("translate", "--input", file)
+
+
+def test_a_legacy_encoding_is_a_flag(run, translator):
+    saved = "Grüße\n".encode("cp1252")
+    assert run("translate", "--encoding", "cp1252", stdin=saved)[:-1] in translator.translate(
+        ["Grüße"]
+    )
+
+
+@pytest.mark.slow
+def test_a_terminal_is_answered_line_by_line(trained_run, translator):
+    keyboard, terminal = pty.openpty()
+    command = [sys.executable, "-m", "transformer", "translate", "--model", trained_run]
+    pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, env=environment()) as job:
+        watchdog = threading.Timer(300, job.kill)
+        watchdog.start()
+        try:
+            for line in ("B", SOURCES[0]):  # the first could start a bzip2 file
+                os.write(keyboard, f"{line}\n".encode())
+                assert [job.stdout.readline().decode()[:-1]] == translator.translate([line])
+            job.stdout.close()  # as `head` does
+            os.write(keyboard, b"more\n")
+            assert (job.stderr.read(), job.wait()) == (b"", 128 + signal.SIGPIPE)
+        finally:
+            watchdog.cancel()
+            job.kill()
+            os.close(keyboard)
+            os.close(terminal)
+
+
+def test_input_comes_in_bounded_groups_and_a_pause_ends_one(monkeypatch):
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "wb", buffering=0) as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        groups = LineInput(None, UTF_8, None).groups(2)
+        pipe.write(b"a\nb\nc\nd")
+        assert [next(groups), next(groups)] == [(1, ["a", "b"]), (3, ["c"])]
+        pipe.close()
+        assert list(groups) == [(4, ["d"])]
 
 
 def test_a_line_break_in_a_result_is_a_space_except_in_jsonl(run, translator, monkeypatch):
@@ -77,6 +133,22 @@ def test_eval_scores_the_decoded_text(run, translator, tmp_path):
     assert scores["bleu"] == sacrebleu.corpus_bleu(hypotheses, [references]).score
     tokens = sum(len(translator.encode(line)) for line in references)
     assert scores["loss"] == pytest.approx(-sum(translator.score(SOURCES, references)) / tokens)
+
+
+def test_eval_takes_any_format_and_several_references(run, translator, tmp_path):
+    first, second = [*TARGETS[:9], *TARGETS[:21]], TARGETS[::-1]
+    files = [
+        write_lines(tmp_path / f"{at}", side) for at, side in enumerate((SOURCES, first, second))
+    ]
+    rows = [("b", "a", "en"), *zip(second, first, SOURCES)]
+    (tmp_path / "a.csv").write_bytes(as_csv(rows, delimiter=";").encode("cp1252"))
+    expected = sacrebleu.corpus_bleu(translator.translate(SOURCES), [first, second]).score
+    for flags in (
+        ["--source", files[0], "--reference", *files[1:]],
+        ["--csv", tmp_path / "a.csv", "--columns", "en", "a", "b", "--encoding", "cp1252"],
+    ):
+        scores = json.loads(run("eval", "--json", *flags))
+        assert scores["bleu"] == expected and "nrefs:2" in scores["signature"]
 
 
 def test_eval_takes_its_test_sets_from_the_config(run, trained_run, tmp_path):

@@ -1,3 +1,6 @@
+import itertools
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -73,3 +76,41 @@ def test_the_shares_of_an_update_are_disjoint_even_and_within_the_limit(rows, ra
     assert sorted(row for share in shares for row in share) == list(range(rows))
     assert max(map(len, shares)) == layout.rows_per_batch <= most
     assert min(map(len, shares)) >= layout.rows_per_batch - 1
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 40), st.sampled_from([0.5, 1, 2])), min_size=1, max_size=3),
+    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 3), st.integers(1, 4)), min_size=1),
+    st.integers(1, 12),
+    st.integers(5, 50),
+)
+def test_no_pair_is_lost_repeated_or_misaligned_over_ranks_and_resumes(mix, stages, rows, window):
+    """Each stage is a resume with its own ranks, micro-batch size and number of updates."""
+    mix = [(2 * size, weight) for size, weight in [(1, 1), *mix]]
+    weights = [weight for size, weight in mix for _ in range(size)]
+    lengths = [side[: len(weights)] for side in like_sentences(300)]
+    sources, targets = ([[at + 1] * size for at, size in enumerate(side)] for side in lengths)
+    seen, cursor = [], Cursor()
+    with mock.patch.object(sampler, "WINDOW", window):
+        for ranks, most_rows, updates in itertools.cycle(stages):
+            resumed = RowSampler(*lengths, 64, 1, mix)
+            layout = UpdateLayout.plan(rows, ranks, most_rows)
+            for _ in range(updates):
+                taken, cursor = resumed.take(cursor, rows, max_epochs=2)
+                for share in (one for rank in range(ranks) for one in layout.share(taken, rank)):
+                    batch = build_batch(share, sources, targets, (layout.rows_per_batch, 64), 0)
+                    seen += unpack(batch)
+            if cursor.epoch == 2:
+                break
+    expected = [
+        pair for *pair, weight in zip(sources, targets, weights) for _ in range(int(2 * weight))
+    ]
+    assert sorted(seen) == expected
+
+
+def unpack(batch):
+    return [
+        [source[source_mask == segment].tolist(), target[target_mask == segment].tolist()]
+        for source, source_mask, target, target_mask in zip(*batch[:2], *batch[4:])
+        for segment in range(1, target_mask.max() + 1)
+    ]

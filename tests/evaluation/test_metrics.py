@@ -2,6 +2,7 @@ import pytest
 import sacrebleu
 
 from transformer.evaluation.metrics import bleu_tokenizer, corpus_scores, guess_language
+from transformer.text.sentence_piece import train_sentence_piece
 
 
 def test_scores_are_sacrebleus():
@@ -9,15 +10,30 @@ def test_scores_are_sacrebleus():
         ["Ein Hund läuft im Park.", "Zwei"],
         ["Ein Hund läuft im Gras.", "Drei"],
     )
-    scores = corpus_scores(hypotheses, references)
+    scores = corpus_scores(hypotheses, [[one] for one in references])
     assert scores["bleu"] == sacrebleu.corpus_bleu(hypotheses, [references]).score > 0
     assert scores["chrf"] == sacrebleu.corpus_chrf(hypotheses, [references]).score
     assert "case:mixed" in scores["signature"] and "tok:13a" in scores["signature"]
 
 
+def test_several_references_of_which_some_may_be_missing():
+    hypotheses = ["a b c d e", "f g h i j"]
+    scores = corpus_scores(hypotheses, [["a b c d x", "y b c d e"], ["f g h i k", ""]])
+    streams = [["a b c d x", "f g h i k"], ["y b c d e", None]]
+    assert scores["bleu"] == sacrebleu.corpus_bleu(hypotheses, streams).score
+    assert "nrefs:var" in scores["signature"]
+
+
+def test_words_are_scored_and_not_their_pieces():
+    tokenizer = train_sentence_piece(["un believ ab le story news"], 300)
+    story, news = (tokenizer.encode(f"unbelievable {last}") for last in ("story", "news"))
+    assert len(story) > 4
+    assert corpus_scores([tokenizer.decode(story)], [[tokenizer.decode(news)]])["bleu"] == 0
+
+
 @pytest.mark.parametrize("language", ["zh", "zh-Hans", "cmn", None])
 def test_chinese_is_scored_by_character(language):
-    scores = corpus_scores(["今天天气非常好"], ["今天天气非常棒"], language)
+    scores = corpus_scores(["今天天气非常好"], [["今天天气非常棒"]], language)
     assert scores["bleu"] == pytest.approx(80.9, abs=0.05)
     assert "tok:zh" in scores["signature"]
 

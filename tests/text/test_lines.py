@@ -1,15 +1,31 @@
+import bz2
 import codecs
 import gzip
+import io
+import lzma
 
 import pytest
+from backports import zstd
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.helpers import write_lines
-from transformer import UserError
+from transformer import UserError, text_files
 from transformer.text.lines import iter_parallel, on_one_line
-from transformer.text_files import read_lines
+from transformer.text_files import BAD_BYTES, UTF_8, Decoding, iter_lines, iter_stream_line_groups
 
 LINES = ["a\rb", "c\u2028d", "", "e\x85f\x0c", " grüße 鹰 "]
 TEXT = "\n".join(LINES) + "\n"
+
+
+def read_lines(path, decoding=UTF_8):
+    return list(iter_lines(path, decoding))
+
+
+def read_parallel(folder, source, target):
+    (folder / "a").write_bytes(source.encode())
+    (folder / "b").write_bytes(target.encode())
+    warnings = []
+    return list(iter_parallel([folder / "a", folder / "b"], [UTF_8] * 2, warnings.append)), warnings
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
@@ -45,6 +61,9 @@ def test_short_files(tmp_path, saved, lines):
         ("ok\ngrüße\n".encode("cp1252"), "line 2: not UTF-8"),
         ("no mark\n".encode("utf-16-le"), "line 1: not UTF-8"),
         (gzip.compress(TEXT.encode() * 50)[:-12], "gzip data is damaged"),
+        (bz2.compress(TEXT.encode() * 50)[:-12], "bzip2 data is damaged"),
+        (lzma.compress(TEXT.encode() * 50)[:-12], "xz data is damaged"),
+        (zstd.compress(TEXT.encode() * 50)[:-2], "zstd data is damaged"),
     ],
 )
 def test_undecodable_files_are_refused(tmp_path, saved, message):
@@ -55,9 +74,64 @@ def test_undecodable_files_are_refused(tmp_path, saved, message):
 
 @pytest.mark.parametrize(("sources", "targets"), [(3, 2), (2, 3), (0, 4)])
 def test_unequal_files_name_both_counts(tmp_path, sources, targets):
-    files = write_lines(tmp_path / "a", "x" * sources), write_lines(tmp_path / "b", "y" * targets)
     with pytest.raises(UserError, match=f"/a has {sources} lines but .*/b has {targets}"):
-        list(iter_parallel(*files))
+        read_parallel(tmp_path, "x\n" * sources, "y\n" * targets + "\n" * 5)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_stray_line_breaks_do_not_shift_a_side(tmp_path, ending):
+    source, target = (
+        text.replace("\n", ending) for text in ("a\rb\nc\u2028d\ne\x85f\n", "x\ny\nz\n")
+    )
+    assert read_parallel(tmp_path, source, target) == (
+        [("a\rb", "x"), ("c\u2028d", "y"), ("e\x85f", "z")],
+        [],
+    )
+
+
+def test_a_blank_last_line_does_not_hide_a_missing_one(tmp_path):
+    pairs, warnings = read_parallel(tmp_path, "a\nc\n\n", "A\nB\nC\n")
+    assert len(pairs) == 3 and "/a is blank from line 3 on" in warnings[0]
+
+
+class Trickle(io.BytesIO):
+    def read1(self, size):
+        return self.read(self.step)
+
+
+@given(
+    st.lists(st.text("aB\r\x85 鹰🙂").map(lambda text: text.rstrip("\r")), min_size=1),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([bytes, bz2.compress]),
+    st.integers(1, 9),
+)
+def test_lines_do_not_depend_on_how_the_bytes_arrive(lines, encoding, ending, compress, step):
+    stream = Trickle(compress((ending.join(lines) + ending).encode(encoding)))
+    stream.step = step
+    assert [line for group in iter_stream_line_groups(stream, "") for line in group] == lines
+
+
+def test_a_large_file_may_end_its_lines_with_carriage_returns(monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_LINE_LENGTH", 20)
+
+    def read(saved):
+        stream = Trickle(saved)
+        stream.step = 7
+        return [line for group in iter_stream_line_groups(stream, "") for line in group]
+
+    assert read(b"ab\r" * 99) == ["ab"] * 99
+    for saved in (b"ab\r" * 99 + b"\n", b"a\n" + b"ab\r" * 99, b"ab\r" * 99 + b"c" * 21):
+        with pytest.raises(UserError, match="over the limit"):
+            read(saved)
+
+
+@pytest.mark.parametrize("broken", [b"\x81", b"\x81\x30", b"\x81\x30\x81", b"\xff"])
+@pytest.mark.parametrize("after", ["", "a\n", "好的\n"])
+def test_a_broken_character_does_not_swallow_its_line_end(tmp_path, broken, after):
+    (tmp_path / "a").write_bytes("你\n".encode("gbk") + broken + b"\n" + after.encode("gbk"))
+    first, second, *rest = read_lines(tmp_path / "a", Decoding("gb18030", marks_bad_bytes=True))
+    assert (first, BAD_BYTES in second, rest) == ("你", True, after.split())
 
 
 def test_every_kind_of_line_break_becomes_a_space():

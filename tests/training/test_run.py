@@ -1,5 +1,6 @@
 """Whole runs on one device."""
 
+import json
 import logging
 import shutil
 from unittest.mock import Mock
@@ -10,6 +11,7 @@ import safetensors.numpy
 from tests.conftest import LEARNING_RUN
 from tests.helpers import TINY_RUN, assert_same_weights, read_metrics, snapshot, write_lines
 from transformer import UserError, load_config, train
+from transformer.cli.main import main
 from transformer.data.sample_task import sample_pairs
 from transformer.errors import RunError
 from transformer.model.folder import open_model
@@ -86,6 +88,8 @@ def test_a_finished_run_says_so_and_is_left_alone(copied_run, caplog):
         "tokenizer.vocab_size=500",
         "data.max_length=30",
         "data.row_length=128",
+        "data.clean.duplicates=false",
+        "tokenizer.simplify_chinese=true",
         "training.optimizer.name=adam",
     ],
 )
@@ -167,6 +171,29 @@ def test_a_run_that_keeps_overflowing_stops_and_keeps_its_last_good_checkpoint(c
         train(config_of(copied_run, *LEARNING_RUN, wild))
     assert (snapshot(copied_run / "checkpoints"), snapshot(copied_run / "model")) == good
     assert read_metrics(copied_run)[-1]["loss"] is None
+
+
+@pytest.mark.slow
+def test_two_vocabularies_a_tag_and_a_held_out_test_set_from_text_to_export(tmp_path, capsys):
+    write_lines(tmp_path / "a", (f"We say {at} in this way.\t我們說{at}。" for at in range(99)))
+    settings = [
+        *SHORT,
+        f"data={{root: {tmp_path}, hold_out: {{test: 9}}, train: {{a: {{tsv: a, tag: <2zh>}}}}}}",
+        "tokenizer={joint: false, source_vocab_size: 350, vocab_size: 285, simplify_chinese: true}",
+        "training={max_updates: 60, log_every: 10, checkpoint_every: 60, schedule: {warmup: 5}}",
+        "training.optimizer.learning_rate=0.02",
+    ]
+    run = train(config_of(tmp_path / "run", *settings)).parent
+    assert train(run / "config.yaml") == run / "model"  # the resolved config is no change
+    weights = open_model(run).read_weights()
+    assert [len(weights[f"{side}_embedding"]) for side in ("source", "target")] == [350, 285]
+    assert main(["export", "--model", str(run)]) == 0
+    assert main(["eval", "--model", str(run), "--json", "--output", str(tmp_path / "out")]) == 0
+    scores = json.loads(capsys.readouterr().out.split("\n", 1)[1])
+    assert scores["sentences"] == 9 and scores["bleu"] > 30 and "tok:zh" in scores["signature"]
+    assert (tmp_path / "out").read_text().startswith("我们说")
+    card = open_model(run / "export").card
+    assert card.tags == ("<2zh>",) and card.tokenizers.target.simplify_chinese
 
 
 def test_scores_on_another_validation_set_start_the_ranking_afresh():

@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 
 from transformer.cli import train
-from transformer.data.corpus import check_local_files
+from transformer.data.locate import check_local_files
 from transformer.launch.plan import Request, make_plan
 from transformer.launch.supervisor import run_job
 from transformer.runtime.chips import check_device_request

@@ -23,7 +23,7 @@ _COMMANDS = {
     "export": "write a deployable MINDIR folder, checked against the model",
     "translate": "one line out for each line in",
     "score": "the log-probability of each target line",
-    "prepare": "tokenize and index a corpus; train does it when needed",
+    "prepare": "clean, tokenize and index a corpus, and report on it; train does it when needed",
     "doctor": "check this machine and device against known answers",
 }
 

@@ -16,6 +16,8 @@ from transformer.config.loading import DEFAULT_CONFIG, load_config, stated_keys
 from transformer.config.schema import Config, Precision
 from transformer.errors import UserError
 from transformer.files import atomic_file, explain_write_errors
+from transformer.model.folder import ModelCard
+from transformer.text_files import Decoding, check_encoding
 
 _DECODING = ("beam", "batch_size", "max_length", "length_penalty")
 
@@ -52,6 +54,27 @@ def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--length-penalty", type=float, metavar="W", help="higher gives longer output"
     )
+
+
+def add_text_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", metavar="E", help="of the input, such as gb18030; output is UTF-8"
+    )
+    parser.add_argument("--tag", metavar="T", help="put before each source, as a corpus's tag was")
+
+
+def text_decoding(options: argparse.Namespace) -> Decoding:
+    try:
+        encoding = check_encoding(options.encoding or "utf-8")
+    except ValueError as error:
+        raise UserError(f"--encoding {error}, not {options.encoding!r}.") from None
+    return Decoding(encoding, "If it has another encoding, such as gb18030, set --encoding.")
+
+
+def check_tag(options: argparse.Namespace, card: ModelCard) -> None:
+    if options.tag and options.tag not in card.tags:
+        known = f"Its tags are: {', '.join(card.tags)}" if card.tags else "It has none"
+        raise UserError(f"--tag: the model was not trained with {options.tag!r}. {known}.")
 
 
 def decoding_options(options: argparse.Namespace) -> dict[str, Any]:

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import json
 
-from transformer.cli.options import add_config_flags, config_from
-from transformer.data.prepare import describe_counts
+from transformer.cli.options import add_config_flags, config_from, open_output
+from transformer.data.report import describe
 from transformer.training.run import prepare_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(options: argparse.Namespace) -> None:
-    config = config_from(options)
-    data = prepare_run(config)
-    print(f"{config.run_dir}: {describe_counts(data.counts)}; {data.tokenizer.vocab_size} pieces")
+    data = prepare_run(config_from(options))
+    report = data.report()
+    if options.json:
+        text = json.dumps(report, indent=2, ensure_ascii=False)
+    else:
+        text = describe(report) if report else f"{len(data.sources):,} pairs are prepared."
+    with open_output(None) as output:
+        output.write(f"{text}\n".encode(errors="backslashreplace"))

@@ -9,16 +9,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from transformer.config.data import PATH_KEYS, SPLITS
 from transformer.config.messages import explain_validation_error
 from transformer.config.schema import Config, default_name
-from transformer.config.yaml_files import parse_yaml
+from transformer.config.yaml_files import MAX_DEPTH, parse_yaml, read_yaml
 from transformer.errors import UserError
-from transformer.text_files import read_text
 
 DEFAULT_CONFIG = "config/base.yaml"
 RUN_INDEX = "run.json"  # marks a run folder
 RUN_CONFIG = "config.yaml"
-_MAX_DEPTH = 8  # the schema is four levels deep; more is a YAML alias that contains itself
+_MAX_FILES = 20  # in a chain of `extends`
+_OTHER_PATHS = ("run_dir", "data.root", "tokenizer.model", "tokenizer.source_model")
 
 Tree = dict[str, Any]
 
@@ -91,10 +92,12 @@ def _read_layers(file: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, T
         raise UserError(f"'extends' forms a cycle: {chain}. Remove one of these links.")
     if extended_by and not file.exists():
         raise UserError(f"{extended_by[-1]}: 'extends' names {file}, which does not exist.")
-    content = parse_yaml(read_text(file), str(file))
+    if len(extended_by) >= _MAX_FILES:
+        raise UserError(f"{extended_by[0]}: 'extends' chains over {_MAX_FILES} files. Join some.")
+    content = read_yaml(file)
     if not isinstance(content, (dict, type(None))):
         raise UserError(f"{file}: a config is a map of 'key: value' lines. See {DEFAULT_CONFIG}.")
-    layer = _anchor_paths(_unshared(content or {}, str(file)), file.parent)
+    layer = _anchor_paths(_unshared(content or {}), file.parent)
     parent = layer.pop("extends", None)
     if parent is None:
         return [(str(file), layer)]
@@ -110,26 +113,25 @@ def _parse_overrides(overrides: Sequence[str]) -> Tree:
     for override in overrides:
         key, equals, text = override.partition("=")
         names = key.strip().split(".")
-        if not equals or not all(names):
+        if not equals or not all(names) or len(names) > MAX_DEPTH:
             raise UserError(f"--set {override}: write it as key=value, such as model.heads=8.")
-        is_path = names[-1] in ("run_dir", "root", "source", "target", "tsv")
-        if is_path and text not in ("", "null") and text[0] not in "'\"":
+        is_path = key.strip() in _OTHER_PATHS or (len(names) == 4 and names[-1] in PATH_KEYS)
+        is_list = text.startswith("[") and text.endswith("]")
+        if is_path and text not in ("", "null") and text[0] not in "'\"" and not is_list:
             value: Any = text  # a file name may hold ': ' or ' #'
         else:
-            value = _unshared(parse_yaml(text, f"--set {key}"), f"--set {key}")
+            value = _unshared(parse_yaml(text, f"--set {key}"))
         for name in reversed(names):
             value = {name: value}
         layer = _merge(layer, value, among_overrides=True)
     return _anchor_paths(layer, Path.cwd())
 
 
-def _unshared(value: Any, origin: str, depth: int = 0) -> Any:
-    """A copy in which YAML aliases are separate maps."""
-    if depth > _MAX_DEPTH:
-        raise UserError(f"{origin}: nested more than {_MAX_DEPTH} deep. Check its aliases.")
+def _unshared(value: Any) -> Any:
+    """A copy in which YAML aliases are separate maps and lists."""
     if isinstance(value, dict):
-        return {key: _unshared(item, origin, depth + 1) for key, item in value.items()}
-    return value
+        return {key: _unshared(item) for key, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else value
 
 
 def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
@@ -149,7 +151,8 @@ def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
 
 
 def _anchor_paths(layer: Tree, folder: Path) -> Tree:
-    for holder, key in ((layer, "run_dir"), (layer.get("data"), "root")):
+    for section, _, key in (path.rpartition(".") for path in _OTHER_PATHS):
+        holder = layer.get(section) if section else layer
         if isinstance(holder, dict) and _is_path(holder.get(key)):
             holder[key] = _absolute(str(holder[key]), folder)
     for corpus, side in _corpus_paths(layer):
@@ -158,15 +161,20 @@ def _anchor_paths(layer: Tree, folder: Path) -> Tree:
     return layer
 
 
-def _corpus_paths(tree: Tree) -> Iterator[tuple[Tree, str]]:
+def _corpus_paths(tree: Tree) -> Iterator[tuple[Any, Any]]:
+    """Each corpus path, as the map or list that holds it and its key there."""
+
     def entries(value: Any) -> Tree:
         return value if isinstance(value, dict) else {}
 
-    for split in ("train", "valid", "test"):
+    for split in SPLITS:
         for corpus in entries(entries(tree.get("data")).get(split)).values():
-            for side in ("source", "target", "tsv"):
-                if _is_path(entries(corpus).get(side)):
-                    yield corpus, side
+            for key in PATH_KEYS:
+                value = entries(corpus).get(key)
+                if isinstance(value, list):
+                    yield from ((value, at) for at, one in enumerate(value) if _is_path(one))
+                elif _is_path(value):
+                    yield corpus, key
 
 
 def _is_path(value: Any) -> bool:

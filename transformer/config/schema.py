@@ -5,25 +5,14 @@
 import re
 from typing import Annotated, Any, Literal, Optional, Union
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from transformer.config.data import DataConfig, TokenizerConfig
+from transformer.config.fields import Count, Fraction, Integer, Number, Positive, Section
 
-def _refuse_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-Integer = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=0, lt=2**31)]
-Count = Annotated[Integer, Field(gt=0)]
-Number = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0, allow_inf_nan=False)]
-Positive = Annotated[Number, Field(gt=0)]
-Fraction = Annotated[Number, Field(lt=1)]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 ClipKind = Literal["global_norm", "norm", "value", "none"]
 
-ROW_ALIGNMENT = 16  # the NPU's matrix unit works on blocks of 16
-MAX_LENGTH = 16384
 MAX_BEAM = 256
 
 
@@ -33,60 +22,6 @@ def parse_device(name: str) -> tuple[str, Optional[int]]:
     if not match:
         raise ValueError("should be auto, cpu, gpu, ascend, or one card such as ascend:3")
     return match[1] or match[2], None if match[3] is None else int(match[3])
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_unset(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        known = cls.model_fields
-        return {key: value for key, value in given.items() if value is not None or key not in known}
-
-
-class Corpus(Section):
-    source: Optional[str] = None
-    target: Optional[str] = None
-    tsv: Optional[str] = None
-
-    @model_validator(mode="after")
-    def _names_one_form(self) -> "Corpus":
-        given = (bool(self.source), bool(self.target), bool(self.tsv))
-        if given not in ((True, True, False), (False, False, True)):
-            raise ValueError("needs either both source and target, or tsv alone")
-        return self
-
-
-class DataConfig(Section):
-    root: Optional[str] = None
-    train: dict[str, Corpus] = {}
-    valid: dict[str, Corpus] = {}
-    test: dict[str, Corpus] = {}
-    target_language: Optional[str] = None
-    max_length: Annotated[Count, Field(ge=2, le=MAX_LENGTH)] = 256
-    row_length: Optional[Annotated[Count, Field(le=MAX_LENGTH, multiple_of=ROW_ALIGNMENT)]] = None
-
-    @field_validator("train", "valid", "test", mode="before")
-    @classmethod
-    def _null_removes_a_corpus(cls, corpora: Any) -> Any:
-        if not isinstance(corpora, dict):
-            return corpora
-        if any(isinstance(corpora.get(side), str) for side in Corpus.model_fields):
-            raise ValueError("needs a name for each corpus, as in {mine: {source: a, target: b}}")
-        return {name: corpus for name, corpus in corpora.items() if corpus is not None}
-
-    @property
-    def is_sample(self) -> bool:
-        return not self.train
-
-
-class TokenizerConfig(Section):
-    vocab_size: Annotated[Count, Field(ge=5)] = 8000
-    algorithm: Literal["bpe", "unigram"] = "bpe"
-    byte_fallback: bool = True
 
 
 class ModelConfig(Section):
@@ -236,6 +171,14 @@ class Config(Section):
     training: TrainingConfig = TrainingConfig()
     decoding: DecodingConfig = DecodingConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+
+    @model_validator(mode="after")
+    def _two_vocabularies_have_two_tables(self) -> "Config":
+        if not self.tokenizer.joint and self.model.share_embeddings:
+            if "share_embeddings" in self.model.model_fields_set:
+                raise ValueError("model.share_embeddings needs tokenizer.joint; set it to null")
+            self.model = self.model.model_copy(update={"share_embeddings": False})
+        return self
 
     @field_validator("device")
     @classmethod

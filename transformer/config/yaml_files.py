@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from transformer.errors import UserError
+from transformer.text_files import read_text
+
+MAX_CHARACTERS = 256_000
+MAX_DEPTH = 20  # the schema is five levels deep
+MAX_VALUES = 50_000  # with every alias spelt out
 
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
@@ -19,8 +25,40 @@ _SCALARS = {
 }
 
 
+class _OverLimit(Exception):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._measures: dict[int, tuple[int, int]] = {}  # values and levels of each whole node
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Measure each node as if its aliases were copies, before anything copies them."""
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        node: Any = super().compose_node(parent, index) if self._depth <= MAX_DEPTH else None
+        self._depth -= 1
+        if node is not None and not is_alias:
+            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
+            if isinstance(node, yaml.MappingNode):
+                inner = [one for pair in inner for one in pair]
+            measures = [self._measures[id(one)] for one in inner]
+            self._measures[id(node)] = (
+                1 + sum(values for values, _ in measures),
+                1 + max((levels for _, levels in measures), default=0),
+            )
+        # An alias to a node that is not yet whole lies inside that node, so it is endless.
+        values, levels = self._measures.get(id(node), (0, MAX_DEPTH + 1))
+        if self._depth + levels > MAX_DEPTH:
+            raise _OverLimit(f"line {mark.line + 1}: nested more than {MAX_DEPTH} deep")
+        if values > MAX_VALUES:
+            raise _OverLimit(f"line {mark.line + 1}: more than {MAX_VALUES:,} values")
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -43,9 +81,17 @@ for _kind, _pattern in _SCALARS.items():
         _side.add_implicit_resolver(_TAG + _kind, re.compile(rf"(?:{_pattern})\Z"), None)
 
 
+def read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path, MAX_CHARACTERS), str(path))
+
+
 def parse_yaml(text: str, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
+    except _OverLimit as error:
+        raise UserError(
+            f"{origin}, {error}, which is the limit. Aliases count as what they stand for."
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         context = f" ({error.context})" if error.context else ""
@@ -53,7 +99,7 @@ def parse_yaml(text: str, origin: str) -> Any:
             f"{origin}{line}: not valid YAML: {error.problem}{context}. Check the brackets and "
             "quotes there, and indent with spaces."
         ) from error
-    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
         raise UserError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from error
 
 

@@ -1,97 +1,103 @@
-"""The pairs of text that a configuration names."""
+"""The texts that a configuration names, whatever their format."""
 
 from __future__ import annotations
 
 import itertools
-import os
-import re
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from transformer.config.loading import is_url
-from transformer.config.schema import Corpus, DataConfig
-from transformer.data.download import fetch
+from transformer.config.data import Corpus, DataConfig
+from transformer.data.locate import Shard, find_shards
+from transformer.data.readers.records import read_jsonl, read_parquet
+from transformer.data.readers.request import Record, Request
+from transformer.data.readers.tables import read_csv, read_tsv
+from transformer.data.readers.tmx import read_tmx
 from transformer.data.sample_task import sample_pairs
-from transformer.errors import UserError
-from transformer.text.lines import iter_parallel
-from transformer.text_files import iter_lines
+from transformer.text.lines import is_blank, iter_parallel
 
-Pair = tuple[str, str]
+logger = logging.getLogger(__name__)
 
-_QUOTED = r'"(?:[^"]|"")*"'  # a cell as a spreadsheet quotes it
-_ALL_QUOTED = re.compile(rf"{_QUOTED}(?:\t{_QUOTED})+")
-_TWO_CELLS = re.compile(rf"({_QUOTED}|[^\t]*)\t({_QUOTED}|[^\t]*)")
-_LINES_THAT_SHOW_QUOTING = 100
+Example = tuple[str, ...]  # a source, then its target or its several references
+
+_READERS = {
+    "tsv": read_tsv,
+    "csv": read_csv,
+    "jsonl": read_jsonl,
+    "parquet": read_parquet,
+    "tmx": read_tmx,
+}
 
 
-def iter_split(data: DataConfig, split: str) -> Iterator[Pair]:
-    """All pairs of `train`, `valid` or `test`, in the order that the config names them."""
+class CorpusReader:
+    """One corpus, with its files found. Its doubts about them gather in `warnings`."""
+
+    def __init__(
+        self, name: str, corpus: Corpus, data: DataConfig, prefix: str, may_drop: bool = False
+    ) -> None:
+        self.name, self.tag, self.weight = name, corpus.tag, corpus.weight
+        self.shards = find_shards(corpus, data.root, prefix)
+        self.warnings: dict[str, None] = {}  # each once, however often the files are read
+        self._request = Request(
+            corpus,
+            prefix,
+            (data.source_language, data.target_language),
+            self.warnings.setdefault,
+            data.bad_bytes if may_drop else None,
+        )
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for shard in self.shards for file in shard]
+
+    def records(self, shard: Shard) -> Iterator[Record]:
+        """Without the tag, and without the blank lines at the end."""
+        request = self._request
+        if request.corpus.format != "text":
+            return _without_blank_end(_READERS[request.corpus.format](shard[0], request))
+        decodings = [request.decoding(index) for index in range(len(shard))]
+        return _without_blank_end(enumerate(iter_parallel(shard, decodings, request.warn), start=1))
+
+    def examples(self, warn: Callable[[str], None] = logger.warning) -> list[Example]:
+        """All of a validation or test set, with its tag."""
+        records = itertools.chain.from_iterable(map(self.records, self.shards))
+        examples = [(tagged(self.tag, source), *targets) for _, (source, *targets) in records]
+        for warning in self.warnings:
+            warn(warning)
+        return examples
+
+
+class _SampleReader(CorpusReader):
+    def __init__(self, split: str) -> None:
+        self.name, self.tag, self.weight = "sample", None, 1.0
+        self.shards, self.warnings, self._split = [()], {}, split
+
+    def records(self, shard: Shard) -> Iterator[Record]:
+        return enumerate(sample_pairs(self._split), start=1)
+
+
+def open_split(data: DataConfig, split: str) -> list[CorpusReader]:
+    """The corpora of `train`, `valid` or `test`, in the order that the config names them."""
     corpora = getattr(data, split)
     if data.is_sample and not corpora:
-        return iter(sample_pairs(split))
-    return itertools.chain.from_iterable(iter_corpus(data, split, name) for name in corpora)
-
-
-def iter_corpus(data: DataConfig, split: str, name: str) -> Iterator[Pair]:
-    files = corpus_files(data, split, name)
-    return iter_parallel(*files) if len(files) == 2 else _iter_tsv(files[0])
-
-
-def corpus_files(data: DataConfig, split: str, name: str) -> list[Path]:
-    """The source and target files, or the one TSV file, downloaded if need be."""
-    corpus: Corpus = getattr(data, split)[name]
+        return [_SampleReader(split)]
     return [
-        _locate(location, data.root, f"data.{split}.{name}.{side}")
-        for side, location in corpus.model_dump().items()
-        if location
+        CorpusReader(name, corpus, data, f"data.{split}.{name}.", may_drop=split == "train")
+        for name, corpus in corpora.items()
     ]
 
 
-def check_local_files(data: DataConfig) -> None:
-    """Report a missing file now, without reading or downloading anything."""
-    for split in ("train", "valid", "test"):
-        for name, corpus in getattr(data, split).items():
-            if not any(is_url(one or "") for one in (data.root, *corpus.model_dump().values())):
-                corpus_files(data, split, name)
+def tagged(tag: str | None, source: str) -> str:
+    return f"{tag} {source}" if tag and not is_blank(source) else source
 
 
-def is_blank(text: str) -> bool:
-    return not text.strip()
-
-
-def _locate(location: str, root: str | None, key: str) -> Path:
-    path = Path(os.path.expanduser(location))
-    if is_url(location):
-        return fetch(location)
-    if root and is_url(root) and not path.is_absolute():
-        return fetch(f"{root.rstrip('/')}/{location}")
-    path = Path(root or "") / path
-    if not path.is_file():
-        problem = "is not a file" if path.exists() else "does not exist"
-        raise UserError(f"{key}: {path} {problem}. Correct that path or data.root.")
-    return path
-
-
-def _iter_tsv(path: Path) -> Iterator[Pair]:
-    """The first two columns; any others, such as an attribution, are ignored."""
-    head = itertools.islice(filter(str.strip, iter_lines(path)), _LINES_THAT_SHOW_QUOTING)
-    quotes_every_cell = all(map(_ALL_QUOTED.fullmatch, head))
-    for number, line in enumerate(iter_lines(path), start=1):
-        two_cells = _TWO_CELLS.fullmatch(line)  # in which a quoted one may hold a tab
-        cells = two_cells.groups() if two_cells else line.split("\t")
-        if len(cells) >= 2:
-            yield _unquoted(cells[0], quotes_every_cell), _unquoted(cells[1], quotes_every_cell)
-        elif is_blank(line):
-            yield "", ""
-        else:
-            raise UserError(
-                f"{path}, line {number}: no tab. Each line needs a source, a tab and a target."
-            )
-
-
-def _unquoted(cell: str, quotes_every_cell: bool) -> str:
-    """Undo a spreadsheet's quoting. Quotes that a spreadsheet had no reason to add are text."""
-    inner = cell[1:-1]
-    if re.fullmatch(_QUOTED, cell) and (quotes_every_cell or '"' in inner or "\t" in inner):
-        return inner.replace('""', '"')
-    return cell
+def _without_blank_end(records: Iterator[Record]) -> Iterator[Record]:
+    first_blank, blanks = 0, 0  # counted, not kept: there may be millions
+    for line, texts in records:
+        if is_blank(texts[0]) and all(map(is_blank, texts)):
+            first_blank, blanks = first_blank if blanks else line, blanks + 1
+            continue
+        if blanks:
+            yield from ((first_blank + at, ("",) * len(texts)) for at in range(blanks))
+            blanks = 0
+        yield line, texts

@@ -1,202 +1,219 @@
-"""From raw text to a tokenizer and a token store, made once and kept in the run folder."""
+"""From raw text to tokenizers and token stores, made once and reused while nothing changes."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import logging
-import random
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformer.config.schema import ROW_ALIGNMENT, Config, DataConfig
-from transformer.data.corpus import Pair, is_blank, iter_split
-from transformer.data.packing import round_up
-from transformer.data.store import TokenStore, TokenStoreWriter
+import numpy as np
+
+from transformer.config.fields import flatten
+from transformer.config.schema import Config
+from transformer.data.cleaning import Cleaner, Verdict, evaluation_keys
+from transformer.data.corpus import open_split
+from transformer.data.encoding import CHANGED_WHILE_READ, Encoder
+from transformer.data.prepared import (
+    FORMAT_VERSION,
+    INDEX,
+    REPORT,
+    PreparedData,
+    named_validation_examples,
+    read_index,
+)
+from transformer.data.report import count_verdicts, make_report, summarise
+from transformer.data.survey import Survey, survey_corpora
+from transformer.data.vocabulary import make_tokenizers, read_own_model
 from transformer.errors import UserError
-from transformer.files import file_digest, read_versioned_json, staged_folder, write_json
-from transformer.text.tokenizer import Tokenizer, train_tokenizer
+from transformer.files import staged_folder, write_json
+from transformer.text.tokenizers import Tokenizers
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_INDEX = "data.json"
-_TOKENIZER_PAIRS = 1_000_000  # a larger corpus is sampled
-_MOST_HELD_OUT = 1000
-_SENTENCES_PER_ROW = 4  # of mean length; with fewer, rows cannot be filled well
+_PAIRS_THAT_SHOW_RATIOS = 2000
 
 
-@dataclass(frozen=True)
-class CorpusSurvey:
-    """What one pass over the text shows, before anything is written."""
+class Preparation:
+    """Making one checks all inputs and writes nothing. `finish` writes, if there is need.
 
-    usable_pairs: int
-    digest: str
-    has_valid: bool
+    `recipe` is all that the prepared data depends on, by config key.
+    """
 
-    def recipe(self, config: Config) -> dict[str, Any]:
-        """All that the prepared data depends on, by config key."""
-        return {
-            "data.train": self.digest,
-            "data.valid": "named" if self.has_valid else "held out",
-            "data.max_length": config.data.max_length,
-            "data.row_length": config.data.row_length,
-            **{f"tokenizer.{key}": value for key, value in config.tokenizer.model_dump().items()},
-        }
-
-
-@dataclass(frozen=True)
-class PreparedData:
-    tokenizer: Tokenizer
-    sources: TokenStore
-    targets: TokenStore
-    held_out: list[Pair]
-    counts: dict[str, int]
-    recipe: dict[str, Any]
-    fingerprint: str
-
-    @classmethod
-    def open(cls, folder: Path) -> PreparedData:
-        index = read_versioned_json(folder / _INDEX, FORMAT_VERSION)
-        try:
-            return cls(
-                Tokenizer.load(folder / "tokenizer.model"),
-                TokenStore(folder, "source"),
-                TokenStore(folder, "target"),
-                [(source, target) for source, target in index["held_out"]],
-                index["counts"],
-                index["recipe"],
-                index["fingerprint"],
-            )
-        except (OSError, ValueError, KeyError) as error:
+    def __init__(self, config: Config, folder: Path, threads: int = 1) -> None:
+        data = config.data
+        if data.is_sample and (data.valid or data.test):
             raise UserError(
-                f"the prepared data in {folder} is damaged ({error}). Delete that folder, and it "
-                "is prepared again."
-            ) from error
-
-    def validation_pairs(self, data: DataConfig) -> list[Pair]:
-        return self.held_out or _named_validation_pairs(data)
-
-    def row_length(self, configured: int | None) -> int:
-        sides = (self.sources.lengths, self.targets.lengths)
-        longest = max(int(side.max()) for side in sides)
-        roomy = max(int(side.mean() * _SENTENCES_PER_ROW) for side in sides)
-        return configured or round_up(max(longest, min(roomy, 128)), ROW_ALIGNMENT)
-
-
-def survey_corpus(config: Config) -> CorpusSurvey:
-    """Read all the text once, so that any fault in it is found before a run starts."""
-    data = config.data
-    if data.is_sample and (data.valid or data.test):
-        raise UserError(
-            "data.valid or data.test is set, but data.train names no corpus. Name one, as in "
-            "data.train: {mine: {source: a.en, target: a.de}}."
-        )
-    digest, usable = hashlib.sha256(), 0
-    for source, target in _usable_pairs(data, Counter()):
-        digest.update(f"{source}\n{target}\n".encode())
-        usable += 1
-    valid = _named_validation_pairs(data)
-    if data.valid and not valid:
-        raise UserError("data.valid holds no pair with text on both sides. Check its files.")
-    if usable < (1 if valid else 2):
-        raise UserError(
-            f"data.train holds {usable} pairs with text on both sides, too few to train and "
-            "validate on. Check its files."
-        )
-    return CorpusSurvey(usable, digest.hexdigest(), bool(valid))
-
-
-def prepare(config: Config, survey: CorpusSurvey, folder: Path) -> PreparedData:
-    """Open the prepared data in `folder`, making it first unless it is already up to date."""
-    if not (folder / _INDEX).exists() or PreparedData.open(folder).recipe != survey.recipe(config):
-        logger.info("Preparing %d pairs.", survey.usable_pairs)
-        with staged_folder(folder, _INDEX) as staging:
-            _build(config, survey, staging)
-    return PreparedData.open(folder)
-
-
-def _build(config: Config, survey: CorpusSurvey, folder: Path) -> None:
-    rng = random.Random(0)  # not the run's seed, so that runs with different seeds compare
-    everything = range(survey.usable_pairs)
-    held_out_count = 0 if survey.has_valid else min(max(len(everything) // 20, 1), _MOST_HELD_OUT)
-    held_out_at = set(rng.sample(everything, held_out_count))
-    learnt_from = set(rng.sample(everything, min(len(everything), _TOKENIZER_PAIRS))) - held_out_at
-
-    lines: list[str] = []
-    held_out: list[Pair] = []
-    for index, pair in enumerate(_usable_pairs(config.data, Counter())):
-        if index in held_out_at:
-            held_out.append(pair)
-        elif index in learnt_from:
-            lines += pair
-    tokenizer = train_tokenizer(lines, **config.tokenizer.model_dump())
-    del lines
-    (folder / "tokenizer.model").write_bytes(tokenizer.serialized)
-
-    counts = _write_stores(config.data, tokenizer, held_out_at, folder)
-    digests = [file_digest(path) for path in sorted(folder.glob("*.*")) if path.suffix != ".model"]
-    index_content = {
-        "format_version": FORMAT_VERSION,
-        "recipe": survey.recipe(config),
-        "fingerprint": hashlib.sha256(json.dumps(digests).encode()).hexdigest(),
-        "counts": counts,
-        "held_out": held_out,
-    }
-    write_json(folder / _INDEX, index_content)
-
-
-def _write_stores(
-    data: DataConfig, tokenizer: Tokenizer, held_out_at: set[int], folder: Path
-) -> dict[str, int]:
-    limit = min(data.max_length, data.row_length or data.max_length)
-    counts = Counter(kept=0, empty=0, overlong=0, held_out=len(held_out_at), tokens=0, unknown=0)
-    with contextlib.ExitStack() as stack:
-        writers = [
-            stack.enter_context(contextlib.closing(TokenStoreWriter(folder, side)))
-            for side in ("source", "target")
-        ]
-        for index, pair in enumerate(_usable_pairs(data, counts)):
-            if index in held_out_at:
-                continue
-            sides = [[*tokenizer.encode(text), tokenizer.eos_id] for text in pair]
-            if max(map(len, sides)) > limit:
-                counts["overlong"] += 1
-                continue
-            counts["kept"] += 1
-            for writer, ids in zip(writers, sides):
-                writer.add(ids)
-                counts["tokens"] += len(ids)
-                counts["unknown"] += ids.count(tokenizer.unk_id)
-    if not counts["kept"]:
-        key = "data.max_length" if limit == data.max_length else "data.row_length"
-        raise UserError(f"every training pair is longer than {limit} tokens. Raise {key}.")
-    return dict(counts)
-
-
-def describe_counts(counts: dict[str, int]) -> str:
-    text = (
-        f"{counts['kept']} training pairs; left out: {counts['empty']} empty, "
-        f"{counts['overlong']} overlong"
-    )
-    if counts["held_out"]:
-        text += f", {counts['held_out']} held out for validation"
-    if counts["unknown"]:
-        text += f"; {counts['unknown'] / counts['tokens']:.3%} of tokens are unknown"
-    return text
-
-
-def _usable_pairs(data: DataConfig, counts: Counter[str]) -> Iterator[Pair]:
-    for pair in iter_split(data, "train"):
-        if any(map(is_blank, pair)):
-            counts["empty"] += 1
+                "data.valid or data.test is set, but data.train names no corpus. Name one, as in "
+                "data.train: {mine: {source: a.en, target: a.de}}."
+            )
+        self._config, self._folder, self._threads = config, folder, threads
+        self._corpora = open_split(data, "train")
+        self._evaluation_keys = self._check_evaluation_sets()
+        self._stamp = self._stamp_files()
+        self._stored = read_index(folder) if (folder / INDEX).exists() else None
+        self._survey: Survey | None = None
+        self.recipe = _settings(config)
+        if (
+            self._stored
+            and not data.is_sample
+            and self._stored["inputs"].get("files") == self._stamp
+        ):
+            self.recipe["data.train"] = self._stored["recipe"]["data.train"]
         else:
-            yield pair
+            self.recipe["data.train"] = self._surveyed().digest
+
+    def use_settings(self, config: Config) -> None:
+        """For a config that differs only in the sizes of vocabularies and rows."""
+        self._config = config
+        self.recipe.update(_settings(config))
+
+    def finish(self, is_trained_on: bool = False) -> PreparedData:
+        """Data that a run has trained on stays, even if the sets that it was cleaned of change."""
+        stored = self._stored
+        inputs = {
+            "files": self._stamp,
+            "evaluation": hashlib.sha256(self._evaluation_keys.tobytes()).hexdigest(),
+        }
+        if stored and with_defaults(stored["recipe"]) == self.recipe:
+            before = stored["inputs"]
+            has_same_sets = before.get("evaluation") == inputs["evaluation"]
+            if is_trained_on and before and not has_same_sets and self._config.data.clean.overlap:
+                logger.warning(
+                    "The validation or test sets have changed. The training data stays as it is, "
+                    "so it may hold some of their pairs."
+                )
+            if is_trained_on or (has_same_sets and self._has_same_lines(before)):
+                if before and before["files"] != self._stamp:  # so the next start need not read
+                    before["files"] = self._stamp
+                    write_json(self._folder / INDEX, stored)
+                return PreparedData(self._folder, stored)
+        with staged_folder(self._folder, INDEX) as staging:
+            self._build(staging, inputs)
+        return PreparedData.open(self._folder)
+
+    def _has_same_lines(self, inputs: dict[str, Any]) -> bool:
+        """Or else only empty pairs have come or gone, and the report would be wrong about them."""
+        return self._survey is None or inputs["pairs"] == len(self._survey.facts)
+
+    def _surveyed(self) -> Survey:
+        if self._survey is None:
+            logger.info("Reading the training text.")
+            self._survey = survey_corpora(self._config, self._corpora)
+        return self._survey
+
+    def _check_evaluation_sets(self) -> np.ndarray:
+        """A fault in a test set is better found before days of training than after."""
+        data = self._config.data
+        corpora = [*open_split(data, "valid"), *open_split(data, "test")]
+        keys = evaluation_keys(self._config, corpora)
+        for warning in {warning: None for reader in corpora for warning in reader.warnings}:
+            logger.warning("%s", warning)
+        if data.valid and not named_validation_examples(data):
+            raise UserError("data.valid holds no pair with text on both sides. Check its files.")
+        return keys
+
+    def _stamp_files(self) -> str:
+        """Changes when a file, or the way to read it, may have. No tool can set a ctime back."""
+        data = self._config.data
+        statuses = [(str(file), file.stat()) for reader in self._corpora for file in reader.files]
+        described = [
+            data.model_dump(include={"train", "source_language", "target_language", "bad_bytes"}),
+            data.clean.empty,
+            [(name, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for name, one in statuses],
+        ]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+    def _build(self, folder: Path, inputs: dict[str, Any]) -> None:
+        config, survey = self._config, self._surveyed()
+        cleaner = Cleaner(config, self._corpora, survey, self._evaluation_keys)
+        self._check_some_are_kept(cleaner, "Check its files and data.clean")
+        tokenizers = self._learn_from_sample(survey, cleaner)
+        tokenizers.save(folder)
+        encoder = Encoder(
+            self._corpora, tokenizers, cleaner, config.data.clean.strip, self._threads
+        )
+        fingerprint = encoder.write(folder)
+        if self._stamp_files() != self._stamp:
+            raise UserError(CHANGED_WHILE_READ)
+        key = "max_length" if cleaner.longest == config.data.max_length else "row_length"
+        self._check_some_are_kept(cleaner, f"Raise data.{key}, or check data.clean")
+        mix = [
+            (int(np.count_nonzero(cleaner.verdicts[span] == Verdict.KEPT)), reader.weight)
+            for reader, span in zip(self._corpora, survey.spans)
+        ]
+        index = {
+            "format_version": FORMAT_VERSION,
+            "recipe": self.recipe,
+            "inputs": {**inputs, "pairs": len(survey.facts)},
+            "fingerprint": fingerprint,
+            "tokenizers": tokenizers.describe(),
+            "mix": mix,
+            "held_out": {
+                "valid": encoder.held_out[Verdict.HELD_OUT_VALID],
+                "test": encoder.held_out[Verdict.HELD_OUT_TEST],
+            },
+        }
+        warnings = [*survey.warnings, *cleaner.warnings] + [
+            f"no pair of {reader.name} is kept."
+            for reader, (size, _) in zip(self._corpora, mix)
+            if not size
+        ]
+        data = PreparedData(folder, index)
+        report = make_report(self._corpora, survey.spans, cleaner, encoder, data, warnings)
+        write_json(folder / REPORT, report)
+        write_json(folder / INDEX, index)
+
+    def _learn_from_sample(self, survey: Survey, cleaner: Cleaner) -> Tokenizers:
+        tidy = str.strip if self._config.data.clean.strip else str
+        sample = [one for one in survey.sample if cleaner.verdicts[one.at] == Verdict.KEPT]
+        if not sample:
+            raise UserError(
+                "the tokenizer's sample holds no clean pair. Raise tokenizer.sample_pairs."
+            )
+        logger.info("Making the tokenizer from %s pairs.", f"{len(sample):,}")
+        pairs = [(tidy(one.source), tidy(one.target)) for one in sample]
+        tokenizers = make_tokenizers(self._config, pairs)
+        for corpus, span in enumerate(survey.spans):
+            own = sorted(one for one in sample if span.start <= one.at < span.stop)
+            own = own[:_PAIRS_THAT_SHOW_RATIOS]
+            sides = ([tidy(one.source) for one in own], [tidy(one.target) for one in own])
+            lengths = [
+                list(map(len, one.encode_many(side))) for one, side in zip(tokenizers, sides)
+            ]
+            cleaner.calibrate_ratio(corpus, np.array(lengths))
+        survey.sample.clear()
+        return tokenizers
+
+    def _check_some_are_kept(self, cleaner: Cleaner, way_out: str) -> None:
+        counts = count_verdicts(cleaner.verdicts)
+        if not counts["kept"]:
+            raise UserError(
+                f"data.train leaves no pair to train on: {summarise(counts)}. {way_out}."
+            )
 
 
-def _named_validation_pairs(data: DataConfig) -> list[Pair]:
-    return [pair for pair in iter_split(data, "valid") if not any(map(is_blank, pair))]
+def with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A stored recipe lacks the keys that came after it. Its run had left them alone."""
+    return {**_settings(Config()), **recipe}
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    data = config.data
+    mix = [[corpus.weight, corpus.tag] for corpus in data.train.values()]
+    own_models = {key: read_own_model(config, key) for key in ("model", "source_model")}
+    settings = {
+        "data": {
+            "valid": "named" if data.valid or data.is_sample else "held out",
+            "train.*.weight and tag": mix if any(one != [1, None] for one in mix) else None,
+            **data.model_dump(include={"hold_out", "clean", "max_length", "row_length"}),
+        },
+        "tokenizer": {
+            **config.tokenizer.model_dump(),
+            **{
+                key: one and hashlib.sha256(one).hexdigest()[:16] for key, one in own_models.items()
+            },
+        },
+    }
+    return flatten(settings)

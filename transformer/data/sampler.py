@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from transformer.data.packing import Row, pack, round_up
 
 WINDOW = 16384  # pairs that are packed together
-_WINDOWS_COUNTED = 32  # beyond this, the length of a run is extrapolated
+_PAIRS_COUNTED = 100_000  # beyond these, the length of a run is extrapolated
 
 
 class Cursor(NamedTuple):
@@ -45,14 +46,26 @@ class UpdateLayout:
 
 
 class RowSampler:
-    """Shuffles the pairs anew for each epoch and packs them window by window."""
+    """Shuffles the pairs anew for each epoch and packs them window by window.
+
+    `mix` gives the size and weight of each corpus, in the order of the store. An epoch draws
+    size times weight pairs from each, going on through the corpus where the last one stopped.
+    """
 
     def __init__(
-        self, source_lengths: np.ndarray, target_lengths: np.ndarray, row_length: int, seed: int
+        self,
+        source_lengths: np.ndarray,
+        target_lengths: np.ndarray,
+        row_length: int,
+        seed: int,
+        mix: Sequence[tuple[int, float]] = (),
     ) -> None:
         self._source_lengths, self._target_lengths = source_lengths, target_lengths
         self._row_length, self._seed = row_length, seed
-        self._windows = round_up(len(source_lengths), WINDOW) // WINDOW
+        mix = mix or [(len(source_lengths), 1.0)]
+        self._sizes = [size for size, _ in mix]
+        self.draws = [max(round(size * weight), min(size, 1)) for size, weight in mix]
+        self._windows = round_up(sum(self.draws), WINDOW) // WINDOW
         self._order: tuple[int, np.ndarray] | None = None
         self._packed: tuple[tuple[int, int], list[Row]] | None = None
 
@@ -75,11 +88,20 @@ class RowSampler:
     def count_rows(self, epochs: int) -> int:
         """The rows in `epochs` epochs: exact for a short run, a close estimate for a long one."""
         rows = pairs = 0
-        for index in range(min(epochs * self._windows, _WINDOWS_COUNTED)):
+        for index in range(epochs * self._windows):
             packed = self._rows(*divmod(index, self._windows))
             rows += len(packed)
             pairs += sum(map(len, packed))
-        return round_up(rows * epochs * len(self._source_lengths), pairs) // pairs
+            if pairs >= _PAIRS_COUNTED:
+                break
+        return round_up(rows * epochs * sum(self.draws), pairs) // pairs
+
+    def fill(self) -> list[float]:
+        """The share of real tokens in the first window's rows, for source and target."""
+        rows = self._rows(0, 0)
+        pairs = [pair for row in rows for pair in row]
+        sides = (self._source_lengths, self._target_lengths)
+        return [int(side[pairs].sum()) / (len(rows) * self._row_length) for side in sides]
 
     def _rows(self, epoch: int, window: int) -> list[Row]:
         if self._packed is None or self._packed[0] != (epoch, window):
@@ -91,8 +113,19 @@ class RowSampler:
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         if self._order is None or self._order[0] != epoch:
-            self._order = epoch, self._rng(epoch, 0).permutation(len(self._source_lengths))
+            pairs = np.concatenate([self._drawn(at, epoch) for at in range(len(self._sizes))])
+            self._rng(epoch, 0).shuffle(pairs)
+            self._order = epoch, pairs
         return self._order[1]
+
+    def _drawn(self, corpus: int, epoch: int) -> np.ndarray:
+        size = self._sizes[corpus]
+        rounds, rest = divmod(self.draws[corpus], size or 1)
+        drawn = np.tile(np.arange(size), rounds)
+        if rest:  # in an order that is fixed for the run, so that every pair gets its turn
+            order = np.random.RandomState([self._seed, corpus]).permutation(size)
+            drawn = np.append(drawn, order[(epoch * rest + np.arange(rest)) % size])
+        return drawn + sum(self._sizes[:corpus])
 
     def _rng(self, epoch: int, stream: int) -> np.random.RandomState:
         # NumPy keeps the output of RandomState, unlike Generator, the same in every release.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import array
-from collections.abc import Sequence
+import contextlib
+import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -29,16 +29,19 @@ class TokenStore:
         return self._ids[end - self.lengths[index] : end]
 
 
-class TokenStoreWriter:
+class TokenStoreWriter(contextlib.ExitStack):
     def __init__(self, folder: Path, side: str) -> None:
-        self._lengths_path = folder / f"{side}.lengths"
-        self._lengths = array.array("i")
-        self._ids = (folder / f"{side}.ids").open("wb")
+        super().__init__()
+        paths = (folder / f"{side}.ids", folder / f"{side}.lengths")
+        self._streams = [self.enter_context(path.open("wb")) for path in paths]
+        self._digests = [hashlib.sha256() for _ in paths]
 
-    def add(self, ids: Sequence[int]) -> None:
-        self._ids.write(np.asarray(ids, _ID_TYPE).tobytes())
-        self._lengths.append(len(ids))
+    def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        """Several sentences, one after the other in `ids`."""
+        for values, stream, digest in zip((ids, lengths), self._streams, self._digests):
+            content = values.astype(_ID_TYPE).tobytes()
+            stream.write(content)
+            digest.update(content)
 
-    def close(self) -> None:
-        self._ids.close()
-        self._lengths_path.write_bytes(np.asarray(self._lengths, _ID_TYPE).tobytes())
+    def digests(self) -> list[str]:
+        return [digest.hexdigest() for digest in self._digests]

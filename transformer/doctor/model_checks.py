@@ -23,7 +23,8 @@ from transformer.runtime.backend import inference_backend
 from transformer.runtime.collectives import SumOverRanks
 from transformer.runtime.device import current_chip, to_device
 from transformer.runtime.group import Group
-from transformer.text.tokenizer import train_tokenizer
+from transformer.text.sentence_piece import train_sentence_piece
+from transformer.text.tokenizers import Tokenizers
 from transformer.training.trainer import Trainer
 
 # The losses of `check_updates` on a CPU in fp32. A test derives them with PyTorch.
@@ -135,11 +136,11 @@ def check_all_reduce(group: Group) -> str:
 
 
 def check_export(config: Config) -> str:
-    tokenizer = train_tokenizer([line for pair in sample_pairs("valid") for line in pair], 330)
+    tokenizer = train_sentence_piece([line for pair in sample_pairs("valid") for line in pair], 330)
     spec = ModelSpec.from_config(config).model_copy(update={"vocab_size": tokenizer.vocab_size})
     model = Transformer(spec, inference_backend(config.training.precision))
     with tempfile.TemporaryDirectory() as scratch:
-        card = ModelCard(spec, tokenizer, DecodingConfig(), None)
+        card = ModelCard(spec, Tokenizers(tokenizer, tokenizer), DecodingConfig(), None)
         difference = export_mindir(model, card, Path(scratch) / "export")
     return f"beam search on the reloaded graphs is within {difference:.1e} of the model"
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from transformer.data.corpus import Pair
+from transformer.data.corpus import Example
 from transformer.evaluation.metrics import corpus_scores
 from transformer.text.lines import on_one_line
 from transformer.translator import Translator
@@ -18,7 +18,7 @@ class Outputs(NamedTuple):
     """What a model makes of some pairs. The outputs of the parts of a set add up."""
 
     hypotheses: list[str]
-    references: list[str]
+    references: list[list[str]]  # of each sentence
     loss_sum: float
     tokens: int
     too_long: int  # pairs that the loss leaves out
@@ -44,17 +44,20 @@ class Outputs(NamedTuple):
         }
 
 
-def run_model(translator: Translator, pairs: Sequence[Pair], **decoding: Any) -> Outputs:
-    hypotheses = translator.translate([source for source, _ in pairs], **decoding)
-    lengths = [[len(translator.encode(text)) for text in pair] for pair in pairs]
-    fitting = [
-        at for at, both in enumerate(lengths) if max(both) <= translator.card.spec.max_positions
+def run_model(translator: Translator, examples: Sequence[Example], **decoding: Any) -> Outputs:
+    """The loss is that of the first references. They are folded if the model's own output is."""
+    hypotheses = translator.translate([example[0] for example in examples], **decoding)
+    lengths = [
+        (len(translator.encode(example[0])), len(translator.encode(example[1], "target")))
+        for example in examples
     ]
-    log_probs = translator.score([pairs[at][0] for at in fitting], [pairs[at][1] for at in fitting])
+    limit, fold = translator.card.spec.max_positions, translator.card.tokenizers.target.normalise
+    fitting = [at for at, both in enumerate(lengths) if max(both) <= limit]
+    log_probs = translator.score(*([examples[at][side] for at in fitting] for side in (0, 1)))
     return Outputs(
         [on_one_line(hypothesis) for hypothesis in hypotheses],
-        [reference for _, reference in pairs],
+        [list(map(fold, example[1:])) for example in examples],
         -sum(log_probs),
         sum(lengths[at][1] for at in fitting),
-        len(pairs) - len(fitting),
+        len(examples) - len(fitting),
     )

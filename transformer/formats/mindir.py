@@ -68,7 +68,7 @@ def export_mindir(model: Transformer, card: ModelCard, folder: Path, **details: 
             graphs=graphs,
             sha256=digests,
         )
-        reference = ModelEngine(model, card.tokenizer.bos_id)
+        reference = ModelEngine(model, card.tokenizers.target.bos_id)
         difference = _largest_difference(load_mindir(open_model(staging)), reference, card)
         if not difference <= _TOLERANCE[precision]:
             raise RunError(
@@ -104,7 +104,9 @@ def load_mindir(stored: StoredModel) -> GraphEngine:
             ms.__version__,
         )
     encoder, step = (nn.GraphCell(ms.load(str(path.resolve()))) for path in paths)
-    return GraphEngine(encoder, step, stored.card.spec, precision, stored.card.tokenizer.bos_id)
+    return GraphEngine(
+        encoder, step, stored.card.spec, precision, stored.card.tokenizers.target.bos_id
+    )
 
 
 def _write_graph(cell: nn.Cell, signature: Signature, folder: Path, name: str) -> dict[str, Any]:
@@ -140,15 +142,13 @@ def _largest_difference(exported: Engine, reference: Engine, card: ModelCard) ->
 
     That covers padding, the cache with its reordering and growth, and sentences that drop out.
     """
-    tokenizer, limit = card.tokenizer, card.spec.max_positions
+    (tokenizer, target), limit = card.tokenizers, card.spec.max_positions
     rng = np.random.RandomState(0)
     sources = [
         [*rng.randint(0, tokenizer.vocab_size, min(length, limit - 1)).tolist(), tokenizer.eos_id]
         for length in (1, 4, 9, 17, 30)
     ]
-    options = SearchOptions(
-        3, min(limit, 20), 1.0, len(sources), tokenizer.bos_id, tokenizer.eos_id
-    )
+    options = SearchOptions(3, min(limit, 20), 1.0, len(sources), target.bos_id, target.eos_id)
     try:
         found = [
             (source, hypothesis)

@@ -17,13 +17,12 @@ from transformer.config.schema import DecodingConfig
 from transformer.errors import UserError
 from transformer.files import read_versioned_json, write_bytes, write_json
 from transformer.model.spec import ModelSpec
-from transformer.text.tokenizer import Tokenizer
+from transformer.text.tokenizers import SIDES, Tokenizers
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_INDEX = "model.json"
 EXPORT_INDEX = "export.json"
 _WEIGHTS = "model.safetensors"
-_TOKENIZER = "tokenizer.model"
 
 
 @dataclass(frozen=True)
@@ -31,28 +30,24 @@ class ModelCard:
     """Everything about a model but its weights."""
 
     spec: ModelSpec
-    tokenizer: Tokenizer
+    tokenizers: Tokenizers
     decoding: DecodingConfig
     target_language: str | None
+    tags: tuple[str, ...] = ()  # that stood before the sources in training
 
     def save(self, index: Path, **details: Any) -> None:
-        """Write the tokenizer, then the description `index`, which makes its folder valid."""
-        write_bytes(index.parent / _TOKENIZER, self.tokenizer.serialized)
+        """Write the tokenizers, then the description `index`, which makes its folder valid."""
+        self.tokenizers.save(index.parent)
         write_json(index, self.describe(**details))
 
     def describe(self, **details: Any) -> dict[str, Any]:
-        special = ("pad_id", "unk_id", "bos_id", "eos_id")
-        tokenizer = {
-            "kind": "sentencepiece",
-            "file": _TOKENIZER,
-            **{name: getattr(self.tokenizer, name) for name in special},
-        }
         return {
             "format_version": FORMAT_VERSION,
             "model": self.spec.model_dump(),
-            "tokenizers": {"source": tokenizer, "target": tokenizer},
+            "tokenizers": self.tokenizers.describe(),
             "decoding": self.decoding.model_dump(),
             "target_language": self.target_language,
+            "tags": list(self.tags),
             **details,
         }
 
@@ -97,16 +92,21 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
     try:
         spec = ModelSpec.model_validate(description["model"])
         decoding = DecodingConfig.model_validate(description["decoding"])
-    except (KeyError, ValueError) as error:
+        tokenizers = Tokenizers.load(folder, description["tokenizers"])
+    except UserError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
         summary = " ".join(str(error).split("For further")[0].split())
         raise UserError(f"{index} is damaged ({summary}). Restore it from a copy.") from error
-    tokenizer = Tokenizer.load(folder / _TOKENIZER)
-    if tokenizer.vocab_size != spec.vocab_size:
-        raise UserError(
-            f"{folder / _TOKENIZER} has {tokenizer.vocab_size} pieces, but the model has "
-            f"{spec.vocab_size}. Restore the tokenizer that it was trained with."
-        )
-    card = ModelCard(spec, tokenizer, decoding, description.get("target_language"))
+    sizes = (spec.source_vocab_size or spec.vocab_size, spec.vocab_size)
+    for side, tokenizer, size in zip(SIDES, tokenizers, sizes):
+        if tokenizer.vocab_size != size:
+            raise UserError(
+                f"the {side} tokenizer in {folder} has {tokenizer.vocab_size} pieces, but the "
+                f"model has {size}. Restore the tokenizer that it was trained with."
+            )
+    tags = tuple(description.get("tags", ()))
+    card = ModelCard(spec, tokenizers, decoding, description.get("target_language"), tags)
     return StoredModel(folder, card, description, index.name == EXPORT_INDEX)
 
 

@@ -46,7 +46,8 @@ class Transformer(nn.Cell):
         parts = Parts(spec, backend, seed, one_hot_embeddings)
         self.target_embedding = parts.table("target_embedding", spec.vocab_size)
         if not spec.share_embeddings:
-            self.source_embedding = parts.table("source_embedding", spec.vocab_size)
+            pieces = spec.source_vocab_size or spec.vocab_size
+            self.source_embedding = parts.table("source_embedding", pieces)
         if not spec.tie_output:
             self.output_embedding = parts.table("output_embedding", spec.vocab_size)
         self.encoder = Stack(parts, EncoderLayer, spec.encoder_layers)

@@ -2,33 +2,62 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from transformer.errors import UserError
-from transformer.text_files import iter_lines
+from transformer.text.alignment import find_shift
+from transformer.text_files import Decoding, iter_lines
 
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
-def iter_parallel(source: Path, target: Path) -> Iterator[tuple[str, str]]:
-    """Pairs of lines; files of unequal length are an error."""
-    pairs = itertools.zip_longest(iter_lines(source), iter_lines(target))
-    for count, (source_line, target_line) in enumerate(pairs):
-        if source_line is None or target_line is None:
-            extra = itertools.chain([(source_line, target_line)], pairs)
-            has_text = Counter(bool((one or other or "").strip()) for one, other in extra)
-            longer = count + sum(has_text.values())
-            hint = "" if has_text[True] else " The extra lines at the end are blank: delete them."
-            sources, targets = (count, longer) if source_line is None else (longer, count)
-            raise UserError(
-                f"{source} has {sources} lines but {target} has {targets}. Line N of one must be "
-                f"the translation of line N of the other.{hint}"
+def is_blank(text: str) -> bool:
+    return not text or text.isspace()
+
+
+def iter_parallel(
+    files: Sequence[Path], decodings: Sequence[Decoding], warn: Callable[[str], None]
+) -> Iterator[tuple[str, ...]]:
+    """Line N of every file together. Unequal lengths are an error, blank lines at the end aside."""
+    lengths = [array.array("i") for _ in files]  # of each line, and 0 for a blank one
+    readers = [
+        _measured(iter_lines(file, decoding), own)
+        for file, decoding, own in zip(files, decodings, lengths)
+    ]
+    for lines in itertools.zip_longest(*readers):
+        if None not in lines:
+            yield lines
+    counts = [_count_without_blank_end(own) for own in lengths]
+    for file, count, own in zip(files[1:], counts[1:], lengths[1:]):
+        if count == counts[0]:
+            continue
+        if len(own) == len(lengths[0]):  # the last pair may have an empty side
+            short, long = (file, files[0]) if count < counts[0] else (files[0], file)
+            warn(
+                f"{short} is blank from line {min(count, counts[0]) + 1} on, and {long} is not. "
+                "If a line is missing further up, the two are shifted."
             )
-        yield source_line, target_line
+            continue
+        shift = find_shift(lengths[0], own)
+        where = "" if shift is None else f" Their lengths stop agreeing near line {shift + 1}."
+        raise UserError(
+            f"{files[0]} has {counts[0]} lines but {file} has {count}. Line N of one must be "
+            f"the translation of line N of the other.{where}"
+        )
+
+
+def _measured(lines: Iterator[str], lengths: array.array[int]) -> Iterator[str]:
+    for line in lines:
+        lengths.append(0 if line.isspace() else len(line))
+        yield line
+
+
+def _count_without_blank_end(lengths: Sequence[int]) -> int:
+    return next((at for at in range(len(lengths), 0, -1) if lengths[at - 1]), 0)
 
 
 def on_one_line(text: str) -> str:

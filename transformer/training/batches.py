@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from transformer.config.schema import Config
 from transformer.data.packing import build_batch
-from transformer.data.prepare import PreparedData
-from transformer.data.sampler import Cursor, RowSampler, UpdateLayout
+from transformer.data.prepared import PreparedData
+from transformer.data.sampler import Cursor, UpdateLayout
 from transformer.runtime.device import to_device
 
 
@@ -25,16 +25,14 @@ class BatchSource:
         self, config: Config, data: PreparedData, rank: int, ranks: int, most_rows: int | None
     ) -> None:
         training = config.training
-        self.row_length = data.row_length(config.data.row_length)
+        self.row_length = data.row_length
         rows_per_batch = max(1, training.tokens_per_batch // self.row_length)
         self.layout = UpdateLayout.plan(
             max(1, training.tokens_per_update // self.row_length),
             ranks,
             min(rows_per_batch, most_rows or rows_per_batch),
         )
-        self._sampler = RowSampler(
-            data.sources.lengths, data.targets.lengths, self.row_length, config.seed
-        )
+        self._sampler = data.sampler(config.seed)
         self._data, self._rank, self._training = data, rank, training
         self._prefetch = config.runtime.prefetch
 
@@ -68,7 +66,7 @@ class BatchSource:
         while True:
             rows, cursor = self._sampler.take(cursor, self.layout.rows, self._training.max_epochs)
             micro_batches = [
-                build_batch(share, data.sources, data.targets, shape, data.tokenizer.bos_id)
+                build_batch(share, data.sources, data.targets, shape, data.tokenizers.target.bos_id)
                 for share in self.layout.share(rows, self._rank)
             ]
             tokens = data.targets.lengths[[pair for row in rows for pair in row]].sum()

@@ -6,7 +6,7 @@ import contextlib
 import logging
 
 from transformer.config.schema import Config
-from transformer.data.prepare import PreparedData
+from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
 from transformer.model.folder import ModelCard, open_model, save_model
 from transformer.model.spec import ModelSpec
@@ -20,14 +20,18 @@ logger = logging.getLogger(__name__)
 def resolved(config: Config, data: PreparedData) -> Config:
     """`config` with the values that the data decides."""
     config = config.model_copy(deep=True)
-    config.tokenizer.vocab_size = data.tokenizer.vocab_size
-    config.data.row_length = data.row_length(config.data.row_length)
+    config.tokenizer.vocab_size = data.tokenizers.target.vocab_size
+    if not config.tokenizer.joint:
+        config.tokenizer.source_vocab_size = data.tokenizers.source.vocab_size
+    config.data.row_length = data.row_length
     return config
 
 
 def model_card(config: Config, data: PreparedData) -> ModelCard:
     spec = ModelSpec.from_config(resolved(config, data))
-    return ModelCard(spec, data.tokenizer, config.decoding, config.data.target_language)
+    return ModelCard(
+        spec, data.tokenizers, config.decoding, config.data.target_language, tuple(config.data.tags)
+    )
 
 
 def publish_best_model(
@@ -38,11 +42,11 @@ def publish_best_model(
         return
     card = model_card(config, data)
     with contextlib.suppress(UserError, KeyError):
-        stored = open_model(run.model).description
+        stored = open_model(run.model)
+        validation = stored.description["validation"]
         # A better one stays: its checkpoint was lost, so it is the only copy of those weights.
-        if stored == card.describe(validation=progress.best) or outranks(
-            stored["validation"], progress.best
-        ):
+        is_same = validation == progress.best and stored.card.describe() == card.describe()
+        if is_same or outranks(validation, progress.best):
             return
     try:
         weights = run.checkpoints.load(progress.best["update"]).parts["model"]

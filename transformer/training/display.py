@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
-import sys
 import time
 from typing import Any
 
 from tqdm import tqdm
 
+from transformer.progress import can_draw_bars
 from transformer.training.state import Progress
 
 logger = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ class Display:
             total=planned_updates,
             initial=progress.update,
             bar_format=("{percentage:3.0f}%|{bar}| " if planned_updates else "") + "{desc}",
-            disable=not (_has_a_screen() and logger.isEnabledFor(logging.INFO)),
+            disable=not (can_draw_bars() and logger.isEnabledFor(logging.INFO)),
             dynamic_ncols=True,
         )
         self._drawn_at = 0.0
@@ -66,11 +65,3 @@ class Display:
         left = [each * (self._planned - progress.update)] if self._planned else []
         left += [60 * self._minutes - progress.elapsed] if self._minutes else []
         return [f"{rate:,.0f} tokens/s", f"{tqdm.format_interval(max(min(left), 0))} left"]
-
-
-def _has_a_screen() -> bool:
-    """tqdm draws nothing on a terminal of unknown size, such as a serial console."""
-    try:
-        return min(os.get_terminal_size(sys.stderr.fileno())) > 0
-    except (OSError, ValueError, AttributeError):
-        return False

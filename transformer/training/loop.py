@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from transformer.config.schema import Config
-from transformer.data.prepare import PreparedData
+from transformer.data.prepared import PreparedData
 from transformer.errors import Interrupted, RunError, UserError
 from transformer.model.folder import open_model
 from transformer.runtime import device
@@ -72,7 +72,7 @@ class TrainingJob:
             self.trainer.model,
             model_card(config, self.data),
             # Through rank 0, since the other machines need not have the corpus.
-            group.lead(lambda: self.data.validation_pairs(config.data)),
+            group.lead(lambda: self.data.validation_examples(config.data)),
             group,
         )
         self.progress = self._restore(update) if update else Progress()

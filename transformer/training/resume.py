@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from transformer.config.fields import flatten
 from transformer.config.schema import Config
-from transformer.data.prepare import PreparedData
+from transformer.data.prepare import with_defaults
+from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -18,12 +20,13 @@ _WAY_OUT = "Undo the change, or start a new run with --run-dir."
 def run_identity(config: Config, data: PreparedData) -> dict[str, Any]:
     """What a checkpoint records, so that a later start can be compared with it."""
     return {
-        "config": _flatten(config.model_dump(mode="json")),
+        "config": flatten(config.model_dump(mode="json")),
         "recipe": data.recipe,
         "fingerprint": data.fingerprint,
         "derived": {
-            "tokenizer.vocab_size": data.tokenizer.vocab_size,
-            "data.row_length": data.row_length(config.data.row_length),
+            "tokenizer.vocab_size": data.tokenizers.target.vocab_size,
+            "tokenizer.source_vocab_size": data.tokenizers.source.vocab_size,
+            "data.row_length": data.row_length,
         },
     }
 
@@ -34,20 +37,21 @@ def restore_requests(config: Config, identity: dict[str, Any]) -> Config:
     for key, derived in identity["derived"].items():
         section, name = key.split(".")
         if getattr(getattr(config, section), name) == derived:
-            setattr(getattr(config, section), name, identity["recipe"][key])
+            setattr(getattr(config, section), name, identity["recipe"].get(key))
     return config
 
 
 def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, Any]) -> None:
     """Refuse a change to the weights, the optimizer's state or the order of the data."""
-    new, old = _flatten(config.model_dump(mode="json")), identity["config"]
+    new, old = flatten(config.model_dump(mode="json")), identity["config"]
     if recipe["data.train"] != identity["recipe"]["data.train"]:
         raise UserError(
             f"cannot resume {config.run_dir}: the text of data.train has changed. {_WAY_OUT}"
         )
+    old_recipe = with_defaults(identity["recipe"])
     fixed = [
         (key, old[key], value) for key, value in new.items() if key in old and _is_fixed(key)
-    ] + [(key, identity["recipe"].get(key, value), value) for key, value in recipe.items()]
+    ] + [(key, old_recipe[key], value) for key, value in recipe.items()]
     for key, before, now in fixed:
         if before != now:
             raise UserError(
@@ -64,8 +68,10 @@ def check_same_tokens(data: PreparedData, identity: dict[str, Any]) -> None:
 
 
 def log_changes(config: Config, identity: dict[str, Any]) -> None:
-    new, old = _flatten(config.model_dump(mode="json")), identity["config"]
-    for key in sorted((new.keys() | old.keys()) - {"run_dir"}):
+    new, old = flatten(config.model_dump(mode="json")), identity["config"]
+    # A key that came with a later release, and was left alone, is no change.
+    stated = flatten(config.model_dump(mode="json", exclude_defaults=True))
+    for key in sorted((stated.keys() | old.keys()) - {"run_dir"}):
         if new.get(key) != old.get(key):
             logger.info("%s changes from %s to %s.", key, old.get(key), new.get(key))
 
@@ -73,12 +79,3 @@ def log_changes(config: Config, identity: dict[str, Any]) -> None:
 def _is_fixed(key: str) -> bool:
     is_model_shape = key.startswith("model.") and key not in _FREE_MODEL_KEYS
     return is_model_shape or key in ("seed", "training.optimizer.name")
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat.update(
-            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat

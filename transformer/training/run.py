@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from transformer.config.loading import load_config
 from transformer.config.schema import Config
-from transformer.data.corpus import iter_split
-from transformer.data.prepare import PreparedData, describe_counts, prepare, survey_corpus
+from transformer.data.prepare import Preparation
+from transformer.data.prepared import PreparedData
+from transformer.data.report import summarise
 from transformer.errors import UserError
-from transformer.runtime.chips import check_device_request
+from transformer.runtime.chips import check_device_request, usable_cores
 from transformer.runtime.group import join_group
 from transformer.training import resume
 from transformer.training.best_model import publish_best_model
@@ -58,7 +59,9 @@ def check_request(config: Config) -> None:
 def prepare_run(config: Config) -> PreparedData:
     """Do now what `train` would do before it needs a device."""
     with contextlib.ExitStack() as held:
-        return _open_run(config, RunFolder(config.run_dir), held).data
+        data = _open_run(config, RunFolder(config.run_dir), held).data
+    _warn_about(data)
+    return data
 
 
 class _OpenRun(NamedTuple):
@@ -77,8 +80,7 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
             "No corpus is named, so this is the built-in sample task: English to German numbers, "
             "dates and times."
         )
-    survey = survey_corpus(config)
-    _check_test_sets(config)
+    preparation = Preparation(config, run.data, usable_cores())
     held.enter_context(run.claim())
 
     checkpoint = run.checkpoints.load_newest()
@@ -88,11 +90,12 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
                 f"{run.path} has a model but no checkpoint to go on from, and a new start would "
                 "replace that model. Start a new run with --run-dir."
             )
-        return _OpenRun(config, prepare(config, survey, run.data), Progress(), None)
+        return _OpenRun(config, preparation.finish(), Progress(), None)
     identity = checkpoint.state["identity"]
     config = resume.restore_requests(config, identity)
-    resume.check_resumable(config, survey.recipe(config), identity)
-    data = prepare(config, survey, run.data)
+    preparation.use_settings(config)
+    resume.check_resumable(config, preparation.recipe, identity)
+    data = preparation.finish(is_trained_on=True)
     resume.check_same_tokens(data, identity)
     return _OpenRun(config, data, Progress.from_state_dict(checkpoint.state["progress"]), identity)
 
@@ -115,14 +118,15 @@ def _plan_training(
         raised = " ".join(f"--set training.{key}={2 * math.ceil(at)}" for key, at in limits.items())
         logger.info("%s; to go on with it, raise its limit, as in %s.", finished, raised)
         return None
-    logger.info("%s.", describe_counts(data.counts))
+    if report := data.report():
+        logger.info("%s. `mindseq prepare` prints the whole report.", summarise(report))
+    _warn_about(data)
     if identity:
         resume.log_changes(config, identity)
         publish_best_model(run, config, data, progress)
     return {"config": config.model_dump(mode="json"), "update": progress.update}
 
 
-def _check_test_sets(config: Config) -> None:
-    """A fault in a test set is better found before days of training than after."""
-    for _ in iter_split(config.data, "test"):
-        pass
+def _warn_about(data: PreparedData) -> None:
+    for warning in (data.report() or {}).get("warnings", ()):
+        logger.warning("%s", warning)

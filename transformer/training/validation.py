@@ -8,7 +8,7 @@ import logging
 import math
 from typing import Any
 
-from transformer.data.corpus import Pair
+from transformer.data.corpus import Example
 from transformer.decoding.model_engine import ModelEngine
 from transformer.errors import RunError
 from transformer.evaluation.suite import Outputs, run_model
@@ -23,15 +23,15 @@ logger = logging.getLogger(__name__)
 
 class Validator:
     def __init__(
-        self, model: Transformer, card: ModelCard, pairs: list[Pair], group: Group
+        self, model: Transformer, card: ModelCard, pairs: list[Example], group: Group
     ) -> None:
-        self._translator = Translator(ModelEngine(model, card.tokenizer.bos_id), card)
+        self._translator = Translator(ModelEngine(model, card.tokenizers.target.bos_id), card)
         self._share = pairs[group.rank :: group.size]
         self._group = group
         described = json.dumps([pairs, card.target_language]).encode()
         self._digest = hashlib.sha256(described).hexdigest()[:8]
         # A young model may never end a sentence, which would make validation slow.
-        longest = max(len(self._translator.encode(reference)) for _, reference in pairs)
+        longest = max(len(self._translator.encode(pair[1], "target")) for pair in pairs)
         self._max_length = min(2 * longest, card.decoding.max_length or 2 * longest)
 
     def validate(self, update: int) -> dict[str, Any]:

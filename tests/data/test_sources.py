@@ -1,14 +1,13 @@
-import csv
+"""Where corpora come from: URLs and the sample task."""
+
 import gzip
 import http.server
 import threading
 
 import pytest
 
-from tests.helpers import write_lines
+from tests.data.corpora import read
 from transformer import UserError
-from transformer.config.schema import DataConfig
-from transformer.data.corpus import iter_split
 from transformer.data.download import cache_folder
 from transformer.data.sample_task import sample_pairs
 
@@ -39,46 +38,20 @@ def server(monkeypatch):
         server.shutdown()
 
 
-def train_pairs(root, **corpus):
-    return list(iter_split(DataConfig(root=str(root), train={"a": corpus}), "train"))
-
-
 def test_a_url_is_fetched_once(server):
     for _ in range(2):
-        pairs = train_pairs(server.root, source="a.en.gz", target="a b.de")
+        pairs = read(server.root, source="a.en.gz", target="a b.de")
         assert pairs == [("one", "eins"), ("two", "zwei")]
     assert len(server.requests) == 2
 
 
 def test_a_failed_download_leaves_nothing_in_the_cache(server):
     with pytest.raises(UserError, match=r"gone\.tsv.*404"):
-        train_pairs(server.root, tsv="gone.tsv")
+        read(server.root, tsv="gone.tsv")
     server.missing_bytes = 5
     with pytest.raises(UserError, match="5 bytes early"):
-        train_pairs(server.root, tsv="a b.de")
+        read(server.root, tsv="a b.de")
     assert list(cache_folder().iterdir()) == []
-
-
-def test_tsv_takes_two_columns_and_keeps_quotes_that_are_text(tmp_path):
-    write_lines(tmp_path / "a.tsv", ['"Hi."\t"Hallo."\tCC BY', "", '"Say ""no"""\t"Nein" sagen'])
-    expected = [('"Hi."', '"Hallo."'), ("", ""), ('Say "no"', '"Nein" sagen')]
-    assert train_pairs(tmp_path, tsv="a.tsv") == expected
-
-
-@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-def test_tsv_as_a_spreadsheet_writes_it(tmp_path, quoting):
-    pairs = [("Hello, world.", "Hallo"), ('He said "no".\tMore', '"Nein"'), ("a", "b\tc")]
-    with (tmp_path / "a.tsv").open("w", newline="") as stream:
-        csv.writer(stream, "excel-tab", quoting=quoting).writerows(pairs)
-    assert train_pairs(tmp_path, tsv="a.tsv") == pairs
-
-
-def test_faults_name_their_place(tmp_path):
-    write_lines(tmp_path / "a.tsv", ["a\tb", "c,d"])
-    with pytest.raises(UserError, match=r"a\.tsv, line 2: no tab"):
-        train_pairs(tmp_path, tsv="a.tsv")
-    with pytest.raises(UserError, match=r"data\.train\.a\.target: .*gone does not exist"):
-        train_pairs(tmp_path, source="a.tsv", target="gone")
 
 
 def test_the_sample_splits_share_no_sentence():

@@ -1,0 +1,33 @@
+# English to Chinese everyday sentences. docs/benchmarks.md has the result.
+# Data: the contributors of tatoeba.org, CC BY 2.0. Unpack cmn.txt from cmn-eng.zip at
+# manythings.org/anki, and pass --set data.root=FOLDER. Folding needs: pip install ".[opencc]"
+extends: base.yaml
+
+data:
+  root: ../data/tatoeba
+  train:
+    tatoeba: {tsv: cmn.txt}  # the third column, the attribution, is not read
+  # The file is sorted by length and repeats sources. These are random, and no other
+  # translation of their sources is trained on.
+  hold_out: {valid: 1000, test: 1000}
+  source_language: en
+  target_language: zh
+  max_length: 64
+
+tokenizer:
+  joint: false
+  source_vocab_size: 4000
+  vocab_size: 3500
+  simplify_chinese: target   # the corpus mixes traditional and simplified characters
+
+model:
+  encoder_layers: 3
+  decoder_layers: 3
+
+training:
+  tokens_per_update: 2048
+  max_updates: 2400
+  optimizer: {name: muon, learning_rate: 0.007}
+  schedule: {name: linear, warmup: 60, decay_fraction: 0.6}
+  checkpoint_every: 400
+  validate_every: 800

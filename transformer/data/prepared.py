@@ -1,0 +1,104 @@
+"""A folder of prepared data, as training reads it."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformer.config.data import ROW_ALIGNMENT, DataConfig
+from transformer.data.corpus import Example, open_split
+from transformer.data.packing import round_up
+from transformer.data.sampler import RowSampler
+from transformer.data.store import TokenStore
+from transformer.errors import UserError
+from transformer.files import read_versioned_json
+from transformer.text.lines import is_blank
+from transformer.text.tokenizers import SIDES, Tokenizers
+
+FORMAT_VERSION = 2
+INDEX = "data.json"
+REPORT = "report.json"
+
+_SENTENCES_PER_ROW = 4  # of mean length; with fewer, rows cannot be filled well
+
+
+class PreparedData:
+    def __init__(self, folder: Path, index: dict[str, Any]) -> None:
+        self.folder = folder
+        with _explaining_damage(folder):
+            self.tokenizers = Tokenizers.load(folder, index["tokenizers"])
+            self.sources, self.targets = (TokenStore(folder, side) for side in SIDES)
+            self.held_out: dict[str, list[Example]] = {
+                split: [tuple(pair) for pair in index["held_out"][split]]
+                for split in ("valid", "test")
+            }
+            self.recipe: dict[str, Any] = index["recipe"]
+            self.fingerprint: str = index["fingerprint"]
+            self._mix = [(size, weight) for size, weight in index["mix"]]
+            if not len(self.sources) == len(self.targets) == sum(size for size, _ in self._mix):
+                raise ValueError("its sides differ in length")
+
+    @classmethod
+    def open(cls, folder: Path) -> PreparedData:
+        return cls(folder, read_index(folder))
+
+    @functools.cached_property
+    def row_length(self) -> int:
+        sides = (self.sources.lengths, self.targets.lengths)
+        longest = max(int(side.max()) for side in sides)
+        roomy = max(int(side.mean() * _SENTENCES_PER_ROW) for side in sides)
+        fitting = round_up(max(longest, min(roomy, 128)), ROW_ALIGNMENT)
+        return int(self.recipe["data.row_length"] or fitting)
+
+    def sampler(self, seed: int) -> RowSampler:
+        lengths = (self.sources.lengths, self.targets.lengths)
+        return RowSampler(*lengths, self.row_length, seed, self._mix)
+
+    def validation_examples(self, data: DataConfig) -> list[Example]:
+        return self.held_out["valid"] or named_validation_examples(data)
+
+    def report(self) -> dict[str, Any] | None:
+        """Format 1 has none."""
+        path = self.folder / REPORT
+        with _explaining_damage(self.folder):
+            return json.loads(path.read_bytes()) if path.exists() else None
+
+
+def named_validation_examples(data: DataConfig) -> list[Example]:
+    return [
+        example
+        for reader in open_split(data, "valid")
+        for example in reader.examples(warn=lambda _: None)  # `prepare` has warned
+        if not any(map(is_blank, example[:2]))
+    ]
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    """The folder's description, in today's form."""
+    index = read_versioned_json(folder / INDEX, FORMAT_VERSION)
+    with _explaining_damage(folder):
+        if index["format_version"] == 1:
+            tokenizer = {"kind": "sentencepiece", "file": "tokenizer.model"}
+            index["tokenizers"] = dict.fromkeys(SIDES, tokenizer)
+            index["held_out"] = {"valid": index["held_out"], "test": []}
+            index["mix"], index["inputs"] = [(index["counts"]["kept"], 1.0)], {}
+        if not (isinstance(index["inputs"], dict) and index["recipe"]["data.train"]):
+            raise ValueError("it does not say what it was made from")
+    return index
+
+
+@contextmanager
+def _explaining_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if isinstance(error, UserError) and "damaged" not in str(error):
+            raise
+        raise UserError(
+            f"the prepared data in {folder} is damaged ({error}). Delete that folder, and it is "
+            "prepared again."
+        ) from error

@@ -1,0 +1,115 @@
+"""TSV, in which every character but the tab is text, and CSV as spreadsheets save it."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from transformer.data.readers.request import Record, Request
+from transformer.data.readers.table_head import Row, filled, find_layout
+from transformer.errors import UserError
+from transformer.text_files import MAX_LINE_LENGTH, iter_lines
+
+# A tie goes to the earlier one: text is likelier to hold a comma on every line than a tab.
+_DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}
+_HEAD = 100  # lines that show a file's form
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+
+
+def read_tsv(path: Path, request: Request) -> Iterator[Record]:
+    lines = iter_lines(path, request.decoding())
+    head, rows = _peek(enumerate((line.split("\t") for line in lines), start=1))
+    cells = [cell for _, row in head for cell in filled(row)]
+    quoted = [cell for cell in cells if _QUOTED.fullmatch(cell)]
+    if quoted and (len(quoted) == len(cells) or any('""' in cell[1:-1] for cell in quoted)):
+        request.warn(
+            f"{path} looks quoted by a spreadsheet, and in TSV quotes are text. To undo the "
+            f"quoting, name the file under {request.prefix}csv."
+        )
+    layout = find_layout(path, head, request)
+    for line, row in rows:
+        if line < layout.first_line:
+            continue
+        if len(row) > max(layout.columns):
+            yield line, tuple([row[at] for at in layout.columns])
+        elif filled(row):
+            problem = "no tab" if len(row) == 1 else f"only {len(row)} columns"
+            raise UserError(
+                f"{path}, line {line}: {problem}. Each line needs a source, a tab and a target. "
+                f"For commas, semicolons or quoting, name the file under {request.prefix}csv."
+            )
+        else:
+            yield line, ("",) * len(layout.columns)
+
+
+def read_csv(path: Path, request: Request) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
+    lines = iter_lines(path, request.decoding())
+    first_lines = list(itertools.islice(lines, _HEAD))
+    name: str = request.corpus.delimiter
+    name = _likeliest_delimiter(first_lines) if name == "auto" else name
+    head, rows = _peek(_csv_rows(path, itertools.chain(first_lines, lines), name))
+    layout = find_layout(path, head, request)
+    for line, row in rows:
+        if line < layout.first_line or not any(map(str.strip, row)):
+            continue
+        # A cell too many is an unquoted delimiter, which would move text into the wrong column.
+        if len(row) <= max(layout.columns) or filled(row[layout.width :]):
+            raise UserError(
+                f"{path}, line {line}: {len(row)} cell(s) where the table has {layout.width}, "
+                f"split at each {name}. Put a cell that holds one in quotes, or set "
+                f"{request.prefix}delimiter."
+            )
+        yield line, tuple([row[at] for at in layout.columns])
+
+
+def _peek(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
+    rows = iter(rows)
+    head = list(itertools.islice(rows, _HEAD))
+    return head, itertools.chain(head, rows)
+
+
+def _csv_rows(path: object, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    row_size = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal row_size
+        for line in lines:
+            row_size += len(line) + 1
+            if row_size > 2 * MAX_LINE_LENGTH:
+                raise csv.Error(f"a row is over the limit of {2 * MAX_LINE_LENGTH:,} characters")
+            yield line.replace("\r", "\udc0d") + "\n"  # the parser would end a row at \r
+
+    reader = csv.reader(
+        feed(), delimiter=_DELIMITERS[delimiter], skipinitialspace=True, strict=True
+    )
+    line = 1
+    try:
+        for row in reader:
+            yield line, [cell.replace("\udc0d", "\r") for cell in row]
+            line, row_size = reader.line_num + 1, 0
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: not valid CSV ({error}). A cell that starts with a quote must "
+            "end with one, and the quotes inside it are doubled."
+        ) from error
+
+
+def _likeliest_delimiter(lines: list[str]) -> str:
+    """The one that Excel's `sep=` line names, or that gives the most rows of one width."""
+
+    def merit(name: str) -> tuple[bool, int]:
+        widths: Counter[int] = Counter()
+        with contextlib.suppress(UserError):  # the head may end inside a quoted cell
+            for _, row in _csv_rows("", lines, name):
+                widths[len(row)] += len(filled(row)) > 1
+        is_named = bool(lines) and lines[0].strip('"').lower() == f"sep={_DELIMITERS[name]}"
+        return is_named, max(widths.values(), default=0)
+
+    best = max(_DELIMITERS, key=merit)
+    return best if any(merit(best)) else "comma"

@@ -1,0 +1,60 @@
+"""The tokenizers that a configuration asks for: learnt from a sample, or the user's own."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformer.config.schema import Config
+from transformer.errors import UserError
+from transformer.text.sentence_piece import SentencePiece, train_sentence_piece
+from transformer.text.tokenizer import normaliser
+from transformer.text.tokenizers import SIDES, Tokenizers
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_MODEL = 256 << 20
+
+
+def make_tokenizers(config: Config, sample: Sequence[tuple[str, str]]) -> Tokenizers:
+    options = config.tokenizer
+    sources, targets = (
+        list(map(normaliser(options.simplifies(side)), [pair[at] for pair in sample]))
+        for at, side in enumerate(SIDES)
+    )
+
+    def model(prefix: str, lines: list[str], tags: list[str]) -> bytes:
+        if own := read_own_model(config, f"{prefix}model"):
+            logger.info("tokenizer.%smodel is used as it is, with its own size.", prefix)
+            return own
+        size = getattr(options, f"{prefix}vocab_size") or options.vocab_size
+        return train_sentence_piece(
+            lines,
+            size,
+            options.algorithm,
+            options.byte_fallback,
+            tags,
+            size_key=f"tokenizer.{prefix}vocab_size",
+        ).serialized
+
+    if options.joint:
+        both = [text for pair in zip(sources, targets) for text in pair]
+        models = [model("", both, config.data.tags)] * 2
+    else:
+        models = [model("source_", sources, config.data.tags), model("", targets, [])]
+    return Tokenizers(*map(SentencePiece, models, map(options.simplifies, SIDES)))
+
+
+def read_own_model(config: Config, key: str) -> bytes | None:
+    """The file that `tokenizer.<key>` names, checked."""
+    if not (location := getattr(config.tokenizer, key)):
+        return None
+    try:
+        with Path(location).open("rb") as stream:
+            return SentencePiece(stream.read(_LARGEST_MODEL)).serialized
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"tokenizer.{key}: {location}: {getattr(error, 'strerror', error)}. Name the .model "
+            "file of a SentencePiece tokenizer."
+        ) from error

@@ -1,0 +1,50 @@
+"""Progress of a long job on standard error: a bar on a terminal, or now and then a line."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import time
+
+from tqdm import tqdm
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def can_draw_bars() -> bool:
+    """tqdm draws nothing on a terminal of unknown size, such as a serial console."""
+    try:
+        return min(os.get_terminal_size(sys.stderr.fileno())) > 0
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+class ProgressBar:
+    def __init__(self, title: str, unit: str, total: int | None = None, shown: bool = True) -> None:
+        self._title, self._unit, self._total, self._done = title, unit, total, 0
+        is_wanted = shown and logger.isEnabledFor(logging.INFO)
+        self._bar = tqdm(
+            desc=title,
+            total=total,
+            unit=f" {unit}",
+            leave=False,
+            disable=not (is_wanted and can_draw_bars()),
+        )
+        self._logs, self._logged_at = is_wanted and self._bar.disable, time.monotonic()
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        self._bar.update(count)
+        if self._logs and time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LINES:
+            self._logged_at = time.monotonic()
+            of_total = f" of {self._total:,}" if self._total else ""
+            logger.info("%s: %s%s %s", self._title, f"{self._done:,}", of_total, self._unit)
+
+    def __enter__(self) -> ProgressBar:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()

@@ -1,0 +1,65 @@
+"""A model's two tokenizers, and their files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformer.errors import UserError
+from transformer.files import write_bytes
+from transformer.text.sentence_piece import SentencePiece
+from transformer.text.tokenizer import Tokenizer
+
+SIDES = ("source", "target")
+
+_KINDS: dict[str, Any] = {kind.kind: kind for kind in (SentencePiece,)}
+_SPECIAL_IDS = ("pad_id", "unk_id", "bos_id", "eos_id")
+
+
+class Tokenizers(NamedTuple):
+    source: Tokenizer
+    target: Tokenizer
+
+    @property
+    def is_joint(self) -> bool:
+        return self.source.serialized == self.target.serialized
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            side: {
+                "kind": tokenizer.kind,
+                "file": self._file_name(side),
+                **{name: getattr(tokenizer, name) for name in _SPECIAL_IDS},
+                "options": tokenizer.options(),
+            }
+            for side, tokenizer in zip(SIDES, self)
+        }
+
+    def save(self, folder: Path) -> None:
+        files = {self._file_name(side): one.serialized for side, one in zip(SIDES, self)}
+        for name, content in files.items():
+            write_bytes(folder / name, content)
+
+    @classmethod
+    def load(cls, folder: Path, description: dict[str, Any]) -> Tokenizers:
+        """A description that lacks a key raises KeyError."""
+        source, target = (description[side] for side in SIDES)
+        loaded = _load(folder, target)
+        return cls(loaded if source == target else _load(folder, source), loaded)
+
+    def _file_name(self, side: str) -> str:
+        prefix = "source_" if side == "source" and not self.is_joint else ""
+        return f"{prefix}tokenizer{getattr(self, side).suffix}"
+
+
+def _load(folder: Path, entry: dict[str, Any]) -> Tokenizer:
+    path, kind = folder / Path(entry["file"]).name, _KINDS[entry["kind"]]
+    try:
+        tokenizer: Tokenizer = kind(path.read_bytes(), **entry.get("options", {}))
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"the tokenizer {path} is missing or damaged. Restore it from a copy."
+        ) from error
+    return tokenizer
