@@ -42,7 +42,9 @@ class Decoding(NamedTuple):
     marks_bad_bytes: bool = False  # with BAD_BYTES, in place of that message
 
     def refusal(self, origin: object, line: int) -> UserError:
-        return UserError(f"{origin}, line {line}: not {self.encoding.upper()} text. {self.advice}")
+        return UserError(
+            f"{origin}, line {line}: not {self.encoding.upper()} text, or a NUL. {self.advice}"
+        )
 
 
 UTF_8 = Decoding()
@@ -83,6 +85,16 @@ def read_text(path: Path, limit: int = 50_000_000) -> str:
                 f"{path} is over the limit of {limit:,} characters. Is it the right file?"
             )
     return "\n".join(lines)
+
+
+def seems_to_be_utf_8_instead(path: Path, decoding: Decoding) -> bool:
+    """A legacy encoding takes most UTF-8 without a fault, and makes nonsense of it."""
+    if codecs.lookup(decoding.encoding).name.startswith("utf") or not path.is_file():
+        return False
+    with open_input(path) as stream:
+        head = next(iter_bytes(stream, str(path)), b"")
+    text = codecs.getincrementaldecoder("utf-8")("mindseq-mark").decode(head)
+    return not (text.isascii() or BAD_BYTES in text or text.startswith("\ufeff"))
 
 
 def iter_line_groups(path: Path, decoding: Decoding = UTF_8) -> Iterator[list[str]]:

@@ -129,6 +129,7 @@ def test_a_resolved_config_reads_back_the_same(write):
         ("training: {max_updates: true}", ["training.max_updates", "number"]),
         ("model: {heads: 3}", ["model.heads (3)", "model.hidden_size (128)"]),
         ("training: {optimizer: {betas: [0.9]}}", ["training.optimizer.betas has too few"]),
+        ("seed: !!int ''", ["mine.yaml"]),
         ("seed: !!bool x", ["mine.yaml"]),
         ("data: {train: {a: {source: x, target: [y, z]}}}", ["data.train.a has several targets"]),
         ("data: {train: {a: {tsv: x, delimiter: comma}}}", ["data.train.a", "no delimiter"]),

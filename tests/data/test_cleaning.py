@@ -101,7 +101,7 @@ def test_held_out_slices_are_random_and_share_no_source_with_training(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("count", "slipped_at"), [(300, 150), (3000, 0), (3000, 2500), (3000, None)]
+    ("count", "slipped_at"), [(300, 150), (3000, 0), (3000, 700), (3000, 2500), (3000, None)]
 )
 def test_a_shifted_file_is_noticed(tmp_path, count, slipped_at):
     rng = np.random.RandomState(0)

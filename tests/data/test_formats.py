@@ -167,6 +167,10 @@ def test_tsv_has_no_quoting(tmp_path):
         (",en,de\n0,one,eins\n", {}),
         ("id,Sentence,Translation,Remarks\n1,one,eins,good\n", {}),
         ("No,English,German\n1,one,eins\n", {}),
+        (",0,1\n0,one,eins\n", {}),
+        ("序号,甲,乙\n1,one,eins\n", {}),
+        ("one;eins\n", {}),
+        ("Numbers,\n,\none,eins\n", {}),
         ("Mine,Yours\none,eins\n", {"header": True}),
         ("A report\nyours;x;MINE \neins;;one\n", {"columns": ["mine", "yours"]}),
         ("x|eins|one\n", {"columns": [3, 2]}),
@@ -175,6 +179,40 @@ def test_tsv_has_no_quoting(tmp_path):
 def test_csv_titles_and_headers(tmp_path, text, settings):
     (tmp_path / "a").write_text(text)
     assert read(tmp_path, csv="a", **settings) == [("one", "eins")]
+
+
+@pytest.mark.parametrize(
+    "names", ["text_zh,text_en", "Chinese (Simplified),English", "中文句子,英文句子", "zh,en-GB"]
+)
+def test_columns_follow_the_languages_also_into_shards_with_no_header(tmp_path, names):
+    (tmp_path / "a0").write_text(f"id,{names}\n1,一,one\n")
+    (tmp_path / "a1").write_text("2,二,two\n")
+    languages = {"source_language": "en", "target_language": "zh-CN"}
+    assert read(tmp_path, data=languages, csv="a*") == [("one", "一"), ("two", "二")]
+    with pytest.raises(UserError, match="en to de"):
+        read(tmp_path, data=LANGUAGES, csv="a*")
+
+
+def test_fields_are_told_from_many_records_and_no_language_stands_in(tmp_path):
+    (tmp_path / "a").write_text('{"translation": {"en": "x"}, "url": "u"}\n' + as_jsonl(PAIRS))
+    assert read(tmp_path, data=LANGUAGES, jsonl="a") == [("x", ""), *PAIRS]
+    with pytest.raises(UserError, match="en to zh"):
+        read(tmp_path, data=LANGUAGES | {"target_language": "zh"}, jsonl="a")
+
+
+@pytest.mark.parametrize(
+    ("text", "corpus", "warning"),
+    [
+        ("a\tb\nName:\tJo\tName: Jo\nc\td\n", {}, "line 2: a third column"),
+        ("1\ta\t5\tb\n2\tc\t6\td\n", {}, "column 1 is read as text"),
+        ("Hi\t你好\n", {"encoding": "gb18030"}, "seems to be UTF-8"),
+    ],
+)
+def test_a_likely_misread_is_warned_of(tmp_path, text, corpus, warning):
+    (tmp_path / "a").write_text(text)
+    warnings = []
+    open_corpus(tmp_path, tsv="a", **corpus).examples(warnings.append)
+    assert len(warnings) == 1 and warning in warnings[0]
 
 
 def test_a_pair_is_not_taken_for_a_header_in_silence(tmp_path):

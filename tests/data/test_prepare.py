@@ -52,6 +52,16 @@ def test_data_is_reused_unread_while_its_inputs_are_unchanged(tmp_path, monkeypa
     assert prepare(tmp_path, CORPUS).fingerprint != first
 
 
+def test_the_same_text_in_other_corpora_is_prepared_again(tmp_path):
+    for at in range(3):
+        (tmp_path / f"p{at}").write_text(as_tsv(PAIRS[30 * at : 30 * at + 30]))
+    for first, second, sizes in (("p[01]", "p2", [60, 30]), ("p0", "p[12]", [30, 60])):
+        corpora = f"data.train={{a: {{tsv: '{first}'}}, b: {{tsv: '{second}', tag: bt}}}}"
+        report = prepare(tmp_path, corpora).report()
+        assert [corpus["read"] for corpus in report["corpora"].values()] == sizes
+    assert "c" in prepare(tmp_path, corpora.replace("b:", "c:")).report()["corpora"]
+
+
 def test_a_new_test_set_cleans_again_unless_a_run_has_trained(tmp_path, caplog):
     first = prepare_pairs(tmp_path, PAIRS).fingerprint
     (tmp_path / "t.tsv").write_text(as_tsv(PAIRS[:9]))

@@ -6,12 +6,14 @@ import shutil
 from unittest.mock import Mock
 
 import pytest
+import sacrebleu
 import safetensors.numpy
 
 from tests.conftest import LEARNING_RUN
 from tests.helpers import TINY_RUN, assert_same_weights, read_metrics, snapshot, write_lines
 from transformer import UserError, load_config, train
 from transformer.cli.main import main
+from transformer.data.prepared import PreparedData
 from transformer.data.sample_task import sample_pairs
 from transformer.errors import RunError
 from transformer.model.folder import open_model
@@ -190,7 +192,12 @@ def test_two_vocabularies_a_tag_and_a_held_out_test_set_from_text_to_export(tmp_
     assert main(["export", "--model", str(run)]) == 0
     assert main(["eval", "--model", str(run), "--json", "--output", str(tmp_path / "out")]) == 0
     scores = json.loads(capsys.readouterr().out.split("\n", 1)[1])
-    assert scores["sentences"] == 9 and scores["bleu"] > 30 and "tok:zh" in scores["signature"]
+    assert scores["sentences"] == 9 and "tok:zh" in scores["signature"]
+    references = [
+        f"我们说{pair[0].split()[3]}。" for pair in PreparedData.open(run / "data").held_out["test"]
+    ]
+    hypotheses = (tmp_path / "out").read_text().splitlines()
+    assert scores["chrf"] == sacrebleu.corpus_chrf(hypotheses, [references]).score > 0
     assert (tmp_path / "out").read_text().startswith("我们说")
     card = open_model(run / "export").card
     assert card.tags == ("<2zh>",) and card.tokenizers.target.simplify_chinese

@@ -16,7 +16,7 @@ from transformer.cli import options as flags
 from transformer.config.data import SINGLE_FILE_FORMATS, Corpus, DataConfig
 from transformer.config.loading import load_config
 from transformer.config.schema import Config
-from transformer.data.corpus import CorpusReader, Example, open_split, tagged
+from transformer.data.corpus import CorpusReader, Example, open_split
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
 from transformer.evaluation.suite import run_model
@@ -72,7 +72,6 @@ def run(options: argparse.Namespace) -> None:
         device = options.device or (config.device if config else "auto")
         translator = Translator.load(model, device, options.precision or "auto")
         for name, examples in test_sets.items():
-            examples = [(tagged(options.tag, source), *rest) for source, *rest in examples]
             outputs = run_model(translator, examples, **decoding)
             results[name] = outputs.scores(language)
             if card.tokenizers.target.simplify_chinese:
@@ -123,6 +122,7 @@ def _corpus_of_flags(options: argparse.Namespace) -> Corpus | None:
         **{key: getattr(options, key) for key in (*SINGLE_FILE_FORMATS, "source", "delimiter")},
         "target": options.reference,
         "encoding": options.encoding,
+        "tag": options.tag,
         "columns": columns or None,
         "header": options.header and options.header == "true",
     }

@@ -150,6 +150,8 @@ class DataConfig(Section):
             for name, corpus in getattr(self, split).items():
                 if corpus.weight != 1:
                     raise ValueError(f"data.{split}.{name}.weight: only training takes weights")
+                if self.train and corpus.tag not in (None, *self.tags):
+                    raise ValueError(f"data.{split}.{name}.tag is that of no training corpus")
         if self.hold_out.valid and (self.valid or self.is_sample):
             raise ValueError("data.hold_out.valid needs a data.train and no data.valid")
         if self.hold_out.test and (self.test or self.is_sample):

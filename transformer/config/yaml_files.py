@@ -99,7 +99,7 @@ def parse_yaml(text: str, origin: str) -> Any:
             f"{origin}{line}: not valid YAML: {error.problem}{context}. Check the brackets and "
             "quotes there, and indent with spaces."
         ) from error
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
         raise UserError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from error
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import logging
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from transformer.data.readers.tables import read_csv, read_tsv
 from transformer.data.readers.tmx import read_tmx
 from transformer.data.sample_task import sample_pairs
 from transformer.text.lines import is_blank, iter_parallel
+from transformer.text_files import seems_to_be_utf_8_instead
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +55,17 @@ class CorpusReader:
     def records(self, shard: Shard) -> Iterator[Record]:
         """Without the tag, and without the blank lines at the end."""
         request = self._request
+        if shard == self.shards[0]:
+            request.earlier_columns.clear()
+        decodings = [request.decoding(index) for index in range(len(shard))]
+        for file, decoding in zip(shard, decodings):
+            if seems_to_be_utf_8_instead(file, decoding):
+                request.warn(
+                    f"{file} is read as {decoding.encoding}, but seems to be UTF-8. Check "
+                    f"{request.prefix}encoding, which may list one for each side."
+                )
         if request.corpus.format != "text":
             return _without_blank_end(_READERS[request.corpus.format](shard[0], request))
-        decodings = [request.decoding(index) for index in range(len(shard))]
         return _without_blank_end(enumerate(iter_parallel(shard, decodings, request.warn), start=1))
 
     def examples(self, warn: Callable[[str], None] = logger.warning) -> list[Example]:
@@ -92,12 +102,12 @@ def tagged(tag: str | None, source: str) -> str:
 
 
 def _without_blank_end(records: Iterator[Record]) -> Iterator[Record]:
-    first_blank, blanks = 0, 0  # counted, not kept: there may be millions
+    blank_lines = array.array("q")
     for line, texts in records:
         if is_blank(texts[0]) and all(map(is_blank, texts)):
-            first_blank, blanks = first_blank if blanks else line, blanks + 1
+            blank_lines.append(line)
             continue
-        if blanks:
-            yield from ((first_blank + at, ("",) * len(texts)) for at in range(blanks))
-            blanks = 0
+        if blank_lines:
+            yield from ((blank, ("",) * len(texts)) for blank in blank_lines)
+            del blank_lines[:]
         yield line, texts

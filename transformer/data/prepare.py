@@ -32,6 +32,7 @@ from transformer.text.tokenizers import Tokenizers
 
 logger = logging.getLogger(__name__)
 
+MIX_KEY = "data.train.*.weight and tag"
 _PAIRS_THAT_SHOW_RATIOS = 2000
 
 
@@ -84,7 +85,7 @@ class Preparation:
                     "The validation or test sets have changed. The training data stays as it is, "
                     "so it may hold some of their pairs."
                 )
-            if is_trained_on or (has_same_sets and self._has_same_lines(before)):
+            if is_trained_on or (has_same_sets and self._has_same_report(before)):
                 if before and before["files"] != self._stamp:  # so the next start need not read
                     before["files"] = self._stamp
                     write_json(self._folder / INDEX, stored)
@@ -93,9 +94,16 @@ class Preparation:
             self._build(staging, inputs)
         return PreparedData.open(self._folder)
 
-    def _has_same_lines(self, inputs: dict[str, Any]) -> bool:
-        """Or else only empty pairs have come or gone, and the report would be wrong about them."""
-        return self._survey is None or inputs["pairs"] == len(self._survey.facts)
+    def _has_same_report(self, inputs: dict[str, Any]) -> bool:
+        """The same pairs may have moved to other names or lines, or have lost their warnings."""
+        return self._survey is None or inputs["places"] == self._digest_places(self._survey)
+
+    def _digest_places(self, survey: Survey) -> str:
+        places = [
+            (reader.name, list(map(str, reader.files)), span.stop)
+            for reader, span in zip(self._corpora, survey.spans)
+        ]
+        return hashlib.sha256(json.dumps([places, survey.warnings]).encode()).hexdigest()
 
     def _surveyed(self) -> Survey:
         if self._survey is None:
@@ -146,7 +154,7 @@ class Preparation:
         index = {
             "format_version": FORMAT_VERSION,
             "recipe": self.recipe,
-            "inputs": {**inputs, "pairs": len(survey.facts)},
+            "inputs": {**inputs, "places": self._digest_places(survey)},
             "fingerprint": fingerprint,
             "tokenizers": tokenizers.describe(),
             "mix": mix,
@@ -206,7 +214,7 @@ def _settings(config: Config) -> dict[str, Any]:
     settings = {
         "data": {
             "valid": "named" if data.valid or data.is_sample else "held out",
-            "train.*.weight and tag": mix if any(one != [1, None] for one in mix) else None,
+            MIX_KEY.removeprefix("data."): mix if any(one != [1, None] for one in mix) else None,
             **data.model_dump(include={"hold_out", "clean", "max_length", "row_length"}),
         },
         "tokenizer": {

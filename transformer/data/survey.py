@@ -59,6 +59,8 @@ def survey_corpora(config: Config, corpora: Sequence[CorpusReader]) -> Survey:
     for (corpus, shard), chunks in itertools.groupby(
         iter_chunks(corpora), lambda chunk: (chunk.corpus, chunk.shard)
     ):
+        if corpus and not shard and any(one.tag or one.weight != 1 for one in corpora):
+            digest.update(b"\0")  # then it matters where a corpus ends
         shape = []  # the line and the two lengths of each pair
         for chunk in chunks:
             facts, lengths = _examine(config, chunk)

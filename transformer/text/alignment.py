@@ -12,7 +12,7 @@ import numpy as np
 
 _AGREEING = 0.55  # a correlation that shows alignment
 _LEAST_SPREAD = 0.1  # of log lengths. A file sorted by length has less, and shows nothing
-_LAGS = (1, -1, 2, -2, 3, -3)
+_LARGEST_LAG = 50
 _MOST_FOR_LAGS = 2000  # lines
 _RUN = 3  # windows in a row, as one alone may disagree by chance
 
@@ -26,8 +26,6 @@ def find_shift(source_lengths: Sequence[int], target_lengths: Sequence[int]) -> 
     window = int(np.clip(len(source) // 10, 25, 200))
     if len(source) < 2 * window:
         return None
-    if _is_shifted_from_the_start(source[:_MOST_FOR_LAGS], target[:_MOST_FOR_LAGS]):
-        return 0
     # Windows count from the end, which a shift always reaches.
     skipped = len(source) % window
     products, is_telling = _standard_products(
@@ -44,7 +42,8 @@ def find_shift(source_lengths: Sequence[int], target_lengths: Sequence[int]) -> 
             around = products[first : telling[at] + 1].ravel()
             turn = int(np.cumsum(around - usual / 2).argmax())
             return int(has_text[skipped + first * window + turn])
-    return None
+    is_shifted = _is_shifted_from_the_start(source[:_MOST_FOR_LAGS], target[:_MOST_FOR_LAGS])
+    return 0 if is_shifted else None
 
 
 def _is_shifted_from_the_start(source: np.ndarray, target: np.ndarray) -> bool:
@@ -52,7 +51,8 @@ def _is_shifted_from_the_start(source: np.ndarray, target: np.ndarray) -> bool:
         products, is_telling = _standard_products(source[None], np.roll(target, lag)[None])
         return float(products.mean() * is_telling[0])
 
-    best = max(map(correlation, _LAGS))
+    largest = min(len(source) // 20, _LARGEST_LAG)
+    best = max(map(correlation, range(-largest, largest + 1)))
     return best >= _AGREEING and correlation(0) < best / 2
 
 

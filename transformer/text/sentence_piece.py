@@ -76,7 +76,7 @@ def train_sentence_piece(
     tags: Sequence[str] = (),
     size_key: str = "tokenizer.vocab_size",
 ) -> SentencePiece:
-    """Learn at most `vocab_size` pieces, with one for each tag. The same lines give the same."""
+    """Learn at most `vocab_size` pieces. The same lines always give the same tokenizer."""
     usable = [line for line in lines if len(line.encode()) <= _LONGEST_TRAINING_LINE]
     if not usable:
         raise UserError(
@@ -84,6 +84,8 @@ def train_sentence_piece(
             "Split it into sentences, one a line."
         )
     needed = None
+    # A reserved piece matches anywhere, so a plain word would split every word that holds it.
+    tags = [tag for tag in tags if not (tag[0].isalnum() or tag[-1].isalnum())]
     for coverage in _COVERAGES:
         model = io.BytesIO()
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformer.config.fields import flatten
 from transformer.config.schema import Config
-from transformer.data.prepare import with_defaults
+from transformer.data.prepare import MIX_KEY, with_defaults
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
 
@@ -44,11 +44,11 @@ def restore_requests(config: Config, identity: dict[str, Any]) -> Config:
 def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, Any]) -> None:
     """Refuse a change to the weights, the optimizer's state or the order of the data."""
     new, old = flatten(config.model_dump(mode="json")), identity["config"]
-    if recipe["data.train"] != identity["recipe"]["data.train"]:
+    old_recipe = with_defaults(identity["recipe"])
+    if recipe["data.train"] != old_recipe["data.train"] and recipe[MIX_KEY] == old_recipe[MIX_KEY]:
         raise UserError(
             f"cannot resume {config.run_dir}: the text of data.train has changed. {_WAY_OUT}"
         )
-    old_recipe = with_defaults(identity["recipe"])
     fixed = [
         (key, old[key], value) for key, value in new.items() if key in old and _is_fixed(key)
     ] + [(key, old_recipe[key], value) for key, value in recipe.items()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,12 @@ from typing import Any
 from transformer.data.readers.request import Record, Request
 from transformer.errors import UserError
 from transformer.extras import import_extra
-from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, iter_lines
+from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, Decoding, iter_lines
 
 FieldPath = tuple[str, ...]
 
 _DEEPEST_FIELD = 4
+_RECORDS_THAT_SHOW_FIELDS = 100
 _ROWS_AT_A_TIME = 1024
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # A number is still that text, and NaN is how pandas spells a missing one.
@@ -25,8 +27,22 @@ _parse_json = json.JSONDecoder(
 
 
 def read_jsonl(path: Path, request: Request) -> Iterator[Record]:
-    fields: list[FieldPath] = []
     decoding = request.decoding()
+    objects = _iter_objects(path, decoding)
+    head = list(itertools.islice(objects, _RECORDS_THAT_SHOW_FIELDS))
+    seen = {field: None for _, record in head for field in _leaves(record or {})}
+    fields = _choose(path, list(seen), request) if any(one is not None for _, one in head) else []
+    for line, record in itertools.chain(head, objects):
+        texts = tuple([_text(record, field, path, line) for field in fields])
+        if record is None or any(map(_NOT_TEXT.search, texts)):  # an escape can spell anything
+            if not decoding.marks_bad_bytes:
+                raise decoding.refusal(path, line)
+            texts = (BAD_BYTES, BAD_BYTES)
+        yield line, texts
+
+
+def _iter_objects(path: Path, decoding: Decoding) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """None stands for a line that bad bytes have broken."""
     for line, text in enumerate(iter_lines(path, decoding), start=1):
         if not text.strip():
             continue
@@ -35,21 +51,14 @@ def read_jsonl(path: Path, request: Request) -> Iterator[Record]:
             if not isinstance(record, dict):
                 raise ValueError("not an object")
         except (ValueError, RecursionError) as error:
-            if BAD_BYTES in text:
-                yield line, (BAD_BYTES, BAD_BYTES)
-                continue
-            reason = getattr(error, "msg", str(error))
-            raise UserError(
-                f"{path}, line {line}: not a JSON object ({reason}). JSON Lines has one whole "
-                "object on each line, with no commas or brackets around them."
-            ) from None
-        fields = fields or _choose(f"{path}, line {line}", list(_leaves(record)), request)
-        texts = tuple([_text(record, field, path, line) for field in fields])
-        if "\\u" in text and _NOT_TEXT.search("".join(texts)):  # an escape can spell anything
-            if not decoding.marks_bad_bytes:
-                raise decoding.refusal(path, line)
-            texts = (BAD_BYTES, BAD_BYTES)
-        yield line, texts
+            if BAD_BYTES not in text:
+                raise UserError(
+                    f"{path}, line {line}: not a JSON object ({getattr(error, 'msg', error)}). "
+                    "JSON Lines has one whole object on each line, with no commas or brackets "
+                    "around them."
+                ) from None
+            record = None
+        yield line, record
 
 
 def read_parquet(path: Path, request: Request) -> Iterator[Record]:

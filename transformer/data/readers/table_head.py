@@ -12,11 +12,11 @@ from transformer.data.readers.request import (
     SOURCE_NAMES,
     TARGET_NAMES,
     Request,
+    column_language,
     is_counter,
     plain_name,
 )
 from transformer.errors import UserError
-from transformer.text.languages import language_of
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
@@ -41,24 +41,32 @@ def find_layout(path: Path, head: list[Row], request: Request) -> Layout:
     rows = [(line, cells) for line, cells in head if filled(cells)]
     wide = [(line, cells) for line, cells in rows if len(filled(cells)) > 1]
     if not wide:  # no pair in sight: the reader finds out why
-        return Layout(1, list(range(len(corpus.columns or "st"))), 2)
+        places = enumerate(corpus.columns or "st")
+        columns = [one - 1 if isinstance(one, int) else at for at, one in places]
+        return Layout(1, columns, max(columns) + 1)
     header = None if corpus.header is False else _find_header(rows, request, is_named)
-    if header is None and corpus.header is True:
+    counters = _number_columns(wide[1:])
+    names_a_counter = any(is_counter(wide[0][1][at]) for at in counters if at < len(wide[0][1]))
+    needs_one = corpus.header is True and not (is_named and request.earlier_columns)
+    if header is None and (needs_one or (corpus.header and names_a_counter)):
         header = wide[0]
     if header is None:
-        if is_named:
+        width = Counter(len(cells) for _, cells in wide).most_common(1)[0][0]
+        if is_named and width not in request.earlier_columns:
             raise request.cannot_choose(f"{path}, line {wide[0][0]}", wide[0][1], "columns")
         # A line without the delimiter, above all pairs, is a title. In TSV only `#` or a blank
         # line after it shows that, as there it may as well be a pair that has lost its tab.
         above = [(line, cells) for line, cells in head if line < wide[0][0]]
-        is_set_off = corpus.format == "csv" or (above and not filled(above[-1][1]))
+        is_csv, has_gap = corpus.format == "csv", above and not filled(above[-1][1])
         titles = [
             line
             for line, cells in above
             if cells[:1] == ["sep="]
-            or (len(cells) == len(filled(cells)) == 1 and (is_set_off or cells[0].startswith("#")))
+            or (
+                len(filled(cells[:1])) == 1
+                and (has_gap or (len(cells) == 1 and (is_csv or cells[0].startswith("#"))))
+            )
         ]
-        width = Counter(len(cells) for _, cells in wide).most_common(1)[0][0]
         first_line, names = max(titles, default=0) + 1, [""] * width
     else:
         first_line, names = header[0] + 1, header[1]
@@ -69,7 +77,20 @@ def find_layout(path: Path, head: list[Row], request: Request) -> Layout:
             f"{path}: {skipped} taken for a title or header. Set {request.prefix}header to true "
             "or false to settle it."
         )
-    return Layout(first_line, _columns(path, names, header is not None, request), len(names))
+    columns = _columns(path, names, header is not None, request)
+    if header:
+        request.earlier_columns[len(names)] = columns
+    if not corpus.columns and len(names) > 2 and (numbers := counters.intersection(columns)):
+        request.warn(
+            f"{path}: column {min(numbers) + 1} is read as text, but holds only numbers. Name the "
+            f"source and target with {request.prefix}columns."
+        )
+    return Layout(first_line, columns, len(names))
+
+
+def _number_columns(rows: list[Row]) -> set[int]:
+    columns = zip(*(cells for _, cells in rows))
+    return {at for at, cells in enumerate(columns) if all(one.strip().isdigit() for one in cells)}
 
 
 def _find_header(rows: list[Row], request: Request, is_named: bool) -> Row | None:
@@ -78,10 +99,10 @@ def _find_header(rows: list[Row], request: Request, is_named: bool) -> Row | Non
     for line, cells in rows[:_MOST_TITLE_ROWS]:
         labels = [cell for cell in cells if _LABEL.fullmatch(plain_name(cell))]
         # Not one language twice, as in the pair "English, Englisch".
-        languages = {language_of(cell) for cell in cells} - {None}
+        languages = {column_language(cell) for cell in cells} - {None}
         is_sure = len(set(labels)) > 1 or (
             len(languages) > 1
-            and all(cell.strip().islower() for cell in cells if language_of(cell))
+            and all(cell.strip().islower() for cell in cells if column_language(cell))
         )
         if is_named:
             is_header = request.choose(cells) is not None
@@ -96,6 +117,8 @@ def _find_header(rows: list[Row], request: Request, is_named: bool) -> Row | Non
 
 
 def _columns(path: Path, names: list[str], has_header: bool, request: Request) -> list[int]:
+    if not has_header and len(names) in request.earlier_columns:
+        return request.earlier_columns[len(names)]
     if request.corpus.columns and not has_header:
         return [int(column) - 1 for column in request.corpus.columns]
     if has_header and (chosen := request.choose(names)):
@@ -105,7 +128,9 @@ def _columns(path: Path, names: list[str], has_header: bool, request: Request) -
     if not has_header:
         return [0, 1]
     texts = [at for at, name in enumerate(names) if not is_counter(name)]
-    languages = [at for at in texts if language_of(names[at])]
+    languages = [at for at in texts if column_language(names[at])]
+    if len(languages) > 1 and any(request.languages):
+        raise request.cannot_choose(path, names, "columns")
     for candidates in (languages, texts, range(len(names))):
         if len(candidates) > 1:
             return list(candidates[:2])

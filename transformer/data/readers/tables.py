@@ -13,7 +13,7 @@ from pathlib import Path
 from transformer.data.readers.request import Record, Request
 from transformer.data.readers.table_head import Row, filled, find_layout
 from transformer.errors import UserError
-from transformer.text_files import MAX_LINE_LENGTH, iter_lines
+from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, iter_lines
 
 # A tie goes to the earlier one: text is likelier to hold a comma on every line than a tab.
 _DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}
@@ -31,12 +31,20 @@ def read_tsv(path: Path, request: Request) -> Iterator[Record]:
             f"{path} looks quoted by a spreadsheet, and in TSV quotes are text. To undo the "
             f"quoting, name the file under {request.prefix}csv."
         )
-    layout = find_layout(path, head, request)
+    layout, is_warned = find_layout(path, head, request), False
     for line, row in rows:
         if line < layout.first_line:
             continue
+        if len(row) > layout.width == 2 and filled(row[2:]) and not is_warned:
+            is_warned = True
+            request.warn(
+                f"{path}, line {line}: a third column, where most lines have two. Such lines are "
+                "cut at their second tab: check that it is no part of their text."
+            )
         if len(row) > max(layout.columns):
             yield line, tuple([row[at] for at in layout.columns])
+        elif any(BAD_BYTES in cell for cell in row):
+            yield line, (BAD_BYTES, BAD_BYTES)
         elif filled(row):
             problem = "no tab" if len(row) == 1 else f"only {len(row)} columns"
             raise UserError(
@@ -107,7 +115,7 @@ def _likeliest_delimiter(lines: list[str]) -> str:
         widths: Counter[int] = Counter()
         with contextlib.suppress(UserError):  # the head may end inside a quoted cell
             for _, row in _csv_rows("", lines, name):
-                widths[len(row)] += len(filled(row)) > 1
+                widths[len(row)] += len(row) > 1 and bool(filled(row))
         is_named = bool(lines) and lines[0].strip('"').lower() == f"sep={_DELIMITERS[name]}"
         return is_named, max(widths.values(), default=0)
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from xml.parsers import expat
 
 from transformer.compression import iter_bytes
-from transformer.data.readers.request import Record, Request, find_name
+from transformer.data.readers.request import Record, Request, find_name, matching_names
 from transformer.errors import UserError
 from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, check_encoding, iter_text, open_input
 
@@ -40,6 +40,8 @@ def read_tmx(path: Path, request: Request) -> Iterator[Record]:
     for line, unit in itertools.chain(head, units):
         languages, texts = tuple(unit), [*unit.values(), ""]  # a missing one, at -1, is empty
         if languages not in places:
+            if any(len(matching_names(one, languages)) > 1 for one in wanted):
+                raise request.cannot_choose(f"{path}, line {line}", languages, "languages")
             places[languages] = [find_name(one, languages) for one in wanted]
             is_seen = [before or at >= 0 for before, at in zip(is_seen, places[languages])]
         yield line, tuple([texts[at] for at in places[languages]])
