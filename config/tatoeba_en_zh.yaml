@@ -23,11 +23,12 @@ tokenizer:
 model:
   encoder_layers: 3
   decoder_layers: 3
+  dropout: 0.2
 
 training:
   tokens_per_update: 2048
-  max_updates: 2400
+  max_updates: 2000
   optimizer: {name: muon, learning_rate: 0.007}
   schedule: {name: linear, warmup: 60, decay_fraction: 0.6}
-  checkpoint_every: 400
-  validate_every: 800
+  checkpoint_every: 500
+  validate_every: 1000

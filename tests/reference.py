@@ -75,9 +75,8 @@ class Stack(nn.Module):
         if spec.positions == "learned":
             self.embedding.positions = make_table(spec.max_positions, spec.hidden_size)
         else:
-            rates = torch.exp(
-                -math.log(1e4) * torch.arange(0, spec.hidden_size, 2) / spec.hidden_size
-            )
+            steps = spec.hidden_size // 2 - (spec.positions == "sinusoidal_inclusive")
+            rates = torch.exp(-math.log(1e4) * torch.arange(spec.hidden_size // 2) / steps)
             angles = torch.outer(torch.arange(spec.max_positions), rates)
             self.embedding.positions = torch.cat([angles.sin(), angles.cos()], 1)
         self.layers = nn.ModuleList(Layer(spec, is_decoder) for _ in range(depth))

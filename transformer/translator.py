@@ -11,11 +11,14 @@ from pydantic import ValidationError
 
 from transformer.config.schema import DecodingConfig
 from transformer.decoding.engine import Engine
-from transformer.decoding.search import SearchOptions, search
+from transformer.decoding.rules import SearchOptions
+from transformer.decoding.search import search
 from transformer.errors import RunError, UserError
-from transformer.model.folder import ModelCard, open_model
+from transformer.formats.opening import open_any
+from transformer.model.folder import ModelCard, StoredModel
 from transformer.runtime.chips import check_device_request
 from transformer.text.lines import is_blank
+from transformer.text.tokenizer import Tokenizer
 from transformer.text_files import MAX_LINE_LENGTH
 
 logger = logging.getLogger(__name__)
@@ -35,10 +38,18 @@ class Translator:
 
     @classmethod
     def load(
-        cls, model: str | os.PathLike[str], device: str = "auto", precision: str = "auto"
+        cls,
+        model: str | os.PathLike[str] | StoredModel,
+        device: str = "auto",
+        precision: str = "auto",
+        *,
+        prefix: str | None = None,
     ) -> Translator:
-        """Open a model folder, a run folder or an export folder."""
-        stored = open_model(model)
+        """Open a model, run or export folder, or a Hugging Face folder or name.
+
+        `prefix` is put before each source, in place of the model's own.
+        """
+        stored = (model if isinstance(model, StoredModel) else open_any(model)).with_prefix(prefix)
         check_device_request(device, precision)
         exported_as = stored.description.get("precision")
         if stored.is_export and precision not in ("auto", exported_as):
@@ -65,9 +76,21 @@ class Translator:
         batch_size: int | None = None,
         max_length: int | None = None,
         length_penalty: float | None = None,
+        *,
+        min_length: int | None = None,
+        no_repeat_ngram: int | None = None,
     ) -> list[str]:
         """One translation for each line, of at most `max_length` tokens. Blank gives empty."""
-        found = self.translate_n_best(lines, 1, beam, batch_size, max_length, length_penalty)
+        found = self.translate_n_best(
+            lines,
+            1,
+            beam,
+            batch_size,
+            max_length,
+            length_penalty,
+            min_length=min_length,
+            no_repeat_ngram=no_repeat_ngram,
+        )
         return [translations[0].text for translations in found]
 
     def translate_n_best(
@@ -79,22 +102,35 @@ class Translator:
         max_length: int | None = None,
         length_penalty: float | None = None,
         *,
+        min_length: int | None = None,
+        no_repeat_ngram: int | None = None,
         first_line_number: int = 1,
     ) -> list[list[Translation]]:
         """Up to `n_best` translations for each line, best first.
 
         A line that is longer than the model takes is cut, with a warning that gives its number.
         """
-        options = search_options(self.card, n_best, beam, batch_size, max_length, length_penalty)
+        options = search_options(
+            self.card,
+            n_best,
+            beam,
+            batch_size=batch_size,
+            max_length=max_length,
+            length_penalty=length_penalty,
+            min_length=min_length,
+            no_repeat_ngram=no_repeat_ngram,
+        )
         texts, limit = _as_texts(lines), self.card.spec.max_positions
         sources: dict[int, list[int]] = {}
         for index, text in enumerate(texts):
             if not is_blank(text):
                 ids = self.encode(text)
+                sources[index] = ids if len(ids) <= limit else self._cut(ids, options)
                 if len(ids) > limit:
-                    message = "line %d has %d tokens and is cut to the model's limit of %d."
-                    logger.warning(message, first_line_number + index, len(ids), limit)
-                sources[index] = ids[:-1][: limit - 1] + ids[-1:]
+                    message = "line %d has %d tokens, over the model's limit, and is cut to %d."
+                    logger.warning(
+                        message, first_line_number + index, len(ids), len(sources[index])
+                    )
         try:
             found = search(self._engine, list(sources.values()), options)
         except FloatingPointError as error:
@@ -115,7 +151,7 @@ class Translator:
             raise UserError(f"there are {len(source_ids)} sources but {len(target_ids)} targets.")
         limit = self.card.spec.max_positions
         for number, pair in enumerate(zip(source_ids, target_ids), start=1):
-            if (longest := max(map(len, pair))) > limit:
+            if (longest := self.card.spec.positions_of(*map(len, pair))) > limit:
                 raise UserError(
                     f"line {number} has {longest} tokens, and the model takes at most {limit}. "
                     "Shorten or remove that pair."
@@ -123,27 +159,27 @@ class Translator:
         return self._engine.score(source_ids, target_ids)
 
     def encode(self, text: str, side: str = "source") -> list[int]:
-        """The ids that the model sees for `text`, the end token included."""
-        tokenizer = getattr(self.card.tokenizers, side)
-        return [*tokenizer.encode(text), tokenizer.eos_id]
+        """The ids that the model sees for `text`, with prefix and special ids."""
+        tokenizer: Tokenizer = getattr(self.card.tokenizers, side)
+        return tokenizer.sentences([text])[0]
+
+    def _cut(self, ids: list[int], options: SearchOptions) -> list[int]:
+        """A source keeps its start. A prompt keeps its end, and leaves room for the output."""
+        limit, closing = self.card.spec.max_positions, self.card.tokenizers.source.closing
+        if self.card.spec.has_encoder:
+            return [*ids[: limit - len(closing)], *closing]
+        return ids[min(options.max_length, limit // 2) - limit :]
 
 
 def search_options(
-    card: ModelCard,
-    n_best: int = 1,
-    beam: int | None = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    length_penalty: float | None = None,
+    card: ModelCard, n_best: int = 1, beam: int | None = None, **others: float | None
 ) -> SearchOptions:
     """The model's defaults with the given options over them, checked."""
     if n_best < 1:
         raise UserError(f"n_best should be at least 1, not {n_best}.")
     given = {
         "beam": max(card.decoding.beam, n_best) if beam is None else beam,
-        "batch_size": batch_size,
-        "max_length": max_length,
-        "length_penalty": length_penalty,
+        **others,
     }
     try:
         chosen = {name: value for name, value in given.items() if value is not None}
@@ -155,15 +191,16 @@ def search_options(
     if n_best > options.beam:
         raise UserError(f"the {n_best} best need a beam of at least {n_best}, not {options.beam}.")
     tokenizer, limit = card.tokenizers.target, card.spec.max_positions
-    banned = {tokenizer.pad_id, tokenizer.bos_id, tokenizer.unk_id} - {tokenizer.eos_id}
+    if (options.forced_first_id or 0) >= tokenizer.vocab_size:
+        raise UserError(f"forced_first_id should be below {tokenizer.vocab_size}.")
+    banned = {*tokenizer.never_written(), *options.banned_ids}
     return SearchOptions(
-        options.beam,
-        min(options.max_length or limit, limit),
-        options.length_penalty,
-        options.batch_size,
-        tokenizer.bos_id,
-        tokenizer.eos_id,
+        **options.model_dump(exclude={"max_length", "banned_ids"}),
+        max_length=min(options.max_length or limit, limit),
+        bos_id=tokenizer.bos_id,
+        eos_id=tokenizer.eos_id,
         banned_ids=tuple(token for token in banned if token is not None),
+        prompt_window=None if card.spec.has_encoder else limit,
     )
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from transformer.decoding.engine import Candidates
-from transformer.decoding.search import SearchOptions, search
+from transformer.decoding.rules import SearchOptions
+from transformer.decoding.search import search
 
 BOS, EOS, WORDS = 0, 1, (2, 3, 4)
 SOURCES = [[index] * (1 + index % 4) for index in range(12)]

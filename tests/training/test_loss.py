@@ -31,7 +31,7 @@ class LossAndGradients(ms.nn.Cell):
     def __init__(self, network):
         super().__init__(auto_prefix=False)
         self.network = network
-        weights = ms.ParameterTuple(network.transformer.named_weights().values())
+        weights = ms.ParameterTuple(network.transformer.trainable_weights().values())
         self.both = ms.value_and_grad(network, None, weights)
 
     def construct(self, *batch):

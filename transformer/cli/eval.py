@@ -20,9 +20,10 @@ from transformer.data.corpus import CorpusReader, Example, open_split
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
 from transformer.evaluation.suite import run_model
-from transformer.model.folder import open_model
+from transformer.text.piece_list import NO_VOCABULARY
+from transformer.text.tokenizers import Tokenizers
 from transformer.training.run_folder import RunFolder
-from transformer.translator import Translator, search_options
+from transformer.translator import search_options
 
 logger = logging.getLogger(__name__)
 
@@ -54,26 +55,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config = flags.config_unless_model(options)
-    model = options.model or RunFolder(config.run_dir if config else None).path
-    card = open_model(model).card
-    stated, given = flags.stated_decoding(options, config), flags.decoding_options(options)
-    decoding: dict[str, Any] = {
-        key: stated.get(key) if flag is None else flag for key, flag in given.items()
-    }
+    stored, decoding = flags.open_chosen_model(options, config), flags.decoding_options(options)
+    card, run_folder = stored.card, RunFolder(config.run_dir if config else options.model)
     search_options(card, **decoding)  # only to check
     flags.check_tag(options, card)
     language = options.target_language or (config and config.data.target_language)
     language = language or card.target_language
-    test_sets, files = _test_sets(options, config, RunFolder(model), language)
+    test_sets, files = _test_sets(options, config, run_folder, language, card.tokenizers)
+
+    if not card.tokenizers.target.has_text:
+        logger.warning("%s", NO_VOCABULARY)
 
     results = {}
     with contextlib.ExitStack() as stack:
         output = options.output and stack.enter_context(flags.open_output(options.output, *files))
-        device = options.device or (config.device if config else "auto")
-        translator = Translator.load(model, device, options.precision or "auto")
+        translator = flags.load_translator(options, stored, config)
         for name, examples in test_sets.items():
             outputs = run_model(translator, examples, **decoding)
-            results[name] = outputs.scores(language)
+            results[name] = outputs.scores(language, card.tokenizers.target.has_text)
             if card.tokenizers.target.simplify_chinese:
                 results[name]["references"] = "folded to simplified Chinese"
             if output:
@@ -85,14 +84,18 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _test_sets(
-    options: argparse.Namespace, config: Config | None, run: RunFolder, language: str | None
+    options: argparse.Namespace,
+    config: Config | None,
+    run: RunFolder,
+    language: str | None,
+    tokenizers: Tokenizers,
 ) -> tuple[dict[str, list[Example]], list[Path]]:
     """The examples to score, by the name of their set, and the files that they come from."""
     test_sets: dict[str, list[Example]] = {}
     if corpus := _corpus_of_flags(options):
         source_language = config.data.source_language if config else None
         data = DataConfig(source_language=source_language, target_language=language)
-        readers = [CorpusReader(_UNNAMED, corpus, data, "--")]
+        readers = [CorpusReader(_UNNAMED, corpus, data, "--", tokenizers)]
     elif not run.config.is_file():
         raise UserError(f"{run.path} names no test set. Give --source and --reference.")
     else:
@@ -100,7 +103,7 @@ def _test_sets(
         split = "test" if data.test or data.hold_out.test or data.is_sample else "valid"
         if split == "valid":
             logger.warning("data.test names no set, so the validation pairs are scored.")
-        readers = open_split(data, split)
+        readers = open_split(data, split, tokenizers)
         if not readers:
             test_sets[_UNNAMED] = PreparedData.open(run.data).held_out[split]
     for reader in readers:
@@ -159,6 +162,8 @@ def _data_config(
 
 def _describe(name: str, scores: dict[str, Any]) -> str:
     loss = "" if scores["loss"] is None else f"  loss {scores['loss']:.3f}"
+    if scores["bleu"] is None:
+        return f"{name + ':' if name else ''}{loss}  ({scores['sentences']} sentences)".strip()
     return (
         f"{name + ': ' if name else ''}BLEU {scores['bleu']:.2f}  chrF {scores['chrf']:.2f}{loss}"
         f"  ({scores['sentences']} sentences)\n"

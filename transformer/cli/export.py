@@ -3,37 +3,48 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import logging
 import os
 from pathlib import Path
 
 from transformer.cli import options as flags
-from transformer.config.loading import RUN_INDEX
+from transformer.config.loading import RUN_INDEX, is_hub_name
 from transformer.errors import UserError
-from transformer.model.folder import EXPORT_INDEX, StoredModel, open_model
+from transformer.formats.huggingface.reading import CONFIG, OWN_KEY
+from transformer.formats.huggingface.tokenizer_files import read_json
+from transformer.formats.huggingface.writing import export_huggingface
+from transformer.model.folder import EXPORT_INDEX, StoredModel
 from transformer.runtime.chips import check_device_request
-from transformer.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+_FOLDER_NAMES = {"mindir": "export", "hf": "export-hf"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config_flags(parser)
     flags.add_model_flag(parser, required=False)
-    parser.add_argument("--output", metavar="D", help="default: the run's export/")
-    parser.add_argument("--format", choices=["mindir"], default="mindir")
+    parser.add_argument("--output", metavar="D", help="default: the run's export/ or export-hf/")
+    parser.add_argument("--format", choices=list(_FOLDER_NAMES), default="mindir")
     flags.add_device_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    config = flags.config_unless_model(options)
-    stored = open_model(options.model or RunFolder(config.run_dir if config else None).path)
+    stored = flags.open_chosen_model(options, flags.config_unless_model(options))
     if stored.is_export:
         raise UserError(f"{stored.folder} is an export already. Name a model or run folder.")
-    decoding = stored.card.decoding.model_copy(update=flags.stated_decoding(options, config))
-    card = dataclasses.replace(stored.card, decoding=decoding)
-    folder = _output_folder(options.output, stored)
+    folder = _output_folder(options, stored)
+    if options.format == "mindir":
+        _export_mindir(options, stored, folder)
+    elif options.precision not in (None, "auto", "fp32") or options.device not in (None, "cpu"):
+        raise UserError("--format hf is written in fp32, on no device. Leave those flags out.")
+    else:
+        architecture = export_huggingface(stored.card, stored.read_weights(), folder)
+        logger.info("Written as %s; its weights and tokenizer read back the same.", architecture)
+    print(folder)
+
+
+def _export_mindir(options: argparse.Namespace, stored: StoredModel, folder: Path) -> None:
     # The graphs are the same wherever they are made, and a CPU can check them in fp32.
     device, precision = options.device or "cpu", options.precision or "auto"
     check_device_request(device, precision)
@@ -44,23 +55,31 @@ def run(options: argparse.Namespace) -> None:
     from transformer.runtime.device import start_device
 
     start_device(device)
-    logger.info("Exporting %s", stored.folder)
+    logger.info("Exporting %s", options.model or stored.folder)
     model = load_transformer(stored, inference_backend(precision))
-    difference = export_mindir(model, card, folder, validation=stored.description.get("validation"))
+    validation = stored.description.get("validation")
+    difference = export_mindir(model, stored.card, folder, validation=validation)
     logger.info("The reloaded graphs match the model to %.1g in log-probability.", difference)
-    print(folder)
 
 
-def _output_folder(asked: str | None, stored: StoredModel) -> Path:
-    home = stored.folder.resolve()
-    if (home.parent / RUN_INDEX).is_file():
-        usual = RunFolder(home.parent).export
+def _output_folder(options: argparse.Namespace, stored: StoredModel) -> Path:
+    home, name = stored.folder.resolve(), _FOLDER_NAMES[options.format]
+    if options.output:
+        folder = Path(os.path.expanduser(options.output))
+    elif options.model and is_hub_name(options.model, Path.cwd()):
+        folder = Path(f"{Path(options.model).name}-{name}")
+    elif (home.parent / RUN_INDEX).is_file():
+        folder = home.with_name(name)
     else:
-        usual = home.with_name(f"{home.name}-export")
-    folder = Path(os.path.expanduser(asked)) if asked else usual
+        folder = home.with_name(f"{home.name}-{name}")
+    if options.format == "mindir":
+        is_an_export = (folder / EXPORT_INDEX).is_file()
+    else:
+        is_an_export = folder.is_dir() and OWN_KEY in read_json(folder / CONFIG, required=False)
     is_taken = any(folder.glob("[!.]*")) if folder.is_dir() else folder.exists()
-    if is_taken and not (folder / EXPORT_INDEX).is_file():
+    if is_taken and not is_an_export:
         raise UserError(
-            f"{folder} exists and is not an export. Give --output a new or empty folder."
+            f"{folder} exists and is not an export in this format. Give --output a new or empty "
+            "folder."
         )
     return folder

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import keyword
 import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
@@ -20,7 +21,8 @@ _COMMANDS = {
     "train": "train a model from raw text; run it again to resume",
     "launch": "train on several devices or machines",
     "eval": "BLEU, chrF and loss on a test set",
-    "export": "write a deployable MINDIR folder, checked against the model",
+    "export": "write a MINDIR or Hugging Face folder, checked against the model",
+    "import": "make a model folder of a Hugging Face model or a ModelZoo checkpoint",
     "translate": "one line out for each line in",
     "score": "the log-probability of each target line",
     "prepare": "clean, tokenize and index a corpus, and report on it; train does it when needed",
@@ -32,6 +34,9 @@ class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         _say(prefix + record.getMessage())
+
+
+_HANDLER = _AboveProgressBar()
 
 
 def _say(message: str) -> None:
@@ -50,13 +55,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run_command(arguments: Sequence[str] | None) -> tuple[int, str]:
     """The exit status, and the message that explains it."""
     options = _parser().parse_args(arguments)
+    return run_explained(lambda: options.run(options))
+
+
+def run_explained(work: Callable[[], tuple[int, str] | None]) -> tuple[int, str]:
+    """Show the logs of `work`, and turn its failure into a status and a message."""
     os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors, but not its warnings
-    logger, handler = logging.getLogger("transformer"), _AboveProgressBar()
-    level = logger.level
+    logger = logging.getLogger("transformer")
+    level, handlers = logger.level, logger.handlers
     logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
+    logger.handlers = [*(one for one in handlers if one is not _HANDLER), _HANDLER]
     try:
-        return options.run(options) or (0, "")
+        return work() or (0, "")
     except (UserError, RunError) as error:
         return error.exit_status, f"error: {error}"
     except Interrupted as error:
@@ -71,7 +81,7 @@ def run_command(arguments: Sequence[str] | None) -> tuple[int, str]:
             raise
         return 2, f"error: cannot use {error.filename}: {error.strerror}. Check that path."
     finally:
-        logger.removeHandler(handler)
+        logger.handlers = handlers
         logger.setLevel(level)
 
 
@@ -82,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mindseq {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        module = importlib.import_module(f"transformer.cli.{name}")
+        module = importlib.import_module(f"transformer.cli.{name}{'_' * keyword.iskeyword(name)}")
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -16,10 +17,13 @@ from transformer.config.loading import DEFAULT_CONFIG, load_config, stated_keys
 from transformer.config.schema import Config, Precision
 from transformer.errors import UserError
 from transformer.files import atomic_file, explain_write_errors
-from transformer.model.folder import ModelCard
+from transformer.formats.opening import open_any
+from transformer.model.folder import ModelCard, StoredModel
 from transformer.text_files import Decoding, check_encoding
+from transformer.training.run_folder import RunFolder
+from transformer.translator import Translator
 
-_DECODING = ("beam", "batch_size", "max_length", "length_penalty")
+_DECODING = ("beam", "batch_size", "max_length", "length_penalty", "min_length", "no_repeat_ngram")
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +41,17 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_model_flag(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument(
-        "--model", metavar="M", required=required, help="a model, run or export folder"
+        "--model",
+        metavar="M",
+        required=required,
+        help="a model, run, export or Hugging Face folder, or a Hugging Face name",
+    )
+    add_prefix_flag(parser)
+
+
+def add_prefix_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prefix", metavar="TEXT", help="put before each source, in place of the model's own"
     )
 
 
@@ -51,6 +65,10 @@ def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--beam", type=int, metavar="N", help="1 is greedy search")
     group.add_argument("--batch-size", type=int, metavar="N", help="sentences at a time")
     group.add_argument("--max-length", type=int, metavar="N", help="the most output tokens")
+    group.add_argument("--min-length", type=int, metavar="N", help="the fewest output tokens")
+    group.add_argument(
+        "--no-repeat-ngram", type=int, metavar="N", help="forbid repeats of N tokens"
+    )
     group.add_argument(
         "--length-penalty", type=float, metavar="W", help="higher gives longer output"
     )
@@ -91,11 +109,29 @@ def stated_decoding(options: argparse.Namespace, config: Config | None) -> dict[
 
 def config_from(options: argparse.Namespace, **flag_of_key: str | None) -> Config:
     """The config with `--set`, then `--run-dir` and the other flags that stand for keys."""
-    flags = {"run_dir": options.run_dir, **flag_of_key}
-    overrides = [
-        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value
-    ]
+    overrides = as_overrides({"run_dir": options.run_dir, **flag_of_key})
     return load_config(options.config or DEFAULT_CONFIG, [*options.set, *overrides])
+
+
+def as_overrides(values: dict[str, Any]) -> list[str]:
+    """For `load_config`, quoted so that text stays text. None and "" are left out."""
+    given = {key: value for key, value in values.items() if value not in (None, "")}
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items()]
+
+
+def load_translator(
+    options: argparse.Namespace, stored: StoredModel, config: Config | None = None
+) -> Translator:
+    device = options.device or (config.device if config else "auto")
+    return Translator.load(stored, device, options.precision or "auto")
+
+
+def open_chosen_model(options: argparse.Namespace, config: Config | None = None) -> StoredModel:
+    """`--model` or the config's run, with `--prefix` and the config's own decoding keys."""
+    stored = open_any(options.model or RunFolder(config.run_dir if config else None).path)
+    decoding = stored.card.decoding.model_copy(update=stated_decoding(options, config))
+    card = dataclasses.replace(stored.card, decoding=decoding)
+    return dataclasses.replace(stored, card=card).with_prefix(options.prefix)
 
 
 def config_unless_model(options: argparse.Namespace) -> Config | None:

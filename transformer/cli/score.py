@@ -8,9 +8,7 @@ from pathlib import Path
 
 from transformer.cli import options as flags
 from transformer.data.corpus import tagged
-from transformer.model.folder import open_model
 from transformer.text.lines import iter_parallel
-from transformer.translator import Translator
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     files = [Path(options.source), Path(options.target)]
     pairs = list(iter_parallel(files, [flags.text_decoding(options)] * 2, logger.warning))
-    flags.check_tag(options, open_model(options.model).card)
-    translator = Translator.load(
-        options.model, options.device or "auto", options.precision or "auto"
-    )
+    stored = flags.open_chosen_model(options)
+    flags.check_tag(options, stored.card)
+    translator = flags.load_translator(options, stored)
     sources = [tagged(options.tag, source) for source, _ in pairs]
     log_probs = translator.score(sources, [target for _, target in pairs])
     with flags.open_output(None) as output:

@@ -9,10 +9,9 @@ import re
 from transformer.cli import options as flags
 from transformer.cli.line_input import LineInput
 from transformer.data.corpus import tagged
-from transformer.model.folder import open_model
 from transformer.progress import ProgressBar
 from transformer.text.lines import on_one_line
-from transformer.translator import Translation, Translator, search_options
+from transformer.translator import Translation, search_options
 
 _BATCHES_AT_A_TIME = 32  # their lines are sorted by length together, and written before the next
 
@@ -31,15 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     decoding = flags.decoding_options(options)
-    card = open_model(options.model).card
+    stored = flags.open_chosen_model(options)
+    card = stored.card
     batch_size = search_options(card, options.n_best, **decoding).batch_size
     flags.check_tag(options, card)
     source = LineInput(options.input, flags.text_decoding(options), options.shard)
     as_line = _as_json if options.jsonl or options.n_best > 1 else _as_plain_text
     with flags.open_output(options.output, options.input) as output:
-        translator = Translator.load(
-            options.model, options.device or "auto", options.precision or "auto"
-        )
+        translator = flags.load_translator(options, stored)
         # On a screen, the translations show the progress themselves.
         shown = not (output.isatty() or source.is_terminal)
         with ProgressBar("Translating", "lines", source.count, shown) as progress:

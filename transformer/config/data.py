@@ -10,7 +10,7 @@ from transformer.text_files import check_encoding
 ROW_ALIGNMENT = 16  # the NPU's matrix unit works on blocks of 16
 MAX_LENGTH = 16384
 SPLITS = ("train", "valid", "test")
-SINGLE_FILE_FORMATS = ("tsv", "csv", "jsonl", "parquet", "tmx")
+SINGLE_FILE_FORMATS = ("tsv", "csv", "jsonl", "parquet", "tmx", "mindrecord")
 PATH_KEYS = ("source", "target", *SINGLE_FILE_FORMATS)
 
 
@@ -60,6 +60,7 @@ class Corpus(Section):
     jsonl: Optional[str] = None
     parquet: Optional[str] = None
     tmx: Optional[str] = None
+    mindrecord: Optional[str] = None
     columns: Optional[Annotated[list[Union[int, str]], BeforeValidator(_columns)]] = None
     header: Switch = "auto"
     delimiter: Literal["auto", "comma", "semicolon", "tab", "pipe"] = "auto"
@@ -76,10 +77,10 @@ class Corpus(Section):
             )
         form = self.format
         has_no_meaning = {
-            "columns": self.columns and form == "text",
+            "columns": self.columns and form in ("text", "mindrecord"),
             "header": self.header != "auto" and form not in ("tsv", "csv"),
             "delimiter": self.delimiter != "auto" and form != "csv",
-            "encoding": self.encoding and form == "parquet",
+            "encoding": self.encoding and form in ("parquet", "mindrecord"),
         }
         for key in filter(has_no_meaning.get, has_no_meaning):
             raise ValueError(f"is in the format {form}, which takes no {key}")
@@ -124,6 +125,7 @@ class DataConfig(Section):
     hold_out: HoldOutConfig = HoldOutConfig()
     source_language: Optional[str] = None
     target_language: Optional[str] = None
+    source_prefix: Optional[str] = None
     bad_bytes: Literal["refuse", "drop"] = "refuse"
     clean: CleaningConfig = CleaningConfig()
     max_length: Annotated[Count, Field(ge=2, le=MAX_LENGTH)] = 256
@@ -177,12 +179,18 @@ class TokenizerConfig(Section):
     source_model: Optional[str] = None
     simplify_chinese: Literal[False, True, "source", "target"] = False
     sample_pairs: Count = 200_000
+    vocab: Optional[str] = None  # ModelZoo's: one piece a line
+    codes: Optional[str] = None
 
     @model_validator(mode="after")
     def _source_keys_need_two_vocabularies(self) -> "TokenizerConfig":
         for key in ("source_vocab_size", "source_model"):
             if self.joint and getattr(self, key):
                 raise ValueError(f"tokenizer.{key} needs tokenizer.joint: false")
+        if self.vocab and (self.model or not self.joint):
+            raise ValueError("tokenizer.vocab serves both sides, and replaces tokenizer.model")
+        if self.codes and not self.vocab:
+            raise ValueError("tokenizer.codes needs tokenizer.vocab")
         return self
 
     def simplifies(self, side: str) -> bool:

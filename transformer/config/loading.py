@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from transformer.config import modelzoo
 from transformer.config.data import PATH_KEYS, SPLITS
 from transformer.config.messages import explain_validation_error
 from transformer.config.schema import Config, default_name
@@ -19,7 +21,12 @@ DEFAULT_CONFIG = "config/base.yaml"
 RUN_INDEX = "run.json"  # marks a run folder
 RUN_CONFIG = "config.yaml"
 _MAX_FILES = 20  # in a chain of `extends`
-_OTHER_PATHS = ("run_dir", "data.root", "tokenizer.model", "tokenizer.source_model")
+_OTHER_PATHS = (
+    "run_dir",
+    "data.root",
+    *(f"tokenizer.{key}" for key in ("model", "source_model", "vocab", "codes")),
+)
+_FROM_THE_STARTING_MODEL = ("model", "tokenizer", "decoding")
 
 Tree = dict[str, Any]
 
@@ -37,11 +44,14 @@ class _Replacement(Tree):
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Read the YAML file at `path`, then apply `overrides` of the form `key.path=value`."""
     file = _find_config(Path(path), Path.cwd())
-    layers = [*_read_layers(file, ()), ("--set", _parse_overrides(overrides))]
-    merged: Tree = {}
+    layers = _all_layers(file, overrides, reports=True)
     try:
-        for _, layer in layers:
-            merged = _merge(merged, layer)
+        merged = _merge_layers(layers)
+        if isinstance(merged.get("finetune"), dict) and merged["finetune"].get("model"):
+            for origin, layer in layers:
+                for section in _FROM_THE_STARTING_MODEL if _is_base(origin) else ():
+                    del layer[section]
+            merged = _merge_layers(layers)
         if merged.get("run_dir") is None:
             is_a_runs_own = file.name == RUN_CONFIG and file.with_name(RUN_INDEX).exists()
             merged["run_dir"] = str(
@@ -58,12 +68,16 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 def stated_keys(path: str | os.PathLike[str], overrides: Sequence[str], section: str) -> set[str]:
     """The keys of `section` that the user has set, as opposed to those that `base.yaml` lists."""
-    base = recipes_folder() / Path(DEFAULT_CONFIG).name
-    layers = _read_layers(_find_config(Path(path), Path.cwd()), ())
-    own = [layer for origin, layer in layers if Path(origin).resolve() != base]
-    return {
-        key for layer in [*own, _parse_overrides(overrides)] for key in layer.get(section) or ()
-    }
+    layers = _all_layers(_find_config(Path(path), Path.cwd()), overrides, reports=False)
+    own = [layer for origin, layer in layers if not _is_base(origin)]
+    return {key for layer in own for key in layer.get(section) or ()}
+
+
+def is_hub_name(location: str, folder: Path) -> bool:
+    """Whether `location` is a name such as google-t5/t5-small, and no path from `folder`."""
+    is_shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", location, re.ASCII)
+    is_local = os.path.lexists(folder / location.split("/")[0])
+    return bool(is_shaped) and not is_local and not location.startswith("runs/")
 
 
 def is_url(location: str) -> bool:
@@ -85,6 +99,41 @@ def _find_config(path: Path, folder: Path) -> Path:
     return local
 
 
+def _is_base(origin: str) -> bool:
+    return Path(origin).resolve() == recipes_folder() / Path(DEFAULT_CONFIG).name
+
+
+def _all_layers(file: Path, overrides: Sequence[str], reports: bool) -> list[tuple[str, Tree]]:
+    """With ModelZoo's flat keys put into ours. Such a file takes overrides in both forms."""
+    layers, last = _read_layers(file, ()), _parse_overrides(overrides)
+    for index, (origin, layer) in enumerate(layers):
+        if modelzoo.is_flat_config(layer):
+            flat = {key: last.pop(key) for key in list(last) if key in modelzoo.KEYS}
+            own = {**_anchor_flat(layer, Path(origin).parent), **_anchor_flat(flat, Path.cwd())}
+            layers[index] = (
+                origin,
+                _anchor_paths(modelzoo.convert(own, origin, reports), Path.cwd()),
+            )
+    return [*layers, ("--set", last)]
+
+
+def _anchor_flat(flat: Tree, folder: Path) -> Tree:
+    paths = {key: flat[key] for key in modelzoo.PATH_KEYS if _is_path(flat.get(key))}
+    return {**flat, **{key: _absolute(str(path), folder) for key, path in paths.items()}}
+
+
+def _merge_layers(layers: Sequence[tuple[str, Tree]]) -> Tree:
+    merged: Tree = {}
+    for _, layer in layers:
+        merged = _merge(merged, layer)
+        # A size in tokens replaces an earlier one in pairs, which would otherwise go before it.
+        for unit in ("update", "batch") if isinstance(layer.get("training"), dict) else ():
+            stated = layer["training"]
+            if stated.get(f"tokens_per_{unit}") and not stated.get(f"pairs_per_{unit}"):
+                merged["training"] = {**merged["training"], f"pairs_per_{unit}": None}
+    return merged
+
+
 def _read_layers(file: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, Tree]]:
     """The content of `file` and of the files that it extends, the most basic first."""
     if os.path.realpath(file) in map(os.path.realpath, extended_by):
@@ -94,7 +143,9 @@ def _read_layers(file: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, T
         raise UserError(f"{extended_by[-1]}: 'extends' names {file}, which does not exist.")
     if len(extended_by) >= _MAX_FILES:
         raise UserError(f"{extended_by[0]}: 'extends' chains over {_MAX_FILES} files. Join some.")
-    content = read_yaml(file)
+    content, *others = read_yaml(file) or [None]
+    if any(others) and not modelzoo.is_flat_config(content):  # whose others are help texts
+        raise UserError(f"{file} holds several YAML documents. Remove the '---' between them.")
     if not isinstance(content, (dict, type(None))):
         raise UserError(f"{file}: a config is a map of 'key: value' lines. See {DEFAULT_CONFIG}.")
     layer = _anchor_paths(_unshared(content or {}), file.parent)
@@ -115,9 +166,16 @@ def _parse_overrides(overrides: Sequence[str]) -> Tree:
         names = key.strip().split(".")
         if not equals or not all(names) or len(names) > MAX_DEPTH:
             raise UserError(f"--set {override}: write it as key=value, such as model.heads=8.")
-        is_path = key.strip() in _OTHER_PATHS or (len(names) == 4 and names[-1] in PATH_KEYS)
+        is_path = key.strip() in (*_OTHER_PATHS, *modelzoo.PATH_KEYS, "finetune.model") or (
+            len(names) == 4 and names[-1] in PATH_KEYS
+        )
         is_list = text.startswith("[") and text.endswith("]")
-        if is_path and text not in ("", "null") and text[0] not in "'\"" and not is_list:
+        if (
+            (is_path or key.strip() == "data.source_prefix")
+            and text not in ("", "null")
+            and text[0] not in "'\""
+            and not is_list
+        ):
             value: Any = text  # a file name may hold ': ' or ' #'
         else:
             value = _unshared(parse_yaml(text, f"--set {key}"))
@@ -155,6 +213,10 @@ def _anchor_paths(layer: Tree, folder: Path) -> Tree:
         holder = layer.get(section) if section else layer
         if isinstance(holder, dict) and _is_path(holder.get(key)):
             holder[key] = _absolute(str(holder[key]), folder)
+    finetune = layer.get("finetune")
+    start = finetune.get("model") if isinstance(finetune, dict) else None
+    if finetune and _is_path(start) and not is_hub_name(str(start), folder):
+        finetune["model"] = _absolute(str(start), folder)
     for corpus, side in _corpus_paths(layer):
         corpus[side] = _WrittenPath(corpus[side])
         corpus[side].folder = folder

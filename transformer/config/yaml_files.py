@@ -81,13 +81,18 @@ for _kind, _pattern in _SCALARS.items():
         _side.add_implicit_resolver(_TAG + _kind, re.compile(rf"(?:{_pattern})\Z"), None)
 
 
-def read_yaml(path: Path) -> Any:
-    return parse_yaml(read_text(path, MAX_CHARACTERS), str(path))
+def read_yaml(path: Path) -> list[Any]:
+    """Each document of the file."""
+    return _parse_documents(read_text(path, MAX_CHARACTERS), str(path))
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    return next(iter(_parse_documents(text, origin)), None)
+
+
+def _parse_documents(text: str, origin: str) -> list[Any]:
     try:
-        return yaml.load(text, _Loader)
+        return list(yaml.load_all(text, _Loader))
     except _OverLimit as error:
         raise UserError(
             f"{origin}, {error}, which is the limit. Aliases count as what they stand for."

@@ -43,4 +43,8 @@ def iter_chunks(corpora: Sequence[CorpusReader]) -> Iterator[Chunk]:
 
 
 def shard_name(reader: CorpusReader, shard: int) -> str:
-    return " and ".join(map(str, reader.shards[shard])) or reader.name
+    files = reader.shards[shard]
+    return (
+        " and ".join(map(str, files if len(files) <= 2 else [files[0], "its shards"]))
+        or reader.name
+    )

@@ -9,6 +9,7 @@ import numpy as np
 
 from transformer.config.schema import Config
 from transformer.data.corpus import CorpusReader
+from transformer.data.packing import packed_lengths
 from transformer.data.survey import Survey, text_keys
 from transformer.errors import UserError
 from transformer.text.scripts import is_other_script, usual_script
@@ -47,7 +48,8 @@ class Cleaner:
     ) -> None:
         self._data, self._clean = config.data, config.data.clean
         self._corpora, self._spans = corpora, survey.spans
-        self.longest = min(self._data.max_length, self._data.row_length or self._data.max_length)
+        limits = (self._data.max_length, self._data.row_length, config.model.max_positions)
+        self.longest, self._is_joined = min(filter(None, limits)), not config.model.encoder_layers
         self.verdicts = np.zeros(len(survey.facts), np.uint8)
         self.scripts: list[list[str]] = []  # of each corpus's two sides
         self.warnings: list[str] = []
@@ -65,11 +67,12 @@ class Cleaner:
         self._checks_ratio[corpus] = self._applies("length_ratio", corpus, lopsided)
 
     def judge_lengths(self, corpus: int, lengths: np.ndarray, extra: np.ndarray) -> np.ndarray:
-        """`lengths` [2, pairs] count a side's pieces, and `extra` [2, 1] its tag and end token."""
+        """`lengths` [2, pairs] count a side's pieces, and `extra` [2, 1] its other ids."""
+        whole = lengths + extra
         return np.select(
             [
-                lengths.min(axis=0) < self._clean.min_length,
-                (lengths + extra).max(axis=0) > self.longest,
+                lengths.min(axis=0).clip(0) < self._clean.min_length,
+                np.maximum(*packed_lengths(whole[0], whole[1], self._is_joined)) > self.longest,
                 self._is_lopsided(lengths) & self._checks_ratio[corpus],
             ],
             [Verdict.TOO_SHORT, Verdict.TOO_LONG, Verdict.LENGTH_RATIO],

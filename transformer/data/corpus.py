@@ -10,12 +10,16 @@ from pathlib import Path
 
 from transformer.config.data import Corpus, DataConfig
 from transformer.data.locate import Shard, find_shards
+from transformer.data.readers.mindrecord import read_mindrecord
 from transformer.data.readers.records import read_jsonl, read_parquet
 from transformer.data.readers.request import Record, Request
 from transformer.data.readers.tables import read_csv, read_tsv
 from transformer.data.readers.tmx import read_tmx
 from transformer.data.sample_task import sample_pairs
+from transformer.errors import UserError
 from transformer.text.lines import is_blank, iter_parallel
+from transformer.text.piece_list import PieceList
+from transformer.text.tokenizers import Tokenizers
 from transformer.text_files import seems_to_be_utf_8_instead
 
 logger = logging.getLogger(__name__)
@@ -35,10 +39,22 @@ class CorpusReader:
     """One corpus, with its files found. Its doubts about them gather in `warnings`."""
 
     def __init__(
-        self, name: str, corpus: Corpus, data: DataConfig, prefix: str, may_drop: bool = False
+        self,
+        name: str,
+        corpus: Corpus,
+        data: DataConfig,
+        prefix: str,
+        tokenizers: Tokenizers | None = None,
+        may_drop: bool = False,
     ) -> None:
         self.name, self.tag, self.weight = name, corpus.tag, corpus.weight
         self.shards = find_shards(corpus, data.root, prefix)
+        self._pieces = tokenizers.target if tokenizers else None
+        if corpus.mindrecord and not isinstance(self._pieces, PieceList):
+            raise UserError(
+                f"{prefix}mindrecord holds ids, which only ModelZoo's vocabulary can read. Use a "
+                "model or a tokenizer.vocab that has it, or name the text."
+            )
         self.warnings: dict[str, None] = {}  # each once, however often the files are read
         self._request = Request(
             corpus,
@@ -55,6 +71,8 @@ class CorpusReader:
     def records(self, shard: Shard) -> Iterator[Record]:
         """Without the tag, and without the blank lines at the end."""
         request = self._request
+        if request.corpus.mindrecord and isinstance(self._pieces, PieceList):
+            return read_mindrecord(shard, self._pieces)
         if shard == self.shards[0]:
             request.earlier_columns.clear()
         decodings = [request.decoding(index) for index in range(len(shard))]
@@ -86,13 +104,20 @@ class _SampleReader(CorpusReader):
         return enumerate(sample_pairs(self._split), start=1)
 
 
-def open_split(data: DataConfig, split: str) -> list[CorpusReader]:
-    """The corpora of `train`, `valid` or `test`, in the order that the config names them."""
+def open_split(
+    data: DataConfig, split: str, tokenizers: Tokenizers | None = None
+) -> list[CorpusReader]:
+    """The corpora of `train`, `valid` or `test`, in the order that the config names them.
+
+    Only MindRecord files need `tokenizers`.
+    """
     corpora = getattr(data, split)
     if data.is_sample and not corpora:
         return [_SampleReader(split)]
     return [
-        CorpusReader(name, corpus, data, f"data.{split}.{name}.", may_drop=split == "train")
+        CorpusReader(
+            name, corpus, data, f"data.{split}.{name}.", tokenizers, may_drop=split == "train"
+        )
         for name, corpus in corpora.items()
     ]
 

@@ -96,9 +96,7 @@ class Encoder:
         pairs = [self._pair(chunk, at) for at in chosen.tolist()]
         ids, lengths = [], []
         for side, tokenizer in enumerate(self._tokenizers):
-            encoded = tokenizer.encode_many([pair[side] for pair in pairs], self._threads)
-            for sentence in encoded:
-                sentence.append(tokenizer.eos_id)
+            encoded = tokenizer.sentences([pair[side] for pair in pairs], self._threads)
             lengths.append(list(map(len, encoded)))
             ids.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))
         return _Encoded(chunk, chosen, ids, np.array(lengths, np.int32))
@@ -107,7 +105,9 @@ class Encoder:
         """Which of the tokenized pairs are kept."""
         chunk, verdicts = encoded.chunk, self._verdicts(encoded.chunk)
         reader = self._corpora[chunk.corpus]
-        extra = np.array([[1 + len(self._tokenizers.source.encode(reader.tag or ""))], [1]])
+        extra = np.array(
+            [[one.overhead(tag)] for one, tag in zip(self._tokenizers, (reader.tag, None))]
+        )
         by_length = self._cleaner.judge_lengths(chunk.corpus, encoded.lengths - extra, extra)
         verdicts[encoded.chosen] = by_length
         for verdict in np.unique(verdicts[verdicts != Verdict.KEPT]).tolist():

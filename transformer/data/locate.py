@@ -12,6 +12,7 @@ from transformer.compression import SUFFIXES
 from transformer.config.data import SPLITS, Corpus, DataConfig
 from transformer.config.loading import is_url
 from transformer.data.download import fetch
+from transformer.data.readers.mindrecord import files_with_prefix, shard_sets
 from transformer.errors import UserError
 
 Shard = tuple[Path, ...]  # files that are read side by side: one, or a source and its targets
@@ -23,6 +24,8 @@ def find_shards(corpus: Corpus, root: str | None, prefix: str) -> list[Shard]:
         _locate(location, root, (prefix + key).replace("--target", "--reference"))
         for key, location in corpus.locations
     ]
+    if corpus.mindrecord:
+        return shard_sets(sides[0])
     for side in sides[1:]:
         for these, those in itertools.zip_longest(_own_parts(sides[0]), _own_parts(side)):
             if these is None or those is None or these[0] != those[0]:
@@ -52,6 +55,8 @@ def _locate(location: str, root: str | None, key: str) -> list[Path]:
     is_flag = key.startswith("--")  # then it is read once, so a pipe will do
     if path.is_file() or (is_flag and path.exists() and not path.is_dir()):
         return [path]
+    if key.endswith("mindrecord") and (buckets := list(map(str, files_with_prefix(path)))):
+        return [Path(one) for one in sorted(buckets, key=_in_counting_order)]
     if path.exists():
         problem = f"is not a file. For the files of a folder, write a pattern: {path / '*'}"
     else:

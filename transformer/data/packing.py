@@ -60,21 +60,44 @@ def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, row_length: int
     return rows
 
 
+def packed_lengths(
+    source_lengths: np.ndarray, target_lengths: np.ndarray, is_joined: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The room that pairs take on each side of a row. A joined one's last token is no input."""
+    if is_joined:
+        source_lengths = target_lengths = source_lengths + target_lengths - 1
+    return source_lengths, target_lengths
+
+
 def build_batch(
-    rows: Sequence[Row], sources: Any, targets: Any, shape: tuple[int, int], bos_id: int
+    rows: Sequence[Row],
+    sources: Any,
+    targets: Any,
+    shape: tuple[int, int],
+    bos_id: int,
+    is_joined: bool = False,
 ) -> Batch:
-    """Lay `rows` out in arrays of `shape`. Sources and targets are ids with their end token."""
-    source_ids, source_mask, inputs, labels, target_mask = np.zeros((5, *shape), np.int32)
+    """Lay `rows` out in arrays of `shape`. Sources and targets are ids with their end token.
+
+    For a model with no encoder, pairs are joined: the source stands where the start token would,
+    and `target_eos_mask` leaves it out of the loss.
+    """
+    batch = Batch(*np.zeros((6, *shape), np.int32))
     for index, row in enumerate(rows):
         source_start = target_start = 0
         for segment, pair in enumerate(row, start=1):
             source, target = sources[pair], targets[pair]
-            source_end, target_end = source_start + len(source), target_start + len(target)
-            source_ids[index, source_start:source_end] = source
-            source_mask[index, source_start:source_end] = segment
-            inputs[index, target_start] = bos_id
-            inputs[index, target_start + 1 : target_end] = target[:-1]
-            labels[index, target_start:target_end] = target
-            target_mask[index, target_start:target_end] = segment
-            source_start, target_start = source_end, target_end
-    return Batch(source_ids, source_mask, inputs, target_mask, labels, target_mask)
+            lead = source if is_joined else [bos_id]
+            if not is_joined:
+                span = index, slice(source_start, source_start + len(source))
+                batch.source_eos_ids[span], batch.source_eos_mask[span] = source, segment
+                source_start += len(source)
+            first_label = target_start + len(lead) - 1
+            end = first_label + len(target)
+            batch.target_sos_ids[index, target_start : first_label + 1] = lead
+            batch.target_sos_ids[index, first_label + 1 : end] = target[:-1]
+            batch.target_sos_mask[index, target_start:end] = segment
+            batch.target_eos_ids[index, first_label:end] = target
+            batch.target_eos_mask[index, first_label:end] = segment
+            target_start = end
+    return batch

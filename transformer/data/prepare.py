@@ -18,6 +18,7 @@ from transformer.data.encoding import CHANGED_WHILE_READ, Encoder
 from transformer.data.prepared import (
     FORMAT_VERSION,
     INDEX,
+    JOINED_KEY,
     REPORT,
     PreparedData,
     named_validation_examples,
@@ -25,7 +26,7 @@ from transformer.data.prepared import (
 )
 from transformer.data.report import count_verdicts, make_report, summarise
 from transformer.data.survey import Survey, survey_corpora
-from transformer.data.vocabulary import make_tokenizers, read_own_model
+from transformer.data.vocabulary import make_tokenizers, named_tokenizers, read_own_model
 from transformer.errors import UserError
 from transformer.files import staged_folder, write_json
 from transformer.text.tokenizers import Tokenizers
@@ -39,10 +40,13 @@ _PAIRS_THAT_SHOW_RATIOS = 2000
 class Preparation:
     """Making one checks all inputs and writes nothing. `finish` writes, if there is need.
 
-    `recipe` is all that the prepared data depends on, by config key.
+    `recipe` is all that the prepared data depends on, by config key. `tokenizers` are those of a
+    model to start from.
     """
 
-    def __init__(self, config: Config, folder: Path, threads: int = 1) -> None:
+    def __init__(
+        self, config: Config, folder: Path, threads: int = 1, tokenizers: Tokenizers | None = None
+    ) -> None:
         data = config.data
         if data.is_sample and (data.valid or data.test):
             raise UserError(
@@ -50,12 +54,13 @@ class Preparation:
                 "data.train: {mine: {source: a.en, target: a.de}}."
             )
         self._config, self._folder, self._threads = config, folder, threads
-        self._corpora = open_split(data, "train")
+        self._given = tokenizers or named_tokenizers(config)
+        self._corpora = open_split(data, "train", self._given)
         self._evaluation_keys = self._check_evaluation_sets()
         self._stamp = self._stamp_files()
         self._stored = read_index(folder) if (folder / INDEX).exists() else None
         self._survey: Survey | None = None
-        self.recipe = _settings(config)
+        self.recipe = _settings(config, self._given)
         if (
             self._stored
             and not data.is_sample
@@ -68,7 +73,7 @@ class Preparation:
     def use_settings(self, config: Config) -> None:
         """For a config that differs only in the sizes of vocabularies and rows."""
         self._config = config
-        self.recipe.update(_settings(config))
+        self.recipe.update(_settings(config, self._given))
 
     def finish(self, is_trained_on: bool = False) -> PreparedData:
         """Data that a run has trained on stays, even if the sets that it was cleaned of change."""
@@ -114,11 +119,11 @@ class Preparation:
     def _check_evaluation_sets(self) -> np.ndarray:
         """A fault in a test set is better found before days of training than after."""
         data = self._config.data
-        corpora = [*open_split(data, "valid"), *open_split(data, "test")]
+        corpora = [*open_split(data, "valid", self._given), *open_split(data, "test", self._given)]
         keys = evaluation_keys(self._config, corpora)
         for warning in {warning: None for reader in corpora for warning in reader.warnings}:
             logger.warning("%s", warning)
-        if data.valid and not named_validation_examples(data):
+        if data.valid and not named_validation_examples(data, self._given):
             raise UserError("data.valid holds no pair with text on both sides. Check its files.")
         return keys
 
@@ -129,6 +134,7 @@ class Preparation:
         described = [
             data.model_dump(include={"train", "source_language", "target_language", "bad_bytes"}),
             data.clean.empty,
+            _digest(self._given) if any(one.mindrecord for one in data.train.values()) else None,
             [(name, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for name, one in statuses],
         ]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
@@ -180,9 +186,11 @@ class Preparation:
             raise UserError(
                 "the tokenizer's sample holds no clean pair. Raise tokenizer.sample_pairs."
             )
-        logger.info("Making the tokenizer from %s pairs.", f"{len(sample):,}")
-        pairs = [(tidy(one.source), tidy(one.target)) for one in sample]
-        tokenizers = make_tokenizers(self._config, pairs)
+        tokenizers = self._given
+        if tokenizers is None:
+            logger.info("Making the tokenizer from %s pairs.", f"{len(sample):,}")
+            pairs = [(tidy(one.source), tidy(one.target)) for one in sample]
+            tokenizers = make_tokenizers(self._config, pairs)
         for corpus, span in enumerate(survey.spans):
             own = sorted(one for one in sample if span.start <= one.at < span.stop)
             own = own[:_PAIRS_THAT_SHOW_RATIOS]
@@ -192,7 +200,7 @@ class Preparation:
             ]
             cleaner.calibrate_ratio(corpus, np.array(lengths))
         survey.sample.clear()
-        return tokenizers
+        return tokenizers.with_prefix(self._config.data.source_prefix)
 
     def _check_some_are_kept(self, cleaner: Cleaner, way_out: str) -> None:
         counts = count_verdicts(cleaner.verdicts)
@@ -204,10 +212,19 @@ class Preparation:
 
 def with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
     """A stored recipe lacks the keys that came after it. Its run had left them alone."""
-    return {**_settings(Config()), **recipe}
+    return {**_settings(Config(), None), **recipe}
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def _digest(tokenizers: Tokenizers | None) -> str | None:
+    if tokenizers is None:
+        return None
+    described = json.dumps(tokenizers.describe()).encode()
+    return hashlib.sha256(
+        b"".join([described, *(one.serialized for one in tokenizers)])
+    ).hexdigest()[:16]
+
+
+def _settings(config: Config, given: Tokenizers | None) -> dict[str, Any]:
     data = config.data
     mix = [[corpus.weight, corpus.tag] for corpus in data.train.values()]
     own_models = {key: read_own_model(config, key) for key in ("model", "source_model")}
@@ -215,13 +232,18 @@ def _settings(config: Config) -> dict[str, Any]:
         "data": {
             "valid": "named" if data.valid or data.is_sample else "held out",
             MIX_KEY.removeprefix("data."): mix if any(one != [1, None] for one in mix) else None,
-            **data.model_dump(include={"hold_out", "clean", "max_length", "row_length"}),
+            **data.model_dump(
+                include={"hold_out", "clean", "source_prefix", "max_length", "row_length"}
+            ),
         },
         "tokenizer": {
-            **config.tokenizer.model_dump(),
+            **config.tokenizer.model_dump(exclude={"vocab", "codes"}),
             **{
                 key: one and hashlib.sha256(one).hexdigest()[:16] for key, one in own_models.items()
             },
         },
+        "model.max_positions": config.model.max_positions,
+        "the digest of the tokenizer from finetune.model or tokenizer.vocab": _digest(given),
+        JOINED_KEY: not config.model.encoder_layers,
     }
     return flatten(settings)

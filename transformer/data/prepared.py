@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from transformer.config.data import ROW_ALIGNMENT, DataConfig
 from transformer.data.corpus import Example, open_split
-from transformer.data.packing import round_up
+from transformer.data.packing import packed_lengths, round_up
 from transformer.data.sampler import RowSampler
 from transformer.data.store import TokenStore
 from transformer.errors import UserError
@@ -22,6 +24,7 @@ from transformer.text.tokenizers import SIDES, Tokenizers
 FORMAT_VERSION = 2
 INDEX = "data.json"
 REPORT = "report.json"
+JOINED_KEY = "whether model.encoder_layers is 0"
 
 _SENTENCES_PER_ROW = 4  # of mean length; with fewer, rows cannot be filled well
 
@@ -37,6 +40,7 @@ class PreparedData:
                 for split in ("valid", "test")
             }
             self.recipe: dict[str, Any] = index["recipe"]
+            self.is_joined = bool(self.recipe.get(JOINED_KEY))
             self.fingerprint: str = index["fingerprint"]
             self._mix = [(size, weight) for size, weight in index["mix"]]
             if not len(self.sources) == len(self.targets) == sum(size for size, _ in self._mix):
@@ -48,18 +52,20 @@ class PreparedData:
 
     @functools.cached_property
     def row_length(self) -> int:
-        sides = (self.sources.lengths, self.targets.lengths)
+        sides = self.packed_lengths()
         longest = max(int(side.max()) for side in sides)
         roomy = max(int(side.mean() * _SENTENCES_PER_ROW) for side in sides)
         fitting = round_up(max(longest, min(roomy, 128)), ROW_ALIGNMENT)
         return int(self.recipe["data.row_length"] or fitting)
 
+    def packed_lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        return packed_lengths(self.sources.lengths, self.targets.lengths, self.is_joined)
+
     def sampler(self, seed: int) -> RowSampler:
-        lengths = (self.sources.lengths, self.targets.lengths)
-        return RowSampler(*lengths, self.row_length, seed, self._mix)
+        return RowSampler(*self.packed_lengths(), self.row_length, seed, self._mix)
 
     def validation_examples(self, data: DataConfig) -> list[Example]:
-        return self.held_out["valid"] or named_validation_examples(data)
+        return self.held_out["valid"] or named_validation_examples(data, self.tokenizers)
 
     def report(self) -> dict[str, Any] | None:
         """Format 1 has none."""
@@ -68,10 +74,10 @@ class PreparedData:
             return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def named_validation_examples(data: DataConfig) -> list[Example]:
+def named_validation_examples(data: DataConfig, tokenizers: Tokenizers | None) -> list[Example]:
     return [
         example
-        for reader in open_split(data, "valid")
+        for reader in open_split(data, "valid", tokenizers)
         for example in reader.examples(warn=lambda _: None)  # `prepare` has warned
         if not any(map(is_blank, example[:2]))
     ]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from transformer.config.schema import Config
 from transformer.errors import UserError
+from transformer.text.piece_list import PieceList
 from transformer.text.sentence_piece import SentencePiece, train_sentence_piece
 from transformer.text.tokenizer import normaliser
 from transformer.text.tokenizers import SIDES, Tokenizers
@@ -15,6 +16,17 @@ from transformer.text.tokenizers import SIDES, Tokenizers
 logger = logging.getLogger(__name__)
 
 _LARGEST_MODEL = 256 << 20
+
+
+def named_tokenizers(config: Config) -> Tokenizers | None:
+    """ModelZoo's vocabulary, or its bare ids: these are known before any text is read."""
+    options = config.tokenizer
+    if not (options.vocab or any(corpus.mindrecord for corpus in config.data.train.values())):
+        return None
+    pieces = PieceList.read(
+        options.vocab, options.codes, None if options.vocab else options.vocab_size
+    )
+    return Tokenizers(*(PieceList(pieces.serialized, options.simplifies(side)) for side in SIDES))
 
 
 def make_tokenizers(config: Config, sample: Sequence[tuple[str, str]]) -> Tokenizers:

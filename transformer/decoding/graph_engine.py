@@ -31,6 +31,7 @@ class _State:
     cache: list[Tensor]
     rows: np.ndarray  # for each sentence that is still searched, its row in the tensors
     position: int = 0
+    prompt_ends: np.ndarray | None = None  # what the first step takes in place of a start token
 
 
 class GraphEngine:
@@ -54,19 +55,28 @@ class GraphEngine:
         if self._fixed_shapes:
             rows, length, slots = batch_size, fixed_length(length), fixed_length(length)
         ids, mask = np.zeros((2, rows, length), np.int32)
-        mask[:, 0] = 1  # so that a filler row has a key to see
+        has_encoder = self._spec.has_encoder
+        mask[:, 0 if has_encoder else -1] = 1  # so that a filler row has a key to see
         for row, source in enumerate(sources):
-            ids[row, : len(source)], mask[row, : len(source)] = source, 1
-        source_mask = Tensor(mask)
-        memory = list(self._encoder(Tensor(ids), source_mask))
-        shape = (rows * beam, self._spec.heads, slots, self._spec.head_size)
-        cache = [zeros(shape, tensor.dtype) for tensor in memory]
-        return _State(source_mask, memory, cache, np.arange(len(sources)))
+            columns = slice(len(source)) if has_encoder else slice(length - len(source), None)
+            ids[row, columns], mask[row, columns] = source, 1
+        source_mask, searched = Tensor(mask), np.arange(len(sources))
+        encoded = list(self._encoder(Tensor(ids), source_mask))
+        if has_encoder:
+            shape = (rows * beam, self._spec.heads, slots, self._spec.head_size)
+            cache = [zeros(shape, tensor.dtype) for tensor in encoded]
+            return _State(source_mask, encoded, cache, searched)
+        # All prompts end in one slot, and the first step does that slot again.
+        beams = Tensor(np.arange(rows, dtype=np.int32).repeat(beam))
+        cache = [ops.gather(tensor, beams, 0) for tensor in encoded]
+        return _State(source_mask, [], cache, searched, length - 1, ids[searched, -1:])
 
     def step(
         self, state: _State, tokens: np.ndarray, parents: np.ndarray, top_k: int | None
     ) -> Candidates:
         beam = tokens.shape[1]
+        if state.prompt_ends is not None:
+            tokens, state.prompt_ends = state.prompt_ends.repeat(beam, axis=1), None
         state.rows = state.rows[parents[:, 0] // beam]
         cache_rows = state.rows[:, None] * beam + parents % beam
         if not self._fixed_shapes and len(state.rows) <= 0.75 * state.source_mask.shape[0]:
@@ -119,7 +129,7 @@ class GraphEngine:
         needed = state.position + 1
         slots = fixed_length(needed) if self._fixed_shapes else round_up(needed, _CACHE_GROWTH)
         state.cache = [_padded(tensor, 2, slots) for tensor in state.cache]
-        if self._fixed_shapes:
+        if self._fixed_shapes and state.memory:
             state.memory = [_padded(tensor, 2, slots) for tensor in state.memory]
             state.source_mask = _padded(state.source_mask, 1, slots)
 

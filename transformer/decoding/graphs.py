@@ -8,30 +8,43 @@ from __future__ import annotations
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic import cast, reshape
+from transformer.kernels.basic import cast, reshape, row_sums
 from transformer.kernels.projection import OutputProjection, TokenLosses
 from transformer.model.transformer import Transformer
 
 
 class EncoderGraph(nn.Cell):
-    """Sources [B, S] to each decoder layer's cross-attention key and value, [B, H, S, D]."""
+    """Sources [B, S] to each decoder layer's cross-attention key and value, [B, H, S, D].
+
+    With no encoder the sources are prompts, padded on the left, and these are their own keys and
+    values: the cache that the steps go on from.
+    """
 
     def __init__(self, model: Transformer) -> None:
         super().__init__(auto_prefix=False)
         self.model = model
 
     def construct(self, source_ids: Tensor, source_mask: Tensor) -> tuple[Tensor, ...]:
-        states = self.model.encode(source_ids, source_mask, None)
-        memory: tuple[Tensor, ...] = ()
-        for layer in self.model.decoder.layers:
-            memory += layer.cross_attention.project_memory(states, source_ids.shape[0])
-        return memory
+        decoder = self.model.decoder
+        outputs: tuple[Tensor, ...] = ()
+        if self.model.has_encoder:
+            states = self.model.encode(source_ids, source_mask, None)
+            for layer in decoder.layers:
+                outputs += layer.cross_attention.project_memory(states, source_ids.shape[0])
+            return outputs
+        states = decoder.embed(self.model.target_embedding, source_ids, source_mask, None)
+        mask = decoder.self_mask(source_mask)
+        for layer in decoder.layers:
+            states, key, value = layer.self_attention.attend(states, mask, None)
+            states = layer.feed_forward(states, None)
+            outputs += (key, value)
+        return outputs
 
 
 class StepGraph(nn.Cell):
     """One token more for each hypothesis. Returns log-probabilities [N, V], then the new cache.
 
-    `tokens` and `parents` are [N] and `position` is [1]. `tensors` holds the encoder's outputs,
+    `tokens` and `parents` are [N] and `position` is [1]. `tensors` holds an encoder's outputs,
     then each layer's cached keys and values, [N, H, T, D]. Hypothesis n goes on from row
     `parents[n]` of the cache.
     """
@@ -40,6 +53,8 @@ class StepGraph(nn.Cell):
         super().__init__(auto_prefix=False)
         self.model = model
         self.depth = model.spec.decoder_layers
+        self.memory_count = 2 * self.depth * model.has_encoder
+        self.last_position = model.spec.max_positions - 1
         self.projection = OutputProjection(model.spec.vocab_size, model.backend)
 
     def construct(
@@ -51,14 +66,22 @@ class StepGraph(nn.Cell):
         *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         decoder = self.model.decoder
-        memory, cache = tensors[: 2 * self.depth], tensors[2 * self.depth :]
+        memory, cache = tensors[: self.memory_count], tensors[self.memory_count :]
         slots = cast(ops.range(0, cache[0].shape[2], 1), ms.int32)
         new_slots = ops.select(slots == position, ops.zeros_like(slots) + slots[-1:] + 1, slots)
         prepare = decoder.layers[0].self_attention.step_attention.prepare
-        self_mask = prepare(reshape(cast(slots <= position, ms.float32), (1, 1, -1)))
+        visible, positions = reshape(cast(slots <= position, ms.float32), (1, -1)), position
+        if not self.model.has_encoder:
+            starts = self._prompt_starts(source_mask, tokens)
+            visible = visible * cast(starts <= slots, ms.float32)  # [N, T]
+            # A row whose sentence is finished may run past the last position.
+            positions = ops.minimum(position - reshape(starts, (-1,)), self.last_position)
+        self_mask = prepare(ops.expand_dims(visible, 1))
+        if decoder.is_relative:
+            self_mask = self_mask + decoder.relative_bias(position, slots)
         cross_mask = prepare(ops.expand_dims(cast(source_mask > 0, ms.float32), 1))
 
-        states = decoder.embedding(self.model.target_embedding, tokens, position, None)
+        states = decoder.embedding(self.model.target_embedding, tokens, positions, None)
         new_cache: tuple[Tensor, ...] = ()
         for index in range(self.depth):
             layer = decoder.layers[index]
@@ -68,12 +91,19 @@ class StepGraph(nn.Cell):
                 states, keys, values, new_slots, self_mask
             )
             new_cache += (keys, values)
-            key, value = memory[2 * index], memory[2 * index + 1]
-            states = layer.feed_forward(
-                layer.cross_attention.step(states, key, value, cross_mask), None
-            )
+            if self.model.has_encoder:
+                key, value = memory[2 * index], memory[2 * index + 1]
+                states = layer.cross_attention.step(states, key, value, cross_mask)
+            states = layer.feed_forward(states, None)
         table = self.projection.narrow_table(self.model.output_table())
-        return (self.projection(decoder.norm(states), table),) + new_cache
+        bias = self.model.output_bias if self.model.has_output_bias else None
+        return (self.projection(self.model.scaled(decoder.norm(states)), table, bias),) + new_cache
+
+    def _prompt_starts(self, source_mask: Tensor, tokens: Tensor) -> Tensor:
+        """[N, 1]: the slot of each hypothesis's first token, after its prompt's padding."""
+        padding = cast(row_sums(cast(source_mask <= 0, ms.float32)), ms.int32)  # [B, 1]
+        beams = reshape(tokens, (source_mask.shape[0], -1)) * 0
+        return reshape(beams + padding, (-1, 1))
 
 
 class ScoreGraph(nn.Cell):
@@ -87,6 +117,6 @@ class ScoreGraph(nn.Cell):
     def construct(
         self, source_ids: Tensor, source_mask: Tensor, inputs: Tensor, mask: Tensor, labels: Tensor
     ) -> Tensor:
-        states = self.model(source_ids, source_mask, inputs, mask)
-        losses = self.token_losses(states, self.model.output_table(), reshape(labels, (-1, 1)))
+        states, table = self.model.logit_factors(self.model(source_ids, source_mask, inputs, mask))
+        losses = self.token_losses(states, table, reshape(labels, (-1, 1)))
         return reshape(losses, labels.shape)

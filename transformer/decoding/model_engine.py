@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from mindspore import Tensor
 
-from transformer.data.packing import build_batch, pack
+from transformer.data.packing import build_batch, pack, packed_lengths
 from transformer.decoding.engine import Ids
 from transformer.decoding.graph_engine import GraphEngine, fixed_length
 from transformer.decoding.graphs import EncoderGraph, ScoreGraph, StepGraph
-from transformer.errors import UserError
 from transformer.model.folder import StoredModel
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
@@ -27,13 +26,15 @@ class ModelEngine(GraphEngine):
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
         """Whole targets at once, packed into rows of one shape as in training."""
         lengths = np.array([[len(one) for one in side] for side in (sources, targets)], np.int32)
-        row_length = fixed_length(int(lengths.max(initial=1)))
+        is_joined = not self._spec.has_encoder
+        sizes = packed_lengths(lengths[0], lengths[1], is_joined)
+        row_length = fixed_length(int(np.max(sizes, initial=1)))
         shape = (max(1, self._score_tokens // row_length), row_length)
-        rows = pack(lengths[0], lengths[1], row_length)
+        rows = pack(*sizes, row_length)
         totals = [0.0] * len(sources)
         for start in range(0, len(rows), shape[0]):
             some_rows = rows[start : start + shape[0]]
-            batch = build_batch(some_rows, sources, targets, shape, self._bos_id)
+            batch = build_batch(some_rows, sources, targets, shape, self._bos_id, is_joined)
             losses = self._score_graph(*map(Tensor, batch[:5])).asnumpy().astype(np.float64)
             for row, row_losses, segments in zip(some_rows, losses, batch.target_eos_mask):
                 for segment, pair in enumerate(row, start=1):
@@ -42,14 +43,4 @@ class ModelEngine(GraphEngine):
 
 
 def load_transformer(stored: StoredModel, backend: Backend) -> Transformer:
-    model = Transformer(stored.card.spec, backend)
-    try:
-        model.load_weights(stored.read_weights())
-    except UserError:
-        raise
-    except ValueError as error:
-        raise UserError(
-            f"the weights in {stored.folder} do not fit its description: {error}. "
-            "Restore the folder from a copy."
-        ) from error
-    return model
+    return Transformer(stored.card.spec, backend, weights=stored.read_weights())

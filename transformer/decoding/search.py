@@ -6,26 +6,12 @@ Every decision about a sentence looks at that sentence alone, so its neighbours 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from transformer.decoding.engine import Candidates, Engine, Ids
-
-
-@dataclass(frozen=True)
-class SearchOptions:
-    beam: int
-    max_length: int  # tokens, the end token included
-    length_penalty: float
-    batch_size: int
-    bos_id: int
-    eos_id: int
-    banned_ids: tuple[int, ...] = ()
-
-    def normalised(self, log_prob: float, length: int) -> float:
-        return float(log_prob / ((5 + length) / 6) ** self.length_penalty)
+from transformer.decoding.rules import Rules, SearchOptions
 
 
 class Hypothesis(NamedTuple):
@@ -75,14 +61,17 @@ def _search_batch(
         np.arange(log_probs.size).reshape(log_probs.shape),
     )
     prefixes = np.zeros((log_probs.size, 0), np.int64)  # [sentences * beam, length]
+    rules = Rules(options, sources)
     for length in range(1, options.max_length + 1):
+        banned = rules.banned(sentences, prefixes)
         # Enough that `beam` are left after the end token and the banned ones are set aside.
-        candidates = engine.step(
-            state, live.tokens, live.parents, beam + 1 + len(options.banned_ids)
-        )
-        best = _best_extensions(live.log_probs, candidates, options)
+        candidates = engine.step(state, live.tokens, live.parents, beam + 1 + banned.shape[2])
+        if np.isnan(candidates.log_probs).any():
+            raise FloatingPointError("the model's output is not a number")
+        is_last = rules.limits[sentences] == length
+        best = _best_extensions(live.log_probs, rules.apply(candidates, banned, length, is_last))
         is_eos = best.tokens == options.eos_id
-        ends = (is_eos | (length == options.max_length)) & np.isfinite(best.log_probs)
+        ends = (is_eos | is_last[:, None]) & np.isfinite(best.log_probs)
         for row, column in zip(*np.nonzero(ends[:, :beam])):
             ids = [*prefixes[best.parents[row, column]].tolist(), int(best.tokens[row, column])]
             log_prob = float(best.log_probs[row, column])
@@ -91,8 +80,8 @@ def _search_batch(
 
         live = best.pick(np.argsort(is_eos, axis=1, kind="stable")[:, :beam])
         goes_on = [
-            _may_improve(finished[sentence], options.normalised(log_prob, length), beam)
-            for sentence, log_prob in zip(sentences, live.log_probs[:, 0])
+            not last and _may_improve(finished[sentence], log_prob, length, options)
+            for sentence, log_prob, last in zip(sentences, live.log_probs[:, 0], is_last)
         ]
         if not any(goes_on):
             break
@@ -101,14 +90,9 @@ def _search_batch(
     return finished
 
 
-def _best_extensions(
-    log_probs: np.ndarray, candidates: Candidates, options: SearchOptions
-) -> _Extensions:
+def _best_extensions(log_probs: np.ndarray, candidates: Candidates) -> _Extensions:
     sentences, beam, choices = candidates.tokens.shape
-    if np.isnan(candidates.log_probs).any():
-        raise FloatingPointError("the model's output is not a number")
     totals = log_probs[:, :, None] + candidates.log_probs
-    totals[np.isin(candidates.tokens, options.banned_ids)] = -np.inf
     parents = np.repeat(np.arange(sentences * beam), choices)
     every = _Extensions(
         *(one.reshape(sentences, -1) for one in (totals, candidates.tokens, parents))
@@ -121,5 +105,10 @@ def _keep_best(kept: list[Hypothesis], new: Hypothesis, count: int) -> None:
     kept[:] = sorted([*kept, new], key=lambda hypothesis: -hypothesis.score)[:count]
 
 
-def _may_improve(kept: list[Hypothesis], best_live_score: float, beam: int) -> bool:
-    return best_live_score > (kept[-1].score if len(kept) == beam else -np.inf)
+def _may_improve(
+    kept: list[Hypothesis], best_live_log_prob: float, length: int, options: SearchOptions
+) -> bool:
+    if len(kept) < options.beam:
+        return bool(best_live_log_prob > -np.inf)
+    is_better = options.normalised(best_live_log_prob, length) > kept[-1].score
+    return is_better and not options.early_stopping

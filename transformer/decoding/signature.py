@@ -43,12 +43,13 @@ def signatures(spec: ModelSpec, precision: str) -> dict[str, Signature]:
 
     source_ids = Port("source_ids", "int32", ("sentences", "source_length"))
     source_mask = source_ids._replace(name="source_mask")
-    memory = per_layer("memory", "sentences", "source_length")
+    encoded = per_layer("memory" if spec.has_encoder else "prompt", "sentences", "source_length")
+    memory = encoded if spec.has_encoder else []
     tokens = Port("tokens", "int32", ("hypotheses",))
     step_inputs = [tokens, tokens._replace(name="parents"), Port("position", "int32", (1,))]
     log_probs = Port("log_probs", "fp32", ("hypotheses", spec.vocab_size))
     return {
-        "encoder": Signature([source_ids, source_mask], memory),
+        "encoder": Signature([source_ids, source_mask], encoded),
         "decoder_step": Signature(
             [*step_inputs, source_mask, *memory, *per_layer("cache", "cache_rows", "cache_length")],
             [log_probs, *per_layer("new_cache", "hypotheses", "cache_length")],

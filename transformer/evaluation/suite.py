@@ -33,26 +33,34 @@ class Outputs(NamedTuple):
             sum(part.too_long for part in parts),
         )
 
-    def scores(self, language: str | None) -> dict[str, Any]:
+    def scores(self, language: str | None, has_text: bool = True) -> dict[str, Any]:
         """BLEU, chrF, and the loss: the unsmoothed cross-entropy per target token."""
         if self.too_long:
             logger.warning("The loss leaves out %d pairs that are too long.", self.too_long)
+        of_text: dict[str, Any] = dict.fromkeys(("bleu", "chrf", "signature", "chrf_signature"))
+        if has_text:
+            of_text = corpus_scores(self.hypotheses, self.references, language)
         return {
-            **corpus_scores(self.hypotheses, self.references, language),
+            **of_text,
             "loss": self.loss_sum / self.tokens if self.tokens else None,
             "sentences": len(self.references),
         }
 
 
-def run_model(translator: Translator, examples: Sequence[Example], **decoding: Any) -> Outputs:
-    """The loss is that of the first references. They are folded if the model's own output is."""
-    hypotheses = translator.translate([example[0] for example in examples], **decoding)
+def run_model(
+    translator: Translator, examples: Sequence[Example], translates: bool = True, **decoding: Any
+) -> Outputs:
+    """The loss is that of the first references. All are put in the form of the model's output."""
+    sources = [example[0] for example in examples]
+    hypotheses = translator.translate(sources, **decoding) if translates else []
     lengths = [
         (len(translator.encode(example[0])), len(translator.encode(example[1], "target")))
         for example in examples
     ]
-    limit, fold = translator.card.spec.max_positions, translator.card.tokenizers.target.normalise
-    fitting = [at for at, both in enumerate(lengths) if max(both) <= limit]
+    spec, fold = translator.card.spec, translator.card.tokenizers.target.as_output
+    fitting = [
+        at for at, both in enumerate(lengths) if spec.positions_of(*both) <= spec.max_positions
+    ]
     log_probs = translator.score(*([examples[at][side] for at in fitting] for side in (0, 1)))
     return Outputs(
         [on_one_line(hypothesis) for hypothesis in hypotheses],

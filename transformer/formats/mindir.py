@@ -18,7 +18,8 @@ from transformer.decoding.engine import Engine
 from transformer.decoding.graph_engine import GraphEngine
 from transformer.decoding.graphs import EncoderGraph, StepGraph
 from transformer.decoding.model_engine import ModelEngine
-from transformer.decoding.search import SearchOptions, search
+from transformer.decoding.rules import SearchOptions
+from transformer.decoding.search import search
 from transformer.decoding.signature import Signature, signatures
 from transformer.errors import RunError, UserError
 from transformer.files import file_digest, staged_folder
@@ -32,12 +33,19 @@ logger = logging.getLogger(__name__)
 _TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 2e-1}  # of a token's log-probability
 
 _USAGE = (
-    "Tokenize each source, append eos_id, pad to one length with source_mask 0, and run the "
+    "Tokenize each source with its tokenizer's prefix, between the ids of its options opening and "
+    "closing, or else with eos_id after it. Pad to one length with source_mask 0, and run the "
     "encoder. Start decoder_step with tokens = bos_id, parents = 0, 1, 2..., position = 0 and a "
     "cache of zeros. hypotheses is sentences times the beam, and a sentence's hypotheses are "
     "adjacent. Feed each new_cache back as cache: hypothesis n goes on from its row parents[n]. "
     "position must stay below cache_length and model.max_positions; a cache may be padded with "
     "zeros between steps."
+)
+_PROMPT_USAGE = (
+    " This model has no encoder: pad prompts on the left, and the graph called encoder gives the "
+    "first cache, with a row for each sentence. Start with tokens = each prompt's last, parents = "
+    "each hypothesis's sentence, and position = source_length - 1. model.max_positions then "
+    "bounds a prompt and its output together, without the padding."
 )
 
 
@@ -64,7 +72,7 @@ def export_mindir(model: Transformer, card: ModelCard, folder: Path, **details: 
             precision=precision,
             mindspore_version=ms.__version__,
             **details,
-            usage=_USAGE,
+            usage=_USAGE + _PROMPT_USAGE * (not card.spec.has_encoder),
             graphs=graphs,
             sha256=digests,
         )
@@ -148,7 +156,15 @@ def _largest_difference(exported: Engine, reference: Engine, card: ModelCard) ->
         [*rng.randint(0, tokenizer.vocab_size, min(length, limit - 1)).tolist(), tokenizer.eos_id]
         for length in (1, 4, 9, 17, 30)
     ]
-    options = SearchOptions(3, min(limit, 20), 1.0, len(sources), target.bos_id, target.eos_id)
+    options = SearchOptions(
+        3,
+        min(limit, 20),
+        1.0,
+        len(sources),
+        target.bos_id,
+        target.eos_id,
+        prompt_window=None if card.spec.has_encoder else limit,
+    )
     try:
         found = [
             (source, hypothesis)

@@ -11,7 +11,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic import batch_matmul, batch_matmul_nt, cast, reshape
+from transformer.kernels.basic import batch_matmul, batch_matmul_nt, cast, matmul, reshape, row_sums
 from transformer.runtime.backend import FLASH_MAX_HEAD_SIZE, FLASH_MAX_HEADS, FLASH_MAX_ROWS
 
 ascend_flash_attention = ops.flash_attention_score
@@ -19,15 +19,33 @@ ascend_flash_attention = ops.flash_attention_score
 _HIDDEN = 3e4  # fits fp16, in which exported graphs usually run
 
 
+class _CpuSoftmax(nn.Cell):
+    """Over the rows of a matrix. The stock gradient broadcasts, which is dear on a CPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.softmax = ops.Softmax()
+
+    def construct(self, scores: Tensor) -> Tensor:
+        return self.softmax(scores)
+
+    def bprop(self, scores: Tensor, out: Tensor, dout: Tensor) -> Any:
+        ones = ops.ones((1, out.shape[1]), ms.float32)
+        return (out * (dout - matmul(row_sums(out * dout), ones)),)
+
+
 class PortableAttention(nn.Cell):
     """`mask_heads` is 1, or H where a copy of the mask for each head beats broadcasting it."""
 
-    def __init__(self, head_size: int, dropout: nn.Cell, mask_heads: int) -> None:
+    def __init__(
+        self, head_size: int, dropout: nn.Cell, mask_heads: int, scaled: bool = True
+    ) -> None:
         super().__init__()
         self.mask_heads = mask_heads
-        self.scale = head_size**-0.5
+        self.scale = head_size**-0.5 if scaled else 1.0
         self.dropout = dropout
         self.softmax = ops.Softmax()
+        self.training_softmax = _CpuSoftmax() if mask_heads > 1 else self.softmax
 
     def prepare(self, visible: Tensor) -> Tensor:
         mask = ops.expand_dims((visible - 1.0) * _HIDDEN, 1)  # added to the scores
@@ -41,7 +59,7 @@ class PortableAttention(nn.Cell):
         if noise is None:
             return batch_matmul(cast(self.softmax(scores), value.dtype), value)
         # The gradient of a softmax sums over rows, which a CPU does fast only with two axes.
-        weights = self.softmax(reshape(scores, (-1, scores.shape[-1])))
+        weights = self.training_softmax(reshape(scores, (-1, scores.shape[-1])))
         weights = reshape(weights, scores.shape)  # [B, H, T, S]
         weights = self.dropout(weights, reshape(noise, (query.shape[0], 1, -1, 1)))
         return batch_matmul(cast(weights, value.dtype), value)
@@ -50,9 +68,9 @@ class PortableAttention(nn.Cell):
 class FlashAttention(nn.Cell):
     """The fused kernel of Atlas A2 and A3, with a block mask that keeps packed pairs apart."""
 
-    def __init__(self, head_size: int) -> None:
+    def __init__(self, head_size: int, scaled: bool = True) -> None:
         super().__init__()
-        self.scale = head_size**-0.5
+        self.scale = head_size**-0.5 if scaled else 1.0
 
     def prepare(self, visible: Tensor) -> Tensor:
         return ops.expand_dims(cast(1.0 - visible, ms.uint8), 1)  # [B, 1, T, S], 1 = discard

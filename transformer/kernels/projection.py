@@ -30,7 +30,7 @@ class OutputProjection(nn.Cell):
         super().__init__()
         self.vocab_size, self.dtype = vocab_size, backend.dtype
         self.padding = -vocab_size % backend.vocabulary_multiple
-        self.log_softmax = ops.LogSoftmax()
+        self.log_softmax, self.add_bias = ops.LogSoftmax(), ops.BiasAdd()
 
     def narrow_table(self, table: Tensor) -> Tensor:
         """The table in the compute type, with zero rows up to the matmul's alignment."""
@@ -39,10 +39,12 @@ class OutputProjection(nn.Cell):
             return ops.concat((table, ops.zeros((self.padding, table.shape[1]), self.dtype)))
         return table
 
-    def construct(self, states: Tensor, narrow_table: Tensor) -> Tensor:
+    def construct(self, states: Tensor, narrow_table: Tensor, bias: Tensor | None = None) -> Tensor:
         logits = cast(matmul_nt(cast(states, self.dtype), narrow_table), ms.float32)
         if self.padding:  # cut off before the softmax, so that padded ids get no probability
             logits = logits[:, : self.vocab_size]
+        if bias is not None:
+            logits = self.add_bias(logits, bias)
         return self.log_softmax(logits)  # [N, V]
 
 

@@ -6,18 +6,12 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.kernels.basic import cast, matmul
+from transformer.kernels.basic import cast, matmul, transpose
 from transformer.model.parts import Parts
+from transformer.model.positions import relative_buckets, sinusoids
 
 # The cells may be given rows that are longer than `data.max_length`, and sinusoids allow it.
 _FEWEST_SINUSOIDS = 1024
-
-
-def sinusoids(length: int, width: int) -> np.ndarray:
-    """[length, width]: all sines, then all cosines, with wavelengths from 2π to 10,000 · 2π."""
-    half = width // 2
-    angles = np.arange(length)[:, None] * 10000.0 ** (-np.arange(half) / half)
-    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
 
 
 class Embedding(nn.Cell):
@@ -26,15 +20,18 @@ class Embedding(nn.Cell):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         spec = parts.spec
-        self.scale = spec.hidden_size**0.5
+        self.scale = spec.hidden_size**0.5 if spec.scale_embeddings else 1.0
         self.dtype = parts.backend.dtype
         self.by_matmul = parts.one_hot_embeddings
         self.dropout = parts.dropout(spec.dropout)
+        self.norm = parts.norm() if spec.embedding_norm else nn.Identity()
+        self.adds_positions = spec.positions != "relative"
         if spec.positions == "learned":
             self.positions: Parameter = parts.table("positions", spec.max_positions)
-        else:
+        elif self.adds_positions:
             length = max(spec.max_positions, _FEWEST_SINUSOIDS)
-            self.positions = Tensor(sinusoids(length, spec.hidden_size))
+            is_inclusive = spec.positions == "sinusoidal_inclusive"
+            self.positions = Tensor(sinusoids(length, spec.hidden_size, is_inclusive))
 
     def construct(
         self, table: Tensor, ids: Tensor, positions: Tensor, noise: Tensor | None
@@ -47,5 +44,28 @@ class Embedding(nn.Cell):
             vectors = matmul(cast(one_hot, self.dtype), cast(table, self.dtype))
         else:
             vectors = ops.gather(table, ids, 0)
-        states = cast(vectors, ms.float32) * self.scale + ops.gather(self.positions, positions, 0)
-        return self.dropout(states, noise)  # [N, C]
+        states = cast(vectors, ms.float32) * self.scale
+        if self.adds_positions:
+            states = states + ops.gather(self.positions, positions, 0)
+        return self.dropout(self.norm(states), noise)  # [N, C]
+
+
+class RelativeBias(nn.Cell):
+    """What each head adds to a score for the key's distance from the query, in every layer.
+
+    A distance is the same in a packed row as in the sentence alone, so columns serve as positions.
+    """
+
+    def __init__(self, parts: Parts, causal: bool) -> None:
+        super().__init__()
+        spec = parts.spec
+        self.reach = spec.relative_distance
+        self.weight = parts.table("weight", spec.relative_buckets, spec.heads)
+        buckets = relative_buckets(spec.relative_buckets, self.reach, causal)
+        self.buckets = Tensor(buckets.astype(np.int32))
+
+    def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
+        offsets = key_columns - ops.expand_dims(query_columns, 1) + self.reach  # [T, S]
+        offsets = ops.minimum(ops.maximum(offsets, 0), 2 * self.reach)
+        bias = ops.gather(self.weight, ops.gather(self.buckets, offsets, 0), 0)
+        return ops.expand_dims(transpose(bias, (2, 0, 1)), 0)  # [1, H, T, S]

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from transformer.config.loading import RUN_INDEX
 from transformer.config.schema import DecodingConfig
 from transformer.errors import UserError
-from transformer.files import read_versioned_json, write_bytes, write_json
+from transformer.files import read_versioned_json, write_json
 from transformer.model.spec import ModelSpec
+from transformer.model.weights import LazyWeights, TensorFile, check_shapes, write_tensors
 from transformer.text.tokenizers import SIDES, Tokenizers
 
 FORMAT_VERSION = 2
@@ -58,15 +57,12 @@ class StoredModel:
     card: ModelCard
     description: dict[str, Any]
     is_export: bool
+    # Checks names and shapes, and reads nothing more until a weight is asked for.
+    read_weights: Callable[[], Mapping[str, np.ndarray]]
 
-    def read_weights(self) -> dict[str, np.ndarray]:
-        path = self.folder / _WEIGHTS
-        try:
-            return dict(safetensors.numpy.load_file(path))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UserError(
-                f"{path} is missing or damaged ({error}). Restore it from a copy."
-            ) from error
+    def with_prefix(self, prefix: str | None) -> StoredModel:
+        card = replace(self.card, tokenizers=self.card.tokenizers.with_prefix(prefix))
+        return replace(self, card=card)
 
 
 def open_model(location: str | os.PathLike[str]) -> StoredModel:
@@ -82,7 +78,9 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
     index = next(filter(Path.is_file, (folder / MODEL_INDEX, folder / EXPORT_INDEX)), None)
     if index is None:
         problem = (
-            f"holds no {MODEL_INDEX} or {EXPORT_INDEX}" if folder.exists() else "does not exist"
+            f"holds no {MODEL_INDEX}, {EXPORT_INDEX} or config.json"
+            if folder.exists()
+            else "does not exist"
         )
         raise UserError(
             f"{folder} is not a model: it {problem}. Name a model, run or export folder, or "
@@ -107,11 +105,17 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
             )
     tags = tuple(description.get("tags", ()))
     card = ModelCard(spec, tokenizers, decoding, description.get("target_language"), tags)
-    return StoredModel(folder, card, description, index.name == EXPORT_INDEX)
+
+    def read_weights() -> LazyWeights:
+        file = TensorFile(folder / _WEIGHTS)
+        check_shapes(folder, file.shapes, spec.weight_shapes(), "Restore the folder from a copy.")
+        return LazyWeights(file.shapes, file.read)
+
+    return StoredModel(folder, card, description, index.name == EXPORT_INDEX, read_weights)
 
 
 def save_model(
     folder: Path, card: ModelCard, weights: Mapping[str, np.ndarray], **details: Any
 ) -> None:
-    write_bytes(folder / _WEIGHTS, safetensors.numpy.save(dict(weights)))
+    write_tensors(folder / _WEIGHTS, card.spec.weight_shapes(), weights)
     card.save(folder / MODEL_INDEX, **details)

@@ -1,4 +1,4 @@
-"""The blocks of a layer. B rows, H heads, T queries, S keys, D head size, C = H * D.
+"""The blocks of a layer. B rows, H heads, T queries, S keys, D head size, C hidden size.
 
 Hidden states are fp32 [B * T, C]. Only matmuls and what lies between them use the compute type.
 """
@@ -35,48 +35,80 @@ class FeedForward(_Block):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         spec = parts.spec
-        self.up = parts.linear(spec.hidden_size, spec.ffn_size, has_bias=True)
-        self.down = parts.linear(spec.ffn_size, spec.hidden_size, has_bias=True)
-        self.is_relu = spec.activation == "relu"
+        width, inner = spec.hidden_size, spec.ffn_size
+        self.activation, self.is_gated = spec.activation, spec.gated_ffn
+        self.up = parts.linear(width, inner, spec.ffn_bias)
+        if self.is_gated:
+            self.gate = parts.linear(width, inner, spec.ffn_bias)
+        self.down = parts.linear(inner, width, spec.ffn_bias, ends_block=True)
+        self.inner_dtype = ms.float32 if parts.has_wide_outputs else parts.backend.dtype
+        # A site only if there is dropout, since the sites' numbers seed the masks of stored runs.
+        self.inner_dropout = parts.dropout(spec.ffn_dropout) if spec.ffn_dropout else NoDropout()
+        self.gelu_tanh = ops.GeLU()
 
     def construct(self, states: Tensor, noise: Tensor | None) -> Tensor:
-        inner = self.up(self.enter(states))
-        if self.is_relu:
-            inner = ops.relu(inner)
-        else:  # the exact GELU; MindSpore's operator is the tanh approximation
-            inner = inner * (ops.erf(inner * 0.5**0.5) * 0.5 + 0.5)
-        return self.leave(states, self.down(inner), noise)
+        entered = self.enter(states)
+        inner = cast(self.up(entered), self.inner_dtype)
+        if self.is_gated:
+            inner = inner * self._activated(cast(self.gate(entered), self.inner_dtype))
+        else:
+            inner = self._activated(inner)
+        return self.leave(states, self.down(self.inner_dropout(inner, noise)), noise)
+
+    def _activated(self, x: Tensor) -> Tensor:
+        if self.activation == "relu":
+            return ops.relu(x)
+        if self.activation == "gelu_tanh":
+            return self.gelu_tanh(x)
+        if self.activation == "silu":
+            return x * ops.sigmoid(x)
+        return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)
 
 
 class _AttentionBlock(_Block):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         spec = parts.spec
-        self.width, self.heads, self.head_size = spec.hidden_size, spec.heads, spec.head_size
+        self.heads, self.head_size = spec.heads, spec.head_size
+        self.width = spec.heads * spec.head_size
         self.attention = parts.attention()
-        self.step_attention = PortableAttention(spec.head_size, NoDropout(), mask_heads=1)
-        self.output = parts.linear(self.width, self.width, spec.attention_bias)
+        self.step_attention = PortableAttention(
+            spec.head_size, NoDropout(), 1, spec.scale_attention
+        )
+        self.output = parts.linear(
+            self.width, spec.hidden_size, spec.attention_bias, ends_block=True
+        )
+
+    def projection(self, parts: Parts, blocks: int) -> nn.Cell:
+        return parts.linear(parts.spec.hidden_size, self.width, parts.spec.attention_bias, blocks)
 
     def split_heads(self, x: Tensor, rows: int, blocks: int) -> Tensor:
-        """[B * T, blocks * C] to [B, blocks * H, T, D]."""
+        """[B * T, blocks * H * D] to [B, blocks * H, T, D]."""
         heads = reshape(x, (rows, -1, blocks * self.heads, self.head_size))
         return transpose(heads, (0, 2, 1, 3))
 
     def finish(self, states: Tensor, mixed: Tensor, noise: Tensor | None) -> Tensor:
-        joined = reshape(transpose(mixed, (0, 2, 1, 3)), (-1, self.width))  # [B * T, C]
+        joined = reshape(transpose(mixed, (0, 2, 1, 3)), (-1, self.width))  # [B * T, H * D]
         return self.leave(states, self.output(joined), noise)
 
 
 class SelfAttention(_AttentionBlock):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self.qkv = parts.linear(self.width, self.width, parts.spec.attention_bias, blocks=3)
+        self.qkv = self.projection(parts, 3)
         self.split = ops.Split(1, 3)
 
     def construct(self, states: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
+        return self.attend(states, mask, noise)[0]
+
+    def attend(
+        self, states: Tensor, mask: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The new states, and the keys and values [B, H, T, D] with which a cache can start."""
         qkv = self.split_heads(self.qkv(self.enter(states)), mask.shape[0], 3)
         query, key, value = self.split(qkv)
-        return self.finish(states, self.attention(query, key, value, mask, noise), noise)
+        mixed = self.attention(query, key, value, mask, noise)
+        return self.finish(states, mixed, noise), key, value
 
     def step(
         self, states: Tensor, keys: Tensor, values: Tensor, slots: Tensor, mask: Tensor
@@ -96,8 +128,8 @@ class SelfAttention(_AttentionBlock):
 class CrossAttention(_AttentionBlock):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self.query = parts.linear(self.width, self.width, parts.spec.attention_bias)
-        self.kv = parts.linear(self.width, self.width, parts.spec.attention_bias, blocks=2)
+        self.query = self.projection(parts, 1)
+        self.kv = self.projection(parts, 2)
         self.split = ops.Split(1, 2)
 
     def project_memory(self, memory: Tensor, rows: int) -> tuple[Tensor, Tensor]:
@@ -118,7 +150,9 @@ class CrossAttention(_AttentionBlock):
         return self.finish(states, self.step_attention(query, key, value, mask, None), None)
 
 
-class EncoderLayer(nn.Cell):
+class SelfAttentionLayer(nn.Cell):
+    """A layer of an encoder, or of a decoder that has no encoder."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         self.self_attention = SelfAttention(parts)
@@ -136,7 +170,7 @@ class DecoderLayer(nn.Cell):
         self.feed_forward = FeedForward(parts)
 
     def construct(
-        self, states: Tensor, memory: Tensor, mask: Tensor, cross_mask: Tensor, noise: Tensor | None
+        self, states: Tensor, mask: Tensor, memory: Tensor, cross_mask: Tensor, noise: Tensor | None
     ) -> Tensor:
         states = self.self_attention(states, mask, noise)
         return self.feed_forward(self.cross_attention(states, memory, cross_mask, noise), noise)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
+from mindspore.common.initializer import initializer
 
 from transformer.kernels.attention import FlashAttention, PortableAttention
 from transformer.kernels.basic import cast, matmul_nt
@@ -12,45 +16,77 @@ from transformer.kernels.norm import Norm
 from transformer.model.spec import ModelSpec
 from transformer.runtime.backend import Backend
 
+_HEADROOM = 256.0
+
 
 class Linear(nn.Cell):
     """A matmul in the compute type over fp32 weights: [N, inputs] to [N, outputs].
 
-    `blocks` says how many separate matrices, such as Q, K and V, are stacked in the weight.
+    `blocks` says how many separate matrices, such as Q, K and V, are stacked in the weight. The
+    input or result of one that `is_wide` may be too large for fp16.
     """
 
-    def __init__(self, weight: np.ndarray, has_bias: bool, blocks: int, backend: Backend) -> None:
+    def __init__(
+        self, weight: Parameter, has_bias: bool, blocks: int, backend: Backend, is_wide: bool
+    ) -> None:
         super().__init__()
-        self.blocks, self.dtype, self.has_bias = blocks, backend.dtype, has_bias
-        self.weight = Parameter(Tensor(weight), name="weight")
+        self.blocks, self.has_bias, self.adapter_scale = blocks, has_bias, 0.0
+        self.dtype = ms.float32 if is_wide and backend.has_fp32_matmul else backend.dtype
+        # A chip that multiplies only in fp16 gets room by scaling down before and up after.
+        self.needs_headroom = is_wide and not backend.has_fp32_matmul
+        self.weight = weight
         if has_bias:
             self.add_bias = ops.BiasAdd()
-            self.bias = Parameter(Tensor(np.zeros(len(weight), np.float32)), name="bias")
+            self.bias = Parameter(Tensor(np.zeros(weight.shape[0], np.float32)), name="bias")
+
+    def add_adapter(self, rank: int, scale: float, rng: np.random.RandomState) -> None:
+        """LoRA: the weight counts as `weight + scale * lora_b @ lora_a`, at first unchanged."""
+        outputs, inputs = self.weight.shape
+        down = rng.uniform(-(inputs**-0.5), inputs**-0.5, (rank, inputs))
+        self.lora_a = Parameter(Tensor(down.astype(np.float32)), name=self._name("lora_a"))
+        self.lora_b = Parameter(
+            Tensor(np.zeros((outputs, rank), np.float32)), name=self._name("lora_b")
+        )
+        self.adapter_scale = scale
 
     def construct(self, x: Tensor) -> Tensor:
-        y = matmul_nt(cast(x, self.dtype), cast(self.weight, self.dtype))
-        return self.add_bias(y, cast(self.bias, self.dtype)) if self.has_bias else y
+        x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
+        y = matmul_nt(x, cast(self.weight, self.dtype))
+        if self.adapter_scale:
+            low = matmul_nt(x, cast(self.lora_a, self.dtype)) * self.adapter_scale
+            y = y + matmul_nt(low, cast(self.lora_b, self.dtype))
+        if self.needs_headroom:
+            y = cast(y, ms.float32) * _HEADROOM
+        return self.add_bias(y, cast(self.bias, y.dtype)) if self.has_bias else y
+
+    def _name(self, own: str) -> str:
+        return str(self.weight.name).removesuffix("weight") + own
 
 
 class Parts:
-    """Makes the pieces of one model. Weights come from the seed alone, so ranks start alike."""
+    """Makes the pieces of one model. Weights come from the seed alone, so ranks start alike.
+
+    With `is_blank`, matrices take no memory until they are loaded.
+    """
 
     def __init__(
-        self, spec: ModelSpec, backend: Backend, seed: int, one_hot_embeddings: bool
+        self, spec: ModelSpec, backend: Backend, seed: int, one_hot_embeddings: bool, is_blank: bool
     ) -> None:
         self.spec, self.backend, self.one_hot_embeddings = spec, backend, one_hot_embeddings
         self.dropout = DropoutSites(backend.dropout, seed).new
-        self._rng = np.random.RandomState(seed)
+        self.has_wide_outputs = spec.wide_outputs and backend.precision == "fp16"
+        self._rng, self._is_blank = np.random.RandomState(seed), is_blank
 
-    def linear(self, inputs: int, outputs: int, has_bias: bool, blocks: int = 1) -> Linear:
-        bound = inputs**-0.5
-        weight = self._rng.uniform(-bound, bound, (blocks * outputs, inputs))
-        return Linear(weight.astype(np.float32), has_bias, blocks, self.backend)
+    def linear(
+        self, inputs: int, outputs: int, has_bias: bool, blocks: int = 1, ends_block: bool = False
+    ) -> Linear:
+        bound, shape = inputs**-0.5, (blocks * outputs, inputs)
+        weight = self._weight("weight", shape, lambda: self._rng.uniform(-bound, bound, shape))
+        return Linear(weight, has_bias, blocks, self.backend, ends_block and self.has_wide_outputs)
 
-    def table(self, name: str, rows: int) -> Parameter:
-        width = self.spec.hidden_size
-        values = self._rng.normal(0.0, width**-0.5, (rows, width))
-        return Parameter(Tensor(values.astype(np.float32)), name=name)
+    def table(self, name: str, rows: int, columns: int | None = None) -> Parameter:
+        spread, shape = self.spec.hidden_size**-0.5, (rows, columns or self.spec.hidden_size)
+        return self._weight(name, shape, lambda: self._rng.normal(0.0, spread, shape))
 
     def norm(self) -> Norm:
         spec = self.spec
@@ -59,6 +95,15 @@ class Parts:
     def attention(self) -> nn.Cell:
         dropout = self.dropout(self.spec.attention_dropout)
         if self.backend.attention == "flash":
-            return FlashAttention(self.spec.head_size)
+            return FlashAttention(self.spec.head_size, self.spec.scale_attention)
         mask_heads = 1 if self.backend.broadcasts_masks else self.spec.heads
-        return PortableAttention(self.spec.head_size, dropout, mask_heads)
+        return PortableAttention(
+            self.spec.head_size, dropout, mask_heads, self.spec.scale_attention
+        )
+
+    def _weight(
+        self, name: str, shape: tuple[int, int], draw: Callable[[], np.ndarray]
+    ) -> Parameter:
+        if self._is_blank:
+            return Parameter(initializer("zeros", shape, ms.float32), name=name)
+        return Parameter(Tensor(draw().astype(np.float32)), name=name)

@@ -30,7 +30,7 @@ def visible_keys(query_segments: Tensor, key_segments: Tensor, causal: bool) -> 
         visible = visible * _not_later(key_segments)
     # Not `<`: that becomes an operator which older MindSpore lacks, and exports hold this code.
     is_blind = cast(_count_keys(visible) <= 0.5, ms.float32)  # [B, T]
-    is_first = cast(_columns(key_segments) <= 0, ms.float32)  # [S]
+    is_first = cast(columns(key_segments) <= 0, ms.float32)  # [S]
     return visible + ops.expand_dims(is_blind, 2) * is_first
 
 
@@ -40,11 +40,11 @@ def _same_sentence(query_segments: Tensor, key_segments: Tensor) -> Tensor:
 
 
 def _not_later(segments: Tensor) -> Tensor:
-    columns = _columns(segments)
-    return cast(ops.expand_dims(columns, 1) >= columns, ms.float32)  # [L, L]
+    places = columns(segments)
+    return cast(ops.expand_dims(places, 1) >= places, ms.float32)  # [L, L]
 
 
-def _columns(segments: Tensor) -> Tensor:
+def columns(segments: Tensor) -> Tensor:
     return cast(ops.range(0, segments.shape[1], 1), ms.int32)
 
 

@@ -1,27 +1,35 @@
-"""The encoder-decoder Transformer over packed rows."""
+"""The Transformer over packed rows: an encoder and a decoder, or a decoder alone."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 
+from transformer.config.schema import FinetuneConfig
 from transformer.kernels.basic import reshape
 from transformer.model import segments
-from transformer.model.embeddings import Embedding
-from transformer.model.layers import DecoderLayer, EncoderLayer
+from transformer.model.adapting import plan_adaptation
+from transformer.model.embeddings import Embedding, RelativeBias
+from transformer.model.layers import DecoderLayer, SelfAttentionLayer
 from transformer.model.parts import Parts
 from transformer.model.spec import ModelSpec
 from transformer.runtime.backend import Backend
+
+_BIAS_COLUMNS = 16  # the NPU's alignment
 
 
 class Stack(nn.Cell):
     """An embedding, layers, and the last norm that a pre-norm stack needs."""
 
-    def __init__(self, parts: Parts, layer: type[nn.Cell], depth: int) -> None:
+    def __init__(self, parts: Parts, layer: type[nn.Cell], depth: int, causal: bool) -> None:
         super().__init__()
+        self.causal, self.is_relative = causal, parts.spec.positions == "relative"
         self.embedding = Embedding(parts)
+        if self.is_relative:
+            self.relative_bias = RelativeBias(parts, causal)
         self.layers = nn.CellList([layer(parts) for _ in range(depth)])
         self.norm = parts.norm() if parts.spec.norm_position == "pre" else nn.Identity()
 
@@ -33,36 +41,79 @@ class Stack(nn.Cell):
         kernel = self.layers[0].self_attention.attention
         return kernel.prepare(segments.visible_keys(query_mask, key_mask, causal))
 
+    def self_mask(self, mask: Tensor) -> Tensor:
+        prepared = self.attention_mask(mask, mask, self.causal)
+        if self.is_relative:
+            return prepared + self.relative_bias(segments.columns(mask), segments.columns(mask))
+        return prepared
+
+    def without_memory(
+        self, table: Tensor, ids: Tensor, mask: Tensor, noise: Tensor | None
+    ) -> Tensor:
+        states, self_mask = self.embed(table, ids, mask, noise), self.self_mask(mask)
+        for layer in self.layers:
+            states = layer(states, self_mask, noise)
+        return self.norm(states)  # [rows * length, C]
+
 
 class Transformer(nn.Cell):
-    """Ids and masks are int32 [rows, length]. Dropout is on only where `noise` is given."""
+    """Ids and masks are int32 [rows, length]. Dropout is on only where `noise` is given.
+
+    Without `weights` it starts at random. With no encoder, the source is not read: the target
+    holds the prompt too.
+    """
 
     def __init__(
-        self, spec: ModelSpec, backend: Backend, seed: int = 0, one_hot_embeddings: bool = False
+        self,
+        spec: ModelSpec,
+        backend: Backend,
+        seed: int = 0,
+        one_hot_embeddings: bool = False,
+        weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         super().__init__()
         self.spec, self.backend = spec, backend
         self.share_embeddings, self.tie_output = spec.share_embeddings, spec.tie_output
-        parts = Parts(spec, backend, seed, one_hot_embeddings)
+        self.has_encoder, self.has_output_bias = spec.has_encoder, spec.output_bias
+        self.output_scale = spec.hidden_size**-0.5 if spec.scale_output else 0.0
+        parts = Parts(spec, backend, seed, one_hot_embeddings, is_blank=weights is not None)
         self.target_embedding = parts.table("target_embedding", spec.vocab_size)
         if not spec.share_embeddings:
             pieces = spec.source_vocab_size or spec.vocab_size
             self.source_embedding = parts.table("source_embedding", pieces)
         if not spec.tie_output:
             self.output_embedding = parts.table("output_embedding", spec.vocab_size)
-        self.encoder = Stack(parts, EncoderLayer, spec.encoder_layers)
-        self.decoder = Stack(parts, DecoderLayer, spec.decoder_layers)
+        if spec.output_bias:
+            zeros = np.zeros(spec.vocab_size, np.float32)
+            self.output_bias = Parameter(Tensor(zeros), name="output_bias")
+        if spec.has_encoder:
+            self.encoder = Stack(parts, SelfAttentionLayer, spec.encoder_layers, causal=False)
+        layer = DecoderLayer if spec.has_encoder else SelfAttentionLayer
+        self.decoder = Stack(parts, layer, spec.decoder_layers, causal=True)
+        if weights is not None:
+            self.load_weights(weights)
+
+    def source_table(self) -> Tensor:
+        return self.target_embedding if self.share_embeddings else self.source_embedding
 
     def output_table(self) -> Tensor:
         return self.target_embedding if self.tie_output else self.output_embedding
 
+    def scaled(self, states: Tensor) -> Tensor:
+        return states * self.output_scale if self.output_scale else states
+
+    def logit_factors(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """States and a table whose product is the logits. A bias is one more column of each."""
+        states, table = self.scaled(states), self.output_table()
+        if not self.has_output_bias:
+            return states, table
+        ones = ops.ones((states.shape[0], _BIAS_COLUMNS), ms.float32)
+        zeros = ops.zeros((table.shape[0], _BIAS_COLUMNS - 1), ms.float32)
+        bias = reshape(self.output_bias, (-1, 1))
+        return ops.concat((states, ones), 1), ops.concat((table, bias, zeros), 1)
+
     def encode(self, ids: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
-        table = self.target_embedding if self.share_embeddings else self.source_embedding
-        states = self.encoder.embed(table, ids, mask, noise)
-        self_mask = self.encoder.attention_mask(mask, mask, False)
-        for layer in self.encoder.layers:
-            states = layer(states, self_mask, noise)
-        return self.encoder.norm(states)  # [rows * length, C]
+        return self.encoder.without_memory(self.source_table(), ids, mask, noise)
 
     def construct(
         self,
@@ -74,25 +125,47 @@ class Transformer(nn.Cell):
         target_noise: Tensor | None = None,
     ) -> Tensor:
         """The decoder's last states, fp32 [rows * length, C]."""
+        decoder, table = self.decoder, self.target_embedding
+        if not self.has_encoder:
+            return decoder.without_memory(table, target_ids, target_mask, target_noise)
         memory = self.encode(source_ids, source_mask, source_noise)
-        states = self.decoder.embed(self.target_embedding, target_ids, target_mask, target_noise)
-        self_mask = self.decoder.attention_mask(target_mask, target_mask, True)
-        cross_mask = self.decoder.attention_mask(target_mask, source_mask, False)
-        for layer in self.decoder.layers:
-            states = layer(states, memory, self_mask, cross_mask, target_noise)
-        return self.decoder.norm(states)
+        states = decoder.embed(table, target_ids, target_mask, target_noise)
+        self_mask = decoder.self_mask(target_mask)
+        cross_mask = decoder.attention_mask(target_mask, source_mask, False)
+        for layer in decoder.layers:
+            states = layer(states, self_mask, memory, cross_mask, target_noise)
+        return decoder.norm(states)
+
+    def adapt(self, finetune: FinetuneConfig, seed: int) -> None:
+        """Freeze weights and add LoRA's adapters."""
+        plan = plan_adaptation(self.spec, finetune)
+        weights, cells = self.named_weights(), dict(self.cells_and_names())
+        for name in plan.frozen:
+            weights[name].requires_grad = False
+        rng = np.random.RandomState(seed)
+        for name in plan.adapted:
+            cells[name].add_adapter(finetune.lora.rank, finetune.lora.scale, rng)
 
     def named_weights(self) -> dict[str, Parameter]:
         """By their place in the model, whatever prefixes outer cells have given them."""
-        return {name: one for name, one in self.parameters_and_names() if one.requires_grad}
+        return dict(self.parameters_and_names())
+
+    def trainable_weights(self) -> dict[str, Parameter]:
+        return {name: one for name, one in self.named_weights().items() if one.requires_grad}
 
     def export_weights(self) -> dict[str, np.ndarray]:
         return {name: weight.asnumpy().copy() for name, weight in self.named_weights().items()}
 
     def load_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """`arrays` may read each one when it is asked for. It becomes the weight, with no copy."""
         own = self.named_weights()
-        for name in sorted(own.keys() | arrays.keys()):
-            if name not in own or name not in arrays or arrays[name].shape != own[name].shape:
-                raise ValueError(f"the weight {name} is missing, unexpected or of another shape")
-        for name, weight in own.items():
-            weight.set_data(Tensor(np.asarray(arrays[name], np.float32)))
+        if differing := sorted(own.keys() ^ set(arrays)):
+            raise ValueError(f"the weight {differing[0]} is missing or unexpected")
+        # The largest first, while there is most room for what reading one needs.
+        for name, weight in sorted(own.items(), key=lambda item: -item[1].size):
+            array = arrays[name]
+            if array.shape != weight.shape:
+                raise ValueError(f"the weight {name} has another shape")
+            is_shared = isinstance(arrays, dict)  # so the caller still holds it
+            array = np.array(array, np.float32, order="C") if is_shared else array
+            weight.set_data(Tensor.from_numpy(np.ascontiguousarray(array, np.float32)))

@@ -31,6 +31,7 @@ class Backend:
     loss_chunk: int = 512  # tokens whose logits exist at a time
     vocabulary_multiple: int = 1
     broadcasts_masks: bool = True
+    has_fp32_matmul: bool = True
 
     @property
     def dtype(self) -> Any:
@@ -39,7 +40,11 @@ class Backend:
 
 def inference_backend(precision: str = "auto") -> Backend:
     chip = current_chip()
-    return Backend(chip.resolve_precision(precision), vocabulary_multiple=_alignment(chip))
+    return Backend(
+        chip.resolve_precision(precision),
+        vocabulary_multiple=_alignment(chip),
+        has_fp32_matmul="fp32" in chip.precisions,
+    )
 
 
 def training_backend(config: Config) -> Backend:
@@ -51,6 +56,8 @@ def training_backend(config: Config) -> Backend:
     native_obstacle = None if chip.is_ascend else "only an NPU has it"
     if runtime.deterministic:
         native_obstacle = "runtime.deterministic needs dropout that replays"
+    if config.training.recompute:
+        native_obstacle = "training.recompute needs dropout that replays"
     fused_norm = "ascend" if chip.is_ascend else "cpu"
     return Backend(
         precision=precision,
@@ -61,6 +68,7 @@ def training_backend(config: Config) -> Backend:
         loss_chunk=runtime.loss_chunk or (512 if chip.name == "cpu" else 2048),
         vocabulary_multiple=_alignment(chip),
         broadcasts_masks=chip.name != "cpu",
+        has_fp32_matmul="fp32" in chip.precisions,
     )
 
 
@@ -94,6 +102,8 @@ def _flash_obstacle(chip: Chip, precision: str, model: ModelConfig) -> str | Non
         return f"it needs a head size that is a multiple of 16, up to {FLASH_MAX_HEAD_SIZE}"
     if model.heads > FLASH_MAX_HEADS:
         return f"it takes at most {FLASH_MAX_HEADS} heads"
+    if model.positions == "relative":
+        return "relative positions need the portable attention"
     if model.attention_dropout:
         # The operator wants a packed drop mask from its caller, in an undocumented bit order.
         return "model.attention_dropout needs the portable attention"

@@ -26,8 +26,8 @@ class SentencePiece(Tokenizer):
 
     kind, suffix = "sentencepiece", ".model"
 
-    def __init__(self, serialized: bytes, simplify_chinese: bool = False) -> None:
-        super().__init__(serialized, simplify_chinese)
+    def __init__(self, serialized: bytes, simplify_chinese: bool = False, prefix: str = "") -> None:
+        super().__init__(serialized, simplify_chinese, prefix)
         try:
             self._processor = processor = sentencepiece.SentencePieceProcessor()
             processor.load_from_serialized_proto(serialized)
@@ -37,6 +37,7 @@ class SentencePiece(Tokenizer):
         self.pad_id = processor.pad_id() if processor.pad_id() >= 0 else None
         self.unk_id = processor.unk_id()
         self.bos_id, self.eos_id = map(self._own_or_new, (processor.bos_id(), processor.eos_id()))
+        self.closing = [self.eos_id]
         in_bytes = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
         self._space_mark_ids = [] if self.unk_id in in_bytes else in_bytes
 

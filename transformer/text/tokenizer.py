@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from transformer.extras import import_extra
 
 
 class Tokenizer(abc.ABC):
-    """Text to ids and back. `encode` adds no special ids.
+    """Text to ids and back. `encode` adds nothing; a *sentence* is what a model sees.
 
     `serialized` is the content of the tokenizer's file. With `simplify_chinese`, traditional
     characters are folded to simplified ones before anything else.
@@ -23,15 +24,41 @@ class Tokenizer(abc.ABC):
     vocab_size: int
     pad_id: int | None
     unk_id: int | None
-    bos_id: int
+    bos_id: int  # the decoder's first input
     eos_id: int
+    opening: Sequence[int] = ()  # ids before each sentence
+    closing: Sequence[int]  # and after it
+    has_text = True  # false where the "text" is only the ids themselves
 
-    def __init__(self, serialized: bytes, simplify_chinese: bool = False) -> None:
-        self.serialized, self.simplify_chinese = serialized, simplify_chinese
+    def __init__(self, serialized: bytes, simplify_chinese: bool = False, prefix: str = "") -> None:
+        self.serialized, self.simplify_chinese, self.prefix = serialized, simplify_chinese, prefix
         self.normalise = normaliser(simplify_chinese)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]
+
+    def sentences(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
+        """With the prefix and the special ids, and never empty."""
+        encoded = self.encode_many([self.prefix + text for text in texts], threads)
+        return [[*self.opening, *ids, *self.closing] or [self.bos_id] for ids in encoded]
+
+    def overhead(self, tag: str | None) -> int:
+        """How many of a sentence's ids are not its text."""
+        before = self.encode((self.prefix + (tag or "")).rstrip())
+        return len(self.opening) + len(before) + len(self.closing)
+
+    def with_prefix(self, prefix: str) -> Tokenizer:
+        changed = copy.copy(self)
+        changed.prefix = prefix
+        return changed
+
+    def as_output(self, text: str) -> str:
+        """A reference in the form that `decode` gives, so that the two compare."""
+        return self.normalise(text)
+
+    def never_written(self) -> set[int | None]:
+        """Ids that the search leaves out."""
+        return {self.pad_id, self.bos_id, self.unk_id} - {self.eos_id}
 
     @abc.abstractmethod
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]: ...
@@ -41,7 +68,8 @@ class Tokenizer(abc.ABC):
 
     def options(self) -> dict[str, Any]:
         """The keywords that rebuild this tokenizer from `serialized`."""
-        return {"simplify_chinese": self.simplify_chinese}
+        prefix = {"prefix": self.prefix} if self.prefix else {}
+        return {"simplify_chinese": self.simplify_chinese, **prefix}
 
 
 @functools.cache

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 from transformer.errors import UserError
 from transformer.files import write_bytes
+from transformer.text.piece_list import PieceList
+from transformer.text.pretrained import HubTokenizer, MarianTokenizer
 from transformer.text.sentence_piece import SentencePiece
 from transformer.text.tokenizer import Tokenizer
 
 SIDES = ("source", "target")
 
-_KINDS: dict[str, Any] = {kind.kind: kind for kind in (SentencePiece,)}
+_KINDS: dict[str, Any] = {
+    kind.kind: kind for kind in (SentencePiece, HubTokenizer, MarianTokenizer, PieceList)
+}
 _SPECIAL_IDS = ("pad_id", "unk_id", "bos_id", "eos_id")
 
 
@@ -23,6 +27,10 @@ class Tokenizers(NamedTuple):
     @property
     def is_joint(self) -> bool:
         return self.source.serialized == self.target.serialized
+
+    def with_prefix(self, prefix: str | None) -> Tokenizers:
+        """None leaves the source's prefix as it is."""
+        return self if prefix is None else self._replace(source=self.source.with_prefix(prefix))
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -66,7 +66,14 @@ class BatchSource:
         while True:
             rows, cursor = self._sampler.take(cursor, self.layout.rows, self._training.max_epochs)
             micro_batches = [
-                build_batch(share, data.sources, data.targets, shape, data.tokenizers.target.bos_id)
+                build_batch(
+                    share,
+                    data.sources,
+                    data.targets,
+                    shape,
+                    data.tokenizers.target.bos_id,
+                    data.is_joined,
+                )
                 for share in self.layout.share(rows, self._rank)
             ]
             tokens = data.targets.lengths[[pair for row in rows for pair in row]].sum()

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Mapping
+
+import numpy as np
 
 from transformer.config.schema import Config
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
+from transformer.model.adapting import merge_trained
 from transformer.model.folder import ModelCard, open_model, save_model
 from transformer.model.spec import ModelSpec
 from transformer.training.checkpoints import DamagedCheckpoint
@@ -23,14 +27,29 @@ def resolved(config: Config, data: PreparedData) -> Config:
     config.tokenizer.vocab_size = data.tokenizers.target.vocab_size
     if not config.tokenizer.joint:
         config.tokenizer.source_vocab_size = data.tokenizers.source.vocab_size
-    config.data.row_length = data.row_length
+    config.data.row_length = row_length = data.row_length
+    training = config.training
+    if pairs := training.pairs_per_batch or training.pairs_per_update:
+        # In whole rows a batch, so that an update is a whole number of batches.
+        mean = max(float(side.mean()) for side in data.packed_lengths())
+        tokens = max(round(pairs * mean / row_length), 1) * row_length
+        if training.pairs_per_batch:
+            training.tokens_per_batch = tokens
+        if training.pairs_per_update:
+            training.tokens_per_update = tokens * training.pairs_per_update // pairs
+        training.pairs_per_batch = training.pairs_per_update = None
     return config
 
 
-def model_card(config: Config, data: PreparedData) -> ModelCard:
+def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
+    start_tags = open_model(run.start).card.tags if config.finetune.model else ()
     spec = ModelSpec.from_config(resolved(config, data))
     return ModelCard(
-        spec, data.tokenizers, config.decoding, config.data.target_language, tuple(config.data.tags)
+        spec,
+        data.tokenizers,
+        config.decoding,
+        config.data.target_language,
+        tuple(sorted({*config.data.tags, *start_tags})),
     )
 
 
@@ -40,7 +59,7 @@ def publish_best_model(
     """The checkpoint is written first, so this also mends a run that was killed in between."""
     if progress.best is None:
         return
-    card = model_card(config, data)
+    card = model_card(run, config, data)
     with contextlib.suppress(UserError, KeyError):
         stored = open_model(run.model)
         validation = stored.description["validation"]
@@ -49,8 +68,13 @@ def publish_best_model(
         if is_same or outranks(validation, progress.best):
             return
     try:
-        weights = run.checkpoints.load(progress.best["update"]).parts["model"]
+        weights: Mapping[str, np.ndarray] = run.checkpoints.load(progress.best["update"]).parts[
+            "model"
+        ]
     except DamagedCheckpoint as error:
         logger.warning("%s, so %s stays as it is.", error, run.model)
         return
+    if config.finetune.model:  # then a checkpoint holds only what is trained
+        start = open_model(run.start).read_weights()
+        weights = merge_trained(start, weights, config.finetune.lora.scale)
     save_model(run.model, card, weights, validation=progress.best)

@@ -25,7 +25,7 @@ from transformer.training.resume import run_identity
 from transformer.training.run_folder import RunFolder
 from transformer.training.schedules import LinearSchedule
 from transformer.training.signals import StopSignal
-from transformer.training.state import Progress
+from transformer.training.state import Progress, is_sound
 from transformer.training.trainer import Trainer
 from transformer.training.update import UpdateReport
 from transformer.training.validation import Validator
@@ -60,17 +60,19 @@ class TrainingJob:
         self.identity = run_identity(config, self.data)
         self.config, self.training = resolved(config, self.data), config.training
         self.batches = BatchSource(
-            config, self.data, group.rank, group.size, most_rows_per_batch(config)
+            self.config, self.data, group.rank, group.size, most_rows_per_batch(config)
         )
         self.planned_updates = self.batches.planned_updates()
+        own = self.config.model_copy(deep=True)
+        own.finetune.model = own.finetune.model and str(run.start.absolute())
         self.trainer = Trainer(
-            self.config, self.batches.layout.micro_batches, self.planned_updates or _UNKNOWN_LENGTH
+            own, self.batches.layout.micro_batches, self.planned_updates or _UNKNOWN_LENGTH
         )
         if self.trainer.model.backend.dropout == "native":
             device.seed_native_dropout(config.seed, group.rank, update)
         self.validator = Validator(
             self.trainer.model,
-            model_card(config, self.data),
+            model_card(run, config, self.data),
             # Through rank 0, since the other machines need not have the corpus.
             group.lead(lambda: self.data.validation_examples(config.data)),
             group,
@@ -118,7 +120,7 @@ class TrainingJob:
             )
         if not report.skips_in_a_row:
             self._save()
-        if progress.validated_at != progress.update and self._validate()["bleu"] is None:
+        if progress.validated_at != progress.update and not is_sound(self._validate()):
             raise self._divergence("the model's output has overflowed")
         self._save(again=True)
         self.group.lead(self._end_writing)
@@ -137,7 +139,7 @@ class TrainingJob:
         self.run.write_config(self.config)
         self.run.rewind_metrics(self.progress.update, self.progress.validated_at)
         layout, backend = self.batches.layout, self.trainer.model.backend
-        weights = sum(weight.size for weight in self.trainer.model.named_weights().values())
+        weights = sum(weight.size for weight in self.trainer.model.trainable_weights().values())
         logger.info(
             "Training %s weights on %s in %s. An update is %d rows of %d tokens: %d rank(s) x %d "
             "micro-batch(es) x %d rows. The first one waits for the compile.",
@@ -156,11 +158,11 @@ class TrainingJob:
         best = open_model(self.run.model).description["validation"]
         logger.info(
             "Finished after %d updates and %s target tokens. The best model, of update %d with "
-            "validation BLEU %.1f, is in %s",
+            "%s, is in %s",
             self.progress.update,
             f"{self.progress.tokens:,}",
             best["update"],
-            best["bleu"],
+            _describe_validation(best),
             self.run.model,
         )
 
@@ -246,10 +248,10 @@ class TrainingJob:
         is_best = self.progress.record_validation(row)
         if self.group.is_leader:
             self.run.append_metrics(row)
-        if row["bleu"] is not None:
-            loss = math.nan if row["valid_loss"] is None else row["valid_loss"]
-            message = "update %d, validation loss %.3f, BLEU %.1f%s"
-            logger.info(message, row["update"], loss, row["bleu"], ", the best" * is_best)
+        if is_sound(row):
+            logger.info(
+                "update %d, %s%s", row["update"], _describe_validation(row), ", the best" * is_best
+            )
         self._tick(is_training=False)
         return row
 
@@ -280,3 +282,10 @@ class TrainingJob:
             left = max(60 * minutes - self.progress.elapsed, 0) / each
             # Rank 0's clock counts, since all ranks must use one rate.
             schedule.set_length(self.progress.update - report.skipped + self.group.gather(left)[0])
+
+
+def _describe_validation(row: dict[str, Any]) -> str:
+    loss = math.nan if row["valid_loss"] is None else row["valid_loss"]
+    return f"validation loss {loss:.3f}" + (
+        "" if row["bleu"] is None else f", BLEU {row['bleu']:.1f}"
+    )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from transformer.config.schema import Config
+from transformer.formats.starting_model import fitted_to, open_starting_model
 from transformer.kernels.basic import cast, reshape, total
 from transformer.kernels.dropout import DropoutClock, NoClock
 from transformer.kernels.projection import loss_kernel
@@ -46,26 +49,32 @@ class TransformerNetworkWithLoss(nn.Cell):
 
     Inputs are int32 [rows, length]. A mask holds segment numbers: 0 is padding, and 1, 2, 3...
     are the pairs packed into that row. Dropout is on if `is_training`, until `set_train(False)`.
+    With `finetune.model`, it starts as that model.
     """
 
     def __init__(
         self, config: Config, is_training: bool = True, use_one_hot_embeddings: bool = False
     ) -> None:
         super().__init__(auto_prefix=False)
+        weights = None
+        if config.finetune.model:
+            start = open_starting_model(config)
+            config, weights = fitted_to(config, start.card), start.read_weights()
         self.transformer = Transformer(
             ModelSpec.from_config(config),
             training_backend(config),
             config.seed,
             use_one_hot_embeddings,
+            weights,
         )
+        self.transformer.adapt(config.finetune, config.seed)
         self.loss = TransformerTrainingLoss(config)
-        has_dropout = config.model.dropout or config.model.attention_dropout
-        if has_dropout and self.transformer.backend.dropout == "hashed":
+        if config.model.has_dropout and self.transformer.backend.dropout == "hashed":
             self.dropout_clock: nn.Cell = DropoutClock(config.seed)
         else:
             self.dropout_clock = NoClock()
         self.tokens_per_update = config.training.tokens_per_update
-        self.is_training = is_training
+        self.is_training, self.recomputes = is_training, config.training.recompute
         self.set_train(is_training)
 
     @ms.jit
@@ -78,12 +87,7 @@ class TransformerNetworkWithLoss(nn.Cell):
         target_eos_ids: Tensor,
         target_eos_mask: Tensor,
     ) -> Tensor:
-        source_noise, target_noise = None, None
-        if self.is_training and self.training:
-            rows, source_length = source_eos_ids.shape
-            source_noise, target_noise = self.dropout_clock(
-                rows, source_length, target_sos_ids.shape[1]
-            )
+        source_noise, target_noise = self.noise(source_eos_ids, target_sos_ids)
         states = self.transformer(
             source_eos_ids,
             source_eos_mask,
@@ -92,4 +96,12 @@ class TransformerNetworkWithLoss(nn.Cell):
             source_noise,
             target_noise,
         )
-        return self.loss(states, self.transformer.output_table(), target_eos_ids, target_eos_mask)
+        states, table = self.transformer.logit_factors(states)
+        return self.loss(states, table, target_eos_ids, target_eos_mask)
+
+    def noise(self, source_ids: Tensor, target_ids: Tensor) -> Any:
+        """What seeds the dropout of each side, or None for each where dropout is off."""
+        if self.is_training and self.training:
+            rows, source_length = source_ids.shape
+            return self.dropout_clock(rows, source_length, target_ids.shape[1])
+        return None, None

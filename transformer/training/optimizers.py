@@ -171,12 +171,16 @@ class Muon(AdamW):
 def build_optimizer(
     model: Transformer, schedule: Any, config: OptimizerConfig, fused: bool
 ) -> AdamW:
-    weights = model.named_weights()
-    if not isinstance(config, MuonConfig):
-        return AdamW(weights, schedule, config, fused)
-    linears = ((name, cell) for name, cell in model.cells_and_names() if isinstance(cell, Linear))
-    blocks = {f"{name}.weight": linear.blocks for name, linear in linears}
-    return Muon(weights, schedule, config, fused, blocks)
+    weights = model.trainable_weights()
+    blocks = {
+        f"{name}.{matrix}": cell.blocks if matrix == "weight" else 1
+        for name, cell in model.cells_and_names()
+        for matrix in ("weight", "lora_a", "lora_b")
+        if isinstance(cell, Linear) and f"{name}.{matrix}" in weights
+    }
+    if isinstance(config, MuonConfig) and blocks:
+        return Muon(weights, schedule, config, fused, blocks)
+    return AdamW(weights, schedule, config, fused)
 
 
 def _zeros_like(prefix: str, weights: dict[str, Parameter]) -> ParameterTuple:

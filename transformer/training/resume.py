@@ -6,14 +6,14 @@ import logging
 from typing import Any
 
 from transformer.config.fields import flatten
-from transformer.config.schema import Config
+from transformer.config.schema import FREE_MODEL_KEYS, Config
 from transformer.data.prepare import MIX_KEY, with_defaults
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_FREE_MODEL_KEYS = ("model.dropout", "model.attention_dropout")
+_FREE_MODEL_KEYS = tuple(f"model.{key}" for key in FREE_MODEL_KEYS)
 _WAY_OUT = "Undo the change, or start a new run with --run-dir."
 
 
@@ -49,9 +49,10 @@ def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, 
         raise UserError(
             f"cannot resume {config.run_dir}: the text of data.train has changed. {_WAY_OUT}"
         )
-    fixed = [
-        (key, old[key], value) for key, value in new.items() if key in old and _is_fixed(key)
-    ] + [(key, old_recipe[key], value) for key, value in recipe.items()]
+    old = {**flatten(Config().model_dump(mode="json")), **old}  # for keys that came later
+    fixed = [(key, old[key], value) for key, value in new.items() if _is_fixed(key)] + [
+        (key, old_recipe[key], value) for key, value in recipe.items()
+    ]
     for key, before, now in fixed:
         if before != now:
             raise UserError(
@@ -77,5 +78,5 @@ def log_changes(config: Config, identity: dict[str, Any]) -> None:
 
 
 def _is_fixed(key: str) -> bool:
-    is_model_shape = key.startswith("model.") and key not in _FREE_MODEL_KEYS
+    is_model_shape = key.startswith(("model.", "finetune.")) and key not in _FREE_MODEL_KEYS
     return is_model_shape or key in ("seed", "training.optimizer.name")

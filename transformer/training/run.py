@@ -16,8 +16,12 @@ from transformer.data.prepare import Preparation
 from transformer.data.prepared import PreparedData
 from transformer.data.report import summarise
 from transformer.errors import UserError
+from transformer.files import staged_folder
+from transformer.formats.starting_model import fitted_to, open_starting_model
+from transformer.model.folder import MODEL_INDEX, StoredModel, save_model
 from transformer.runtime.chips import check_device_request, usable_cores
 from transformer.runtime.group import join_group
+from transformer.text.piece_list import NO_VOCABULARY
 from transformer.training import resume
 from transformer.training.best_model import publish_best_model
 from transformer.training.run_folder import RunFolder
@@ -69,6 +73,7 @@ class _OpenRun(NamedTuple):
     data: PreparedData
     progress: Progress
     identity: dict[str, Any] | None  # of the checkpoint that it goes on from
+    start: StoredModel | None
 
 
 def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _OpenRun:
@@ -80,7 +85,14 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
             "No corpus is named, so this is the built-in sample task: English to German numbers, "
             "dates and times."
         )
-    preparation = Preparation(config, run.data, usable_cores())
+    start = None
+    if config.finetune.model:
+        has_own_copy = run.checkpoints.updates() and run.start.is_dir()
+        start = open_starting_model(config, run.start if has_own_copy else None)
+        config = fitted_to(config, start.card)
+    preparation = Preparation(
+        config, run.data, usable_cores(), start.card.tokenizers if start else None
+    )
     held.enter_context(run.claim())
 
     checkpoint = run.checkpoints.load_newest()
@@ -90,14 +102,16 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
                 f"{run.path} has a model but no checkpoint to go on from, and a new start would "
                 "replace that model. Start a new run with --run-dir."
             )
-        return _OpenRun(config, preparation.finish(), Progress(), None)
+        return _OpenRun(config, preparation.finish(), Progress(), None, start)
     identity = checkpoint.state["identity"]
     config = resume.restore_requests(config, identity)
     preparation.use_settings(config)
     resume.check_resumable(config, preparation.recipe, identity)
     data = preparation.finish(is_trained_on=True)
     resume.check_same_tokens(data, identity)
-    return _OpenRun(config, data, Progress.from_state_dict(checkpoint.state["progress"]), identity)
+    return _OpenRun(
+        config, data, Progress.from_state_dict(checkpoint.state["progress"]), identity, start
+    )
 
 
 def _plan_training(
@@ -108,7 +122,10 @@ def _plan_training(
     if run.was_finished() and run.model.exists() and not run.checkpoints.updates():
         logger.info("%s.", finished)
         return None
-    config, data, progress, identity = _open_run(asked, run, held)
+    config, data, progress, identity, start = _open_run(asked, run, held)
+    if start and start.folder != run.start:  # for the other machines, and for every resume
+        with staged_folder(run.start, MODEL_INDEX) as staging:
+            save_model(staging, start.card, start.read_weights())
     run.checkpoints.set_aside_after(progress.update)
     limits = progress.limits_reached(config.training)
     if limits and progress.validated_at == progress.update:
@@ -121,6 +138,8 @@ def _plan_training(
     if report := data.report():
         logger.info("%s. `mindseq prepare` prints the whole report.", summarise(report))
     _warn_about(data)
+    if not data.tokenizers.target.has_text:
+        logger.warning("%s", NO_VOCABULARY)
     if identity:
         resume.log_changes(config, identity)
         publish_best_model(run, config, data, progress)

@@ -40,7 +40,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.data = self.path / "data"
         self.model = self.path / "model"
-        self.export = self.path / "export"
+        self.start = self.path / "start"  # a copy of the model that fine-tuning starts from
         self.logs = self.path / "logs"
         self.checkpoints = CheckpointFolder(self.path / "checkpoints")
         self._index = self.path / RUN_INDEX
@@ -53,7 +53,14 @@ class RunFolder:
             return
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir: {self.path} is a file. Choose a folder with --run-dir.")
-        for entry in (self.config, self.metrics, self.data, self.model, self.checkpoints.folder):
+        for entry in (
+            self.config,
+            self.metrics,
+            self.data,
+            self.model,
+            self.start,
+            self.checkpoints.folder,
+        ):
             if entry.exists():
                 raise UserError(
                     f"{self.path} is not a run folder, and a run would replace its {entry.name}. "
@@ -73,7 +80,7 @@ class RunFolder:
             with contextlib.suppress(OSError):  # only a courtesy, and the disk may be full
                 lock.truncate(0)
                 lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
-            for folder in (self.path, self.data, self.model, self.checkpoints.folder):
+            for folder in (self.path, self.data, self.model, self.start, self.checkpoints.folder):
                 remove_partial_files(folder)
             if not self._index.exists():
                 self.mark(finished=False)

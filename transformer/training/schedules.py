@@ -33,18 +33,19 @@ class LinearSchedule(LearningRateSchedule):
 
 
 class InverseSqrtSchedule(LearningRateSchedule):
-    """Rises over `warmup` updates, then falls with the inverse square root of the update."""
+    """Rises over `warmup` updates, holds, then falls with the inverse square root of the update."""
 
-    def __init__(self, peak: float, warmup: int) -> None:
+    def __init__(self, peak: float, warmup: int, hold: int = 0, lowest: float = 0.0) -> None:
         super().__init__()
-        self.peak, self.warmup = peak, float(warmup)
+        self.peak, self.warmup, self.held, self.lowest = peak, float(warmup), hold / warmup, lowest
 
     def construct(self, applied: Tensor) -> Tensor:
         progress = (cast(applied, ms.float32) + 1) / self.warmup
-        return self.peak * ops.minimum(progress, 1.0 / ops.sqrt(progress))
+        falling = 1.0 / ops.sqrt(ops.maximum(progress - self.held, 1.0))
+        return self.peak * ops.minimum(progress, ops.maximum(falling, self.lowest / self.peak))
 
 
 def build_schedule(config: ScheduleConfig, peak: float, length: int) -> LearningRateSchedule:
     if isinstance(config, LinearScheduleConfig):
         return LinearSchedule(peak, config.warmup, config.decay_fraction, length)
-    return InverseSqrtSchedule(peak, config.warmup)
+    return InverseSqrtSchedule(peak, config.warmup, config.hold, config.min_learning_rate)

@@ -42,12 +42,19 @@ class Progress:
     def record_validation(self, row: dict[str, Any]) -> bool:
         """Whether this is the best so far."""
         self.validated_at = self.update
-        if row["bleu"] is not None and not (self.best and outranks(self.best, row)):
+        if is_sound(row) and not (self.best and outranks(self.best, row)):
             self.best = row
         return self.best is row
 
 
+def is_sound(row: dict[str, Any]) -> bool:
+    """A model that knows only ids has no BLEU. One that has overflowed has no loss either."""
+    return row["bleu"] is not None or row["valid_loss"] is not None
+
+
 def outranks(this: dict[str, Any], that: dict[str, Any]) -> bool:
     """By BLEU, then by loss. Scores on different validation sets do not compare."""
-    this_rank, that_rank = ((row["bleu"], -(row["valid_loss"] or 0.0)) for row in (this, that))
+    this_rank, that_rank = (
+        (row["bleu"] or 0.0, -(row["valid_loss"] or 0.0)) for row in (this, that)
+    )
     return this["valid_set"] == that["valid_set"] and this_rank > that_rank

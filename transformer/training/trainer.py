@@ -63,7 +63,7 @@ class Trainer:
 
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
         return {
-            "model": self.model.named_weights(),
+            "model": self.model.trainable_weights(),
             "optimizer": self.optimizer.named_state(),
             "cell": self.cell.counters(),
         }

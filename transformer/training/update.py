@@ -14,6 +14,8 @@ from transformer.model.segments import is_real
 from transformer.runtime.collectives import GradientReducer, SumOverRanks, data_parallel_position
 from transformer.runtime.overflow import overflow_monitor
 from transformer.training.clipping import GradientClipper, squared_norms
+from transformer.training.loss import TransformerNetworkWithLoss
+from transformer.training.recompute import RecomputedGradients
 
 _NOMINAL_TOKENS = 4096  # for a network that does not say how large an update is
 
@@ -59,9 +61,15 @@ class UpdateCell(nn.Cell):
         super().__init__(auto_prefix=False)
         self.network, self.optimizer = network, optimizer
         self.weights = optimizer.parameters
-        self.loss_and_gradients = ms.value_and_grad(
-            _ScaledLoss(network), None, self.weights, has_aux=True
-        )
+        inner = [cell for _, cell in network.cells_and_names()]
+        if not any(getattr(cell, "recomputes", False) for cell in inner):
+            self.loss_and_gradients = ms.value_and_grad(
+                _ScaledLoss(network), None, self.weights, has_aux=True
+            )
+        elif isinstance(network, TransformerNetworkWithLoss):
+            self.loss_and_gradients = RecomputedGradients(network, self.weights)
+        else:
+            raise ValueError("training.recompute needs TransformerNetworkWithLoss, with no wrapper")
         default_limit = 1.0 if clip == "global_norm" else 5.0
         self.clipper = GradientClipper(clip, default_limit if clip_limit is None else clip_limit)
         self.monitor = overflow_monitor()
@@ -71,7 +79,6 @@ class UpdateCell(nn.Cell):
             self.reduce_gradients = GradientReducer(self.weights, bucket_megabytes)
             self.sum_over_ranks = SumOverRanks()
 
-        inner = [cell for _, cell in network.cells_and_names()]
         sizes = [cell.tokens_per_update for cell in inner if hasattr(cell, "tokens_per_update")]
         self.nominal_tokens = float(sizes[0] if sizes else _NOMINAL_TOKENS)
         clocks = [cell.state for cell in inner if isinstance(cell, DropoutClock)]

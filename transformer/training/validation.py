@@ -36,8 +36,11 @@ class Validator:
 
     def validate(self, update: int) -> dict[str, Any]:
         """The row for metrics.jsonl, the same on every rank."""
+        has_text = self._translator.card.tokenizers.target.has_text
         try:
-            outputs = run_model(self._translator, self._share, beam=1, max_length=self._max_length)
+            outputs = run_model(
+                self._translator, self._share, has_text, beam=1, max_length=self._max_length
+            )
         except RunError:
             outputs = Outputs([], [], math.nan, 0, 0)
         release_compiler_memory()
@@ -45,7 +48,7 @@ class Validator:
         if not math.isfinite(joined.loss_sum):
             logger.warning("The model's output on the validation set is not a number.")
             return {"update": update, "valid_loss": None, "bleu": None}
-        scores = joined.scores(self._translator.card.target_language)
+        scores = joined.scores(self._translator.card.target_language, has_text)
         loss = scores.pop("loss")
         del scores["chrf_signature"]
         return {"update": update, "valid_loss": loss, **scores, "valid_set": self._digest}

@@ -1,0 +1,84 @@
+"""Peak memory of loading a model, and of a training step with and without recomputation.
+
+    .venv/bin/python benchmarks/memory.py [MODEL...]
+
+Each figure comes from a process of its own. Exits with 1 if one misses its bound.
+"""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from transformer import Translator, load_config
+from transformer.formats.opening import open_any
+
+MODELS = ["google-t5/t5-small", "openai-community/gpt2", "facebook/bart-large-cnn"]
+STEP = [
+    "model={hidden_size: 128, ffn_size: 512, heads: 8, encoder_layers: 6, decoder_layers: 6}",
+    "tokenizer.vocab_size=1000",
+]
+ROWS, LENGTH = 16, 512
+
+
+def megabytes(field: str) -> float:
+    match = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(match[1]) * 1024 / 1e6 if match else math.nan
+
+
+def loading(name: str) -> tuple[float, float]:
+    """The footprint with MindSpore and nothing else, and the peak once the model is loaded."""
+    from transformer.runtime.device import start_device
+
+    start_device("cpu")
+    footprint = megabytes("VmHWM")
+    Translator.load(name)
+    return footprint, megabytes("VmHWM")
+
+
+def training_step(recomputes: bool) -> float:
+    from mindspore import Tensor
+
+    from transformer.runtime.device import start_device
+    from transformer.training.trainer import Trainer
+
+    start_device("cpu")
+    config = load_config("base.yaml", [*STEP, f"training.recompute={recomputes}"])
+    ids, mask = np.random.RandomState(0).randint(1000, size=(ROWS, LENGTH)), np.ones((ROWS, LENGTH))
+    trainer = Trainer(config, micro_batches=1, planned_updates=2)
+    for _ in range(2):
+        trainer.update([[Tensor(one.astype(np.int32)) for one in (ids, mask) * 3]])
+        trainer.cell.report()  # waits for the update to finish
+    return megabytes("VmHWM")
+
+
+def apart(work: Callable[[Any], Any], argument: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(work, (argument,))
+
+
+def main() -> int:
+    holds = True
+    for name in sys.argv[1:] or MODELS:
+        weights = 4e-6 * sum(map(math.prod, open_any(name).card.spec.weight_shapes().values()))
+        footprint, peak = apart(loading, name)
+        ratio = (peak - footprint) / weights
+        print(
+            f"{name}: peak {footprint:.0f} MB + {ratio:.2f} times its {weights:.0f} MB",
+            flush=True,
+        )
+        holds = holds and ratio < 1.5
+    plain, recomputed = (apart(training_step, recomputes) for recomputes in (False, True))
+    print(f"a step of {ROWS} x {LENGTH} tokens: {plain:.0f} MB, recomputing {recomputed:.0f} MB")
+    return 0 if holds and recomputed < plain else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

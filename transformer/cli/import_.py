@@ -1,0 +1,63 @@
+"""`mindseq import`"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+from pathlib import Path
+
+from transformer.cli import options as flags
+from transformer.config.loading import load_config
+from transformer.errors import UserError
+from transformer.files import staged_folder
+from transformer.formats.modelzoo import open_checkpoint
+from transformer.formats.opening import open_any
+from transformer.model.folder import MODEL_INDEX, StoredModel, save_model
+from transformer.text.piece_list import PieceList
+from transformer.text.tokenizers import Tokenizers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a Hugging Face name or folder, or a ModelZoo checkpoint")
+    parser.add_argument("--output", metavar="D", help="default: <name>-model in the working folder")
+    flags.add_prefix_flag(parser)
+    group = parser.add_argument_group("ModelZoo")
+    group.add_argument("--modelzoo-config", metavar="F", help="the YAML that it was trained with")
+    group.add_argument("--vocab", metavar="F", help="one piece a line; default: its vocab_file")
+    group.add_argument("--codes", metavar="F", help="the BPE codes, so that it takes whole words")
+
+
+def run(options: argparse.Namespace) -> None:
+    name = Path(os.path.abspath(options.source)).name.removesuffix(".ckpt")
+    folder = Path(os.path.expanduser(options.output or f"{name}-model"))
+    if any(folder.glob("[!.]*")) if folder.is_dir() else folder.exists():
+        raise UserError(f"{folder} exists already. Give --output a new or empty folder.")
+    stored = _open_source(options).with_prefix(options.prefix)
+    if not stored.card.tokenizers.target.has_text:
+        raise UserError(f"{options.source} needs its vocabulary. Name it with --vocab.")
+    with staged_folder(folder, MODEL_INDEX) as staging:
+        save_model(staging, stored.card, stored.read_weights())
+    print(folder)
+
+
+def _open_source(options: argparse.Namespace) -> StoredModel:
+    if options.modelzoo_config:
+        given = {"vocab": options.vocab, "codes": options.codes}
+        overrides = flags.as_overrides({f"tokenizer.{key}": path for key, path in given.items()})
+        config = load_config(options.modelzoo_config, overrides)
+        if config.model.positions != "sinusoidal_inclusive":
+            raise UserError(f"{options.modelzoo_config} is not a config of ModelZoo's Transformer.")
+        return open_checkpoint(Path(os.path.expanduser(options.source)), config)
+    stored = open_any(options.source)
+    if stored.is_export:
+        raise UserError(f"{options.source} is an export, whose weights are inside its graphs.")
+    if not (options.vocab or options.codes):
+        return stored
+    if not (options.vocab and isinstance(stored.card.tokenizers.target, PieceList)):
+        raise UserError(
+            "--vocab, with or without --codes, is for a model trained on ModelZoo's ids."
+        )
+    tokenizer = PieceList.read(options.vocab, options.codes, stored.card.spec.vocab_size)
+    card = dataclasses.replace(stored.card, tokenizers=Tokenizers(tokenizer, tokenizer))
+    return dataclasses.replace(stored, card=card)

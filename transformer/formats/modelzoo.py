@@ -1,0 +1,72 @@
+"""A checkpoint of ModelZoo's Transformer as a stored model."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+import numpy as np
+
+from transformer.config.schema import Config
+from transformer.errors import UserError
+from transformer.formats.renaming import stacked_names
+from transformer.model.folder import ModelCard, StoredModel
+from transformer.model.spec import ModelSpec
+from transformer.model.weights import LazyWeights, check_shapes
+from transformer.text.piece_list import PieceList
+from transformer.text.tokenizers import Tokenizers
+
+_RENAMES = (
+    (r"^target_embedding", "embedding_lookup.embedding_table"),
+    (r"^(\w+)\.norm", r"\1.layer_preprocess.layernorm"),
+    (r"^(encoder.*)self_attention", r"\1attention"),
+    (r"\.norm", ".preprocess.layernorm"),
+    *((r"\.qkv", ".attention.{query,key,value}_layer"), (r"\.kv", ".attention.{key,value}_layer")),
+    *((r"\.query\.", ".attention.query_layer."), (r"\.output", ".attention.out_layer")),
+    *(("feed_forward", "feedforward"), (r"\.up", ".conv1"), (r"\.down", ".conv2"), ("^", "tfm_")),
+)
+# Wrapping cells put prefixes before a name, and the optimizer's copies have prefixes of their own.
+_WEIGHT = re.compile(r"(?:(?:network|transformer|_backbone|tfm_decoder\.decoder)\.)*(tfm_.*)")
+
+
+def open_checkpoint(path: Path, config: Config) -> StoredModel:
+    """`config` describes the model, as ModelZoo's own config does once it is loaded."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Name a .ckpt file of ModelZoo's Transformer.")
+    spec, options = ModelSpec.from_config(config), config.tokenizer
+    tokenizer = PieceList.read(options.vocab, options.codes, spec.vocab_size)
+    card = ModelCard(
+        spec, Tokenizers(tokenizer, tokenizer), config.decoding, config.data.target_language
+    )
+
+    def read_weights() -> LazyWeights:
+        arrays, shapes = _load(path), spec.weight_shapes()
+        sources = {ours: stacked_names(ours, _RENAMES) for ours in shapes}
+        expected = {
+            name: (shapes[ours][0] // len(names), *shapes[ours][1:])
+            for ours, names in sources.items()
+            for name in names
+        }
+        found = {name: array.shape for name, array in arrays.items()}
+        check_shapes(path, found, expected, "Name the config that it was trained with.")
+        return LazyWeights(
+            shapes, lambda ours: np.concatenate([arrays[one] for one in sources[ours]])
+        )
+
+    return StoredModel(path.parent, card, {}, False, functools.cache(read_weights))
+
+
+def _load(path: Path) -> dict[str, np.ndarray]:
+    import mindspore as ms
+
+    try:
+        stored = ms.load_checkpoint(
+            str(path), choice_func=lambda name: bool(_WEIGHT.fullmatch(name))
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"{path} is not a sound checkpoint of ModelZoo's Transformer "
+            f"({' '.join(str(error).split())[:200]})."
+        ) from error
+    return {_WEIGHT.sub(r"\1", name): tensor.asnumpy() for name, tensor in stored.items()}

@@ -1,0 +1,31 @@
+"""The fixed tables behind positions. No MindSpore."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def sinusoids(length: int, width: int, is_inclusive: bool = False) -> np.ndarray:
+    """[length, width]: all sines, then all cosines, with wavelengths from 2π up to 10,000 · 2π.
+
+    The longest is that very length if `is_inclusive`, as in ModelZoo, and else one step short.
+    """
+    half = width // 2
+    steps = max(half - is_inclusive, 1)
+    angles = np.arange(length)[:, None] * 10000.0 ** (-np.arange(half) / steps)
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
+
+
+def relative_buckets(count: int, reach: int, causal: bool) -> np.ndarray:
+    """T5's bucket for a key that lies -reach to +reach after its query.
+
+    Half of a direction's buckets hold one distance each, and the rest widen geometrically.
+    """
+    offsets = np.arange(-reach, reach + 1)
+    each_way = count if causal else count // 2
+    distances = np.maximum(-offsets, 0) if causal else np.abs(offsets)
+    exact = each_way // 2
+    growth = np.log(np.maximum(distances, 1) / exact) / np.log(reach / exact)
+    # The small term keeps a distance that lies on a border, such as 16, in the upper bucket.
+    far = np.minimum(exact + (growth * (each_way - exact) + 1e-9).astype(int), each_way - 1)
+    return np.where(distances < exact, distances, far) + (0 if causal else each_way * (offsets > 0))

@@ -1,0 +1,162 @@
+"""A backward pass that keeps only each layer's input, and computes the rest again.
+
+MindSpore's own `Cell.recompute` makes a cycle in the graph out of hashed dropout, and a custom
+`bprop` cannot reach weights. So the chain rule is spelt out here, one stage at a time.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mindspore import ParameterTuple, Tensor, nn, ops
+
+from transformer.training.loss import TransformerNetworkWithLoss
+
+
+class _Backward(nn.Cell):
+    """From a stage's inputs and its output's gradient to the gradients of inputs and weights."""
+
+    def __init__(self, stage: nn.Cell, weights: list[Any]) -> None:
+        super().__init__(auto_prefix=False)
+        self.stage, self.weights, self.has_weights = stage, ParameterTuple(weights), bool(weights)
+        self.gradient = ops.GradOperation(True, self.has_weights, sens_param=True)
+
+    def construct(self, *inputs_and_gradient: Any) -> Any:
+        if self.has_weights:
+            return self.gradient(self.stage, self.weights)(*inputs_and_gradient)
+        return self.gradient(self.stage)(*inputs_and_gradient), ()
+
+
+class _Front(nn.Cell):
+    """What a stack's layers start from. The mask has a gradient if it holds relative positions."""
+
+    def __init__(self, model: nn.Cell, is_encoder: bool) -> None:
+        super().__init__(auto_prefix=False)
+        self.model, self.is_encoder = model, is_encoder
+
+    def construct(self, ids: Tensor, mask: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        stack = self.model.encoder if self.is_encoder else self.model.decoder
+        table = self.model.source_table() if self.is_encoder else self.model.target_embedding
+        return stack.embed(table, ids, mask, noise), stack.self_mask(mask)
+
+
+class _Head(nn.Cell):
+    def __init__(self, network: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.network = network
+
+    def construct(self, states: Tensor, factor: Tensor, labels: Tensor, mask: Tensor) -> Any:
+        model = self.network.transformer
+        states, table = model.logit_factors(model.decoder.norm(states))
+        loss = self.network.loss(states, table, labels, mask)
+        return loss * factor, ops.stop_gradient(loss)
+
+
+class _RecomputedStack(nn.Cell):
+    """`context` is what a layer takes after its states and mask: nothing, or memory and mask."""
+
+    def __init__(self, model: nn.Cell, is_encoder: bool, owned: Any) -> None:
+        super().__init__(auto_prefix=False)
+        name = "encoder" if is_encoder else "decoder"
+        own_table = "source" if is_encoder and not model.share_embeddings else "target"
+        self.stack = getattr(model, name)
+        self.is_relative, self.depth = self.stack.is_relative, len(self.stack.layers)
+        # On a CPU each hash keeps 16 bytes for every element, for good; a mask that is kept, 4.
+        self.replays_dropout = model.backend.broadcasts_masks
+        self.front = _Front(model, is_encoder)
+        # In the order in which `backward` returns their weights' gradients.
+        self.layers = nn.CellList(
+            [
+                _Backward(self.stack.layers[at], owned(f"{name}.layers.{at}."))
+                for at in reversed(range(self.depth))
+            ],
+            auto_prefix=False,
+        )
+        prefixes = (f"{own_table}_embedding", f"{name}.embedding.", f"{name}.relative_bias.")
+        self.front_backward = _Backward(self.front, owned(*prefixes))
+
+    def construct(self, ids: Tensor, mask: Tensor, context: Any, noise: Tensor | None) -> Any:
+        """The input of each layer, then the output of the last; and their mask."""
+        states, self_mask = self.front(ids, mask, noise)
+        kept: tuple[Tensor, ...] = (states,)
+        for layer in self.stack.layers:
+            kept += (layer(kept[-1], self_mask, *context, noise),)
+        return kept, self_mask
+
+    def backward(self, inputs: Any, forward: Any, gradient: Tensor) -> Any:
+        """The weights' gradients, and the memory's if there is one."""
+        (ids, mask, context, noise), (kept, self_mask) = inputs, forward
+        of_weights: tuple[Tensor, ...] = ()
+        of_mask, of_memory = ops.zeros_like(self_mask), None
+        for at in range(self.depth):
+            # Waiting for the gradient is what keeps the compiler from reusing the forward pass.
+            states = ops.depend(kept[self.depth - 1 - at], gradient)
+            late = (ops.depend(context[0], gradient), context[1]) if context else ()
+            if noise is not None and self.replays_dropout:
+                noise = ops.depend(noise, gradient)
+            of_inputs, own = self.layers[at](states, self_mask, *late, noise, gradient)
+            of_weights += own
+            if self.is_relative:
+                of_mask = of_mask + of_inputs[1]
+            if context:
+                of_memory = of_inputs[2] if of_memory is None else of_memory + of_inputs[2]
+            # All of this layer is done, and so freed, before the next starts.
+            done = own + (of_mask,) * self.is_relative + ((of_memory,) if context else ())
+            gradient = ops.depend(of_inputs[0], done) if done else of_inputs[0]
+        return of_weights + self.front_backward(ids, mask, noise, (gradient, of_mask))[1], of_memory
+
+
+class RecomputedGradients(nn.Cell):
+    """Takes and gives what `value_and_grad` of the scaled loss does in the training cells."""
+
+    def __init__(self, network: TransformerNetworkWithLoss, weights: ParameterTuple) -> None:
+        super().__init__(auto_prefix=False)
+        self.network, model = network, network.transformer
+        names = {id(weight): name for name, weight in model.named_weights().items()}
+        order: list[int] = []  # for each gradient that a stage returns, the place of its weight
+
+        def owned(*prefixes: str) -> list[Any]:
+            places = [at for at, one in enumerate(weights) if names[id(one)].startswith(prefixes)]
+            order.extend(places)
+            return [weights[at] for at in places]
+
+        tables = ("target_embedding",) if model.tie_output else ("output_embedding",)
+        head_weights = ParameterTuple(owned("decoder.norm.", "output_bias", *tables))
+        self.head_has_weights, self.has_encoder = len(head_weights) > 0, model.has_encoder
+        self.head = ops.value_and_grad(_Head(network), 0, head_weights or None, has_aux=True)
+        self.decoder = _RecomputedStack(model, False, owned)
+        if self.has_encoder:
+            self.encoder_norm = _Backward(model.encoder.norm, owned("encoder.norm."))
+            self.encoder = _RecomputedStack(model, True, owned)
+        self.shares = tuple(
+            tuple(at for at, place in enumerate(order) if place == own)
+            for own in range(len(weights))
+        )
+
+    def construct(self, factor: Tensor, *batch: Tensor) -> Any:
+        model = self.network.transformer
+        source_noise, target_noise = self.network.noise(batch[0], batch[2])
+        context: tuple[Tensor, ...] = ()
+        if self.has_encoder:
+            source = (batch[0], batch[1], (), source_noise)
+            encoded = self.encoder(*source)
+            cross_mask = model.decoder.attention_mask(batch[3], batch[1], False)
+            context = (model.encoder.norm(encoded[0][-1]), cross_mask)
+        target = (batch[2], batch[3], context, target_noise)
+        decoded = self.decoder(*target)
+
+        losses, of_head = self.head(decoded[0][-1], factor, batch[4], batch[5])
+        gradient, found = of_head if self.head_has_weights else (of_head, ())
+        of_decoder, of_memory = self.decoder.backward(target, decoded, gradient)
+        found += of_decoder
+        if self.has_encoder:
+            of_states, of_norm = self.encoder_norm(encoded[0][-1], of_memory)
+            found += of_norm + self.encoder.backward(source, encoded, of_states[0])[0]
+
+        gradients: tuple[Tensor, ...] = ()
+        for shares in self.shares:  # a table may be used in three places
+            summed = found[shares[0]]
+            for at in shares[1:]:
+                summed = summed + found[at]
+            gradients += (summed,)
+        return losses, gradients
