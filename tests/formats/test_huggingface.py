@@ -210,7 +210,29 @@ def test_faults_are_named(folders, tmp_path, edit, named):
         open_any(folder)
 
 
-def test_an_export_never_replaces_somebody_elses_model(folders, capsys):
+def test_older_folders(folders, tmp_path):
+    """A bare model's label, generation keys that a newer file has replaced, and added tokens."""
+    folder = shutil.copytree(folders["bart"], tmp_path / "bart")
+    edit_config(architectures=["BartModel"], num_beams=7, suppress_tokens=[9])(folder)
+    assert open_any(folder).card.decoding == open_any(folders["bart"]).card.decoding
+    (folder / "generation_config.json").unlink()
+    assert open_any(folder).card.decoding.beam == 7
+
+    folder = shutil.copytree(folders["t5"], tmp_path / "t5")
+    (folder / "added_tokens.json").write_text('{"<sep>": 220}')
+    text = "two<sep>one <extra_id_0> at. "
+    expected = Theirs(folder).tokenizer(text).input_ids
+    assert open_any(folder).card.tokenizers.source.sentences([text]) == [expected]
+
+
+def test_an_export_replaces_an_earlier_one_whole_but_never_a_users_model(folders, tmp_path):
+    def export(family):
+        return main(["export", f"--model={folders[family]}", "--format=hf", f"--output={tmp_path}"])
+
+    assert [export("marian"), export("gpt2")] == [0, 0]
+    assert open_any(tmp_path).card.describe() == open_any(folders["gpt2"]).card.describe()
+    Theirs(tmp_path).model.config.save_pretrained(tmp_path)
+    assert export("gpt2") == 2
     before, folder = snapshot(folders["bart"]), str(folders["bart"])
     assert main(["export", "--model", folder, "--format", "hf", "--output", folder]) == 2
     assert main(["import", folder, "--output", folder]) == 2

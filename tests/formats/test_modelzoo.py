@@ -136,6 +136,20 @@ def test_the_flat_config_is_mapped_and_idle_keys_are_reported(records, caplog):
         load_config(records[0] / "flat.yaml", ["hidden_act=tanh"])
 
 
+def test_a_file_that_extends_a_flat_config_takes_both_kinds_of_key(records, tmp_path):
+    lines = [f"extends: {records[0] / 'flat.yaml'}", "epoch_size: 3", "batch_size: 5", "seed: 9"]
+    config = load_config(write_lines(tmp_path / "child.yaml", lines), ["batch_size=4"])
+    assert (config.model.hidden_size, config.training.max_epochs, config.seed) == (16, 3, 9)
+    assert config.training.pairs_per_batch == 4
+
+
+def test_a_model_of_bare_ids_refuses_text():
+    tokenizer = PieceList.read(None, None, 11)
+    assert tokenizer.sentences(["3 0 10"]) == [[3, 0, 10, 2]]
+    with pytest.raises(UserError, match="'two' is not an id"):
+        tokenizer.encode("3 two")
+
+
 @pytest.mark.slow
 def test_mindrecord_files_are_a_corpus_with_or_without_a_vocabulary(records, tmp_path):
     folder, pairs = records
@@ -155,6 +169,8 @@ def test_mindrecord_files_are_a_corpus_with_or_without_a_vocabulary(records, tmp
         (data.sources[at][:-1].tolist(), data.targets[at][:-1].tolist()) in pairs
         for at in range(76)
     )
+    _, data = prepared(f"data_path={folder / 'train_8_00'}")
+    assert "train_16_00" in data.report()["warnings"][0]
     with pytest.raises(UserError, match="the id 10 is past the 10"):
         prepared(f"data_path={folder / 'train'}", "vocab_size=10")
     with pytest.raises(UserError, match="vocab is not a MindRecord file"):
@@ -162,7 +178,9 @@ def test_mindrecord_files_are_a_corpus_with_or_without_a_vocabulary(records, tmp
 
 
 @pytest.mark.slow
-def test_the_launcher_takes_the_five_arguments_and_trains_on_ids(records, tmp_path):
+def test_the_launcher_takes_the_five_arguments_and_trains_on_ids(
+    records, tmp_path, monkeypatch, capsys
+):
     folder, _ = records
     if not (ROOT / ".venv").is_dir():
         pytest.skip("the scripts need the checkout's .venv")
@@ -189,6 +207,19 @@ def test_the_launcher_takes_the_five_arguments_and_trains_on_ids(records, tmp_pa
         == 0
     )
     assert open_any(tmp_path / "m").card.tokenizers.target.decode([3, 5]) == "ac"
+    monkeypatch.chdir(tmp_path)
+    arguments = [
+        "CPU",
+        "0",
+        folder / "train_8_00",
+        run,
+        folder / "flat.yaml",
+        "--vocab",
+        folder / "vocab",
+    ]
+    assert scripts.main(["run_eval.sh", *map(str, arguments)]) == 0
+    assert "BLEU" in capsys.readouterr().out
+    assert len((tmp_path / "output_eval.txt").read_text().splitlines()) == 40
 
 
 def test_the_other_scripts_arguments(tmp_path, monkeypatch):
@@ -226,7 +257,7 @@ def test_the_other_scripts_arguments(tmp_path, monkeypatch):
         "52",
         "data",
         "t",
-        "c.yaml",
+        "modelzoo_large.yaml",
     ]
     for cards, flags in (
         (0, {"--nodes=2", "--ranks=1", "--master-addr=127.0.0.1"}),
@@ -290,4 +321,6 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(samples, tmp_path,
         "tfm_encoder.layers.2.attention.attention.query_layer.weight is missing"
         in capsys.readouterr().err
     )
+    assert main(import_command(samples, tmp_path / "model", "base.yaml")) == 2
+    assert "needs ModelZoo's own config" in capsys.readouterr().err
     assert not (tmp_path / "model").exists()

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
 
 import mindspore as ms
 import numpy as np
@@ -91,7 +90,10 @@ def test_lora_with_a_prefix_resumes_without_its_origin_and_is_merged(tmp_path):
     settings = ["finetune={lora: {rank: 2}, freeze: [encoder]}", "data.source_prefix=We: "]
     settings += ["training={recompute: true, optimizer: {name: muon, learning_rate: 0.03}}"]
     train(config_from(start, tmp_path, *settings, "training.max_updates=4"))
-    shutil.rmtree(start)
+    with pytest.raises(UserError, match="not the model that it started from"):
+        train(config_from(tmp_path / "run/model", tmp_path, *settings))
+    moved = start.rename(tmp_path / "moved")
+    prepare_run(config_from(moved, tmp_path, *settings))  # which is no change
     run = RunFolder(train(config_from(start, tmp_path, *settings)).parent)
     assert train(run.config) == run.model  # the resolved config is no change
     first, last = read_metrics(run.path, "valid_loss")

@@ -15,6 +15,7 @@ from transformer.formats.huggingface.tokenizer_files import read_json
 from transformer.formats.huggingface.writing import export_huggingface
 from transformer.model.folder import EXPORT_INDEX, StoredModel
 from transformer.runtime.chips import check_device_request
+from transformer.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -68,14 +69,16 @@ def _output_folder(options: argparse.Namespace, stored: StoredModel) -> Path:
         folder = Path(os.path.expanduser(options.output))
     elif options.model and is_hub_name(options.model, Path.cwd()):
         folder = Path(f"{Path(options.model).name}-{name}")
-    elif (home.parent / RUN_INDEX).is_file():
+    elif home == RunFolder(home.parent).model and (home.parent / RUN_INDEX).is_file():
         folder = home.with_name(name)
     else:
         folder = home.with_name(f"{home.name}-{name}")
     if options.format == "mindir":
         is_an_export = (folder / EXPORT_INDEX).is_file()
     else:
-        is_an_export = folder.is_dir() and OWN_KEY in read_json(folder / CONFIG, required=False)
+        keys = read_json(folder / CONFIG, required=False) if folder.is_dir() else {}
+        # transformers keeps our key when it saves a model that the user has gone on with.
+        is_an_export = OWN_KEY in keys and "transformers_version" not in keys
     is_taken = any(folder.glob("[!.]*")) if folder.is_dir() else folder.exists()
     if is_taken and not is_an_export:
         raise UserError(

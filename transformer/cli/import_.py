@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import os
 from pathlib import Path
 
@@ -11,11 +10,9 @@ from transformer.cli import options as flags
 from transformer.config.loading import load_config
 from transformer.errors import UserError
 from transformer.files import staged_folder
-from transformer.formats.modelzoo import open_checkpoint
+from transformer.formats.modelzoo import open_checkpoint, with_vocabulary
 from transformer.formats.opening import open_any
 from transformer.model.folder import MODEL_INDEX, StoredModel, save_model
-from transformer.text.piece_list import PieceList
-from transformer.text.tokenizers import Tokenizers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,18 +43,8 @@ def _open_source(options: argparse.Namespace) -> StoredModel:
         given = {"vocab": options.vocab, "codes": options.codes}
         overrides = flags.as_overrides({f"tokenizer.{key}": path for key, path in given.items()})
         config = load_config(options.modelzoo_config, overrides)
-        if config.model.positions != "sinusoidal_inclusive":
-            raise UserError(f"{options.modelzoo_config} is not a config of ModelZoo's Transformer.")
         return open_checkpoint(Path(os.path.expanduser(options.source)), config)
     stored = open_any(options.source)
     if stored.is_export:
         raise UserError(f"{options.source} is an export, whose weights are inside its graphs.")
-    if not (options.vocab or options.codes):
-        return stored
-    if not (options.vocab and isinstance(stored.card.tokenizers.target, PieceList)):
-        raise UserError(
-            "--vocab, with or without --codes, is for a model trained on ModelZoo's ids."
-        )
-    tokenizer = PieceList.read(options.vocab, options.codes, stored.card.spec.vocab_size)
-    card = dataclasses.replace(stored.card, tokenizers=Tokenizers(tokenizer, tokenizer))
-    return dataclasses.replace(stored, card=card)
+    return with_vocabulary(stored, options.vocab, options.codes)

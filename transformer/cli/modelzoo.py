@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from transformer.cli import options as flags
 from transformer.cli.main import run_command, run_explained
-from transformer.config.loading import load_config
-from transformer.config.yaml_files import read_yaml
+from transformer.config.loading import load_config, read_flat_keys
 from transformer.errors import UserError
-from transformer.formats.modelzoo import open_checkpoint
+from transformer.formats.modelzoo import open_checkpoint, with_vocabulary
+from transformer.formats.opening import open_any
 from transformer.launch.plan import count_cards
 from transformer.launch.rank_table import read_rank_table
 from transformer.model.folder import save_model
@@ -29,11 +31,11 @@ _ARGUMENTS = {
     "run_eval.sh": "DEVICE_TARGET DEVICE_ID MINDRECORD_DATA CKPT_PATH CONFIG_PATH",
 }
 _NUMBERS = ("DEVICE_NUM", "SERVER_ID", "EPOCH_SIZE", "DEVICE_ID", "GRADIENT_ACCUMULATE_STEP")
-_USUAL_CONFIG = "default_config_large.yaml"  # where ModelZoo's script looks
 
 
 def launch_command(given: argparse.Namespace) -> list[str]:
     """Where there is no NPU, a rank table gives only the machines, and CPU ranks stand in."""
+    _flat_keys(given.CONFIG_PATH)  # only to check
     machine = getattr(given, "SERVER_ID", None)
     place = [] if machine is None else [f"--node-rank={machine}"]
     has_npu = count_cards("ascend") > 0
@@ -53,7 +55,8 @@ def launch_command(given: argparse.Namespace) -> list[str]:
 
 
 def train_command(given: argparse.Namespace) -> list[str]:
-    config = _USUAL_CONFIG if os.path.isfile(_USUAL_CONFIG) else "modelzoo_large.yaml"
+    usual = f"default_config_large{'_gpu' * (given.DEVICE_TARGET.lower() == 'gpu')}.yaml"
+    config = usual if os.path.isfile(usual) else "modelzoo_large.yaml"
     settings = _training_flags(
         given, device_num=1, accumulation_steps=given.GRADIENT_ACCUMULATE_STEP
     )
@@ -70,15 +73,30 @@ def _device_flag(given: argparse.Namespace) -> str:
     return f"--device={kind}" + ("" if kind == "cpu" else f":{given.DEVICE_ID}")
 
 
+def _flat_keys(config: str) -> dict[str, Any]:
+    flat = read_flat_keys(config)
+    if flat is None:
+        raise UserError(
+            f"{config} is not a ModelZoo config, which these arguments are for. For a config of "
+            "ours, give the launcher, train.py or eval.py only --config."
+        )
+    return flat
+
+
 def _evaluate(given: argparse.Namespace, others: list[str]) -> tuple[int, str]:
-    vocab = flags.as_overrides({"tokenizer.vocab": given.vocab})
-    stored = open_checkpoint(Path(given.CKPT_PATH), load_config(given.CONFIG_PATH, vocab))
-    flat = read_yaml(Path(given.CONFIG_PATH))[0]
+    flat, location = _flat_keys(given.CONFIG_PATH), Path(given.CKPT_PATH)
+    overrides = [*given.set, *flags.as_overrides({"tokenizer.vocab": given.vocab})]
+    config = load_config(given.CONFIG_PATH, overrides)
+    if location.is_dir():  # which is what training leaves here
+        stored = with_vocabulary(open_any(location), config.tokenizer.vocab, config.tokenizer.codes)
+    else:
+        stored = open_checkpoint(location, config)
     data = Path(given.MINDRECORD_DATA)
     data = data / str(flat.get("data_file_name", "")) if data.is_dir() else data
     output = flat.get("output_file") or "output_eval.txt"
     with tempfile.TemporaryDirectory() as folder:
-        save_model(Path(folder), stored.card, stored.read_weights())
+        card = dataclasses.replace(stored.card, decoding=config.decoding)
+        save_model(Path(folder), card, stored.read_weights())
         command = ["eval", f"--model={folder}", f"--mindrecord={data}", f"--output={output}"]
         return run_command([*command, _device_flag(given), *others])
 
@@ -93,6 +111,7 @@ def main(command_line: list[str] | None = None) -> int:
         parser.add_argument(name, type=int if name in _NUMBERS else str)
     if script == "run_eval.sh":
         parser.add_argument("--vocab", metavar="F", help="default: the config's vocab_file")
+        parser.add_argument("--set", metavar="KEY=VALUE", action="extend", nargs="+", default=[])
     given, others = parser.parse_known_args(arguments)
 
     def work() -> tuple[int, str]:

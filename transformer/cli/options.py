@@ -127,11 +127,14 @@ def load_translator(
 
 
 def open_chosen_model(options: argparse.Namespace, config: Config | None = None) -> StoredModel:
-    """`--model` or the config's run, with `--prefix` and the config's own decoding keys."""
+    """`--model` or the config's run, with the prefix and the decoding keys that are asked for."""
     stored = open_any(options.model or RunFolder(config.run_dir if config else None).path)
     decoding = stored.card.decoding.model_copy(update=stated_decoding(options, config))
     card = dataclasses.replace(stored.card, decoding=decoding)
-    return dataclasses.replace(stored, card=card).with_prefix(options.prefix)
+    stored = dataclasses.replace(stored, card=card)
+    return stored.with_prefix(config.data.source_prefix if config else None).with_prefix(
+        options.prefix
+    )
 
 
 def config_unless_model(options: argparse.Namespace) -> Config | None:

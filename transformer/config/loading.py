@@ -70,14 +70,22 @@ def stated_keys(path: str | os.PathLike[str], overrides: Sequence[str], section:
     """The keys of `section` that the user has set, as opposed to those that `base.yaml` lists."""
     layers = _all_layers(_find_config(Path(path), Path.cwd()), overrides, reports=False)
     own = [layer for origin, layer in layers if not _is_base(origin)]
-    return {key for layer in own for key in layer.get(section) or ()}
+    stated = _merge_layers([("", layer) for layer in own]).get(section) or {}
+    return {key for key, value in stated.items() if value is not None}
+
+
+def read_flat_keys(path: str | os.PathLike[str]) -> Tree | None:
+    """The keys of a ModelZoo config as they are written, or None if it is one of ours."""
+    layers = _read_layers(_find_config(Path(path), Path.cwd()), ())
+    is_flat = any(modelzoo.is_flat_config(layer) for _, layer in layers)
+    return _merge_layers(layers) if is_flat else None
 
 
 def is_hub_name(location: str, folder: Path) -> bool:
     """Whether `location` is a name such as google-t5/t5-small, and no path from `folder`."""
     is_shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", location, re.ASCII)
-    is_local = os.path.lexists(folder / location.split("/")[0])
-    return bool(is_shaped) and not is_local and not location.startswith("runs/")
+    is_local = os.path.lexists(folder / location)
+    return bool(is_shaped) and not is_local and not re.search(r"^runs/|\.ckpt$", location)
 
 
 def is_url(location: str) -> bool:
@@ -104,22 +112,25 @@ def _is_base(origin: str) -> bool:
 
 
 def _all_layers(file: Path, overrides: Sequence[str], reports: bool) -> list[tuple[str, Tree]]:
-    """With ModelZoo's flat keys put into ours. Such a file takes overrides in both forms."""
-    layers, last = _read_layers(file, ()), _parse_overrides(overrides)
-    for index, (origin, layer) in enumerate(layers):
-        if modelzoo.is_flat_config(layer):
-            flat = {key: last.pop(key) for key in list(last) if key in modelzoo.KEYS}
-            own = {**_anchor_flat(layer, Path(origin).parent), **_anchor_flat(flat, Path.cwd())}
-            layers[index] = (
-                origin,
-                _anchor_paths(modelzoo.convert(own, origin, reports), Path.cwd()),
-            )
-    return [*layers, ("--set", last)]
-
-
-def _anchor_flat(flat: Tree, folder: Path) -> Tree:
-    paths = {key: flat[key] for key in modelzoo.PATH_KEYS if _is_path(flat.get(key))}
-    return {**flat, **{key: _absolute(str(path), folder) for key, path in paths.items()}}
+    """Where a file is ModelZoo's, the flat keys of all layers are merged, and put into ours."""
+    layers = [*_read_layers(file, ()), ("--set", _parse_overrides(overrides))]
+    first = next((at for at, (_, one) in enumerate(layers) if modelzoo.is_flat_config(one)), None)
+    if first is None:
+        return layers
+    flat: Tree = {}
+    for at, (origin, layer) in enumerate(layers[first:]):
+        # ModelZoo's users add keys of their own to its file, so there those are only reported.
+        keys = [
+            key for key in layer if key in modelzoo.KEYS or not (at or key in Config.model_fields)
+        ]
+        own = {key: layer.pop(key) for key in keys}
+        folder = Path.cwd() if origin == "--set" else Path(origin).parent
+        for key in modelzoo.PATH_KEYS:
+            if _is_path(own.get(key)) and own[key] != "./":
+                own[key] = _absolute(str(own[key]), folder)
+        flat = _merge(flat, own)
+    converted = _anchor_paths(modelzoo.convert(flat, str(file), reports), Path.cwd())
+    return [*layers[:first], (str(file), converted), *layers[first:]]
 
 
 def _merge_layers(layers: Sequence[tuple[str, Tree]]) -> Tree:

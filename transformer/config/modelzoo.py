@@ -1,7 +1,6 @@
 """The flat YAML of ModelZoo's Transformer, put into our keys."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional
 
@@ -72,17 +71,17 @@ _CLOUD_KEYS = (
 )
 _SCRIPT_KEYS = (  # of ModelZoo's other scripts, or what packing and the launcher make needless
     *("transformer_network", "initializer_range", "dtype", "distribute", "bucket_boundaries"),
-    *("data_file", "data_file_name", "model_file", "output_file", "batch_size_ev", "file_name"),
+    *("data_file", "model_file", "batch_size_ev", "file_name"),
     *("hidden_dropout_prob_ev", "attention_probs_dropout_prob_ev", "file_format", "result_dir"),
     *("result_path", "input_file", "num_splits", "clip_to_max_len", "max_seq_length", "bucket"),
 )
-KEYS = (*FlatConfig.model_fields, *_CLOUD_KEYS, *_SCRIPT_KEYS)
+KEYS = (*FlatConfig.model_fields, *_CLOUD_KEYS, *_SCRIPT_KEYS, "data_file_name", "output_file")
 PATH_KEYS = ("data_path", "vocab_file", "checkpoint_path", "save_checkpoint_path")
 
 
 def is_flat_config(content: Any) -> bool:
-    marks = {"transformer_network", "num_hidden_layers", "epoch_size"}
-    return isinstance(content, dict) and bool(marks & content.keys()) and "model" not in content
+    marks = {"transformer_network", "num_hidden_layers"}
+    return isinstance(content, dict) and bool(marks & content.keys())
 
 
 def convert(given: dict[str, Any], origin: str, reports: bool) -> dict[str, Any]:
@@ -99,9 +98,8 @@ def convert(given: dict[str, Any], origin: str, reports: bool) -> dict[str, Any]
         _report(given, flat, origin)
     kind = flat.device_target.lower()
     folder = flat.save_checkpoint_path
-    is_usual_folder = folder is None or os.path.normpath(folder) == str(Path(origin).parent)
     return {
-        "run_dir": None if is_usual_folder else f"{folder}/{Path(origin).stem}",
+        "run_dir": None if folder in (None, "./") else f"{folder}/{Path(origin).stem}",
         "device": f"{kind}:{flat.device_id}" if flat.device_id and kind != "cpu" else kind,
         "data": {
             "train": {"modelzoo": {"mindrecord": flat.data_path}} if flat.data_path else {},

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from transformer.config.data import Corpus, DataConfig
 from transformer.data.locate import Shard, find_shards
-from transformer.data.readers.mindrecord import read_mindrecord
+from transformer.data.readers.mindrecord import other_buckets, read_mindrecord
 from transformer.data.readers.records import read_jsonl, read_parquet
 from transformer.data.readers.request import Record, Request
 from transformer.data.readers.tables import read_csv, read_tsv
@@ -56,6 +56,8 @@ class CorpusReader:
                 "model or a tokenizer.vocab that has it, or name the text."
             )
         self.warnings: dict[str, None] = {}  # each once, however often the files are read
+        if corpus.mindrecord and may_drop and (others := other_buckets(self.files)):
+            self.warnings[f"{prefix}mindrecord leaves out {others[0]}. Name their prefix."] = None
         self._request = Request(
             corpus,
             prefix,

@@ -34,6 +34,7 @@ from transformer.text.tokenizers import Tokenizers
 logger = logging.getLogger(__name__)
 
 MIX_KEY = "data.train.*.weight and tag"
+GIVEN_TOKENIZER_KEY = "the digest of the tokenizer from finetune.model or tokenizer.vocab"
 _PAIRS_THAT_SHOW_RATIOS = 2000
 
 
@@ -123,7 +124,10 @@ class Preparation:
         keys = evaluation_keys(self._config, corpora)
         for warning in {warning: None for reader in corpora for warning in reader.warnings}:
             logger.warning("%s", warning)
-        if data.valid and not named_validation_examples(data, self._given):
+        examples = named_validation_examples(data, self._given)
+        if self._given and not self._given.target.has_text:  # which refuses anything but ids
+            self._given.target.encode_many([text for example in examples for text in example])
+        if data.valid and not examples:
             raise UserError("data.valid holds no pair with text on both sides. Check its files.")
         return keys
 
@@ -243,7 +247,7 @@ def _settings(config: Config, given: Tokenizers | None) -> dict[str, Any]:
             },
         },
         "model.max_positions": config.model.max_positions,
-        "the digest of the tokenizer from finetune.model or tokenizer.vocab": _digest(given),
+        GIVEN_TOKENIZER_KEY: _digest(given),
         JOINED_KEY: not config.model.encoder_layers,
     }
     return flatten(settings)

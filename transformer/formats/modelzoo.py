@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,11 @@ def open_checkpoint(path: Path, config: Config) -> StoredModel:
     """`config` describes the model, as ModelZoo's own config does once it is loaded."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Name a .ckpt file of ModelZoo's Transformer.")
+    if config.model.positions != "sinusoidal_inclusive":
+        raise UserError(
+            f"{path} needs ModelZoo's own config. For use with one of ours, make a model of it "
+            f"first: mindseq import {path} --modelzoo-config F --vocab F --output D"
+        )
     spec, options = ModelSpec.from_config(config), config.tokenizer
     tokenizer = PieceList.read(options.vocab, options.codes, spec.vocab_size)
     card = ModelCard(
@@ -55,6 +61,18 @@ def open_checkpoint(path: Path, config: Config) -> StoredModel:
         )
 
     return StoredModel(path.parent, card, {}, False, functools.cache(read_weights))
+
+
+def with_vocabulary(stored: StoredModel, vocab: str | None, codes: str | None) -> StoredModel:
+    """A model that was trained on ModelZoo's ids, with the pieces that they stand for."""
+    if not (vocab or codes):
+        return stored
+    source, target = stored.card.tokenizers
+    if not (vocab and isinstance(target, PieceList)):
+        raise UserError("a vocabulary, with or without codes, is for a model of ModelZoo's ids.")
+    tokenizer = PieceList.read(vocab, codes, stored.card.spec.vocab_size)
+    tokenizers = Tokenizers(tokenizer.with_prefix(source.prefix), tokenizer)
+    return replace(stored, card=replace(stored.card, tokenizers=tokenizers))
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformer.config.schema import FREE_MODEL_KEYS, Config, ModelConfig
 from transformer.errors import UserError
-from transformer.formats.modelzoo import open_checkpoint
+from transformer.formats.modelzoo import open_checkpoint, with_vocabulary
 from transformer.formats.opening import open_any
 from transformer.model.adapting import plan_adaptation
 from transformer.model.folder import ModelCard, StoredModel
@@ -19,10 +19,12 @@ def open_starting_model(config: Config, location: str | Path | None = None) -> S
     """`finetune.model`, or the copy of it at `location`."""
     location = location or config.finetune.model or ""
     try:
-        is_checkpoint = (
-            str(location).endswith(".ckpt") and "hidden_size" in config.model.model_fields_set
-        )
-        start = open_checkpoint(Path(location), config) if is_checkpoint else open_any(location)
+        if str(location).endswith(".ckpt"):
+            start = open_checkpoint(Path(location), config)
+        else:
+            start = with_vocabulary(
+                open_any(location), config.tokenizer.vocab, config.tokenizer.codes
+            )
     except UserError as error:
         raise UserError(f"finetune.model: {error}") from error
     if start.is_export:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -13,10 +14,12 @@ from transformer.errors import UserError
 from transformer.text.tokenizer import Tokenizer
 from transformer.text_files import Decoding, iter_lines
 
+logger = logging.getLogger(__name__)
+
 NO_VOCABULARY = (
     "No vocabulary is named, so this model knows only ids, and only its loss is reported. For text "
-    "and BLEU, train with --set vocab_file=F (tokenizer.vocab in a config of ours), or add one to "
-    "a trained model: mindseq import RUN --vocab F."
+    "and BLEU, pass --set vocab_file=F (tokenizer.vocab in a config of ours) to a new run or to "
+    "run_eval.sh, or add one to a trained model: mindseq import RUN --vocab F."
 )
 
 _CONTINUES = "@@"
@@ -62,6 +65,11 @@ class PieceList(Tokenizer):
                 f"{vocab} has {len(pieces)} pieces, but the model has {size}. Name the vocabulary "
                 "that it was trained with."
             )
+        if vocab and size and len(pieces) < 0.95 * size:
+            message = (
+                "%s has only %d pieces for the model's %d ids. Check that it is the right one."
+            )
+            logger.warning(message, vocab, len(pieces), size)
         merges, is_apart = _read_codes(Path(codes)) if codes else ([], False)
         content = {
             "size": size or len(pieces),
@@ -94,12 +102,15 @@ class PieceList(Tokenizer):
                 if one in "\t\n\r" or unicodedata.category(one) not in ("Cc", "Cf")
             )
         words = text.split()
+        for word in () if self.has_text else words:
+            if not (word.isascii() and word.isdecimal()):
+                raise UserError(f"{word[:40]!r} is not an id. {NO_VOCABULARY}")
         if not self._ranks or any(word.endswith(_CONTINUES) for word in words):
             return words
         return [piece for word in words for piece in self._split_word(word)]
 
     def _apply_merges(self, word: str) -> list[str]:
-        if len(word) > 1000:  # no word, and merging takes the square of the length
+        if word in _SPECIAL or len(word) > 1000:  # merging takes the square of the length
             return [word]
         parts = [*word, _WORD_END] if self._ends_apart else [*word[:-1], word[-1] + _WORD_END]
         while pairs := [pair for pair in zip(parts, parts[1:]) if pair in self._ranks]:

@@ -64,7 +64,9 @@ class TrainingJob:
         )
         self.planned_updates = self.batches.planned_updates()
         own = self.config.model_copy(deep=True)
-        own.finetune.model = own.finetune.model and str(run.start.absolute())
+        if own.finetune.model:  # the run's copy, which has its vocabulary, and which all ranks see
+            own.finetune.model = str(run.start.absolute())
+            own.tokenizer.vocab = own.tokenizer.codes = None
         self.trainer = Trainer(
             own, self.batches.layout.micro_batches, self.planned_updates or _UNKNOWN_LENGTH
         )

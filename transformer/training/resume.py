@@ -5,11 +5,15 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import numpy as np
+
 from transformer.config.fields import flatten
 from transformer.config.schema import FREE_MODEL_KEYS, Config
-from transformer.data.prepare import MIX_KEY, with_defaults
+from transformer.data.prepare import GIVEN_TOKENIZER_KEY, MIX_KEY, with_defaults
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
+from transformer.formats.starting_model import open_starting_model
+from transformer.model.folder import StoredModel
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +49,14 @@ def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, 
     """Refuse a change to the weights, the optimizer's state or the order of the data."""
     new, old = flatten(config.model_dump(mode="json")), identity["config"]
     old_recipe = with_defaults(identity["recipe"])
-    if recipe["data.train"] != old_recipe["data.train"] and recipe[MIX_KEY] == old_recipe[MIX_KEY]:
+    # These two change the digest of the text too, and are then the better thing to name.
+    is_read_alike = all(recipe[key] == old_recipe[key] for key in (MIX_KEY, GIVEN_TOKENIZER_KEY))
+    if recipe["data.train"] != old_recipe["data.train"] and is_read_alike:
         raise UserError(
             f"cannot resume {config.run_dir}: the text of data.train has changed. {_WAY_OUT}"
         )
+    if old.get("finetune.model") and not config.finetune.model:
+        raise UserError(f"cannot resume {config.run_dir}: finetune.model was set. {_WAY_OUT}")
     old = {**flatten(Config().model_dump(mode="json")), **old}  # for keys that came later
     fixed = [(key, old[key], value) for key, value in new.items() if _is_fixed(key)] + [
         (key, old_recipe[key], value) for key, value in recipe.items()
@@ -58,6 +66,16 @@ def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, 
             raise UserError(
                 f"cannot resume {config.run_dir}: {key} was {before} and is now {now}. {_WAY_OUT}"
             )
+
+
+def check_same_start(config: Config, own_copy: StoredModel) -> None:
+    """`finetune.model` may have moved, but must be the same model."""
+    before, now = own_copy.read_weights(), open_starting_model(config).read_weights()
+    if before.keys() != now.keys() or not all(np.array_equal(before[one], now[one]) for one in now):
+        raise UserError(
+            f"cannot resume {config.run_dir}: finetune.model, {config.finetune.model}, is not the "
+            f"model that it started from. {_WAY_OUT}"
+        )
 
 
 def check_same_tokens(data: PreparedData, identity: dict[str, Any]) -> None:
@@ -78,5 +96,7 @@ def log_changes(config: Config, identity: dict[str, Any]) -> None:
 
 
 def _is_fixed(key: str) -> bool:
+    if key == "finetune.model":
+        return False  # `check_same_start` compares the weights
     is_model_shape = key.startswith(("model.", "finetune.")) and key not in _FREE_MODEL_KEYS
     return is_model_shape or key in ("seed", "training.optimizer.name")

@@ -85,11 +85,8 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
             "No corpus is named, so this is the built-in sample task: English to German numbers, "
             "dates and times."
         )
-    start = None
-    if config.finetune.model:
-        has_own_copy = run.checkpoints.updates() and run.start.is_dir()
-        start = open_starting_model(config, run.start if has_own_copy else None)
-        config = fitted_to(config, start.card)
+    start = _open_start(config, run) if config.finetune.model else None
+    config = fitted_to(config, start.card) if start else config
     preparation = Preparation(
         config, run.data, usable_cores(), start.card.tokenizers if start else None
     )
@@ -106,12 +103,26 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
     identity = checkpoint.state["identity"]
     config = resume.restore_requests(config, identity)
     preparation.use_settings(config)
+    if start and config.finetune.model != identity["config"].get("finetune.model"):
+        resume.check_same_start(config, start)
     resume.check_resumable(config, preparation.recipe, identity)
     data = preparation.finish(is_trained_on=True)
     resume.check_same_tokens(data, identity)
     return _OpenRun(
         config, data, Progress.from_state_dict(checkpoint.state["progress"]), identity, start
     )
+
+
+def _open_start(config: Config, run: RunFolder) -> StoredModel:
+    """Once a run has trained, only its own copy is sure to be what it started from."""
+    if not run.checkpoints.updates():
+        return open_starting_model(config)
+    if not run.start.is_dir():
+        raise UserError(
+            f"cannot resume {run.path}: finetune.model is set, but the run has no start folder. "
+            "Undo the change, restore that folder, or start a new run with --run-dir."
+        )
+    return open_starting_model(config, run.start)
 
 
 def _plan_training(

@@ -29,6 +29,12 @@ def files_with_prefix(prefix: Path) -> list[Path]:
     return [path for path in siblings if pattern.fullmatch(path.name)]
 
 
+def other_buckets(files: list[Path]) -> list[Path]:
+    """The files that share their prefix with `files`, and are not among them."""
+    prefix = Path(re.sub("_[0-9]+_[0-9]+$", "", str(files[0])))
+    return sorted(set(files_with_prefix(prefix)) - set(files))
+
+
 def shard_sets(files: list[Path]) -> list[tuple[Path, ...]]:
     """Each file's header lists the shards that are read with it."""
     sets: dict[tuple[Path, ...], None] = {}

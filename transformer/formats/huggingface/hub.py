@@ -13,6 +13,7 @@ WEIGHTS_AND_TOKENIZER = (
     *("model.safetensors", "model.safetensors.index.json", "model-*.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "spiece.model"),
     *("vocab.json", "merges.txt", "target_vocab.json", "source.spm", "target.spm"),
+    "added_tokens.json",
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,17 @@ logger = logging.getLogger(__name__)
 CONFIG = "config.json"
 OWN_KEY = "mindseq"  # in a config that we wrote: what transformers has no key for
 
+_GENERATING = "(Model|ForConditionalGeneration)$"
+_SPECIAL_ID = "(bos|eos|pad|decoder_start)_token_id"
 _COMPLETION_LENGTH = 128  # for a model that names none, and may never end by itself
 _NEUTRAL = {  # generation settings that we lack, with the value at which they do nothing
     "do_sample": False,
     "repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
     "num_beam_groups": 1,
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "forced_decoder_ids": [],
 }
 
 
@@ -40,8 +46,10 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
     config = read_json(folder / CONFIG)
     family = _family(config, origin)
     generation = read_json(folder / "generation_config.json", required=False)
-    # Older models keep these settings in their config.
-    settings = {**config, **{key: value for key, value in generation.items() if value is not None}}
+    # Older models keep these settings in their config, which otherwise gives only special ids.
+    ids = {key: value for key, value in config.items() if re.fullmatch(_SPECIAL_ID, key)}
+    stated = {key: value for key, value in generation.items() if value is not None}
+    settings = {**ids, **stated} if generation else config
     tensors = Tensors(folder, family, origin)
     try:
         fields = _fields(config, family, origin)
@@ -69,7 +77,8 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
 def _family(config: Fields, origin: str) -> Family:
     kind, named = config.get("model_type"), config.get("architectures") or []
     family = FAMILIES.get(str(kind))
-    if family is None or (named and not {family.architecture, "T5WithLMHeadModel"} & set(named)):
+    # A model with no head, such as BartModel, gives its tied table as the output.
+    if family is None or (named and not any(re.search(_GENERATING, str(one)) for one in named)):
         known = ", ".join(one.architecture for one in FAMILIES.values())
         raise UserError(
             f"{origin} has the architecture {', '.join(map(str, named)) or kind} (model_type "
@@ -124,6 +133,8 @@ def _decoding(settings: Fields, spec: ModelSpec, origin: str) -> DecodingConfig:
     words = settings.get("bad_words_ids") or []
     lacking = [key for key, value in _NEUTRAL.items() if settings.get(key) not in (None, value)]
     lacking += ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in words)
+    ends = settings.get("eos_token_id")
+    lacking += ["several eos_token_id"] * (isinstance(ends, list) and len(ends) > 1)
     if lacking:
         logger.warning("%s asks for %s, which mindseq does not apply.", origin, ", ".join(lacking))
     return DecodingConfig.model_validate(

@@ -17,6 +17,7 @@ from transformer.text.tokenizers import SIDES, Tokenizers
 
 _JSON, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _VOCABULARIES = ("vocab.json", "target_vocab.json")
+TOKENIZER_FILES = (_JSON, *_VOCABULARIES, "source.spm", "target.spm")  # those that we may write
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
@@ -36,32 +37,31 @@ def read_tokenizers(
 ) -> Tokenizers:
     """`model` holds the settings of the model and of its generation."""
     settings = read_json(folder / _SETTINGS, required=False)
+    ends = model.get("eos_token_id")
+    eos_id = ends[0] if isinstance(ends, list) and ends else ends
+    starts = ("decoder_start_token_id", "pad_token_id") if spec.has_encoder else ("bos_token_id",)
+    bos_id = next((model[key] for key in starts if model.get(key) is not None), eos_id)
+    for key, token in (("eos_token_id", eos_id), (starts[0], bos_id)):
+        if type(token) is not int or not 0 <= token < spec.vocab_size:
+            raise UserError(
+                f"{origin}: {key} should be an id below {spec.vocab_size}, not {token}."
+            )
+    special = {"pad_id": model.get("pad_token_id"), "bos_id": bos_id, "eos_id": eos_id}
     try:
-        ends = model.get("eos_token_id")
-        eos_id = ends[0] if isinstance(ends, list) else ends
-        starts = ("decoder_start_token_id", "pad_token_id") if spec.has_encoder else ()
-        bos_id = next(
-            model[key]
-            for key in (*starts, "bos_token_id", "eos_token_id")
-            if model.get(key) is not None
-        )
-        if not all(type(one) is int and 0 <= one < spec.vocab_size for one in (bos_id, eos_id)):
-            raise ValueError(f"the start and end ids {bos_id} and {eos_id} are not in its table")
-        special = {"pad_id": model.get("pad_token_id"), "bos_id": bos_id, "eos_id": eos_id}
         shared = {"tidies_spaces": settings.get("clean_up_tokenization_spaces") is True}
         sizes = (spec.source_vocab_size or spec.vocab_size, spec.vocab_size)
         if (folder / "source.spm").exists():
             sides = _marian_sides(folder, bool(settings.get("separate_vocabs")), special)
         else:
-            sides = _json_sides(_tokenizer_json(folder, spec), settings, spec, special)
+            sides = _json_sides(_tokenizer_json(folder, spec, settings), settings, spec, special)
         return Tokenizers(
             *(kind(**own, **shared, size=size) for (kind, own), size in zip(sides, sizes))
         )
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, StopIteration) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
-            f"the tokenizer of {origin} cannot be used ({error or 'no eos_token_id'}). Save it "
+            f"the tokenizer of {origin} cannot be used ({error}). Save it "
             "into that folder with transformers: AutoTokenizer.from_pretrained(NAME)"
             ".save_pretrained(FOLDER)."
         ) from error
@@ -139,23 +139,36 @@ def _json_sides(
     return [(HubTokenizer, source), (HubTokenizer, target)]
 
 
-def _tokenizer_json(folder: Path, spec: ModelSpec) -> bytes:
+def _tokenizer_json(folder: Path, spec: ModelSpec, settings: dict[str, Any]) -> bytes:
     """The file, or else what transformers would make of the older files."""
+    is_t5 = spec.positions == "relative"
     if (folder / _JSON).exists():
-        return (folder / _JSON).read_bytes()
-    if (folder / "spiece.model").exists() and spec.positions == "relative":
+        content = read_json(folder / _JSON)
+        splitter = content.get("pre_tokenizer") or {}
+        if not (is_t5 and splitter.get("type") == "Metaspace"):
+            return (folder / _JSON).read_bytes()
+        # As transformers does for every T5. Flan's file alone would keep a space at the end.
+        steps = [{"type": "WhitespaceSplit"}, splitter]
+        content["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+        return json.dumps(content, ensure_ascii=False).encode()
+    if is_t5 and (folder / "spiece.model").exists():
         own = SentencePiece((folder / "spiece.model").read_bytes())
         backend = open_tokenizer_json(from_sentence_piece(own, adds_start=False))
-        backend.add_special_tokens([f"<extra_id_{at}>" for at in reversed(range(100))])
-        return str(backend.to_str()).encode()
-    if not (folder / "merges.txt").exists():
+        sentinels = reversed(range(settings.get("extra_ids", 100)))
+        backend.add_special_tokens([f"<extra_id_{at}>" for at in sentinels])
+    else:
+        backend = _byte_pairs(folder, spec, bool(settings.get("add_prefix_space")))
+    _add_tokens(backend, folder, settings)
+    return str(backend.to_str()).encode()
+
+
+def _byte_pairs(folder: Path, spec: ModelSpec, adds_space: bool) -> Any:
+    files = (folder / _VOCABULARIES[0], folder / "merges.txt")
+    if not files[1].exists():
         raise ValueError(f"there is no {_JSON}")
-    library = import_extra("tokenizers", "hub", "a Hugging Face tokenizer")
-    vocabulary = read_json(folder / _VOCABULARIES[0])
+    library, vocabulary = import_extra("tokenizers", "hub", "a tokenizer"), read_json(files[0])
     try:
-        backend = library.ByteLevelBPETokenizer(
-            str(folder / _VOCABULARIES[0]), str(folder / "merges.txt")
-        )
+        backend = library.ByteLevelBPETokenizer(*map(str, files), add_prefix_space=adds_space)
     except Exception as error:  # the library raises no class of its own
         raise ValueError(str(error)) from error
     marks = ("<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>")
@@ -163,4 +176,17 @@ def _tokenizer_json(folder: Path, spec: ModelSpec) -> bytes:
     if spec.has_encoder:
         ends = [(mark, vocabulary[mark]) for mark in ("</s>", "<s>")]
         backend.post_processor = library.processors.RobertaProcessing(*ends, add_prefix_space=False)
-    return str(backend.to_str()).encode()
+    return backend
+
+
+def _add_tokens(backend: Any, folder: Path, settings: dict[str, Any]) -> None:
+    library = import_extra("tokenizers", "hub", "a tokenizer")
+    listed = read_json(folder / "added_tokens.json", required=False)
+    added = {at: {"content": text} for text, at in listed.items()}
+    added.update({int(at): one for at, one in settings.get("added_tokens_decoder", {}).items()})
+    for at, token in sorted(added.items()):
+        if backend.token_to_id(token["content"]) is None:
+            options = {key: bool(token.get(key)) for key in ("special", "lstrip", "rstrip")}
+            backend.add_tokens([library.AddedToken(token["content"], normalized=False, **options)])
+        if backend.token_to_id(token["content"]) != at:
+            raise ValueError(f"its added token {token['content']!r} does not get the id {at}")

@@ -14,7 +14,7 @@ from transformer.files import staged_folder, write_json
 from transformer.formats.huggingface.families import ACTIVATIONS, FAMILIES, Fields
 from transformer.formats.huggingface.reading import CONFIG, OWN_KEY, open_folder
 from transformer.formats.huggingface.tensors import write_their_tensors
-from transformer.formats.huggingface.tokenizer_files import write_tokenizers
+from transformer.formats.huggingface.tokenizer_files import TOKENIZER_FILES, write_tokenizers
 from transformer.model.folder import ModelCard
 from transformer.model.spec import ModelSpec
 from transformer.text.piece_list import PieceList
@@ -55,6 +55,14 @@ def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folde
         write_json(staging / "generation_config.json", {**ids, **_generation_keys(card)})
         write_json(staging / CONFIG, config)
         _check(staging, card, weights, folder)
+        stale = [name for name in TOKENIZER_FILES if not (staging / name).exists()]
+    for name in stale:  # of an earlier export of another family, which would be read in their place
+        (folder / name).unlink(missing_ok=True)
+    if kind == "marian" and weights["target_embedding"][target.bos_id].any():
+        logger.warning(
+            "CTranslate2 starts Marian from a zero embedding, and this model's is not zero, so it "
+            "will differ a little there. finetune.freeze: ['*embedding'] keeps it as it was."
+        )
     if own["prefix"]:
         logger.warning("transformers adds no prefix: put %r before each source.", own["prefix"])
     return family.architecture
