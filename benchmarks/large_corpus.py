@@ -99,12 +99,18 @@ def seconds_to_start(stem: Path, updates: int) -> float:
     return float(cost.output.split()[0]) - started
 
 
-def translation_gigabytes(stem: Path, lines: int) -> float:
-    part = stem.with_name("input")
-    with stem.with_suffix(".en").open("rb") as stream:
-        part.write_bytes(b"".join(itertools.islice(stream, lines)))
-    flags = ("--input", part, "--output", os.devnull, "--beam", 1, "--batch-size", 64)
-    return run("translate", "--model", stem, *flags).gigabytes
+def translation_gigabytes(stem: Path, counts: tuple[int, int]) -> list[float]:
+    """Memory follows the longest line in tokens, so both inputs have the same one."""
+    with stem.with_suffix(".en").open(encoding="utf-8") as stream:
+        lines = list(itertools.islice(stream, max(counts)))
+    processor = sentencepiece.SentencePieceProcessor(str(stem / "data/tokenizer.model"))
+    lines.insert(0, lines.pop(int(np.argmax(list(map(len, processor.encode(lines)))))))
+    part, peaks = stem.with_name("input"), []
+    for count in counts:
+        part.write_text("".join(lines[:count]), "utf-8")
+        flags = ("--input", part, "--output", os.devnull, "--beam", 1, "--batch-size", 64)
+        peaks.append(run("translate", "--model", stem, *flags).gigabytes)
+    return peaks
 
 
 def check(name: str, value: float, bound: float) -> bool:
@@ -130,7 +136,7 @@ def measure(folder: Path, pairs: int) -> list[bool]:
         check("seconds to start, before the compile", seconds_to_start(large, 2), 10),
         check("seconds to resume, before the compile", seconds_to_start(large, 4), 10),
     ]
-    few, many = (translation_gigabytes(large, lines) for lines in (pairs // 500, pairs // 50))
+    few, many = translation_gigabytes(large, (pairs // 500, pairs // 50))
     print(f"translating {pairs // 500:,} lines: {few:.3f} GB; {pairs // 50:,} lines: {many:.3f} GB")
     return [*results, check("their ratio", many / few, 1.02)]  # peaks vary by that much
 

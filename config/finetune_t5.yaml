@@ -1,5 +1,5 @@
 # Fine-tunes t5-small on Multi30k, English to German. docs/benchmarks.md has the result.
-# Needs: pip install ".[hub]". For LoRA, which wants a higher rate:
+# Needs: pip install -e ".[hub]". For LoRA, which wants a higher rate:
 #   --set finetune.lora.rank=8 training.optimizer.learning_rate=0.002
 extends: base.yaml
 

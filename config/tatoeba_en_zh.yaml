@@ -1,6 +1,6 @@
 # English to Chinese everyday sentences. docs/benchmarks.md has the result.
 # Data: the contributors of tatoeba.org, CC BY 2.0. Unpack cmn.txt from cmn-eng.zip at
-# manythings.org/anki, and pass --set data.root=FOLDER. Folding needs: pip install ".[opencc]"
+# manythings.org/anki, and pass --set data.root=FOLDER. Folding needs: pip install -e ".[opencc]"
 extends: base.yaml
 
 data:

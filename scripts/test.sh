@@ -12,5 +12,5 @@ fi
 .venv/bin/python -m ruff format --check .
 .venv/bin/python -m mypy
 .venv/bin/python -c 'from importlinter.cli import lint_imports_command as lint; lint()'
-# Serially: MindSpore's threads spin, so parallel tests are slower.
-.venv/bin/python -m pytest "$@"
+# A compile uses one core, so two files run at a time. Each gets one thread, as MindSpore's spin.
+MINDSEQ_THREADS=1 OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist loadfile "$@"

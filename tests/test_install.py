@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import ROOT, TINY_RUN, set_flags, snapshot, write_lines
+from transformer.extras import EXTRAS
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -34,6 +35,11 @@ def test_requirements_are_those_of_the_project(name, extra):
     project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = project["optional-dependencies"][extra] if extra else project["dependencies"]
     assert (ROOT / name).read_text().splitlines() == listed
+
+
+def test_the_extras_that_messages_name_are_those_of_the_project():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert EXTRAS.items() <= project["optional-dependencies"].items()
 
 
 @pytest.mark.slow

@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import importlib
+import shlex
+import sys
 from typing import Any
 
 from transformer.errors import UserError
+
+# As in pyproject.toml. The message names packages, which works wherever mindseq came from.
+EXTRAS = {
+    "hub": ["huggingface_hub>=0.23", "tokenizers>=0.20"],
+    "opencc": ["opencc>=1.1.9"],
+    "parquet": ["pyarrow>=14"],
+    "zstd": ["backports.zstd>=1"],
+}
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
@@ -13,7 +23,7 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        command = shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
         raise UserError(
-            f"{purpose} needs {module} ({error}). In the mindseq "
-            f'checkout, with its environment active, run: pip install ".[{extra}]"'
+            f"{purpose} needs mindseq's extra [{extra}] ({error}). Install it with: {command}"
         ) from error

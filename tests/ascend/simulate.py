@@ -1,6 +1,6 @@
 """Compiles one chip's graphs with the real Ascend operators, and prints their operators' types.
 
-Run as `simulate.py CHIP PRECISION` with MS_SIMULATION_LEVEL=0. Nothing is executed.
+Run as `simulate.py CHIP PRECISION [families]` with MS_SIMULATION_LEVEL=0. Nothing is executed.
 """
 
 import json
@@ -35,6 +35,42 @@ def compiled(cell, inputs):
     return {**types, "parameters": sorted(name for name in stored if "Float" in name)}
 
 
+def decoding_inputs(spec, precision):
+    sizes = {
+        "sentences": 4,
+        "hypotheses": 8,
+        "cache_rows": 8,
+        "source_length": 32,
+        "cache_length": 32,
+    }
+    return (
+        [
+            port._replace(shape=[sizes.get(size, size) for size in port.shape]).placeholder()
+            for port in one.inputs
+        ]
+        for one in signatures(spec, precision).values()
+    )
+
+
+def families(chip, precision):
+    """The fields of T5 and GPT-2, with recomputation."""
+    start_device("cpu")
+    shapes = {
+        "t5": "model={positions: relative, norm: rms, gated_ffn: true, wide_outputs: true}",
+        "gpt2": "model={encoder_layers: 0, positions: learned, output_bias: true}",
+    }
+    usual = ["model={activation: gelu_tanh, dropout: 0.1}", "training.recompute=true"]
+    graphs = {}
+    with assume_chip(chip):
+        for name, shape in shapes.items():
+            trainer = Trainer(tiny_config(f"training.precision={precision}", shape, *usual), 1, 10)
+            graphs[name] = compiled(trainer.cell, [zeros((4, 32), ms.int32)] * 6)
+            inputs = decoding_inputs(trainer.model.spec, precision)
+            for graph, own in zip((EncoderGraph, StepGraph), inputs):
+                graphs[f"{name} {graph.__name__}"] = compiled(graph(trainer.model), own)
+    print(json.dumps(graphs))
+
+
 def main(chip, precision):
     start_device("cpu")
     transformer.training.update.data_parallel_position = lambda: (1, 8)
@@ -61,20 +97,7 @@ def main(chip, precision):
             graphs[name] = compiled(cell, batch)
 
         spec = trainer.model.spec
-        sizes = {
-            "sentences": 4,
-            "hypotheses": 8,
-            "cache_rows": 8,
-            "source_length": 32,
-            "cache_length": 32,
-        }
-        encoder_inputs, step_inputs = (
-            [
-                port._replace(shape=[sizes.get(size, size) for size in port.shape]).placeholder()
-                for port in one.inputs
-            ]
-            for one in signatures(spec, precision).values()
-        )
+        encoder_inputs, step_inputs = decoding_inputs(spec, precision)
         models = {
             "validation": trainer.model,
             "translation": Transformer(spec, inference_backend(precision)),
@@ -87,4 +110,4 @@ def main(chip, precision):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    (families if sys.argv[3:] else main)(*sys.argv[1:3])

@@ -159,7 +159,8 @@ def test_translation_on_an_npu_uses_few_shapes_and_gives_the_same_text(
 
 
 @pytest.mark.slow
-def test_a_cache_of_fixed_length_grows_into_the_next(translator):
+@pytest.mark.parametrize("encoder_layers", [1, 0])
+def test_a_cache_of_fixed_length_grows_into_the_next(translator, encoder_layers):
     from transformer.decoding.graph_engine import GraphEngine
     from transformer.decoding.model_engine import ModelEngine
     from transformer.model.transformer import Transformer
@@ -168,7 +169,14 @@ def test_a_cache_of_fixed_length_grows_into_the_next(translator):
     pairs = random_pairs(5, longest=20)
     sources, targets = [source for source, _ in pairs], [target * 5 for _, target in pairs]
     assert max(map(len, targets)) > 64
-    spec = translator.card.spec.model_copy(update={"decoder_layers": 1, "vocab_size": 43})
+    spec = translator.card.spec.model_copy(
+        update={
+            "decoder_layers": 1,
+            "vocab_size": 43,
+            "encoder_layers": encoder_layers,
+            "max_positions": 128,
+        }
+    )
     with pretend_to_be("ascend910b"):
         engine = ModelEngine(Transformer(spec, inference_backend("fp32")), bos_id=2)
         step_by_step = GraphEngine.score(engine, sources, targets)

@@ -18,6 +18,7 @@ TARGETS = [
     if chip.is_ascend and chip.can_train
     for precision in chip.precisions
 ]
+FAMILIES = [(chip, "fp16", "families") for chip in ("ascend910", "ascend910b")]
 CELLS = ("one step", "loss scale", "accumulation")
 
 
@@ -34,7 +35,7 @@ def compiles(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("simulation")
     with ThreadPoolExecutor(2) as pool:  # a compile uses one core
-        return dict(zip(TARGETS, pool.map(simulate, TARGETS)))
+        return dict(zip(TARGETS + FAMILIES, pool.map(simulate, TARGETS + FAMILIES)))
 
 
 def graphs_of(compiles, *target):
@@ -75,3 +76,12 @@ def test_only_matmuls_and_what_lies_between_them_are_narrow(compiles, chip, prec
     for operator in ("Softmax", "LogSoftmax", "Rsqrt", "ReduceSum", "Add", "AllReduce"):
         assert portable[operator] == ["fp32"]
     assert graphs["accumulation"]["LayerNormExt"] == ["fp32"]
+
+
+@pytest.mark.parametrize("target", FAMILIES)
+def test_the_pretrained_families_compile_with_dropout_that_replays(compiles, target):
+    graphs, is_910a = graphs_of(compiles, *target), target[0] == "ascend910"
+    assert graphs["t5"]["MatMul"] == (["fp16"] if is_910a else ["fp16", "fp32"])
+    assert "FlashAttentionScore" not in graphs["t5"]
+    assert ("FlashAttentionScoreGrad" in graphs["gpt2"]) != is_910a
+    assert not any("DropoutExt" in graph for graph in graphs.values())

@@ -212,7 +212,7 @@ def test_without_byte_fallback_the_unknown_rate_is_reported(tmp_path):
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     (tmp_path / "a").touch()
-    with pytest.raises(UserError, match=r'pip install ".\[parquet\]"'):
+    with pytest.raises(UserError, match=r"\[parquet\].*pip install 'pyarrow"):
         prepare(tmp_path, "data.train.a.parquet=a")
 
 

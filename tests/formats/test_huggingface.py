@@ -69,6 +69,14 @@ def test_t5_small_by_its_name():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["t5", "marian"])
+def test_a_mindir_export_keeps_the_tokenizer_and_the_defaults(folders, family, tmp_path):
+    assert main(["export", f"--model={folders[family]}", f"--output={tmp_path}"]) == 0
+    theirs = Theirs(folders[family])
+    assert Translator.load(tmp_path).translate(SOURCES) == list(map(theirs.generate, SOURCES))
+
+
+@pytest.mark.slow
 def test_prompts_are_scored_exported_and_cut_at_their_start(folders, tmp_path, caplog):
     theirs = Theirs(folders["gpt2"])
     assert main(["export", "--model", str(folders["gpt2"]), "--output", str(tmp_path / "e")]) == 0
