@@ -65,6 +65,7 @@ def test_short_files(tmp_path, saved, lines):
         (lzma.compress(TEXT.encode() * 50)[:-12], "xz data is damaged"),
         (zstd.compress(TEXT.encode() * 50)[:-2], "zstd data is damaged"),
     ],
+    ids=["cp1252", "utf-16", "gzip", "bzip2", "xz", "zstd"],  # gzip's bytes hold the time
 )
 def test_undecodable_files_are_refused(tmp_path, saved, message):
     (tmp_path / "text").write_bytes(saved)
