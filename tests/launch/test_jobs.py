@@ -82,7 +82,7 @@ def assert_all_gone(processes):
 def test_two_ranks_then_one_then_two_with_accumulation_equal_one_rank(start, one_rank, tmp_path):
     run = tmp_path / "a run"
     output = start("launch").expect(0)
-    assert "update 20/20" in output and output.count("Preparing") == 1
+    assert "update 20/20" in output and output.count("Reading the training text") == 1
     assert len(list(run.glob("logs/*/worker_*.log"))) == 2
     start("train", "--set", "training.max_updates=25").expect(0)
     start("launch", "--set", "training={max_updates: 40, tokens_per_batch: 128}").expect(0)
