@@ -44,30 +44,16 @@ def find_layout(path: Path, head: list[Row], request: Request) -> Layout:
         places = enumerate(corpus.columns or "st")
         columns = [one - 1 if isinstance(one, int) else at for at, one in places]
         return Layout(1, columns, max(columns) + 1)
-    header = None if corpus.header is False else _find_header(rows, request, is_named)
     counters = _number_columns(wide[1:])
-    names_a_counter = any(is_counter(wide[0][1][at]) for at in counters if at < len(wide[0][1]))
-    needs_one = corpus.header is True and not (is_named and request.earlier_columns)
-    if header is None and (needs_one or (corpus.header and names_a_counter)):
+    header = None if corpus.header is False else _find_header(rows, request, is_named)
+    if header is None and _starts_with_header(wide[0][1], counters, request, is_named):
         header = wide[0]
     if header is None:
         width = Counter(len(cells) for _, cells in wide).most_common(1)[0][0]
         if is_named and width not in request.earlier_columns:
             raise request.cannot_choose(f"{path}, line {wide[0][0]}", wide[0][1], "columns")
-        # A line without the delimiter, above all pairs, is a title. In TSV only `#` or a blank
-        # line after it shows that, as there it may as well be a pair that has lost its tab.
         above = [(line, cells) for line, cells in head if line < wide[0][0]]
-        is_csv, has_gap = corpus.format == "csv", above and not filled(above[-1][1])
-        titles = [
-            line
-            for line, cells in above
-            if cells[:1] == ["sep="]
-            or (
-                len(filled(cells[:1])) == 1
-                and (has_gap or (len(cells) == 1 and (is_csv or cells[0].startswith("#"))))
-            )
-        ]
-        first_line, names = max(titles, default=0) + 1, [""] * width
+        first_line, names = _last_title_line(above, corpus.format == "csv") + 1, [""] * width
     else:
         first_line, names = header[0] + 1, header[1]
     is_certain = is_named or (header == wide[0] and request.choose(names))
@@ -86,6 +72,32 @@ def find_layout(path: Path, head: list[Row], request: Request) -> Layout:
             f"source and target with {request.prefix}columns."
         )
     return Layout(first_line, columns, len(names))
+
+
+def _starts_with_header(
+    first: list[str], counters: set[int], request: Request, is_named: bool
+) -> bool:
+    """Though its names say nothing: the user says so, or one stands above the rows' numbers."""
+    setting = request.corpus.header
+    is_later_shard = is_named and request.earlier_columns
+    names_a_counter = any(is_counter(first[at]) for at in counters if at < len(first))
+    return (setting is True and not is_later_shard) or bool(setting and names_a_counter)
+
+
+def _last_title_line(above: list[Row], is_csv: bool) -> int:
+    """Among the rows above all pairs, or 0. A line without the delimiter is a title.
+
+    In TSV only `#` or a blank line after it shows that, as it may be a pair that has lost its tab.
+    """
+    has_gap = above and not filled(above[-1][1])
+
+    def is_title(cells: list[str]) -> bool:
+        if not filled(cells[:1]):
+            return False
+        stands_alone = len(cells) == 1 and (is_csv or cells[0].startswith("#"))
+        return bool(has_gap or stands_alone or cells[0] == "sep=")
+
+    return max((line for line, cells in above if is_title(cells)), default=0)
 
 
 def _number_columns(rows: list[Row]) -> set[int]:
