@@ -41,6 +41,7 @@ FILES = {
         "csv": as_csv([("Pairs, May",), (), ("ID", "German", "English")], delimiter=";")
         + as_csv([(at, de, en) for at, (en, de) in enumerate(PAIRS)], delimiter=";")
     },
+    "tsv saved as csv": {"tsv": as_csv(PAIRS, delimiter=";")},
     "jsonl": {"jsonl": as_jsonl(PAIRS)},
     "tmx": {"tmx": as_tmx(PAIRS)},
 }
@@ -205,6 +206,7 @@ def test_fields_are_told_from_many_records_and_no_language_stands_in(tmp_path):
     [
         ("a\tb\nName:\tJo\tName: Jo\nc\td\n", {}, "line 2: a third column"),
         ("1\ta\t5\tb\n2\tc\t6\td\n", {}, "column 1 is read as text"),
+        ("a,b\nc,d\n", {}, "read as CSV"),
         ("Hi\t你好\n", {"encoding": "gb18030"}, "seems to be UTF-8"),
     ],
 )
@@ -254,7 +256,7 @@ def test_a_test_set_may_have_several_references(tmp_path):
     [
         ("a\tb\nc,d\n", {"tsv": "a"}, "line 2: no tab"),
         ("a b\nc\td\n", {"tsv": "a"}, "line 1: no tab"),
-        ("a,b\nc,d\n", {"tsv": "a"}, r"line 1: no tab.*data\.train\.a\.csv"),
+        ("a,b\nc d\n", {"tsv": "a"}, r"line 1: no tab.*data\.train\.a\.csv"),
         ("en,de\na,b\nYes, sir,Ja\n", {"csv": "a"}, "line 3: 3 cell"),
         ('a,b\nc,d\n"e,f\ng,h\n', {"csv": "a"}, "line 3: not valid CSV"),
         ("en,de\na,b\n", {"csv": "a", "columns": ["en", "fr"]}, "'en', 'de'"),

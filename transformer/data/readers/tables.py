@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from transformer.data.readers.request import Record, Request
 from transformer.data.readers.table_head import Row, filled, find_layout
@@ -18,11 +19,26 @@ from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, iter_lines
 # A tie goes to the earlier one: text is likelier to hold a comma on every line than a tab.
 _DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}
 _HEAD = 100  # lines that show a file's form
+_Item = TypeVar("_Item")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
 def read_tsv(path: Path, request: Request) -> Iterator[Record]:
-    lines = iter_lines(path, request.decoding())
+    first_lines, lines = _peek(iter_lines(path, request.decoding()))
+    if delimiter := _delimiter_in_place_of_tabs(first_lines):
+        request.warn(f"{path} starts with no tab, so it is read as CSV, split at each {delimiter}.")
+        return _csv_records(path, lines, delimiter, request)
+    return _tsv_records(path, lines, request)
+
+
+def read_csv(path: Path, request: Request) -> Iterator[Record]:
+    first_lines, lines = _peek(iter_lines(path, request.decoding()))
+    asked = request.corpus.delimiter
+    delimiter = _likeliest_delimiter(first_lines) if asked == "auto" else asked
+    return _csv_records(path, lines, delimiter, request)
+
+
+def _tsv_records(path: Path, lines: Iterator[str], request: Request) -> Iterator[Record]:
     head, rows = _peek(enumerate((line.split("\t") for line in lines), start=1))
     cells = [cell for _, row in head for cell in filled(row)]
     quoted = [cell for cell in cells if _QUOTED.fullmatch(cell)]
@@ -55,13 +71,8 @@ def read_tsv(path: Path, request: Request) -> Iterator[Record]:
             yield line, ("",) * len(layout.columns)
 
 
-def read_csv(path: Path, request: Request) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
-    lines = iter_lines(path, request.decoding())
-    first_lines = list(itertools.islice(lines, _HEAD))
-    name: str = request.corpus.delimiter
-    name = _likeliest_delimiter(first_lines) if name == "auto" else name
-    head, rows = _peek(_csv_rows(path, itertools.chain(first_lines, lines), name))
+def _csv_records(path: Path, lines: Iterator[str], name: str, request: Request) -> Iterator[Record]:
+    head, rows = _peek(_csv_rows(path, lines, name))
     layout = find_layout(path, head, request)
     for line, row in rows:
         if line < layout.first_line or not any(map(str.strip, row)):
@@ -76,13 +87,14 @@ def read_csv(path: Path, request: Request) -> Iterator[Record]:
         yield line, tuple([row[at] for at in layout.columns])
 
 
-def _peek(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
+def _peek(rows: Iterable[_Item]) -> tuple[list[_Item], Iterator[_Item]]:
     rows = iter(rows)
     head = list(itertools.islice(rows, _HEAD))
     return head, itertools.chain(head, rows)
 
 
 def _csv_rows(path: object, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
     row_size = 0
 
     def feed() -> Iterator[str]:
@@ -106,6 +118,18 @@ def _csv_rows(path: object, lines: Iterable[str], delimiter: str) -> Iterator[Ro
             f"{path}, line {line}: not valid CSV ({error}). A cell that starts with a quote must "
             "end with one, and the quotes inside it are doubled."
         ) from error
+
+
+def _delimiter_in_place_of_tabs(lines: list[str]) -> str | None:
+    """A spreadsheet may save a TSV file again as CSV. Only a table that is even counts as that."""
+    if any("\t" in line for line in lines):
+        return None
+    name = _likeliest_delimiter(lines)
+    try:
+        widths = [len(row) for _, row in _csv_rows("", lines, name) if filled(row)]
+    except UserError:
+        return None
+    return name if len(widths) > 1 and min(widths) == max(widths) > 1 else None
 
 
 def _likeliest_delimiter(lines: list[str]) -> str:
