@@ -40,7 +40,10 @@ class Tokenizer(abc.ABC):
     def sentences(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         """With the prefix and the special ids, and never empty."""
         encoded = self.encode_many([self.prefix + text for text in texts], threads)
-        return [[*self.opening, *ids, *self.closing] or [self.bos_id] for ids in encoded]
+        for ids in encoded:  # in place: a copy of each list slows a large corpus down
+            ids[:0] = self.opening
+            ids += self.closing
+        return [ids or [self.bos_id] for ids in encoded]
 
     def overhead(self, tag: str | None) -> int:
         """How many of a sentence's ids are not its text."""
