@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from transformer.config.messages import complaint
 from transformer.config.schema import DecodingConfig
 from transformer.decoding.engine import Engine
 from transformer.decoding.rules import SearchOptions
@@ -186,7 +187,7 @@ def search_options(
         options = DecodingConfig.model_validate({**card.decoding.model_dump(), **chosen})
     except ValidationError as error:
         finding = error.errors()[0]
-        problem = finding["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        problem = complaint(finding)
         raise UserError(f"{finding['loc'][0]} {problem}, not {finding['input']!r}.") from None
     if n_best > options.beam:
         raise UserError(f"the {n_best} best need a beam of at least {n_best}, not {options.beam}.")

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from transformer.cli import options as flags
 from transformer.config.data import SINGLE_FILE_FORMATS, Corpus, DataConfig
 from transformer.config.loading import load_config
+from transformer.config.messages import complaint
 from transformer.config.schema import Config
 from transformer.data.corpus import CorpusReader, Example, open_split
 from transformer.data.prepared import PreparedData
@@ -136,7 +137,7 @@ def _corpus_of_flags(options: argparse.Namespace) -> Corpus | None:
     except ValidationError as error:
         finding = error.errors()[0]
         subject = f"--{finding['loc'][0]}" if finding["loc"] else "the test set"
-        problem = finding["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        problem = complaint(finding)
         raise UserError(f"{subject} {problem.replace('and target', 'and reference')}.") from None
 
 

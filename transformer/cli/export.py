@@ -10,6 +10,7 @@ from pathlib import Path
 from transformer.cli import options as flags
 from transformer.config.loading import RUN_INDEX, is_hub_name
 from transformer.errors import UserError
+from transformer.files import is_taken
 from transformer.formats.huggingface.reading import CONFIG, OWN_KEY
 from transformer.formats.huggingface.tokenizer_files import read_json
 from transformer.formats.huggingface.writing import export_huggingface
@@ -79,8 +80,7 @@ def _output_folder(options: argparse.Namespace, stored: StoredModel) -> Path:
         keys = read_json(folder / CONFIG, required=False) if folder.is_dir() else {}
         # transformers keeps our key when it saves a model that the user has gone on with.
         is_an_export = OWN_KEY in keys and "transformers_version" not in keys
-    is_taken = any(folder.glob("[!.]*")) if folder.is_dir() else folder.exists()
-    if is_taken and not is_an_export:
+    if is_taken(folder) and not is_an_export:
         raise UserError(
             f"{folder} exists and is not an export in this format. Give --output a new or empty "
             "folder."

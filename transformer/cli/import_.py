@@ -9,7 +9,7 @@ from pathlib import Path
 from transformer.cli import options as flags
 from transformer.config.loading import load_config
 from transformer.errors import UserError
-from transformer.files import staged_folder
+from transformer.files import is_taken, staged_folder
 from transformer.formats.modelzoo import open_checkpoint, with_vocabulary
 from transformer.formats.opening import open_any
 from transformer.model.folder import MODEL_INDEX, StoredModel, save_model
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     name = Path(os.path.abspath(options.source)).name.removesuffix(".ckpt")
     folder = Path(os.path.expanduser(options.output or f"{name}-model"))
-    if any(folder.glob("[!.]*")) if folder.is_dir() else folder.exists():
+    if is_taken(folder):
         raise UserError(f"{folder} exists already. Give --output a new or empty folder.")
     stored = _open_source(options).with_prefix(options.prefix)
     if not stored.card.tokenizers.target.has_text:

@@ -28,6 +28,11 @@ def explain_validation_error(
     return "\n".join(lines)
 
 
+def complaint(finding: Any) -> str:
+    """Pydantic's message without its lead-in, to follow the name of a key or flag."""
+    return str(finding["msg"]).removeprefix("Value error, ").removeprefix("Input ")
+
+
 def _problem(finding: Any, key: str, section: type[BaseModel]) -> str:
     if finding["type"] == "extra_forbidden":
         return f"unknown key '{key}'. {_suggestion(key, section)}"
@@ -39,7 +44,7 @@ def _problem(finding: Any, key: str, section: type[BaseModel]) -> str:
     given = reprlib.repr(finding["input"])
     if finding["type"] in ("model_type", "dict_type", "model_attributes_type"):
         return f"{key} should be a map such as {{key: value}}, not {given}."
-    text = finding["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
+    text = complaint(finding).split(", unable")[0]
     if isinstance(finding["input"], dict) and finding["type"] == "value_error":
         return f"{text}." if text.startswith(key) else f"{key} {text}."
     return f"{key} {text[0].lower()}{text[1:]}, not {given}."

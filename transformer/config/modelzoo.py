@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Optional
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from transformer.config.fields import Count, Fraction, Integer, Number, Positive, Section
+from transformer.config.messages import complaint
 from transformer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ def convert(given: dict[str, Any], origin: str, reports: bool) -> dict[str, Any]
         )
     except ValidationError as error:
         finding = error.errors()[0]
-        key, problem = ".".join(map(str, finding["loc"])), finding["msg"].removeprefix("Input ")
+        key, problem = ".".join(map(str, finding["loc"])), complaint(finding)
         raise UserError(f"{origin}: {key} {problem}, not {finding['input']!r}.") from None
     if reports:
         _report(given, flat, origin)
