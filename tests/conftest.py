@@ -9,6 +9,7 @@ os.environ.setdefault("GLOG_v", "3")
 from tests.helpers import ROOT, TINY_RUN
 from transformer import Translator, load_config, train
 from transformer.cli.main import main
+from transformer.runtime import native
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -28,12 +29,26 @@ def _cpu():
     from transformer.runtime.device import start_device
 
     start_device("cpu")
+    native.library()
     gc.freeze()  # each compile runs the collector, which need not walk PyTorch every time
 
 
 @pytest.fixture(autouse=True)
-def _private_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("MINDSEQ_CACHE", str(tmp_path / "cache"))
+def _private_cache(monkeypatch, tmp_path_factory):
+    """Only the compiled operators are shared."""
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "kernels").symlink_to(native.library().path.parent)
+    monkeypatch.setenv("MINDSEQ_CACHE", str(cache))
+
+
+@pytest.fixture
+def three_threads():
+    """So that the CPU operators split their work, and unevenly."""
+    library = native.library()
+    before = library.threads
+    library.configure(native.find_blas(), 3)
+    yield
+    library.configure(native.find_blas(), before)
 
 
 @pytest.fixture(scope="session")

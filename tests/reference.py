@@ -31,7 +31,8 @@ class Attention(nn.Module):
         else:
             parts = self.qkv(x).chunk(3, -1)
         heads = [part.unflatten(-1, (self.spec.heads, -1)).transpose(1, 2) for part in parts]
-        mixed = F.scaled_dot_product_attention(*heads, attn_mask=allowed)
+        mask = {"is_causal": True} if isinstance(allowed, str) else {"attn_mask": allowed}
+        mixed = F.scaled_dot_product_attention(*heads, **mask)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 
@@ -120,9 +121,8 @@ class ReferenceTransformer(nn.Module):
         labels, target_real = padded([target for _, target in pairs])
         inputs = F.pad(labels[:, :-1], (1, 0), value=BOS)
         source_allowed = source_real[:, None, None, :]
-        causal = torch.ones(inputs.shape[1], inputs.shape[1], dtype=torch.bool).tril()
         memory = self.encoder(self.source_embedding, sources, source_allowed)
-        states = self.decoder(self.target_embedding, inputs, causal, memory, source_allowed)
+        states = self.decoder(self.target_embedding, inputs, "causal", memory, source_allowed)
         return states[target_real] @ self.output_embedding.T, labels[target_real]
 
     def loss(self, pairs, smoothing):

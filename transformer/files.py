@@ -87,6 +87,12 @@ def staged_folder(folder: Path, index_name: str) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("MINDSEQ_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mindseq"
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic_file(path) as stream:
         stream.write(content)

@@ -11,13 +11,15 @@ from pydantic import ValidationError
 
 from transformer.config.messages import complaint
 from transformer.config.schema import DecodingConfig
+from transformer.decoding.cpu_engine import CpuEngine
 from transformer.decoding.engine import Engine
 from transformer.decoding.rules import SearchOptions
 from transformer.decoding.search import search
 from transformer.errors import RunError, UserError
 from transformer.formats.opening import open_any
 from transformer.model.folder import ModelCard, StoredModel
-from transformer.runtime.chips import check_device_request
+from transformer.runtime import native
+from transformer.runtime.chips import check_device_request, is_sure_to_be_cpu
 from transformer.text.lines import is_blank
 from transformer.text.tokenizer import Tokenizer
 from transformer.text_files import MAX_LINE_LENGTH
@@ -58,17 +60,7 @@ class Translator:
                 f"{stored.folder} was exported in {exported_as}, which is fixed. Leave out "
                 f"--precision, or export again with --precision {precision}."
             )
-        # MindSpore is loaded only now that the request has been checked.
-        from transformer.decoding.model_engine import ModelEngine, load_transformer
-        from transformer.formats.mindir import load_mindir
-        from transformer.runtime.backend import inference_backend
-        from transformer.runtime.device import start_device
-
-        start_device(device)
-        if stored.is_export:
-            return cls(load_mindir(stored), stored.card)
-        transformer = load_transformer(stored, inference_backend(precision))
-        return cls(ModelEngine(transformer, stored.card.tokenizers.target.bos_id), stored.card)
+        return cls(_open_engine(stored, device, precision), stored.card)
 
     def translate(
         self,
@@ -170,6 +162,27 @@ class Translator:
         if self.card.spec.has_encoder:
             return [*ids[: limit - len(closing)], *closing]
         return ids[min(options.max_length, limit // 2) - limit :]
+
+
+def _open_engine(stored: StoredModel, device: str, precision: str) -> Engine:
+    """MindSpore takes seconds to load, so it is loaded only if it is needed."""
+    is_cpu, bos_id = is_sure_to_be_cpu(device), stored.card.tokenizers.target.bos_id
+    if not is_cpu:
+        from transformer.runtime.device import start_device
+
+        is_cpu = start_device(device).name == "cpu"
+    if is_cpu and precision in ("auto", "fp32") and not stored.is_export and not native.obstacle():
+        return CpuEngine(stored.card.spec, stored.read_weights(), bos_id)
+
+    from transformer.decoding.model_engine import ModelEngine, load_transformer
+    from transformer.formats.mindir import load_mindir
+    from transformer.runtime.backend import inference_backend
+    from transformer.runtime.device import start_device
+
+    start_device(device)
+    if stored.is_export:
+        return load_mindir(stored)
+    return ModelEngine(load_transformer(stored, inference_backend(precision)), bos_id)
 
 
 def search_options(

@@ -25,6 +25,8 @@ def log_prob(source, ids):
 
 
 class MadeUpEngine:
+    batches_at_once = 2
+
     def start(self, sources, beam, batch_size):
         assert len(sources) <= batch_size
         return [(source, []) for source in sources for _ in range(beam)]

@@ -41,7 +41,8 @@ def check_against_transformers(name, sources, pairs, **options):
     assert {
         key: one.shape for key, one in model.named_weights().items()
     } == model.spec.weight_shapes()
-    translator = Translator(ModelEngine(model, bos_id), stored.card)
+    translator = Translator.load(stored)
+    by_graphs = Translator(ModelEngine(model, bos_id), stored.card)
     ids = [
         (translator.encode(source), translator.encode(target, "target")) for source, target in pairs
     ]
@@ -52,6 +53,7 @@ def check_against_transformers(name, sources, pairs, **options):
         expected = [theirs.generate(text, num_beams=beam, **longest) for text in sources]
         assert translator.translate(sources, beam, batch_size=4, **options) == expected
         assert len(set(expected)) > 1
+    assert by_graphs.translate(sources, 3, batch_size=4, **options) == expected
     return translator, theirs, ids
 
 

@@ -19,6 +19,9 @@ def test_an_export_holds_graphs_and_no_checkpoint(export_folder):
     step = json.loads((export_folder / "export.json").read_text())["graphs"]["decoder_step"]
     assert [port["name"] for port in step["inputs"][:3]] == ["tokens", "parents", "position"]
     assert len({port["name_in_graph"] for port in step["inputs"]}) == 4 + 2 * 2 * 2
+    for graph in export_folder.glob("*.mindir"):
+        content = graph.read_bytes()
+        assert b"MatMul" in content and b"Custom" not in content
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from transformer import (
 from transformer import TransformerTrainOneStepCell as OneStepCell
 from transformer import TransformerTrainOneStepWithLossScaleCell as LossScaleCell
 from transformer.data.sampler import UpdateLayout
-from transformer.training.clipping import GradientClipper, squared_norms
+from transformer.training.clipping import GradientClipper, scaled, squared_norms
 from transformer.training.trainer import Trainer
 
 PAIRS = random_pairs(18, seed=1, longest=9)
@@ -172,7 +172,7 @@ def test_clipping_matches_pytorch(kind):
 
     @ms.jit
     def clip(*gradients):
-        return clipper(gradients, squared_norms(gradients), Tensor(2.0, ms.float32))
+        return scaled(*clipper(gradients, squared_norms(*gradients), Tensor(2.0, ms.float32)))
 
     for found, wanted in zip(clip(*tensors(arrays)), expected):
         np.testing.assert_allclose(found.asnumpy(), wanted.grad, rtol=1e-5)

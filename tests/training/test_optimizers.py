@@ -8,7 +8,7 @@ from tests.reference import ReferenceMuon, ReferenceTransformer, reference_optim
 from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
-from transformer.training.optimizers import build_optimizer
+from transformer.training.optimizers.assembly import build_optimizer
 from transformer.training.schedules import InverseSqrtSchedule, LinearSchedule
 
 
@@ -22,30 +22,33 @@ class Step(nn.Cell):
 
 
 @pytest.mark.parametrize(
-    ("options", "fused"),
+    ("options", "kernel"),
     [
-        ("{name: adam, epsilon: 1e-3}", True),
-        ("{name: adamw, weight_decay: 0.3, betas: [0.8, 0.999]}", True),
-        ("{name: adamw, weight_decay: 0.3, epsilon: 1e-3}", False),
-        ("{name: muon}", True),
+        ("{name: adam, epsilon: 1e-3}", "fused"),
+        ("{name: adamw, weight_decay: 0.3, betas: [0.8, 0.999]}", "stock"),
+        ("{name: adamw, weight_decay: 0.3, betas: [0.8, 0.999]}", "fused"),
+        ("{name: adamw, weight_decay: 0.3, epsilon: 1e-3}", "portable"),
+        ("{name: muon}", "stock"),
+        ("{name: muon}", "fused"),
     ],
 )
-def test_twenty_steps_match_pytorch(options, fused):
+def test_twenty_steps_match_pytorch(options, kernel):
     config = tiny_config(f"training.optimizer={options}")
     options, spec = config.training.optimizer, ModelSpec.from_config(config)
     model = Transformer(spec, Backend())
     schedule = InverseSqrtSchedule(options.learning_rate, warmup=5)
-    step = Step(build_optimizer(model, schedule, options, fused))
+    step = Step(build_optimizer(model, schedule, options, kernel))
     reference = ReferenceTransformer(spec, model.export_weights())
     optimizers = reference_optimizers(reference, options)
 
     rng = np.random.RandomState(0)
+    names = {id(weight): name for name, weight in model.named_weights().items()}
     for count in range(1, 21):
         gradients = {
             name: 0.01 * rng.randn(*weight.shape).astype(np.float32)
             for name, weight in model.named_weights().items()
         }
-        step(*map(Tensor, gradients.values()))
+        step(*(Tensor(gradients[names[id(weight)]]) for weight in step.optimizer.parameters))
         for name, weight in reference.named_weights().items():
             weight.grad = torch.tensor(gradients[name])
         for optimizer in optimizers:

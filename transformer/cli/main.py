@@ -54,7 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run_command(arguments: Sequence[str] | None) -> tuple[int, str]:
     """The exit status, and the message that explains it."""
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser(arguments).parse_args(arguments)
     return run_explained(lambda: options.run(options))
 
 
@@ -85,15 +86,19 @@ def run_explained(work: Callable[[], tuple[int, str] | None]) -> tuple[int, str]
         logger.setLevel(level)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+    """Only the command that is asked for is imported, so that help and errors come quickly."""
     parser = argparse.ArgumentParser(
         prog="mindseq", description="Sequence-to-sequence Transformers with MindSpore."
     )
     parser.add_argument("--version", action="version", version=f"mindseq {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        module = importlib.import_module(f"transformer.cli.{name}{'_' * keyword.iskeyword(name)}")
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        if name in arguments[:1]:
+            module = importlib.import_module(
+                f"transformer.cli.{name}{'_' * keyword.iskeyword(name)}"
+            )
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
     return parser

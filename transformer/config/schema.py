@@ -216,6 +216,7 @@ class ProfileConfig(Section):
 
 
 class RuntimeConfig(Section):
+    cpu_kernels: Literal["auto", "portable", "fused"] = "auto"
     attention: Literal["auto", "portable", "flash"] = "auto"
     norm: Literal["auto", "portable", "fused"] = "auto"
     optimizer: Literal["auto", "portable", "fused"] = "auto"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import http.client
 import logging
-import os
 import re
 import urllib.parse
 import urllib.request
@@ -13,17 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from transformer.errors import UserError
-from transformer.files import atomic_file
+from transformer.files import atomic_file, cache_folder
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 60
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("MINDSEQ_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mindseq"
 
 
 def fetch(url: str) -> Path:

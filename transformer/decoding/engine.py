@@ -18,6 +18,8 @@ class Candidates(NamedTuple):
 
 
 class Engine(Protocol):
+    batches_at_once: int  # that it pays to search side by side, each on a thread
+
     def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> Any:
         """Encode at most `batch_size` sources, and return the state that `step` advances."""
 

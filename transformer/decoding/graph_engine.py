@@ -41,6 +41,8 @@ class GraphEngine:
     cache share one `fixed_length`, so a few shapes serve every input.
     """
 
+    batches_at_once = 1
+
     def __init__(
         self, encoder: nn.Cell, step: nn.Cell, spec: ModelSpec, precision: str, bos_id: int
     ) -> None:

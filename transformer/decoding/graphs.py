@@ -33,11 +33,10 @@ class EncoderGraph(nn.Cell):
                 outputs += layer.cross_attention.project_memory(states, source_ids.shape[0])
             return outputs
         states = decoder.embed(self.model.target_embedding, source_ids, source_mask, None)
-        mask = decoder.self_mask(source_mask)
+        mask, bias = decoder.self_mask(source_mask), decoder.bias(source_mask)
         for layer in decoder.layers:
-            states, key, value = layer.self_attention.attend(states, mask, None)
-            states = layer.feed_forward(states, None)
-            outputs += (key, value)
+            outputs += layer.self_attention.start_cache(states, source_ids.shape[0])
+            states = layer(states, mask, bias, None)
         return outputs
 
 

@@ -5,7 +5,9 @@ Every decision about a sentence looks at that sentence alone, so its neighbours 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -37,13 +39,22 @@ def search(
     """Up to `beam` hypotheses for each source, best first. Sources are batched by length."""
     results: list[list[Hypothesis]] = [[] for _ in sources]
     order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-    for start in range(0, len(order), options.batch_size):
-        batch = order[start : start + options.batch_size]
-        for index, found in zip(
-            batch, _search_batch(engine, [sources[at] for at in batch], options)
-        ):
-            results[index] = found
+    size = options.batch_size
+    batches = [
+        [sources[at] for at in order[start : start + size]] for start in range(0, len(order), size)
+    ]
+    for index, found in zip(order, itertools.chain(*_search_batches(engine, batches, options))):
+        results[index] = found
     return results
+
+
+def _search_batches(
+    engine: Engine, batches: list[list[Ids]], options: SearchOptions
+) -> list[list[list[Hypothesis]]]:
+    if (at_once := min(engine.batches_at_once, len(batches))) <= 1:
+        return [_search_batch(engine, batch, options) for batch in batches]
+    with ThreadPoolExecutor(at_once, "search") as threads:
+        return list(threads.map(lambda batch: _search_batch(engine, batch, options), batches))
 
 
 def _search_batch(

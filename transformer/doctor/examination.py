@@ -21,6 +21,7 @@ from transformer.doctor import kernel_checks, model_checks
 from transformer.doctor.report import Finding, Mismatch, Report, Skipped
 from transformer.runtime import device
 from transformer.runtime.backend import training_backend
+from transformer.runtime.chips import cpu_threads
 from transformer.runtime.collectives import each_rank_alone
 from transformer.runtime.group import Group
 
@@ -130,7 +131,7 @@ def describe_environment(config: Config, group: Group) -> dict[str, Any]:
         "driver": _version_in(Path("/usr/local/Ascend/driver/version.info")),
         "chip": chip.title,
         "npus": device.device_count("ascend"),
-        "cpu_threads": device.cpu_threads(),
+        "cpu_threads": cpu_threads(),
         "ranks": group.size,
         "precision": training_backend(config).precision,
         "variables": {

@@ -12,13 +12,13 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.config.schema import Config
 from transformer.doctor.report import Mismatch, Skipped
-from transformer.kernels.attention import FlashAttention, PortableAttention
+from transformer.kernels.attention import FlashAttention, FusedAttention, PortableAttention
 from transformer.kernels.dropout import DropoutClock, DropoutSites, NoDropout
+from transformer.kernels.heads import Heads
 from transformer.kernels.norm import Norm
 from transformer.kernels.projection import loss_kernel
-from transformer.model import segments
-from transformer.runtime.backend import training_backend, uses_fused_optimizer
-from transformer.training.optimizers import PortableAdamStep
+from transformer.runtime.backend import optimizer_kernel, training_backend
+from transformer.training.optimizers.adam import PortableAdamStep
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}  # relative to the largest value
 _KEPT_IN_KNOWN_MASK = 24957640  # the sum of the kept elements' indices, as a CPU finds it
@@ -46,10 +46,9 @@ class _PackedAttention(nn.Cell):
         super().__init__()
         self.kernel, self.dtype = kernel, dtype
 
-    def construct(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-        visible = self.kernel.prepare(segments.visible_keys(mask, mask, True))
-        query, key = ops.cast(query, self.dtype), ops.cast(key, self.dtype)
-        return self.kernel(query, key, ops.cast(value, self.dtype), visible, None)
+    def construct(self, qkv: Tensor, mask: Tensor) -> Tensor:
+        prepared = self.kernel.mask(mask, mask, True)
+        return self.kernel.within(ops.cast(qkv, self.dtype), prepared, None, None)
 
 
 class _Dropped(nn.Cell):
@@ -80,11 +79,13 @@ def check_attention(config: Config) -> str:
     backend = training_backend(config)
     if backend.attention == "portable":
         raise Skipped("the portable attention is in use, and the updates below check it")
-    query, key, value, probe = _random(4, 2, 2, 32, 16)
+    qkv, probe, heads = _random(64, 96), _random(64, 32), Heads(2, 16)
     mask = np.array([[1] * 9 + [2] * 14 + [3] * 5 + [0] * 4, [1] * 32], np.int32)
+    is_flash = backend.attention == "flash"
+    fast = FlashAttention(heads) if is_flash else FusedAttention(heads, NoDropout())
     found, expected = (
-        _run(_PackedAttention(kernel, backend.dtype), probe, [query, key, value], [mask])
-        for kernel in (FlashAttention(16), PortableAttention(16, NoDropout(), mask_heads=1))
+        _run(_PackedAttention(kernel, backend.dtype), probe, [qkv], [mask])
+        for kernel in (fast, PortableAttention(heads, NoDropout()))
     )
     return compare(found, expected, TOLERANCE[backend.precision])
 
@@ -132,8 +133,8 @@ def check_dropout(config: Config) -> str:
 
 
 def check_optimizer(config: Config) -> str:
-    if not uses_fused_optimizer(config):
-        raise Skipped("the portable step is in use, and the updates below check it")
+    if (kernel := optimizer_kernel(config)) != "stock":
+        raise Skipped(f"the {kernel} step is in use, and the updates below check it")
     start, *gradients = _random(4, 16, 48)
     scalars = [Tensor(value, ms.float32) for value in (0.1, 0.9, 0.98, 1e-3, 0.2)]
     moved = []

@@ -1,7 +1,7 @@
 """Attention. B rows, H heads, T queries, S keys, D head size.
 
-A kernel's `prepare` turns `visible` (fp32 [B, T or 1, S], 1 where a query may see a key, and at
-least one for each query) into its own form of mask, once for all layers.
+A kernel's `mask` turns segment numbers into its own form of mask, once for all layers. `within` and
+`across` take the projections as their matmuls leave them, and give [B * T, H * D].
 """
 
 from __future__ import annotations
@@ -11,12 +11,66 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic import batch_matmul, batch_matmul_nt, cast, matmul, reshape, row_sums
+from transformer.kernels import fused
+from transformer.kernels.basic import (
+    batch_matmul,
+    batch_matmul_nt,
+    cast,
+    matmul,
+    reshape,
+    row_sums,
+    transpose,
+)
+from transformer.kernels.dropout import HashedDropout
+from transformer.kernels.heads import Heads
+from transformer.kernels.segments import visible_keys
 from transformer.runtime.backend import FLASH_MAX_HEAD_SIZE, FLASH_MAX_HEADS, FLASH_MAX_ROWS
 
 ascend_flash_attention = ops.flash_attention_score
 
 _HIDDEN = 3e4  # fits fp16, in which exported graphs usually run
+
+
+class _ByHeads(nn.Cell):
+    """A kernel whose `construct` takes queries [B, H, T, D], and keys and values [B, H, S, D].
+
+    Its `prepare` makes a mask of fp32 [B, T or 1, S], which is 1 where a query may see a key, and
+    that at least once for each query.
+    """
+
+    def __init__(self, heads: Heads) -> None:
+        super().__init__()
+        self.heads, self.head_size, self.scale = heads.count, heads.size, heads.scale
+        self.halves, self.thirds = ops.Split(1, 2), ops.Split(1, 3)
+
+    def mask(self, query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
+        return self.prepare(visible_keys(query_segments, key_segments, causal))
+
+    def within(
+        self, qkv: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
+    ) -> Tensor:
+        # bias [1, H, T, T]
+        query, key, value = self.split_qkv(qkv, mask.shape[0])
+        mask = mask if bias is None else mask + bias
+        return self.joined(self.construct(query, key, value, mask, noise))
+
+    def across(self, query: Tensor, kv: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
+        key, value = self.split_kv(kv, mask.shape[0])
+        query = self.by_heads(query, mask.shape[0], 1)
+        return self.joined(self.construct(query, key, value, mask, noise))
+
+    def split_qkv(self, qkv: Tensor, rows: int) -> Any:
+        return self.thirds(self.by_heads(qkv, rows, 3))
+
+    def split_kv(self, kv: Tensor, rows: int) -> Any:
+        return self.halves(self.by_heads(kv, rows, 2))
+
+    def by_heads(self, x: Tensor, rows: int, blocks: int) -> Tensor:
+        """[B * T, blocks * H * D] to [B, blocks * H, T, D]."""
+        return transpose(reshape(x, (rows, -1, blocks * self.heads, self.head_size)), (0, 2, 1, 3))
+
+    def joined(self, mixed: Tensor) -> Tensor:
+        return reshape(transpose(mixed, (0, 2, 1, 3)), (-1, self.heads * self.head_size))
 
 
 class _CpuSoftmax(nn.Cell):
@@ -34,15 +88,12 @@ class _CpuSoftmax(nn.Cell):
         return (out * (dout - matmul(row_sums(out * dout), ones)),)
 
 
-class PortableAttention(nn.Cell):
+class PortableAttention(_ByHeads):
     """`mask_heads` is 1, or H where a copy of the mask for each head beats broadcasting it."""
 
-    def __init__(
-        self, head_size: int, dropout: nn.Cell, mask_heads: int, scaled: bool = True
-    ) -> None:
-        super().__init__()
+    def __init__(self, heads: Heads, dropout: nn.Cell, mask_heads: int = 1) -> None:
+        super().__init__(heads)
         self.mask_heads = mask_heads
-        self.scale = head_size**-0.5 if scaled else 1.0
         self.dropout = dropout
         self.softmax = ops.Softmax()
         self.training_softmax = _CpuSoftmax() if mask_heads > 1 else self.softmax
@@ -65,12 +116,8 @@ class PortableAttention(nn.Cell):
         return batch_matmul(cast(weights, value.dtype), value)
 
 
-class FlashAttention(nn.Cell):
+class FlashAttention(_ByHeads):
     """The fused kernel of Atlas A2 and A3, with a block mask that keeps packed pairs apart."""
-
-    def __init__(self, head_size: int, scaled: bool = True) -> None:
-        super().__init__()
-        self.scale = head_size**-0.5 if scaled else 1.0
 
     def prepare(self, visible: Tensor) -> Tensor:
         return ops.expand_dims(cast(1.0 - visible, ms.uint8), 1)  # [B, 1, T, S], 1 = discard
@@ -92,6 +139,40 @@ class FlashAttention(nn.Cell):
             input_layout="BNSD",
             sparse_mode=0,  # the mask alone decides, as the default window is unbounded
         )
+
+
+class FusedAttention(nn.Cell):
+    """Ours for a CPU. It works a sentence at a time, so the rest of a row costs nothing."""
+
+    def __init__(self, heads: Heads, dropout: nn.Cell) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads.count, dropout
+        self.drops = isinstance(dropout, HashedDropout)
+        self.attention = fused.attention(heads.count * heads.size)
+        self.options = Tensor(heads.options, ms.float32)
+
+    def mask(self, query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
+        flag = ops.full((key_segments.shape[0], 1), int(causal), dtype=ms.int32)
+        return ops.concat((cast(query_segments, ms.int32), cast(key_segments, ms.int32), flag), 1)
+
+    def within(
+        self, qkv: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
+    ) -> Tensor:
+        return self.construct(
+            qkv, fused.ABSENT, fused.ABSENT if bias is None else bias, mask, noise
+        )
+
+    def across(self, query: Tensor, kv: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
+        return self.construct(query, kv, fused.ABSENT, mask, noise)
+
+    def construct(
+        self, own: Tensor, memory: Tensor, bias: Tensor, mask: Tensor, noise: Tensor | None
+    ) -> Tensor:
+        if noise is None or not self.drops:
+            return self.attention(own, memory, bias, mask, fused.ABSENT, fused.ABSENT, self.options)
+        key_length = (memory if memory.ndim else own).shape[0] // mask.shape[0]
+        keys = self.dropout.keys(self.heads * key_length)
+        return self.attention(own, memory, bias, mask, noise, keys, self.options)
 
 
 @ops.constexpr

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
+from transformer.kernels import fused
 from transformer.kernels.basic import cast, reshape
 
 ascend_dropout = mint.nn.Dropout
@@ -57,13 +59,19 @@ class NoClock(nn.Cell):
         return source, ops.zeros((rows * target_length, 1), ms.int32)
 
 
-class HashedDropout(nn.Cell):
+class _Dropout(nn.Cell):
+    def added_to(self, residual: Tensor, x: Tensor, noise: Tensor | None) -> Tensor:
+        return residual + self.construct(x, noise)
+
+
+class HashedDropout(_Dropout):
     """Multiply-shift hashing: the top bits of a token's noise times a fixed odd number."""
 
     def __init__(self, rate: float, seed: int, site: int) -> None:
         super().__init__()
         self.seed, self.site = seed, site
-        self.threshold = Tensor(min(round(rate * 2**32) - 2**31, 2**31 - 1), ms.int32)
+        self.lowest_kept = min(round(rate * 2**32) - 2**31, 2**31 - 1)
+        self.threshold = Tensor(self.lowest_kept, ms.int32)
         self.scale = 1.0 / (1.0 - rate)
 
     def construct(self, x: Tensor, noise: Tensor | None) -> Tensor:
@@ -73,8 +81,28 @@ class HashedDropout(nn.Cell):
         hashed = noise * _odd_numbers(self.seed, self.site, x.shape, noise.shape)
         return x * (cast(hashed >= self.threshold, x.dtype) * self.scale)
 
+    def keys(self, columns: int) -> Tensor:
+        """What a fused operator makes these masks from."""
+        return _keys(self.seed, self.site, columns, self.lowest_kept)
 
-class NativeDropout(nn.Cell):
+
+class FusedDropout(HashedDropout):
+    """The same masks for [N, C], made and applied in one pass."""
+
+    def __init__(self, rate: float, seed: int, site: int) -> None:
+        super().__init__(rate, seed, site)
+        self.drop_and_add = fused.drop_and_add()
+
+    def construct(self, x: Tensor, noise: Tensor | None) -> Tensor:
+        return x if noise is None else self.added_to(fused.ABSENT, x, noise)
+
+    def added_to(self, residual: Tensor, x: Tensor, noise: Tensor | None) -> Tensor:
+        if noise is None:
+            return residual + x
+        return self.drop_and_add(x, residual, noise, self.keys(x.shape[1]))
+
+
+class NativeDropout(_Dropout):
     """The NPU's own generator: faster there, but its masks cannot be replayed."""
 
     def __init__(self, rate: float) -> None:
@@ -85,7 +113,7 @@ class NativeDropout(nn.Cell):
         return x if noise is None else self.dropout(x)
 
 
-class NoDropout(nn.Cell):
+class NoDropout(_Dropout):
     def construct(self, x: Tensor, noise: Tensor | None) -> Tensor:
         return x
 
@@ -97,13 +125,13 @@ class DropoutSites:
         self._kernel, self._seed = kernel, seed
         self._sites = itertools.count()
 
-    def new(self, rate: float) -> nn.Cell:
+    def new(self, rate: float, is_fused: bool = False) -> nn.Cell:
         site = next(self._sites)
         if not rate:
             return NoDropout()
         if self._kernel == "native":
             return NativeDropout(rate)
-        return HashedDropout(rate, self._seed, site)
+        return (FusedDropout if is_fused else HashedDropout)(rate, self._seed, site)
 
 
 @ops.constexpr
@@ -116,5 +144,14 @@ def _odd_numbers(
     seed: int, site: int, shape: tuple[int, ...], noise_shape: tuple[int, ...]
 ) -> Tensor:
     own_axes = [size if of_noise == 1 else 1 for size, of_noise in zip(shape, noise_shape)]
-    numbers = np.random.RandomState([seed, site]).randint(-(2**31), 2**31, own_axes)
-    return Tensor((numbers | 1).astype(np.int32))
+    return Tensor(_draw(seed, site, math.prod(own_axes)).reshape(own_axes))
+
+
+@ops.constexpr
+def _keys(seed: int, site: int, columns: int, threshold: int) -> Tensor:
+    return Tensor(np.append(_draw(seed, site, columns), np.int32(threshold)))
+
+
+def _draw(seed: int, site: int, count: int) -> np.ndarray:
+    numbers = np.random.RandomState([seed, site]).randint(-(2**31), 2**31, count)
+    return (numbers | 1).astype(np.int32)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
+from transformer.kernels import fused
 from transformer.kernels.basic import column_sums, matmul, row_sums
 
 ascend_layer_norm = mint.nn.functional.layer_norm
@@ -62,6 +63,15 @@ class CpuLayerNorm(_Kernel):
         return matmul(row_sums(x), self.averaging)  # [N, C]
 
 
+class FusedNorm(_Kernel):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__(width, epsilon)
+        self.norm, self.options = fused.norm(), Tensor(np.array([epsilon], np.float32))
+
+    def construct(self, x: Tensor, gamma: Tensor, beta: Tensor | None = None) -> Tensor:
+        return self.norm(x, gamma, fused.ABSENT if beta is None else beta, self.options)
+
+
 class AscendLayerNorm(_Kernel):
     def construct(self, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
         return ascend_layer_norm(x, (self.width,), gamma, beta, self.epsilon)
@@ -75,8 +85,10 @@ class AscendRmsNorm(_Kernel):
 _KERNELS = {
     ("layer", "portable"): PortableLayerNorm,
     ("layer", "cpu"): CpuLayerNorm,
+    ("layer", "fused"): FusedNorm,
     ("layer", "ascend"): AscendLayerNorm,
     ("rms", "portable"): PortableRmsNorm,
+    ("rms", "fused"): FusedNorm,
     ("rms", "ascend"): AscendRmsNorm,
 }
 

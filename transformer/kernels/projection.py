@@ -10,6 +10,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from transformer.kernels import fused
 from transformer.kernels.basic import (
     cast,
     column_sums,
@@ -173,6 +174,18 @@ class CpuLoss(nn.Cell):
         return self.loss_with_gradients(states, table, labels, weights)[0]
 
 
+class FusedLoss(_Chunked):
+    def __init__(self, vocab_size: int, smoothing: float, backend: Backend) -> None:
+        super().__init__(vocab_size, smoothing, backend)
+        self.loss_with_gradients = fused.loss()
+        self.options = Tensor([self.on_label, self.everywhere, self.chunk], ms.float32)
+
+    def construct(self, states: Tensor, table: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        return reshape(
+            self.loss_with_gradients(states, table, labels, weights, self.options)[0], ()
+        )
+
+
 def loss_kernel(vocab_size: int, smoothing: float, backend: Backend) -> nn.Cell:
-    kernel = CpuLoss if backend.loss == "cpu" else PortableLoss
+    kernel = {"portable": PortableLoss, "cpu": CpuLoss, "fused": FusedLoss}[backend.loss]
     return kernel(vocab_size, smoothing, backend)

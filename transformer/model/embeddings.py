@@ -8,7 +8,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.kernels.basic import cast, matmul, transpose
 from transformer.model.parts import Parts
-from transformer.model.positions import relative_buckets, sinusoids
+from transformer.model.positions import fixed_positions, relative_buckets
 
 # The cells may be given rows that are longer than `data.max_length`, and sinusoids allow it.
 _FEWEST_SINUSOIDS = 1024
@@ -29,9 +29,9 @@ class Embedding(nn.Cell):
         if spec.positions == "learned":
             self.positions: Parameter = parts.table("positions", spec.max_positions)
         elif self.adds_positions:
-            length = max(spec.max_positions, _FEWEST_SINUSOIDS)
-            is_inclusive = spec.positions == "sinusoidal_inclusive"
-            self.positions = Tensor(sinusoids(length, spec.hidden_size, is_inclusive))
+            self.positions = Tensor(
+                fixed_positions(spec, max(spec.max_positions, _FEWEST_SINUSOIDS))
+            )
 
     def construct(
         self, table: Tensor, ids: Tensor, positions: Tensor, noise: Tensor | None

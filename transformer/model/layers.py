@@ -9,7 +9,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from transformer.kernels.attention import PortableAttention
-from transformer.kernels.basic import cast, reshape, transpose
+from transformer.kernels.basic import cast, reshape
 from transformer.kernels.dropout import NoDropout
 from transformer.model.parts import Parts
 
@@ -27,7 +27,7 @@ class _Block(nn.Cell):
         return self.norm(states) if self.is_pre_norm else states
 
     def leave(self, states: Tensor, result: Tensor, noise: Tensor | None) -> Tensor:
-        states = states + self.dropout(cast(result, ms.float32), noise)
+        states = self.dropout.added_to(states, cast(result, ms.float32), noise)
         return states if self.is_pre_norm else self.norm(states)
 
 
@@ -36,7 +36,7 @@ class FeedForward(_Block):
         super().__init__(parts)
         spec = parts.spec
         width, inner = spec.hidden_size, spec.ffn_size
-        self.activation, self.is_gated = spec.activation, spec.gated_ffn
+        self.activation, self.is_gated = parts.activation(), spec.gated_ffn
         self.up = parts.linear(width, inner, spec.ffn_bias)
         if self.is_gated:
             self.gate = parts.linear(width, inner, spec.ffn_bias)
@@ -44,25 +44,15 @@ class FeedForward(_Block):
         self.inner_dtype = ms.float32 if parts.has_wide_outputs else parts.backend.dtype
         # A site only if there is dropout, since the sites' numbers seed the masks of stored runs.
         self.inner_dropout = parts.dropout(spec.ffn_dropout) if spec.ffn_dropout else NoDropout()
-        self.gelu_tanh = ops.GeLU()
 
     def construct(self, states: Tensor, noise: Tensor | None) -> Tensor:
         entered = self.enter(states)
         inner = cast(self.up(entered), self.inner_dtype)
         if self.is_gated:
-            inner = inner * self._activated(cast(self.gate(entered), self.inner_dtype))
+            inner = inner * self.activation(cast(self.gate(entered), self.inner_dtype))
         else:
-            inner = self._activated(inner)
+            inner = self.activation(inner)
         return self.leave(states, self.down(self.inner_dropout(inner, noise)), noise)
-
-    def _activated(self, x: Tensor) -> Tensor:
-        if self.activation == "relu":
-            return ops.relu(x)
-        if self.activation == "gelu_tanh":
-            return self.gelu_tanh(x)
-        if self.activation == "silu":
-            return x * ops.sigmoid(x)
-        return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)
 
 
 class _AttentionBlock(_Block):
@@ -72,24 +62,13 @@ class _AttentionBlock(_Block):
         self.heads, self.head_size = spec.heads, spec.head_size
         self.width = spec.heads * spec.head_size
         self.attention = parts.attention()
-        self.step_attention = PortableAttention(
-            spec.head_size, NoDropout(), 1, spec.scale_attention
-        )
+        self.step_attention = PortableAttention(parts.heads, NoDropout())
         self.output = parts.linear(
             self.width, spec.hidden_size, spec.attention_bias, ends_block=True
         )
 
     def projection(self, parts: Parts, blocks: int) -> nn.Cell:
         return parts.linear(parts.spec.hidden_size, self.width, parts.spec.attention_bias, blocks)
-
-    def split_heads(self, x: Tensor, rows: int, blocks: int) -> Tensor:
-        """[B * T, blocks * H * D] to [B, blocks * H, T, D]."""
-        heads = reshape(x, (rows, -1, blocks * self.heads, self.head_size))
-        return transpose(heads, (0, 2, 1, 3))
-
-    def finish(self, states: Tensor, mixed: Tensor, noise: Tensor | None) -> Tensor:
-        joined = reshape(transpose(mixed, (0, 2, 1, 3)), (-1, self.width))  # [B * T, H * D]
-        return self.leave(states, self.output(joined), noise)
 
 
 class SelfAttention(_AttentionBlock):
@@ -98,17 +77,16 @@ class SelfAttention(_AttentionBlock):
         self.qkv = self.projection(parts, 3)
         self.split = ops.Split(1, 3)
 
-    def construct(self, states: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
-        return self.attend(states, mask, noise)[0]
+    def construct(
+        self, states: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
+    ) -> Tensor:
+        mixed = self.attention.within(self.qkv(self.enter(states)), mask, bias, noise)
+        return self.leave(states, self.output(mixed), noise)
 
-    def attend(
-        self, states: Tensor, mask: Tensor, noise: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The new states, and the keys and values [B, H, T, D] with which a cache can start."""
-        qkv = self.split_heads(self.qkv(self.enter(states)), mask.shape[0], 3)
-        query, key, value = self.split(qkv)
-        mixed = self.attention(query, key, value, mask, noise)
-        return self.finish(states, mixed, noise), key, value
+    def start_cache(self, states: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        """The keys and values [B, H, T, D] of a prompt."""
+        _, key, value = self.step_attention.split_qkv(self.qkv(self.enter(states)), rows)
+        return key, value
 
     def step(
         self, states: Tensor, keys: Tensor, values: Tensor, slots: Tensor, mask: Tensor
@@ -130,24 +108,24 @@ class CrossAttention(_AttentionBlock):
         super().__init__(parts)
         self.query = self.projection(parts, 1)
         self.kv = self.projection(parts, 2)
-        self.split = ops.Split(1, 2)
 
     def project_memory(self, memory: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         """The encoder's states [B * S, C] as keys and values [B, H, S, D]."""
-        key, value = self.split(self.split_heads(self.kv(memory), rows, 2))
+        key, value = self.step_attention.split_kv(self.kv(memory), rows)
         return key, value
 
     def construct(
         self, states: Tensor, memory: Tensor, mask: Tensor, noise: Tensor | None
     ) -> Tensor:
-        key, value = self.project_memory(memory, mask.shape[0])
-        query = self.split_heads(self.query(self.enter(states)), mask.shape[0], 1)
-        return self.finish(states, self.attention(query, key, value, mask, noise), noise)
+        mixed = self.attention.across(self.query(self.enter(states)), self.kv(memory), mask, noise)
+        return self.leave(states, self.output(mixed), noise)
 
     def step(self, states: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         """A sentence's beams are its T queries, so they share one copy of the source."""
-        query = self.split_heads(self.query(self.enter(states)), mask.shape[0], 1)
-        return self.finish(states, self.step_attention(query, key, value, mask, None), None)
+        kernel = self.step_attention
+        query = kernel.by_heads(self.query(self.enter(states)), mask.shape[0], 1)
+        mixed = kernel.joined(kernel(query, key, value, mask, None))
+        return self.leave(states, self.output(mixed), None)
 
 
 class SelfAttentionLayer(nn.Cell):
@@ -158,8 +136,10 @@ class SelfAttentionLayer(nn.Cell):
         self.self_attention = SelfAttention(parts)
         self.feed_forward = FeedForward(parts)
 
-    def construct(self, states: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
-        return self.feed_forward(self.self_attention(states, mask, noise), noise)
+    def construct(
+        self, states: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
+    ) -> Tensor:
+        return self.feed_forward(self.self_attention(states, mask, bias, noise), noise)
 
 
 class DecoderLayer(nn.Cell):
@@ -170,7 +150,13 @@ class DecoderLayer(nn.Cell):
         self.feed_forward = FeedForward(parts)
 
     def construct(
-        self, states: Tensor, mask: Tensor, memory: Tensor, cross_mask: Tensor, noise: Tensor | None
+        self,
+        states: Tensor,
+        mask: Tensor,
+        bias: Tensor | None,
+        memory: Tensor,
+        cross_mask: Tensor,
+        noise: Tensor | None,
     ) -> Tensor:
-        states = self.self_attention(states, mask, noise)
+        states = self.self_attention(states, mask, bias, noise)
         return self.feed_forward(self.cross_attention(states, memory, cross_mask, noise), noise)

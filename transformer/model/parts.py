@@ -9,7 +9,9 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from transformer.kernels.attention import FlashAttention, PortableAttention
+from transformer.kernels import fused
+from transformer.kernels.activation import FusedActivation, PortableActivation
+from transformer.kernels.attention import FlashAttention, FusedAttention, PortableAttention
 from transformer.kernels.basic import cast, matmul_nt
 from transformer.kernels.dropout import DropoutSites
 from transformer.kernels.norm import Norm
@@ -34,7 +36,9 @@ class Linear(nn.Cell):
         self.dtype = ms.float32 if is_wide and backend.has_fp32_matmul else backend.dtype
         # A chip that multiplies only in fp16 gets room by scaling down before and up after.
         self.needs_headroom = is_wide and not backend.has_fp32_matmul
-        self.weight = weight
+        self.weight, self.is_fused = weight, backend.is_fused
+        if self.is_fused:
+            self.product = self.adapter_product = fused.linear()
         if has_bias:
             self.add_bias = ops.BiasAdd()
             self.bias = Parameter(Tensor(np.zeros(weight.shape[0], np.float32)), name="bias")
@@ -49,7 +53,18 @@ class Linear(nn.Cell):
         )
         self.adapter_scale = scale
 
+    def skip_weight_gradient(self) -> None:
+        """The fused operator would compute it along with the input's, even for a frozen weight."""
+        if self.is_fused:
+            self.product = fused.frozen_linear()
+
     def construct(self, x: Tensor) -> Tensor:
+        if self.is_fused:
+            y = self.product(x, self.weight, self.bias if self.has_bias else fused.ABSENT)
+            if self.adapter_scale:
+                low = self.adapter_product(x, self.lora_a, fused.ABSENT) * self.adapter_scale
+                y = y + self.adapter_product(low, self.lora_b, fused.ABSENT)
+            return y
         x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
         y = matmul_nt(x, cast(self.weight, self.dtype))
         if self.adapter_scale:
@@ -73,7 +88,8 @@ class Parts:
         self, spec: ModelSpec, backend: Backend, seed: int, one_hot_embeddings: bool, is_blank: bool
     ) -> None:
         self.spec, self.backend, self.one_hot_embeddings = spec, backend, one_hot_embeddings
-        self.dropout = DropoutSites(backend.dropout, seed).new
+        self.heads = spec.attention_heads
+        self._sites = DropoutSites(backend.dropout, seed)
         self.has_wide_outputs = spec.wide_outputs and backend.precision == "fp16"
         self._rng, self._is_blank = np.random.RandomState(seed), is_blank
 
@@ -92,14 +108,21 @@ class Parts:
         spec = self.spec
         return Norm(spec.hidden_size, spec.norm, spec.norm_epsilon, self.backend.norm)
 
+    def dropout(self, rate: float) -> nn.Cell:
+        return self._sites.new(rate, self.backend.is_fused)
+
+    def activation(self) -> nn.Cell:
+        kernel = FusedActivation if self.backend.is_fused else PortableActivation
+        return kernel(self.spec.activation)
+
     def attention(self) -> nn.Cell:
-        dropout = self.dropout(self.spec.attention_dropout)
+        dropout = self._sites.new(self.spec.attention_dropout)
         if self.backend.attention == "flash":
-            return FlashAttention(self.spec.head_size, self.spec.scale_attention)
+            return FlashAttention(self.heads)
+        if self.backend.attention == "fused":
+            return FusedAttention(self.heads, dropout)
         mask_heads = 1 if self.backend.broadcasts_masks else self.spec.heads
-        return PortableAttention(
-            self.spec.head_size, dropout, mask_heads, self.spec.scale_attention
-        )
+        return PortableAttention(self.heads, dropout, mask_heads)
 
     def _weight(
         self, name: str, shape: tuple[int, int], draw: Callable[[], np.ndarray]

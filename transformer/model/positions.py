@@ -4,6 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 
+from transformer.model.spec import ModelSpec
+
+
+def fixed_positions(spec: ModelSpec, length: int) -> np.ndarray | None:
+    """What is added to the embeddings, if that is not learned."""
+    if not spec.positions.startswith("sinusoidal"):
+        return None
+    return sinusoids(length, spec.hidden_size, spec.positions == "sinusoidal_inclusive")
+
+
+def relative_places(spec: ModelSpec, offsets: np.ndarray, causal: bool) -> np.ndarray:
+    """The bucket of each key that lies `offsets` after its query."""
+    reach = spec.relative_distance
+    buckets = relative_buckets(spec.relative_buckets, reach, causal)
+    return np.asarray(buckets[np.clip(offsets, -reach, reach) + reach])
+
 
 def sinusoids(length: int, width: int, is_inclusive: bool = False) -> np.ndarray:
     """[length, width]: all sines, then all cosines, with wavelengths from 2π up to 10,000 · 2π.

@@ -4,6 +4,7 @@ from typing import Optional
 
 from transformer.config.fields import Count
 from transformer.config.schema import Config, ModelConfig
+from transformer.kernels.heads import Heads
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -25,6 +26,10 @@ class ModelSpec(ModelConfig):
     @property
     def has_encoder(self) -> bool:
         return self.encoder_layers > 0
+
+    @property
+    def attention_heads(self) -> Heads:
+        return Heads(self.heads, self.head_size, self.scale_attention)
 
     def positions_of(self, source_length: int, target_length: int) -> int:
         """What a pair needs of `max_positions`."""

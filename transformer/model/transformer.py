@@ -9,13 +9,14 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.config.schema import FinetuneConfig
+from transformer.kernels import segments
 from transformer.kernels.basic import reshape
-from transformer.model import segments
-from transformer.model.adapting import plan_adaptation
+from transformer.model.adapting import merge_trained, plan_adaptation
 from transformer.model.embeddings import Embedding, RelativeBias
 from transformer.model.layers import DecoderLayer, SelfAttentionLayer
-from transformer.model.parts import Parts
+from transformer.model.parts import Linear, Parts
 from transformer.model.spec import ModelSpec
+from transformer.model.weights import LazyWeights
 from transformer.runtime.backend import Backend
 
 _BIAS_COLUMNS = 16  # the NPU's alignment
@@ -38,21 +39,23 @@ class Stack(nn.Cell):
         return self.embedding(table, ids, reshape(segments.positions(mask), (-1,)), noise)
 
     def attention_mask(self, query_mask: Tensor, key_mask: Tensor, causal: bool) -> Tensor:
-        kernel = self.layers[0].self_attention.attention
-        return kernel.prepare(segments.visible_keys(query_mask, key_mask, causal))
+        return self.layers[0].self_attention.attention.mask(query_mask, key_mask, causal)
 
     def self_mask(self, mask: Tensor) -> Tensor:
-        prepared = self.attention_mask(mask, mask, self.causal)
+        return self.attention_mask(mask, mask, self.causal)
+
+    def bias(self, mask: Tensor) -> Tensor | None:
         if self.is_relative:
-            return prepared + self.relative_bias(segments.columns(mask), segments.columns(mask))
-        return prepared
+            return self.relative_bias(segments.columns(mask), segments.columns(mask))
+        return None
 
     def without_memory(
         self, table: Tensor, ids: Tensor, mask: Tensor, noise: Tensor | None
     ) -> Tensor:
-        states, self_mask = self.embed(table, ids, mask, noise), self.self_mask(mask)
+        states = self.embed(table, ids, mask, noise)
+        self_mask, bias = self.self_mask(mask), self.bias(mask)
         for layer in self.layers:
-            states = layer(states, self_mask, noise)
+            states = layer(states, self_mask, bias, noise)
         return self.norm(states)  # [rows * length, C]
 
 
@@ -72,7 +75,7 @@ class Transformer(nn.Cell):
         weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         super().__init__()
-        self.spec, self.backend = spec, backend
+        self.spec, self.backend, self.adapter_scale = spec, backend, 0.0
         self.share_embeddings, self.tie_output = spec.share_embeddings, spec.tie_output
         self.has_encoder, self.has_output_bias = spec.has_encoder, spec.output_bias
         self.output_scale = spec.hidden_size**-0.5 if spec.scale_output else 0.0
@@ -130,10 +133,10 @@ class Transformer(nn.Cell):
             return decoder.without_memory(table, target_ids, target_mask, target_noise)
         memory = self.encode(source_ids, source_mask, source_noise)
         states = decoder.embed(table, target_ids, target_mask, target_noise)
-        self_mask = decoder.self_mask(target_mask)
+        self_mask, bias = decoder.self_mask(target_mask), decoder.bias(target_mask)
         cross_mask = decoder.attention_mask(target_mask, source_mask, False)
         for layer in decoder.layers:
-            states = layer(states, self_mask, memory, cross_mask, target_noise)
+            states = layer(states, self_mask, bias, memory, cross_mask, target_noise)
         return decoder.norm(states)
 
     def adapt(self, finetune: FinetuneConfig, seed: int) -> None:
@@ -142,7 +145,9 @@ class Transformer(nn.Cell):
         weights, cells = self.named_weights(), dict(self.cells_and_names())
         for name in plan.frozen:
             weights[name].requires_grad = False
-        rng = np.random.RandomState(seed)
+            if isinstance(owner := cells.get(name.removesuffix(".weight")), Linear):
+                owner.skip_weight_gradient()
+        rng, self.adapter_scale = np.random.RandomState(seed), finetune.lora.scale
         for name in plan.adapted:
             cells[name].add_adapter(finetune.lora.rank, finetune.lora.scale, rng)
 
@@ -155,6 +160,13 @@ class Transformer(nn.Cell):
 
     def export_weights(self) -> dict[str, np.ndarray]:
         return {name: weight.asnumpy().copy() for name, weight in self.named_weights().items()}
+
+    def merged_weights(self) -> Mapping[str, np.ndarray]:
+        """With the adapters added in. Each is read when it is asked for, and may be no copy."""
+        own = self.named_weights()
+        current = LazyWeights(own, lambda name: own[name].asnumpy())
+        plain = LazyWeights(self.spec.weight_shapes(), current.__getitem__)
+        return merge_trained(plain, current, self.adapter_scale)
 
     def load_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
         """`arrays` may read each one when it is asked for. It becomes the weight, with no copy."""

@@ -9,6 +9,7 @@ import mindspore as ms
 
 from transformer.config.schema import Config, ModelConfig
 from transformer.errors import UserError
+from transformer.runtime import native
 from transformer.runtime.chips import Chip
 from transformer.runtime.device import current_chip
 
@@ -21,17 +22,21 @@ FLASH_MAX_ROWS = 2048
 
 @dataclass(frozen=True)
 class Backend:
-    """The defaults are the portable kernels, which run on every device and in exports."""
+    """The defaults are the portable kernels, which run on every device and in exports.
+
+    "fused" is our C++, and "cpu" is MindSpore's own operators in the forms that suit a CPU.
+    """
 
     precision: str = "fp32"
-    attention: str = "portable"  # portable | flash
-    norm: str = "portable"  # portable | cpu | ascend
+    attention: str = "portable"  # portable | flash | fused
+    norm: str = "portable"  # portable | cpu | fused | ascend
     dropout: str = "hashed"  # hashed | native
-    loss: str = "portable"  # portable | cpu
+    loss: str = "portable"  # portable | cpu | fused
     loss_chunk: int = 512  # tokens whose logits exist at a time
     vocabulary_multiple: int = 1
     broadcasts_masks: bool = True
     has_fp32_matmul: bool = True
+    is_fused: bool = False  # matmuls, activations and dropout
 
     @property
     def dtype(self) -> Any:
@@ -51,35 +56,51 @@ def training_backend(config: Config) -> Backend:
     chip, runtime = current_chip(), config.runtime
     precision = chip.resolve_precision(config.training.precision)
     flash_obstacle = _flash_obstacle(chip, precision, config.model)
-    has_norm = config.model.norm in chip.fused_norms
+    is_fused = uses_cpu_kernels(config)
+    has_norm = is_fused or config.model.norm in chip.fused_norms
     norm_obstacle = None if has_norm else f"{chip.title} has no fused {config.model.norm} norm"
     native_obstacle = None if chip.is_ascend else "only an NPU has it"
     if runtime.deterministic:
         native_obstacle = "runtime.deterministic needs dropout that replays"
     if config.training.recompute:
         native_obstacle = "training.recompute needs dropout that replays"
-    fused_norm = "ascend" if chip.is_ascend else "cpu"
+    on_cpu = "fused" if is_fused else "cpu"
+    fused_norm = "ascend" if chip.is_ascend else on_cpu
+    attention = "fused" if is_fused and runtime.attention == "auto" else "portable"
     return Backend(
         precision=precision,
-        attention="flash" if _use(config, "attention", "flash", flash_obstacle) else "portable",
+        attention="flash" if _use(config, "attention", "flash", flash_obstacle) else attention,
         norm=fused_norm if _use(config, "norm", "fused", norm_obstacle) else "portable",
         dropout="native" if _use(config, "dropout", "native", native_obstacle) else "hashed",
-        loss="cpu" if chip.name == "cpu" and precision == "fp32" else "portable",
+        loss=on_cpu if chip.name == "cpu" and precision == "fp32" else "portable",
         loss_chunk=runtime.loss_chunk or (512 if chip.name == "cpu" else 2048),
         vocabulary_multiple=_alignment(chip),
         broadcasts_masks=chip.name != "cpu",
         has_fp32_matmul="fp32" in chip.precisions,
+        is_fused=is_fused,
     )
+
+
+def uses_cpu_kernels(config: Config) -> bool:
+    if config.runtime.cpu_kernels == "portable":
+        return False
+    chip = current_chip()
+    is_for_them = chip.name == "cpu" and chip.resolve_precision(config.training.precision) == "fp32"
+    obstacle = native.obstacle() if is_for_them else "they are for fp32 on a CPU"
+    return _use(config, "cpu_kernels", "fused", obstacle)
 
 
 def most_rows_per_batch(config: Config) -> int | None:
     return FLASH_MAX_ROWS if training_backend(config).attention == "flash" else None
 
 
-def uses_fused_optimizer(config: Config) -> bool:
+def optimizer_kernel(config: Config) -> str:
+    """portable, stock (MindSpore's fused Adam step) or fused (our C++)."""
     chip = current_chip()
     obstacle = None if chip.has_fused_optimizer else f"{chip.title} is not known to have it"
-    return _use(config, "optimizer", "fused", obstacle)
+    if not _use(config, "optimizer", "fused", obstacle):
+        return "portable"
+    return "fused" if uses_cpu_kernels(config) else "stock"
 
 
 def widest_matmul_dtype() -> Any:

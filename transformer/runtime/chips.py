@@ -81,6 +81,13 @@ def host_has_npu_driver() -> bool:
     return any(Path("/dev").glob("davinci*"))
 
 
+def is_sure_to_be_cpu(device: str) -> bool:
+    """Whether `device` is known to mean the CPU without asking MindSpore."""
+    kind, _ = parse_device(device)
+    may_have_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
+    return kind == "cpu" or (kind == "auto" and not host_may_have_npu() and not may_have_gpu)
+
+
 def no_npu_error() -> UserError:
     return UserError(
         "the device is ascend, but no NPU is available. Check `npu-smi info` and source CANN's "
@@ -120,6 +127,15 @@ def _check_mindspore_version() -> None:
             f"MindSpore {'.'.join(map(str, version))} is installed, and mindseq needs 2.7 to 2.10. "
             "Upgrade it, on an Ascend host together with CANN."
         )
+
+
+def cpu_threads() -> int:
+    """This process's share of the cores. MindSpore's threads spin, so too many is very slow."""
+    if chosen := os.environ.get(THREADS_VARIABLE):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise UserError(f"{THREADS_VARIABLE} should be a positive number, not {chosen!r}.")
+        return int(chosen)
+    return usable_cores()
 
 
 def usable_cores() -> int:

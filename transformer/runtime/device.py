@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 from transformer.config.schema import parse_device
 from transformer.errors import UserError
 from transformer.runtime import chips
-from transformer.runtime.chips import THREADS_VARIABLE, Chip
+from transformer.runtime.chips import Chip
 
 logger = logging.getLogger(__name__)
 
@@ -82,15 +81,6 @@ def device_count(kind: str) -> int:
         return int(backend.device_count()) if backend.is_available() else 0
     except RuntimeError:
         return 0
-
-
-def cpu_threads() -> int:
-    """This process's share of the cores. MindSpore's threads spin, so too many is very slow."""
-    if chosen := os.environ.get(THREADS_VARIABLE):
-        if not chosen.isdecimal() or int(chosen) < 1:
-            raise UserError(f"{THREADS_VARIABLE} should be a positive number, not {chosen!r}.")
-        return int(chosen)
-    return chips.usable_cores()
 
 
 def seed_native_dropout(seed: int, rank: int, update: int) -> None:
@@ -171,4 +161,4 @@ def _set_device(kind: str, card: int | None) -> None:
             raise UserError(f"MindSpore cannot move to {kind}: {error}") from error
     if kind == "cpu":
         with contextlib.suppress(RuntimeError):  # the script's own choice stands
-            ms.device_context.cpu.op_tuning.threads_num(cpu_threads())
+            ms.device_context.cpu.op_tuning.threads_num(chips.cpu_threads())

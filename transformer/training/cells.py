@@ -15,7 +15,6 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.kernels.basic import cast, reshape, total
-from transformer.training.clipping import squared_norms
 from transformer.training.update import UpdateCell, state_parameter
 
 
@@ -174,7 +173,7 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(_LossScaleCell)
         sums = tuple(
             [self.accumulators[at] + gradients[at] * unscale for at in range(len(gradients))]
         )
-        overflowed = self.monitor.overflowed(loss + total(squared_norms(sums)), sums)
+        overflowed = self.monitor.overflowed(loss + total(self.squared_norms(*sums)), sums)
         tally = self.tally + ops.stack([tokens, loss * tokens, overflowed])
 
         if step + 1 >= self.accumulation_steps:

@@ -9,10 +9,17 @@ from mindspore import Tensor, nn, ops
 from transformer.config.schema import ClipKind
 from transformer.kernels.basic import total
 
+Gradients = tuple[Tensor, ...]
 
-def squared_norms(gradients: tuple[Tensor, ...]) -> Tensor:
+
+def squared_norms(*gradients: Tensor) -> Tensor:
     """One number a tensor. An inf or NaN anywhere in a tensor shows in its number."""
     return ops.stack([total(gradient * gradient) for gradient in gradients])
+
+
+def scaled(gradients: Gradients, factors: Tensor) -> Gradients:
+    each = ops.unstack(factors)
+    return tuple([gradients[at] * each[at] for at in range(len(gradients))])
 
 
 class GradientClipper(nn.Cell):
@@ -25,22 +32,17 @@ class GradientClipper(nn.Cell):
         self.kind, self.limit = kind, float(limit)
 
     def construct(
-        self, gradients: tuple[Tensor, ...], squares: Tensor, factor: Tensor
-    ) -> tuple[Tensor, ...]:
-        """Clip `gradients * factor`, given `squares = squared_norms(gradients)`."""
-        if self.kind == "norm":
-            factors = ops.unstack(self._shrunk(factor, squares))
-            return tuple([gradients[index] * factors[index] for index in range(len(gradients))])
-        if self.kind == "value":
-            return tuple(
-                [
-                    ops.minimum(ops.maximum(one * factor, -self.limit), self.limit)
-                    for one in gradients
-                ]
-            )
-        if self.kind == "global_norm":
-            factor = self._shrunk(factor, total(squares))
-        return tuple([one * factor for one in gradients])
+        self, gradients: Gradients, squares: Tensor, factor: Tensor
+    ) -> tuple[Gradients, Tensor]:
+        """Clip `gradients * factor`, given their `squared_norms`.
 
-    def _shrunk(self, factor: Tensor, squares: Tensor) -> Tensor:
-        return factor * self.limit / ops.maximum(ops.sqrt(squares) * factor, self.limit)
+        The result is still to be `scaled`, which a fused optimizer does as it reads it.
+        """
+        ones = ops.ones_like(squares)
+        if self.kind == "value":
+            raised = [ops.maximum(one * factor, -self.limit) for one in gradients]
+            return tuple([ops.minimum(one, self.limit) for one in raised]), ones
+        if self.kind != "none":
+            norms = ops.sqrt(squares if self.kind == "norm" else total(squares))
+            factor = factor * self.limit / ops.maximum(norms * factor, self.limit)
+        return gradients, ones * factor

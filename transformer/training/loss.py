@@ -12,7 +12,7 @@ from transformer.formats.starting_model import fitted_to, open_starting_model
 from transformer.kernels.basic import cast, reshape, total
 from transformer.kernels.dropout import DropoutClock, NoClock
 from transformer.kernels.projection import loss_kernel
-from transformer.model.segments import is_real
+from transformer.kernels.segments import is_real
 from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import training_backend

@@ -28,16 +28,17 @@ class _Backward(nn.Cell):
 
 
 class _Front(nn.Cell):
-    """What a stack's layers start from. The mask has a gradient if it holds relative positions."""
+    """What a stack's layers start from: the states, and the bias of relative positions if any."""
 
     def __init__(self, model: nn.Cell, is_encoder: bool) -> None:
         super().__init__(auto_prefix=False)
         self.model, self.is_encoder = model, is_encoder
 
-    def construct(self, ids: Tensor, mask: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    def construct(self, ids: Tensor, mask: Tensor, noise: Tensor | None) -> tuple[Tensor, ...]:
         stack = self.model.encoder if self.is_encoder else self.model.decoder
         table = self.model.source_table() if self.is_encoder else self.model.target_embedding
-        return stack.embed(table, ids, mask, noise), stack.self_mask(mask)
+        states = stack.embed(table, ids, mask, noise)
+        return (states, stack.bias(mask)) if stack.is_relative else (states,)
 
 
 class _Head(nn.Cell):
@@ -53,7 +54,7 @@ class _Head(nn.Cell):
 
 
 class _RecomputedStack(nn.Cell):
-    """`context` is what a layer takes after its states and mask: nothing, or memory and mask."""
+    """`context` is what a layer takes after states, mask and bias: nothing, or memory and mask."""
 
     def __init__(self, model: nn.Cell, is_encoder: bool, owned: Any) -> None:
         super().__init__(auto_prefix=False)
@@ -61,8 +62,8 @@ class _RecomputedStack(nn.Cell):
         own_table = "source" if is_encoder and not model.share_embeddings else "target"
         self.stack = getattr(model, name)
         self.is_relative, self.depth = self.stack.is_relative, len(self.stack.layers)
-        # On a CPU each hash keeps 16 bytes for every element, for good; a mask that is kept, 4.
-        self.replays_dropout = model.backend.broadcasts_masks
+        # MindSpore's CPU operators keep 16 bytes an element for each hash; a kept mask takes 4.
+        self.replays_dropout = model.backend.broadcasts_masks or model.backend.is_fused
         self.front = _Front(model, is_encoder)
         # In the order in which `backward` returns their weights' gradients.
         self.layers = nn.CellList(
@@ -76,34 +77,38 @@ class _RecomputedStack(nn.Cell):
         self.front_backward = _Backward(self.front, owned(*prefixes))
 
     def construct(self, ids: Tensor, mask: Tensor, context: Any, noise: Tensor | None) -> Any:
-        """The input of each layer, then the output of the last; and their mask."""
-        states, self_mask = self.front(ids, mask, noise)
-        kept: tuple[Tensor, ...] = (states,)
+        """The input of each layer, then the output of the last; their mask and their bias."""
+        kept: tuple[Tensor, ...] = self.front(ids, mask, noise)[:1]
+        self_mask, bias = self.stack.self_mask(mask), self.stack.bias(mask)
         for layer in self.stack.layers:
-            kept += (layer(kept[-1], self_mask, *context, noise),)
-        return kept, self_mask
+            kept += (layer(kept[-1], self_mask, bias, *context, noise),)
+        return kept, self_mask, bias
 
     def backward(self, inputs: Any, forward: Any, gradient: Tensor) -> Any:
         """The weights' gradients, and the memory's if there is one."""
-        (ids, mask, context, noise), (kept, self_mask) = inputs, forward
+        (ids, mask, context, noise), (kept, self_mask, bias) = inputs, forward
         of_weights: tuple[Tensor, ...] = ()
-        of_mask, of_memory = ops.zeros_like(self_mask), None
+        of_bias: Any = (ops.zeros_like(bias),) if self.is_relative else ()
+        of_memory = None
         for at in range(self.depth):
             # Waiting for the gradient is what keeps the compiler from reusing the forward pass.
             states = ops.depend(kept[self.depth - 1 - at], gradient)
             late = (ops.depend(context[0], gradient), context[1]) if context else ()
             if noise is not None and self.replays_dropout:
                 noise = ops.depend(noise, gradient)
-            of_inputs, own = self.layers[at](states, self_mask, *late, noise, gradient)
+            of_inputs, own = self.layers[at](states, self_mask, bias, *late, noise, gradient)
             of_weights += own
             if self.is_relative:
-                of_mask = of_mask + of_inputs[1]
+                of_bias = (of_bias[0] + of_inputs[2],)
             if context:
-                of_memory = of_inputs[2] if of_memory is None else of_memory + of_inputs[2]
+                share = of_inputs[2 + len(of_bias)]  # an input that is None has no gradient
+                of_memory = share if of_memory is None else of_memory + share
             # All of this layer is done, and so freed, before the next starts.
-            done = own + (of_mask,) * self.is_relative + ((of_memory,) if context else ())
+            done = own + of_bias + ((of_memory,) if context else ())
             gradient = ops.depend(of_inputs[0], done) if done else of_inputs[0]
-        return of_weights + self.front_backward(ids, mask, noise, (gradient, of_mask))[1], of_memory
+        return of_weights + self.front_backward(ids, mask, noise, (gradient,) + of_bias)[
+            1
+        ], of_memory
 
 
 class RecomputedGradients(nn.Cell):

@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from transformer.config.schema import Config
-from transformer.runtime.backend import uses_fused_optimizer
+from transformer.runtime.backend import optimizer_kernel
 from transformer.runtime.device import release_compiler_memory
 from transformer.training.cells import (
     TransformerTrainAccumulationAllReducePostWithLossScaleCell,
@@ -17,7 +17,7 @@ from transformer.training.cells import (
 )
 from transformer.training.checkpoints import Arrays
 from transformer.training.loss import TransformerNetworkWithLoss
-from transformer.training.optimizers import build_optimizer
+from transformer.training.optimizers.assembly import build_optimizer
 from transformer.training.schedules import build_schedule
 from transformer.training.update import UpdateCell
 
@@ -30,7 +30,7 @@ class Trainer:
         peak = training.optimizer.learning_rate
         self.schedule = build_schedule(training.schedule, peak, planned_updates)
         self.optimizer = build_optimizer(
-            self.model, self.schedule, training.optimizer, uses_fused_optimizer(config)
+            self.model, self.schedule, training.optimizer, optimizer_kernel(config)
         )
         self.cell = self._build_cell(config, micro_batches)
         self._is_compiled = False

@@ -8,12 +8,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from transformer.kernels import fused
 from transformer.kernels.basic import cast, reshape, total
 from transformer.kernels.dropout import DropoutClock
-from transformer.model.segments import is_real
+from transformer.kernels.segments import is_real
 from transformer.runtime.collectives import GradientReducer, SumOverRanks, data_parallel_position
 from transformer.runtime.overflow import overflow_monitor
-from transformer.training.clipping import GradientClipper, squared_norms
+from transformer.training.clipping import GradientClipper, scaled, squared_norms
 from transformer.training.loss import TransformerNetworkWithLoss
 from transformer.training.recompute import RecomputedGradients
 
@@ -73,6 +74,10 @@ class UpdateCell(nn.Cell):
         default_limit = 1.0 if clip == "global_norm" else 5.0
         self.clipper = GradientClipper(clip, default_limit if clip_limit is None else clip_limit)
         self.monitor = overflow_monitor()
+        is_fused = any(getattr(cell, "is_fused", False) for cell in inner)
+        is_fused &= all(weight.dtype == ms.float32 for weight in self.weights)
+        self.squared_norms = fused.squared_norms() if is_fused else squared_norms
+        self.optimizer_scales = getattr(optimizer, "takes_factors", False)
 
         self.rank, self.ranks = data_parallel_position()
         if self.ranks > 1:
@@ -117,7 +122,7 @@ class UpdateCell(nn.Cell):
         """
         if self.ranks > 1:
             gradients = self.reduce_gradients(gradients)
-        squares = squared_norms(gradients)
+        squares = self.squared_norms(*gradients)
         # After the reduction, which can overflow too.
         late_overflow = self.monitor.overflowed(total(squares), (tally,))
         shared = ops.concat((tally, reshape(late_overflow, (1,)), self.stop_wish))
@@ -134,9 +139,12 @@ class UpdateCell(nn.Cell):
         ops.assign(self.skips, (self.skips + skip) * ops.stack([self.zero + 1, skip]))
         ops.assign(self.updates, self.updates + 1)
 
-        clipped = self.clipper(gradients, squares, factor)
+        gradients, factors = self.clipper(gradients, squares, factor)
         if ops.logical_and(ops.logical_not(overflow), tokens > 0):
-            loss = ops.depend(loss, self.optimizer(clipped))
+            if self.optimizer_scales:
+                loss = ops.depend(loss, self.optimizer(gradients, factors))
+            else:
+                loss = ops.depend(loss, self.optimizer(scaled(gradients, factors)))
         return loss, overflow
 
     def single_step(self, batch: tuple[Tensor, ...], scale: Tensor) -> tuple[Tensor, Tensor]:

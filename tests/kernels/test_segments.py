@@ -1,7 +1,7 @@
 import mindspore as ms
 from mindspore import Tensor
 
-from transformer.model import segments
+from transformer.kernels import segments
 
 MASK = Tensor([[1, 1, 2, 0], [0, 1, 1, 1], [0, 0, 0, 0]], ms.int32)
 

@@ -1,0 +1,138 @@
+"""Inputs for the CPU operators: odd sizes, empty rows, packed masks. No MindSpore.
+
+As a script it runs every operator on arrays of the exact size, which is what the sanitizers need.
+"""
+
+import itertools
+
+import numpy as np
+
+from transformer.decoding.cpu_engine import CpuEngine
+from transformer.decoding.rules import SearchOptions
+from transformer.decoding.search import search
+from transformer.model.spec import ModelSpec
+from transformer.runtime import native
+from transformer.runtime.native import ABSENT
+
+# Rows, inputs, outputs. The last two are split between threads, by rows and by products.
+SIZES = [(1, 1, 1), (7, 5, 3), (601, 70, 131), (150, 256, 512)]
+QUERIES = np.array(
+    [
+        [1] * 9 + [2] + [3] * 20 + [0] * 7,
+        [0] * 37,  # an empty row
+        [1] * 37,
+        [0] * 3 + [1] * 4 + [0] + [1] * 5 + [2] * 6 + [1] * 2 + [7] * 16,  # out of order, with gaps
+    ],
+    np.int32,
+)
+KEYS = np.array([[1] * 2 + [2] * 8 + [3], [0] * 11, [1] * 11, [2, 0, 1, 1, 2] + [0] * 6], np.int32)
+VARIANTS = {
+    "plain": {"heads": 2, "hidden_size": 64},
+    "t5": {
+        "norm": "rms",
+        "positions": "relative",
+        "relative_buckets": 8,
+        "relative_distance": 6,
+        "gated_ffn": True,
+        "activation": "gelu_tanh",
+        "attention_size": 192,
+        "ffn_bias": False,
+        "scale_embeddings": False,
+        "scale_output": True,
+    },
+    "bart": {
+        "norm_position": "post",
+        "positions": "learned",
+        "embedding_norm": True,
+        "activation": "gelu",
+        "attention_bias": True,
+        "output_bias": True,
+        "share_embeddings": False,
+        "tie_output": False,
+    },
+    "gpt": {"encoder_layers": 0, "activation": "silu", "positions": "sinusoidal_inclusive"},
+}
+
+
+def random(*shape):
+    return np.random.RandomState(shape).randn(*shape).astype(np.float32)
+
+
+def variant(name):
+    """A small model's description, and weights none of which is 0 or 1."""
+    sizes = {"hidden_size": 18, "ffn_size": 70, "heads": 3, "vocab_size": 131, "max_positions": 48}
+    spec, rng = ModelSpec(**{**sizes, **VARIANTS[name]}), np.random.RandomState(0)
+    return spec, {
+        name: (rng.randn(*shape) * shape[-1] ** -0.5 + name.endswith("gamma")).astype(np.float32)
+        for name, shape in spec.weight_shapes().items()
+    }
+
+
+def sentences(count, seed=0):
+    rng = np.random.RandomState(seed)
+    return [[*rng.randint(4, 131, rng.randint(12)).tolist(), 3] for _ in range(count)]
+
+
+def search_options(spec, beam=3, batch_size=4):
+    window = None if spec.has_encoder else spec.max_positions
+    return SearchOptions(beam, 36, 1.0, batch_size, 2, 3, prompt_window=window)
+
+
+def run_everything():
+    """Each operator's outputs, in a fixed order."""
+    library, results = native.library(), []
+
+    def run(operator, inputs, shapes):
+        outputs = [np.full(shape, np.nan, np.float32) for shape in shapes]
+        library.run([(library.address(operator), *inputs, *outputs)])
+        results.extend(outputs)
+
+    def both_ways(operator, inputs, shape, with_gradients):
+        run(operator, inputs, [shape])
+        shapes = [one.shape for one in inputs[:with_gradients]]
+        run(f"{operator}Grad", [*inputs, random(*shape)], shapes)
+
+    def keys(count):
+        return np.random.RandomState(0).randint(-(2**31), 2**31, count).astype(np.int32) | 1
+
+    for (rows, inputs, outputs), has_bias in itertools.product(SIZES, (False, True)):
+        x, weight = random(rows, inputs), random(outputs, inputs)
+        bias, beta = (random(size) if has_bias else ABSENT for size in (outputs, inputs))
+        both_ways("Linear", [x, weight, bias], (rows, outputs), 3)
+        run("LinearInputGrad", [weight, random(rows, outputs)], [x.shape])
+        both_ways("Norm", [x, random(inputs), beta, np.float32([1e-3])], x.shape, 3)
+        for kind in range(4):
+            both_ways("Activate", [x, np.int32([kind])], x.shape, 1)
+        run("DropAndAdd", [x, x if has_bias else ABSENT, keys(rows), keys(inputs + 1)], [x.shape])
+        labels, options = np.abs(keys(rows)) % outputs, np.float32([0.9, 0.1 / outputs, 256])
+        run("Loss", [x, weight, labels, random(rows), options], [(1,), x.shape, weight.shape])
+
+        tensors = [[scale * x, scale * weight] for scale in (1, 2, 3)]
+        squares, each = [x * x, weight * weight], [np.float32([0.1, 0.2])] * 3
+        run("SquaredNorms", tensors[0], [(2,)])
+        flat = list(itertools.chain(*tensors))
+        run("AdamStep", [np.float32([0.9, 0.98, 1e-3]), *each, *flat, *squares], [(1,)])
+        run("MuonStep", [np.float32([0.9, 5]), *each, np.int32([1, 1]), *flat], [(1,)])
+        results.extend(flat)
+
+    heads, tokens = np.float32([3, 3, 5, 0.4]), QUERIES.size
+    for kind, drops in itertools.product(("self", "causal", "cross"), (False, True)):
+        seen = KEYS if kind == "cross" else QUERIES
+        segments = np.hstack([QUERIES, seen, np.full((4, 1), kind == "causal", np.int32)])
+        dropout = [keys(tokens), keys(3 * seen.shape[1] + 1)] if drops else [ABSENT] * 2
+        given = [random(tokens, 45), ABSENT, random(3, 37, 37)]
+        if kind == "cross":
+            given = [random(tokens, 15), random(seen.size, 30), ABSENT]
+        both_ways("Attention", [*given, segments, *dropout, heads], (tokens, 15), 3)
+
+    for name in VARIANTS:
+        spec, weights = variant(name)
+        engine, sources = CpuEngine(spec, weights, 2), sentences(70)
+        found = search(engine, sources, search_options(spec, batch_size=67))
+        results.append(np.float32([best[0].log_prob for best in found]))
+        results.append(np.float32(engine.score(sources, sentences(70, 1))))
+    return results
+
+
+if __name__ == "__main__":
+    print(native.library().path, all(np.isfinite(one).all() for one in run_everything()))

@@ -1,0 +1,34 @@
+"""The activations of a feed-forward block."""
+
+from __future__ import annotations
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+
+from transformer.kernels import fused
+from transformer.runtime.native import ACTIVATIONS
+
+
+class PortableActivation(nn.Cell):
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind, self.gelu_tanh = kind, ops.GeLU()
+
+    def construct(self, x: Tensor) -> Tensor:
+        if self.kind == "relu":
+            return ops.relu(x)
+        if self.kind == "gelu_tanh":
+            return self.gelu_tanh(x)
+        if self.kind == "silu":
+            return x * ops.sigmoid(x)
+        return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)
+
+
+class FusedActivation(nn.Cell):
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.activate = fused.activate(kind == "relu")
+        self.kind = Tensor([ACTIVATIONS.index(kind)], ms.int32)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.activate(x, self.kind)

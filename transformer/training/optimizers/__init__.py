@@ -1,0 +1,1 @@
+"""Update rules, and the optimizer that gives each weight to one of them."""
