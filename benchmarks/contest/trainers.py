@@ -1,0 +1,140 @@
+"""`python -m benchmarks.contest.trainers SIDE JOB` trains without end, and counts real tokens."""
+
+from __future__ import annotations
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contest.turns import Turns
+
+SMOOTHING, RATE, BETAS = 0.1, 3e-4, (0.9, 0.98)
+
+
+def mindseq(job: Any, turns: Turns) -> None:
+    from transformer.config.schema import Config
+    from transformer.data.prepared import PreparedData
+    from transformer.data.sampler import Cursor
+    from transformer.runtime.device import start_device
+    from transformer.training.batches import BatchSource
+    from transformer.training.trainer import Trainer
+
+    start_device("cpu")
+    config = Config.model_validate(job.config)
+    source = BatchSource(config, PreparedData.open(Path(job.data)), 0, 1, most_rows=None)
+    trainer = Trainer(config, source.layout.micro_batches, planned_updates=10**6)
+    for batches in source.updates_from(Cursor()):
+        trainer.update(batches.micro_batches)
+        trainer.cell.report()  # waits for the update to finish
+        turns.record(batches.tokens)
+
+
+def pytorch(job: Any, turns: Turns, compiles: bool = False) -> None:
+    """Batches of like length made beforehand, fused attention and fused AdamW."""
+    import torch
+    from torch.nn import functional
+
+    from tests.reference import BOS, ReferenceTransformer, padded
+
+    model = ReferenceTransformer(SimpleNamespace(**job.spec))
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, BETAS, fused=True)
+
+    def loss(sources: Any, is_real: Any, inputs: Any, labels: Any) -> Any:
+        allowed = is_real[:, None, None, :]
+        memory = model.encoder(model.source_embedding, sources, allowed)
+        states = model.decoder(model.target_embedding, inputs, "causal", memory, allowed)
+        logits = functional.linear(states.flatten(0, 1), model.output_embedding)
+        return functional.cross_entropy(logits, labels.flatten(), label_smoothing=SMOOTHING)
+
+    pairs = sorted(job.pairs, key=lambda pair: (len(pair[1]), len(pair[0])))
+    batch_of = np.cumsum([len(target) for _, target in pairs]) // job.tokens_per_update
+    batches = []
+    for number in range(batch_of[-1]):
+        sources, targets = zip(*(pairs[at] for at in np.flatnonzero(batch_of == number)))
+        labels, is_real = padded(targets)
+        inputs = functional.pad(labels[:, :-1], (1, 0), value=BOS)
+        tensors = (*padded(sources), inputs, labels.masked_fill(~is_real, -100))
+        batches.append((tensors, int(is_real.sum())))
+    compute = torch.compile(loss, dynamic=True) if compiles else loss
+    for number in np.random.RandomState(0).randint(len(batches), size=10**6):
+        tensors, tokens = batches[number]
+        compute(*tensors).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        turns.record(tokens)
+
+
+def sockeye(job: Any, turns: Turns) -> None:
+    """Its own command, on our pieces written as words."""
+    from sockeye import train, training
+
+    folder, spec = Path(job.data).parent, SimpleNamespace(**job.spec)
+    for side, name in enumerate(("source", "target")):
+        lines = (" ".join(map(str, pair[side][:-1])) for pair in job.pairs)  # it adds the end token
+        (folder / name).write_text("\n".join(lines) + "\n")
+    words = ["<pad>", "<unk>", "<s>", "</s>", *map(str, range(4, spec.vocab_size))]
+    (folder / "vocab").write_text(json.dumps({word: at for at, word in enumerate(words)}))
+    step = training.EarlyStoppingTrainer._step
+
+    def counted_step(trainer: Any, batch: Any) -> Any:
+        result = step(trainer, batch)
+        turns.record(int(batch.target_length.sum()))
+        return result
+
+    training.EarlyStoppingTrainer._step = counted_step
+    files = {"source": "source", "target": "target", "output": "sockeye"}
+    files |= {"validation-source": "source", "validation-target": "target"}
+    files |= {"source-vocab": "vocab", "target-vocab": "vocab"}
+    sys.argv[1:] = [f"--{flag}={folder / name}" for flag, name in files.items()]
+    sys.argv += f"""
+        --use-cpu --shared-vocab --weight-tying-type src_trg_softmax --bucket-width 2
+        --num-layers {spec.encoder_layers}:{spec.decoder_layers} --num-embed {spec.hidden_size}
+        --transformer-model-size {spec.hidden_size} --transformer-attention-heads {spec.heads}
+        --transformer-feed-forward-num-hidden {spec.ffn_size} --embed-dropout 0
+        --transformer-dropout-prepost {spec.dropout} --transformer-dropout-attention 0
+        --transformer-dropout-act 0 --label-smoothing {SMOOTHING} --initial-learning-rate {RATE}
+        --batch-type word --batch-size {job.tokens_per_update} --gradient-clipping-type norm
+        --max-updates 1000000 --checkpoint-interval 1000000 --decode-and-evaluate 0
+    """.split()
+    train.main()
+
+
+def limit(job: Any, turns: Turns) -> None:
+    """Large square products, counted as the tokens whose matmuls need as many operations."""
+    square = np.ones((2048, 2048), np.float32)
+    product, operations = np.empty_like(square), 2 * len(square) ** 3
+    each = operations_per_token(SimpleNamespace(**job.spec), job.pairs)
+    while True:
+        np.matmul(square, square, out=product)
+        turns.record(operations / each, operations_per_token=each)
+
+
+def operations_per_token(spec: Any, pairs: list[Any]) -> float:
+    """Forward, and twice that backward, over the real tokens alone."""
+    sources, targets = np.array([[len(side) for side in pair] for pair in pairs], float).T
+    width, feed_forward = spec.hidden_size, 2 * spec.ffn_size
+    encoder = sources * (4 * width + feed_forward + 2 * sources)
+    decoder = targets * (6 * width + feed_forward + targets + 2 * sources) + sources * 2 * width
+    total = (
+        spec.encoder_layers * encoder + spec.decoder_layers * decoder + targets * spec.vocab_size
+    )
+    return float(6 * width * total.sum() / targets.sum())
+
+
+SIDES = {
+    "mindseq": mindseq,
+    "PyTorch": pytorch,
+    "torch.compile": partial(pytorch, compiles=True),
+    "Sockeye": sockeye,
+    "matmul limit": limit,
+}
+
+if __name__ == "__main__":
+    given = SimpleNamespace(**json.loads(Path(sys.argv[2]).read_text()))
+    SIDES[sys.argv[1]](given, Turns(given.warm_up, given.seconds))
