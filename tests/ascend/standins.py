@@ -144,4 +144,5 @@ def pretend_to_be(chip_name):
             patch.setattr(overflow, "NPUClearFloatStatusV2", lambda: _callback(_clear))
             patch.setattr(overflow, "NPUGetFloatStatusV2", lambda: _callback(_get))
             patch.setattr(parts, "matmul_nt", SaturatingMatMul())
+        patch.setattr("transformer.runtime.chips.host_may_have_npu", lambda: True)
         yield patch

@@ -34,7 +34,9 @@ ALL_PORTABLE = "runtime={attention: portable, norm: portable, optimizer: portabl
 @pytest.mark.parametrize(
     ("chip", "overrides", "expected"),
     [
-        ("cpu", [], "fp32 portable cpu hashed"),
+        ("cpu", [], "fp32 fused fused hashed"),
+        ("cpu", ["runtime.cpu_kernels=portable"], "fp32 portable cpu hashed"),
+        ("cpu", ["training.precision=fp16"], "fp16 portable cpu hashed"),
         ("ascend910", [], "fp16 portable ascend native"),
         ("ascend910", ["model.norm=rms"], "fp16 portable portable native"),
         ("ascend910b", [], "bf16 flash ascend native"),
@@ -56,7 +58,8 @@ def test_what_each_chip_gets(chip, overrides, expected):
             backend.norm,
             backend.dropout,
         ] == expected.split()
-        assert optimizer_kernel(config) == ("portable" if ALL_PORTABLE in overrides else "stock")
+        fast = "fused" if backend.is_fused else "stock"
+        assert optimizer_kernel(config) == ("portable" if ALL_PORTABLE in overrides else fast)
         assert isinstance(overflow_monitor(), FloatStatusMonitor) == (chip == "ascend910")
 
 

@@ -57,7 +57,7 @@ def test_it_passes_here_on_two_ranks(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert named(by_name(done.stdout), "skipped") == {
         "flash attention",
-        "fused RMS norm",
+        "fused optimizer step",
         "early copy of batches",
     }
     assert json.loads(done.stdout)["environment"]["ranks"] == 2
@@ -65,12 +65,12 @@ def test_it_passes_here_on_two_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_a_broken_kernel_fails_and_names_the_setting_that_avoids_it(monkeypatch, capsys, only):
-    class WrongEpsilon(norm.CpuLayerNorm):
+    class WrongEpsilon(norm.FusedNorm):
         def __init__(self, width, epsilon):
             super().__init__(width, epsilon + 0.5)
 
     only("fused layer norm", "updates", "chunked loss")
-    monkeypatch.setitem(norm._KERNELS, ("layer", "cpu"), WrongEpsilon)
+    monkeypatch.setitem(norm._KERNELS, ("layer", "fused"), WrongEpsilon)
     assert main(["doctor", "--json"]) == 1
     checks = by_name(capsys.readouterr().out)
     assert named(checks, "failed") == {"fused layer norm", "updates"}

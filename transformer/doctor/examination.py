@@ -56,9 +56,8 @@ def _checks(config: Config, group: Group) -> dict[str, tuple[Callable[[], str], 
     other_precision = f"--precision {others[-1]}" if others else elsewhere
     without_fp16 = [one for one in chip.precisions if one != "fp16"]
     no_scaling = f"--precision {without_fp16[0]}" if without_fp16 else elsewhere
-    portable = " ".join(
-        f"--set runtime.{key}=portable" for key in ("attention", "norm", "optimizer")
-    )
+    keys = ("attention", "norm", "optimizer", *["cpu_kernels"] * backend.is_fused)
+    portable = " ".join(f"--set runtime.{key}=portable" for key in keys)
     other_dropout = "--set model.dropout=0"
     if chip.is_ascend:
         other_dropout = (

@@ -12,7 +12,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.config.schema import Config
 from transformer.doctor.report import Mismatch, Skipped
-from transformer.kernels.attention import FlashAttention, FusedAttention, PortableAttention
+from transformer.kernels.attention import FlashAttention, PortableAttention
 from transformer.kernels.dropout import DropoutClock, DropoutSites, NoDropout
 from transformer.kernels.heads import Heads
 from transformer.kernels.norm import Norm
@@ -38,7 +38,7 @@ class _ValueAndGradients(nn.Cell):
 
     def construct(self, probe: Tensor, *inputs: Tensor) -> Any:
         gradients, (output,) = self.gradients(probe, *inputs)
-        return (output,) + gradients
+        return (output,) + (gradients if isinstance(gradients, tuple) else (gradients,))
 
 
 class _PackedAttention(nn.Cell):
@@ -77,15 +77,15 @@ class _AdamSteps(nn.Cell):
 
 def check_attention(config: Config) -> str:
     backend = training_backend(config)
-    if backend.attention == "portable":
-        raise Skipped("the portable attention is in use, and the updates below check it")
+    if backend.attention != "flash":
+        raise Skipped(
+            f"the {backend.attention} attention is in use, and the updates below check it"
+        )
     qkv, probe, heads = _random(64, 96), _random(64, 32), Heads(2, 16)
     mask = np.array([[1] * 9 + [2] * 14 + [3] * 5 + [0] * 4, [1] * 32], np.int32)
-    is_flash = backend.attention == "flash"
-    fast = FlashAttention(heads) if is_flash else FusedAttention(heads, NoDropout())
     found, expected = (
         _run(_PackedAttention(kernel, backend.dtype), probe, [qkv], [mask])
-        for kernel in (fast, PortableAttention(heads, NoDropout()))
+        for kernel in (FlashAttention(heads), PortableAttention(heads, NoDropout()))
     )
     return compare(found, expected, TOLERANCE[backend.precision])
 
