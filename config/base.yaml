@@ -1,6 +1,6 @@
 # Every common setting. As it stands, this trains the built-in sample task in a few minutes.
 # For your own text, write a file that starts with `extends: base.yaml`, or pass --set key=value.
-# docs/configuration.md has the rules and the remaining keys.
+# docs/configuration.md has the rules, and docs/reference.md every key.
 
 run_dir: null                # where the run is kept; null is runs/<config name>
 seed: 1                      # fixes the first weights, the order of the data and dropout
@@ -34,7 +34,7 @@ model:
   dropout: 0.1               # on embeddings and on each block's output
   attention_dropout: 0.0     # on attention weights
   norm_position: pre         # pre | post: normalise a block's input, or its sum with the residual
-  positions: sinusoidal      # sinusoidal | learned
+  positions: sinusoidal      # sinusoidal | learned | rotary | alibi | relative
   share_embeddings: null     # source and target use one table; null is yes if they share a vocabulary
   tie_output: true           # the output projection is the target's table
 
@@ -47,11 +47,11 @@ training:
   precision: auto            # auto | fp32 | fp16 | bf16; auto is the chip's best
   label_smoothing: 0.1       # probability that is spread over the wrong pieces
   optimizer:
-    name: adamw              # adam | adamw | muon; an option left out takes that one's default
+    name: adamw              # adam | adamw | muon | adafactor | lionw...; an option left out takes that one's default
     learning_rate: 0.003     # the schedule's peak
   schedule:
-    name: linear             # linear (to zero at the run's end) | inverse_sqrt
-    warmup: 100              # updates over which the rate rises to its peak
+    name: linear             # linear (to zero at the run's end) | cosine | inverse_sqrt...
+    warmup: 100              # over which the rate rises to its peak: updates, or such as 1ep or 5%
   clip:
     name: global_norm        # global_norm | norm (of each tensor) | value | none
     limit: 1.0               # the largest norm or value that is let through
@@ -65,3 +65,6 @@ decoding:                    # stored with the model as its defaults
   length_penalty: 1.0        # w in log-probability / ((5 + length) / 6)^w
   max_length: null           # most output tokens; null is data.max_length
   batch_size: 32             # sentences at a time
+
+callbacks: {}                # {speed_monitor: {}, early_stopping: {patience: 5}}; docs/recipes.md
+loggers: {}                  # {tensorboard: {}}; also mlflow, wandb and in_memory

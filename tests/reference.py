@@ -12,27 +12,54 @@ from torch.nn import functional as F
 BOS = 2
 
 
+def placed(spec, query, key):
+    """Queries and keys [B, heads, T, D] with their rotary positions, and ALiBi's bias."""
+    places, size = torch.arange(query.shape[2]), query.shape[3]
+    if spec.positions == "rotary":  # as complex numbers
+        angles = torch.outer(places, spec.rotary_base ** -(torch.arange(0, size, 2) / size))
+        turned = (torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles) for x in (query, key))
+        query, key = (torch.cat([x.real, x.imag], -1) for x in turned)
+    if spec.positions != "alibi":
+        return query, key, None
+    power = 2 ** math.floor(math.log2(spec.heads))  # the paper's rule
+    slopes = [2 ** (-8 * (at + 1) / power) for at in range(power)]
+    slopes += [2 ** (-4 * (2 * at + 1) / power) for at in range(spec.heads - power)]
+    return query, key, -torch.tensor(slopes)[:, None, None] * (places - places[:, None]).abs()
+
+
 class Attention(nn.Module):
     def __init__(self, spec, cross):
         super().__init__()
         width, bias = spec.hidden_size, spec.attention_bias
-        self.spec, self.cross = spec, cross
+        inner = spec.attention_size or width
+        self.spec, self.cross, self.size = spec, cross, inner // spec.heads
+        self.widths = [inner, *[self.size * (spec.kv_heads or spec.heads)] * 2]
         self.norm = make_norm(spec)
         if cross:
-            self.query = nn.Linear(width, width, bias)
-            self.kv = nn.Linear(width, 2 * width, bias)
+            self.query = nn.Linear(width, inner, bias)
+            self.kv = nn.Linear(width, sum(self.widths[1:]), bias)
         else:
-            self.qkv = nn.Linear(width, 3 * width, bias)
-        self.output = nn.Linear(width, width, bias)
+            self.qkv = nn.Linear(width, sum(self.widths), bias)
+        self.output = nn.Linear(inner, width, bias)
 
     def forward(self, x, memory, allowed):
         if self.cross:
             parts = (self.query(x), *self.kv(memory).chunk(2, -1))
         else:
-            parts = self.qkv(x).chunk(3, -1)
-        heads = [part.unflatten(-1, (self.spec.heads, -1)).transpose(1, 2) for part in parts]
-        mask = {"is_causal": True} if isinstance(allowed, str) else {"attn_mask": allowed}
-        mixed = F.scaled_dot_product_attention(*heads, **mask)
+            parts = self.qkv(x).split(self.widths, -1)
+        query, key, value = (part.unflatten(-1, (-1, self.size)).transpose(1, 2) for part in parts)
+        query, key, bias = (query, key, None) if self.cross else placed(self.spec, query, key)
+        options = {"is_causal": True} if isinstance(allowed, str) else {"attn_mask": allowed}
+        if bias is not None:
+            visible = (
+                torch.ones(bias.shape[1:], dtype=torch.bool).tril()
+                if isinstance(allowed, str)
+                else allowed
+            )
+            options = {"attn_mask": torch.where(visible, bias, -math.inf)}
+        if self.spec.kv_heads:
+            options["enable_gqa"] = True
+        mixed = F.scaled_dot_product_attention(query, key, value, **options)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 
@@ -41,10 +68,13 @@ class FeedForward(nn.Module):
         super().__init__()
         self.norm = make_norm(spec)
         self.up = nn.Linear(spec.hidden_size, spec.ffn_size)
+        self.gate = nn.Linear(spec.hidden_size, spec.ffn_size) if spec.gated_ffn else None
         self.down = nn.Linear(spec.ffn_size, spec.hidden_size)
         self.activation = getattr(F, spec.activation)
 
     def forward(self, x):
+        if self.gate:
+            return self.down(self.up(x) * self.activation(self.gate(x)))
         return self.down(self.activation(self.up(x)))
 
 
@@ -75,6 +105,8 @@ class Stack(nn.Module):
         self.embedding = nn.Module()
         if spec.positions == "learned":
             self.embedding.positions = make_table(spec.max_positions, spec.hidden_size)
+        elif spec.positions in ("alibi", "rotary"):
+            self.embedding.positions = torch.zeros(spec.max_positions, 1)
         else:
             steps = spec.hidden_size // 2 - (spec.positions == "sinusoidal_inclusive")
             rates = torch.exp(-math.log(1e4) * torch.arange(spec.hidden_size // 2) / steps)
@@ -123,7 +155,11 @@ class ReferenceTransformer(nn.Module):
         source_allowed = source_real[:, None, None, :]
         memory = self.encoder(self.source_embedding, sources, source_allowed)
         states = self.decoder(self.target_embedding, inputs, "causal", memory, source_allowed)
-        return states[target_real] @ self.output_embedding.T, labels[target_real]
+        return shaped(
+            states[target_real] @ self.output_embedding.T,
+            self.spec.logit_scale,
+            self.spec.logit_soft_cap,
+        ), labels[target_real]
 
     def loss(self, pairs, smoothing):
         logits, labels = self.logits(pairs)
@@ -139,9 +175,12 @@ class ReferenceMuon(torch.optim.Optimizer):
     """`torch.optim.Muon` with `match_rms_adamw`, in fp32 and with stacked matrices split."""
 
     def __init__(self, named_matrices, lr, weight_decay, momentum=0.95):
-        blocks = {"qkv": 3, "kv": 2}
+        def blocks(name, rows, columns):
+            kinds = {"qkv": [columns, *[(rows - columns) // 2] * 2], "kv": [rows // 2] * 2}
+            return kinds.get(name.split(".")[-2], [rows])
+
         groups = [
-            {"params": [matrix], "blocks": blocks.get(name.split(".")[-2], 1)}
+            {"params": [matrix], "blocks": blocks(name, *matrix.shape)}
             for name, matrix in named_matrices.items()
         ]
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
@@ -155,9 +194,51 @@ class ReferenceMuon(torch.optim.Optimizer):
             direction = matrix.grad.lerp(velocity, group["momentum"])
             matrix.mul_(1 - group["lr"] * group["weight_decay"])
             for part, change in zip(
-                matrix.chunk(group["blocks"]), direction.chunk(group["blocks"])
+                matrix.split(group["blocks"]), direction.split(group["blocks"])
             ):
                 part.sub_(newton_schulz(change), alpha=group["lr"] * 0.2 * max(part.shape) ** 0.5)
+
+
+class ReferenceLion(torch.optim.Optimizer):
+    """With decay by the schedule, and with the outliers of `clip_lion` or `adalr_lion`."""
+
+    def __init__(self, groups, options):
+        super().__init__(groups, {"lr": options.learning_rate})
+        self.options, self.outliers = options, 0
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                self.step_one(weight, self.state[weight], group["lr"], group["weight_decay"])
+
+    def step_one(self, weight, state, rate, decay):
+        options, gradient = self.options, weight.grad
+        beta1, beta2 = options.betas
+        momentum = state.get("momentum", torch.zeros_like(weight))
+        if options.name in ("clip_lion", "adalr_lion"):
+            watched = (
+                gradient if options.name == "clip_lion" else momentum.lerp(gradient, 1 - beta2)
+            )
+            norms, flags = state.setdefault("norms", []), state.setdefault("flags", [])
+            norms.append(watched.norm().item())
+            usual = norms[-2 * options.delay : -options.delay]
+            limit = options.outlier_threshold * sum(usual) / len(usual) if usual else math.inf
+            flags.append(norms[-1] > limit)
+            self.outliers += flags[-1]
+            if options.name == "clip_lion":
+                gradient = gradient * min(1, limit / norms[-1])
+            else:
+                rate *= max(
+                    options.min_scale, options.lr_penalty ** sum(flags[-options.timeout - 1 :])
+                )
+        weight.mul_(1 - rate / options.learning_rate * decay)
+        weight.sub_(momentum.lerp(gradient, 1 - beta1).sign(), alpha=rate)
+        state["momentum"] = momentum = momentum.lerp(gradient, 1 - beta2)
+        if options.name == "lion_8bit":
+            for block in momentum.view(-1).split(64):
+                step = block.abs().max() / 127
+                block.copy_((block / step).round() * step)
 
 
 def newton_schulz(x):
@@ -185,8 +266,18 @@ def reference_optimizers(model, options):
         {"params": [one for one in others if one.ndim == 1], "weight_decay": 0.0},
     ]
     rate = options.learning_rate
+    if "lion" in options.name:
+        return [ReferenceLion(groups, options)]
+    if options.name == "adafactor":
+        return [torch.optim.Adafactor(groups, rate)]
+    if options.name == "decoupled_adamw":
+        groups[0]["weight_decay"] /= rate
     adam = torch.optim.AdamW(groups, rate, options.betas, options.epsilon)
     return [adam, ReferenceMuon(matrices, rate, decay, options.momentum)] if matrices else [adam]
+
+
+def shaped(logits, scale, cap):
+    return cap * torch.tanh(logits * scale / cap) if cap else logits * scale
 
 
 def make_norm(spec):

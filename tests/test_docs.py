@@ -2,17 +2,47 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT
-from transformer.config.messages import _all_keys
-from transformer.config.schema import Config
+from scripts import config_reference
+from tests.helpers import ROOT, TINY_RUN, mindseq, read_metrics, set_flags
+from transformer import load_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_every_config_key_is_documented():
-    text = "".join(path.read_text() for path in [*PAGES, ROOT / "config/base.yaml"])
-    names = {key.rsplit(".", 1)[-1] for key in _all_keys(Config, "")}
-    assert {name for name in names if not re.search(rf"\b{name}[:`]", text)} == set()
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_reference_is_that_of_todays_schema():
+    assert config_reference.PAGE.read_text() == config_reference.reference(), (
+        "Run scripts/config_reference.py"
+    )
+
+
+@pytest.mark.parametrize("page", ["recipes.md", "evaluation.md"])
+def test_the_example_configs_load(page, tmp_path):
+    (tmp_path / "example.yaml").write_text(blocks(page, "yaml")[0])
+    config = load_config(tmp_path / "example.yaml")
+    assert config.callbacks or config.evaluation.gauntlet
+
+
+@pytest.mark.slow
+def test_the_example_of_a_users_own_parts_runs_on_two_ranks(tmp_path):
+    for name, language in (("my_parts.py", "python"), ("mine.yaml", "yaml")):
+        (tmp_path / name).write_text(blocks("extending.md", language)[0])
+    others = ["training.moving_average=0.5", "callbacks.optimizer_monitor={every: 10}"]
+    others += ["tasks={few: {name: schema, jsonl: few.jsonl}}"]
+    (tmp_path / "few.jsonl").write_text(
+        '{"context_options": ["one", "two"], "continuation": "eins", "gold": 0}'
+    )
+    launch = ["launch", "--config", "mine.yaml", "--device", "cpu", "--ranks", 2]
+    done = mindseq(*launch, *set_flags([*TINY_RUN, *others]), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    *before, last = read_metrics(tmp_path / "runs/mine", "perplexity")
+    assert last["perplexity"] < 200 and all(row["perplexity"] >= 200 for row in before)
+    assert last["update"] < 600 and "eval/few/0-shot/accuracy" in last
+    rate = read_metrics(tmp_path / "runs/mine")[0]["learning_rate"]
+    assert rate == pytest.approx(0.3 * 0.5 ** (4 * 9 / 600))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

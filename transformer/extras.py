@@ -12,8 +12,12 @@ from transformer.errors import UserError
 # As in pyproject.toml. The message names packages, which works wherever mindseq came from.
 EXTRAS = {
     "hub": ["huggingface_hub>=0.23", "tokenizers>=0.20"],
+    "mlflow": ["alembic", "mlflow-skinny>=2.9", "sqlalchemy"],
     "opencc": ["opencc>=1.1.9"],
     "parquet": ["pyarrow>=14"],
+    "tensorboard": ["tensorboard>=2.14"],
+    "tiktoken": ["tiktoken>=0.7"],
+    "wandb": ["wandb>=0.17"],
     "zstd": ["backports.zstd>=1"],
 }
 

@@ -4,32 +4,37 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Union
 
 from pydantic import ValidationError
 
+from transformer.config.decoding import DecodingConfig
 from transformer.config.messages import complaint
-from transformer.config.schema import DecodingConfig
-from transformer.decoding.cpu_engine import CpuEngine
+from transformer.decoding.consensus import mean_agreements
 from transformer.decoding.engine import Engine
-from transformer.decoding.rules import SearchOptions
+from transformer.decoding.rules import Hypothesis, Request, SearchOptions
 from transformer.decoding.search import search
 from transformer.errors import RunError, UserError
+from transformer.formats.engines import open_engine, shared_card
 from transformer.formats.opening import open_any
 from transformer.model.folder import ModelCard, StoredModel
-from transformer.runtime import native
-from transformer.runtime.chips import check_device_request, is_sure_to_be_cpu
 from transformer.text.lines import is_blank
 from transformer.text.tokenizer import Tokenizer
 from transformer.text_files import MAX_LINE_LENGTH
 
 logger = logging.getLogger(__name__)
 
+Model = Union[str, os.PathLike, StoredModel]
+
+_SAMPLES_FOR_MBR = 16
+
 
 class Translation(NamedTuple):
     text: str
-    score: float  # the log-probability after the length penalty; translations are ranked by it
+    score: (
+        float  # they are ranked by it: the log-probability after the length penalty, or MBR's chrF
+    )
     log_prob: float
 
 
@@ -37,12 +42,12 @@ class Translator:
     """Translates and scores text. An option left as None takes the model's own default."""
 
     def __init__(self, engine: Engine, card: ModelCard) -> None:
-        self._engine, self.card = engine, card
+        self.engine, self.card = engine, card
 
     @classmethod
     def load(
         cls,
-        model: str | os.PathLike[str] | StoredModel,
+        model: Model | Sequence[Model],
         device: str = "auto",
         precision: str = "auto",
         *,
@@ -50,17 +55,16 @@ class Translator:
     ) -> Translator:
         """Open a model, run or export folder, or a Hugging Face folder or name.
 
-        `prefix` is put before each source, in place of the model's own.
+        A list of them is an ensemble. `prefix` is put before each source, in place of the
+        model's own.
         """
-        stored = (model if isinstance(model, StoredModel) else open_any(model)).with_prefix(prefix)
-        check_device_request(device, precision)
-        exported_as = stored.description.get("precision")
-        if stored.is_export and precision not in ("auto", exported_as):
-            raise UserError(
-                f"{stored.folder} was exported in {exported_as}, which is fixed. Leave out "
-                f"--precision, or export again with --precision {precision}."
-            )
-        return cls(_open_engine(stored, device, precision), stored.card)
+        given: Any = model if isinstance(model, (list, tuple)) else [model]
+        models = [
+            (one if isinstance(one, StoredModel) else open_any(one)).with_prefix(prefix)
+            for one in given
+        ]
+        card = shared_card(models)
+        return cls(open_engine(models, device, precision), card)
 
     def translate(
         self,
@@ -69,20 +73,14 @@ class Translator:
         batch_size: int | None = None,
         max_length: int | None = None,
         length_penalty: float | None = None,
-        *,
-        min_length: int | None = None,
-        no_repeat_ngram: int | None = None,
+        **options: Any,
     ) -> list[str]:
-        """One translation for each line, of at most `max_length` tokens. Blank gives empty."""
+        """One translation for each line, of at most `max_length` tokens. Blank gives empty.
+
+        `options` are those of `translate_n_best`.
+        """
         found = self.translate_n_best(
-            lines,
-            1,
-            beam,
-            batch_size,
-            max_length,
-            length_penalty,
-            min_length=min_length,
-            no_repeat_ngram=no_repeat_ngram,
+            lines, 1, beam, batch_size, max_length, length_penalty, **options
         )
         return [translations[0].text for translations in found]
 
@@ -95,51 +93,34 @@ class Translator:
         max_length: int | None = None,
         length_penalty: float | None = None,
         *,
-        min_length: int | None = None,
-        no_repeat_ngram: int | None = None,
+        target_prefix: str | Iterable[str] | None = None,
         first_line_number: int = 1,
+        **options: Any,
     ) -> list[list[Translation]]:
         """Up to `n_best` translations for each line, best first.
 
-        A line that is longer than the model takes is cut, with a warning that gives its number.
+        `options` are any other keys of `decoding`, such as `temperature` or `mbr`. Each output
+        starts with `target_prefix`, which may be a list with one for each line. A line that is
+        longer than the model takes is cut, with a warning that gives its number.
         """
-        options = search_options(
-            self.card,
-            n_best,
-            beam,
-            batch_size=batch_size,
-            max_length=max_length,
-            length_penalty=length_penalty,
-            min_length=min_length,
-            no_repeat_ngram=no_repeat_ngram,
+        limits = {"batch_size": batch_size, "max_length": max_length}
+        chosen = search_options(
+            self.card, n_best, beam, length_penalty=length_penalty, **limits, **options
         )
-        texts, limit = _as_texts(lines), self.card.spec.max_positions
-        sources: dict[int, list[int]] = {}
-        for index, text in enumerate(texts):
-            if not is_blank(text):
-                ids = self.encode(text)
-                sources[index] = ids if len(ids) <= limit else self._cut(ids, options)
-                if len(ids) > limit:
-                    message = "line %d has %d tokens, over the model's limit, and is cut to %d."
-                    logger.warning(
-                        message, first_line_number + index, len(ids), len(sources[index])
-                    )
-        try:
-            found = search(self._engine, list(sources.values()), options)
-        except FloatingPointError as error:
-            raise RunError(f"{error}. If it runs in fp16, try another --precision.") from error
-        results = [[Translation("", 0.0, 0.0)] for _ in texts]
-        for index, hypotheses in zip(sources, found):
-            results[index] = [
-                Translation(self.card.tokenizers.target.decode(one.ids), one.score, one.log_prob)
-                for one in hypotheses[:n_best]
-            ]
-        return results
+        texts = as_texts(lines)
+        is_one_for_all = target_prefix is None or isinstance(target_prefix, str)
+        prefixes = as_texts([target_prefix or ""] * len(texts) if is_one_for_all else target_prefix)
+        if len(prefixes) != len(texts):
+            raise UserError(f"there are {len(texts)} lines but {len(prefixes)} target prefixes.")
+        numbered = enumerate(zip(texts, prefixes), start=first_line_number)
+        return self.answer(
+            [self.request(*pair, number, chosen) for number, pair in numbered], n_best, chosen
+        )
 
     def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
         """The natural log-probability of each target with its end token, given its source."""
-        source_ids = [self.encode(text) for text in _as_texts(sources)]
-        target_ids = [self.encode(text, "target") for text in _as_texts(targets)]
+        source_ids = [self.encode(text) for text in as_texts(sources)]
+        target_ids = [self.encode(text, "target") for text in as_texts(targets)]
         if len(source_ids) != len(target_ids):
             raise UserError(f"there are {len(source_ids)} sources but {len(target_ids)} targets.")
         limit = self.card.spec.max_positions
@@ -149,12 +130,66 @@ class Translator:
                     f"line {number} has {longest} tokens, and the model takes at most {limit}. "
                     "Shorten or remove that pair."
                 )
-        return self._engine.score(source_ids, target_ids)
+        return self.engine.score(source_ids, target_ids)
 
     def encode(self, text: str, side: str = "source") -> list[int]:
         """The ids that the model sees for `text`, with prefix and special ids."""
         tokenizer: Tokenizer = getattr(self.card.tokenizers, side)
         return tokenizer.sentences([text])[0]
+
+    def request(
+        self, text: str, target_prefix: str, number: int, options: SearchOptions
+    ) -> Request | None:
+        """What is searched for a line, or None if it is blank."""
+        if is_blank(text):
+            return None
+        ids, limit, target = (
+            self.encode(text),
+            self.card.spec.max_positions,
+            self.card.tokenizers.target,
+        )
+        if (length := len(ids)) > limit:
+            ids = self._cut(ids, options)
+            message = "line %d has %d tokens, over the model's limit, and is cut to %d."
+            logger.warning(message, number, length, len(ids))
+        if is_blank(target_prefix):
+            return Request(ids, (), number)
+        prefix = [*target.opening, *target.encode(target_prefix.rstrip(" "))]
+        room = min(
+            options.max_length, limit if self.card.spec.has_encoder else limit + 1 - len(ids)
+        )
+        if len(prefix) >= room or target.eos_id in prefix:
+            raise UserError(
+                f"the target prefix of line {number} has {len(prefix)} tokens, and must have fewer "
+                f"than {room} and no end token. Shorten it, or raise max_length."
+            )
+        return Request(ids, prefix, number)
+
+    def answer(
+        self, requests: Sequence[Request | None], n_best: int, options: SearchOptions
+    ) -> list[list[Translation]]:
+        try:
+            found = iter(search(self.engine, list(filter(None, requests)), options))
+        except FloatingPointError as error:
+            raise RunError(f"{error}. If it runs in fp16, try another --precision.") from error
+        return [
+            self._ranked(next(found), n_best, options) if one else [Translation("", 0.0, 0.0)]
+            for one in requests
+        ]
+
+    def _ranked(
+        self, found: list[Hypothesis], n_best: int, options: SearchOptions
+    ) -> list[Translation]:
+        if not found:
+            raise UserError("the decoding options forbid every token. Loosen them.")
+        decode = self.card.tokenizers.target.decode
+        needed = found if options.mbr else found[:n_best]
+        ranked = [Translation(decode(one.ids), one.score, one.log_prob) for one in needed]
+        if options.mbr:
+            agreements = mean_agreements([one.text for one in ranked])
+            ranked = [one._replace(score=chrf) for one, chrf in zip(ranked, agreements)]
+            ranked.sort(key=lambda one: -one.score)
+        return ranked[:n_best]
 
     def _cut(self, ids: list[int], options: SearchOptions) -> list[int]:
         """A source keeps its start. A prompt keeps its end, and leaves room for the output."""
@@ -164,46 +199,23 @@ class Translator:
         return ids[min(options.max_length, limit // 2) - limit :]
 
 
-def _open_engine(stored: StoredModel, device: str, precision: str) -> Engine:
-    """MindSpore takes seconds to load, so it is loaded only if it is needed."""
-    is_cpu, bos_id = is_sure_to_be_cpu(device), stored.card.tokenizers.target.bos_id
-    if not is_cpu:
-        from transformer.runtime.device import start_device
-
-        is_cpu = start_device(device).name == "cpu"
-    if is_cpu and precision in ("auto", "fp32") and not stored.is_export and not native.obstacle():
-        return CpuEngine(stored.card.spec, stored.read_weights(), bos_id)
-
-    from transformer.decoding.model_engine import ModelEngine, load_transformer
-    from transformer.formats.mindir import load_mindir
-    from transformer.runtime.backend import inference_backend
-    from transformer.runtime.device import start_device
-
-    start_device(device)
-    if stored.is_export:
-        return load_mindir(stored)
-    return ModelEngine(load_transformer(stored, inference_backend(precision)), bos_id)
-
-
 def search_options(
-    card: ModelCard, n_best: int = 1, beam: int | None = None, **others: float | None
+    card: ModelCard, n_best: int = 1, beam: int | None = None, **others: Any
 ) -> SearchOptions:
     """The model's defaults with the given options over them, checked."""
     if n_best < 1:
         raise UserError(f"n_best should be at least 1, not {n_best}.")
-    given = {
-        "beam": max(card.decoding.beam, n_best) if beam is None else beam,
-        **others,
-    }
-    try:
-        chosen = {name: value for name, value in given.items() if value is not None}
-        options = DecodingConfig.model_validate({**card.decoding.model_dump(), **chosen})
-    except ValidationError as error:
-        finding = error.errors()[0]
-        problem = complaint(finding)
-        raise UserError(f"{finding['loc'][0]} {problem}, not {finding['input']!r}.") from None
+    given = {name: value for name, value in {"beam": beam, **others}.items() if value is not None}
+    options = _checked(card.decoding, given)
+    if beam is None:
+        usual = options.beam
+        if options.sample and not card.decoding.mbr:  # the model's beam is no number of samples
+            usual = _SAMPLES_FOR_MBR if options.mbr else 1
+        options = _checked(options, {"beam": max(usual, n_best)})
     if n_best > options.beam:
         raise UserError(f"the {n_best} best need a beam of at least {n_best}, not {options.beam}.")
+    if options.mbr and options.beam < 2:
+        raise UserError("mbr chooses among several hypotheses. Raise the beam, or sample.")
     tokenizer, limit = card.tokenizers.target, card.spec.max_positions
     if (options.forced_first_id or 0) >= tokenizer.vocab_size:
         raise UserError(f"forced_first_id should be below {tokenizer.vocab_size}.")
@@ -213,12 +225,29 @@ def search_options(
         max_length=min(options.max_length or limit, limit),
         bos_id=tokenizer.bos_id,
         eos_id=tokenizer.eos_id,
-        banned_ids=tuple(token for token in banned if token is not None),
+        banned_ids=tuple(sorted(token for token in banned if token is not None)),
         prompt_window=None if card.spec.has_encoder else limit,
     )
 
 
-def _as_texts(lines: Iterable[str]) -> list[str]:
+def _checked(defaults: DecodingConfig, given: dict[str, Any]) -> DecodingConfig:
+    for unknown in given.keys() - DecodingConfig.model_fields.keys():
+        raise UserError(
+            f"there is no decoding option {unknown!r}, only "
+            f"{', '.join(DecodingConfig.model_fields)}."
+        )
+    try:
+        return defaults.with_options(given)
+    except ValidationError as error:
+        finding = error.errors()[0]
+        if not finding["loc"]:
+            raise UserError(f"{complaint(finding)}.") from None
+        raise UserError(
+            f"{finding['loc'][0]} {complaint(finding)}, not {finding['input']!r}."
+        ) from None
+
+
+def as_texts(lines: Any) -> list[str]:
     if isinstance(lines, (str, bytes)):
         raise UserError('expected a list of strings. For one sentence, pass ["the sentence"].')
     texts = list(lines)

@@ -107,24 +107,15 @@ def sockeye(job: Any, turns: Turns) -> None:
 
 def limit(job: Any, turns: Turns) -> None:
     """Large square products, counted as the tokens whose matmuls need as many operations."""
+    from transformer.model.spec import ModelSpec
+
     square = np.ones((2048, 2048), np.float32)
     product, operations = np.empty_like(square), 2 * len(square) ** 3
-    each = operations_per_token(SimpleNamespace(**job.spec), job.pairs)
+    lengths = np.array([[len(side) for side in pair] for pair in job.pairs]).T
+    each = ModelSpec(**job.spec).training_operations(*lengths)
     while True:
         np.matmul(square, square, out=product)
         turns.record(operations / each, operations_per_token=each)
-
-
-def operations_per_token(spec: Any, pairs: list[Any]) -> float:
-    """Forward, and twice that backward, over the real tokens alone."""
-    sources, targets = np.array([[len(side) for side in pair] for pair in pairs], float).T
-    width, feed_forward = spec.hidden_size, 2 * spec.ffn_size
-    encoder = sources * (4 * width + feed_forward + 2 * sources)
-    decoder = targets * (6 * width + feed_forward + targets + 2 * sources) + sources * 2 * width
-    total = (
-        spec.encoder_layers * encoder + spec.decoder_layers * decoder + targets * spec.vocab_size
-    )
-    return float(6 * width * total.sum() / targets.sum())
 
 
 SIDES = {

@@ -13,11 +13,14 @@ from mindspore.train import anf_ir_pb2
 import transformer.training.update
 from tests.helpers import tiny_config
 from transformer import TransformerTrainOneStepCell, TransformerTrainOneStepWithLossScaleCell
+from transformer.config.registry import builder_of
 from transformer.decoding.graphs import EncoderGraph, ScoreGraph, StepGraph
 from transformer.decoding.signature import signatures
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import inference_backend
 from transformer.runtime.device import assume_chip, start_device, zeros
+from transformer.training.optimizers.assembly import Optimizer
+from transformer.training.schedules import build_schedule
 from transformer.training.trainer import Trainer
 
 FLOATS = {"DT_FLOAT32": "fp32", "DT_FLOAT16": "fp16", "DT_BFLOAT16": "bf16"}
@@ -53,13 +56,17 @@ def decoding_inputs(spec, precision):
 
 
 def families(chip, precision):
-    """The fields of T5 and GPT-2, with recomputation."""
+    """The fields of T5 and GPT-2, with recomputation and the rarer options."""
     start_device("cpu")
     shapes = {
         "t5": "model={positions: relative, norm: rms, gated_ffn: true, wide_outputs: true}",
-        "gpt2": "model={encoder_layers: 0, positions: learned, output_bias: true}",
+        "gpt2": "model={encoder_layers: 0, positions: rotary, kv_heads: 1, output_bias: true, "
+        "low_precision_norm: true, logit_soft_cap: 30}",
     }
-    usual = ["model={activation: gelu_tanh, dropout: 0.1}", "training.recompute=true"]
+    usual = [
+        "model={activation: gelu_tanh, dropout: 0.1}",
+        "training={recompute: true, r_drop: 1, z_loss: 1e-4}",
+    ]
     graphs = {}
     with assume_chip(chip):
         for name, shape in shapes.items():
@@ -68,6 +75,18 @@ def families(chip, precision):
             inputs = decoding_inputs(trainer.model.spec, precision)
             for graph, own in zip((EncoderGraph, StepGraph), inputs):
                 graphs[f"{name} {graph.__name__}"] = compiled(graph(trainer.model), own)
+        for name in ("adafactor", "lion_8bit", "clip_lion", "adalr_lion"):
+            config = tiny_config(f"training.optimizer.name={name}", "training.schedule.name=cosine")
+            rule = builder_of(config.training.optimizer)(
+                dict(list(trainer.model.named_weights().items())[:2]), config.training.optimizer
+            )
+            optimizer = Optimizer(
+                [rule], build_schedule(config.training, trainer.units, 9), config.training.optimizer
+            )
+            optimizer.keep_average(0.9, "stock")
+            graphs[name] = compiled(
+                optimizer, [tuple(zeros(one.shape, ms.float32) for one in rule.weights)]
+            )
     print(json.dumps(graphs))
 
 

@@ -115,7 +115,7 @@ def test_a_resolved_config_reads_back_the_same(write):
     [
         ("model: {hiden_size: 4}", ["mine.yaml", "model.hiden_size", "'model.hidden_size'"]),
         ("trainig: null", ["trainig", "'training'"]),
-        ("training: {optimizer: {lr: null}}", ["training.optimizer.lr"]),
+        ("training: {optimizer: {rate: null}}", ["training.optimizer.rate"]),
         ("dropout: 0.2", ["'model.dropout'"]),
         ("data: {train: {a: {sorce: x, target: y}}}", ["'data.train.a.source'"]),
         ("data: {train: {a: {source: x}}}", ["data.train.a", "target"]),
@@ -125,7 +125,7 @@ def test_a_resolved_config_reads_back_the_same(write):
             ["training.optimizer.learning_rate", "fast"],
         ),
         ("training: {optimizer: {name: sgd}}", ["training.optimizer.name", "muon"]),
-        ("training: {optimizer: {name: adam, weight_decay: 1}}", ["optimizer.weight_decay"]),
+        ("training: {optimizer: {name: adam, momentum: 0.5}}", ["optimizer.momentum"]),
         ("training: {max_updates: true}", ["training.max_updates", "number"]),
         ("model: {heads: 3}", ["model.heads (3)", "model.hidden_size (128)"]),
         ("training: {optimizer: {betas: [0.9]}}", ["training.optimizer.betas has too few"]),

@@ -35,7 +35,7 @@ class MadeUpEngine:
         pairs = zip(parents.ravel(), tokens.ravel())
         state[:] = [(state[parent][0], [*state[parent][1], token]) for parent, token in pairs]
         values = np.array([next_log_probs(*one) for one in state]).reshape(*tokens.shape, -1)
-        best = np.argsort(values)[..., -top_k:]
+        best = np.argsort(values)[..., -top_k:] if top_k else np.indices(values.shape)[-1]
         return Candidates(best, np.take_along_axis(values, best, -1))
 
 

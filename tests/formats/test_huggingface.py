@@ -11,11 +11,10 @@ import torch
 
 from tests.formats.hub_models import BUILDERS, Theirs, build, largest_logit_difference
 from tests.helpers import assert_same_weights, mindseq, snapshot, write_lines
-from transformer import Translator, UserError
+from transformer import Translator, UserError, hub
 from transformer.cli.main import main
 from transformer.data.sample_task import sample_pairs
 from transformer.decoding.model_engine import ModelEngine, load_transformer
-from transformer.formats.huggingface import hub
 from transformer.formats.huggingface.tokenizer_json import from_sentence_piece
 from transformer.formats.huggingface.writing import choose_family
 from transformer.formats.opening import open_any

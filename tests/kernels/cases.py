@@ -51,6 +51,25 @@ VARIANTS = {
         "tie_output": False,
     },
     "gpt": {"encoder_layers": 0, "activation": "silu", "positions": "sinusoidal_inclusive"},
+    "rotary": {
+        "positions": "rotary",
+        "heads": 6,
+        "kv_heads": 2,
+        "hidden_size": 24,
+        "activation": "swiglu",
+        "norm": "rms",
+        "logit_soft_cap": 2,
+    },
+    "alibi": {
+        "positions": "alibi",
+        "heads": 3,
+        "kv_heads": 1,
+        "hidden_size": 18,
+        "activation": "glu",
+        "logit_scale": 1.5,
+    },
+    "rotary gpt": {"encoder_layers": 0, "positions": "rotary", "rotary_base": 100, "kv_heads": 1},
+    "alibi gpt": {"encoder_layers": 0, "positions": "alibi", "activation": "geglu"},
 }
 
 
@@ -101,28 +120,38 @@ def run_everything():
         both_ways("Linear", [x, weight, bias], (rows, outputs), 3)
         run("LinearInputGrad", [weight, random(rows, outputs)], [x.shape])
         both_ways("Norm", [x, random(inputs), beta, np.float32([1e-3])], x.shape, 3)
-        for kind in range(4):
+        for kind in range(len(native.ACTIVATIONS)):
             both_ways("Activate", [x, np.int32([kind])], x.shape, 1)
         run("DropAndAdd", [x, x if has_bias else ABSENT, keys(rows), keys(inputs + 1)], [x.shape])
-        labels, options = np.abs(keys(rows)) % outputs, np.float32([0.9, 0.1 / outputs, 256])
-        run("Loss", [x, weight, labels, random(rows), options], [(1,), x.shape, weight.shape])
+        labels, states = np.abs(keys(rows)) % outputs, np.vstack([x, x * 0.9][: 1 + has_bias])
+        options = np.float32([0.9, 0.1 / outputs, 0.5, 9 * (rows > 100), 0.01, 2, 256])
+        run(
+            "Loss",
+            [states, weight, labels, random(rows), options],
+            [(1,), states.shape, weight.shape],
+        )
 
         tensors = [[scale * x, scale * weight] for scale in (1, 2, 3)]
         squares, each = [x * x, weight * weight], [np.float32([0.1, 0.2])] * 3
         run("SquaredNorms", tensors[0], [(2,)])
         flat = list(itertools.chain(*tensors))
         run("AdamStep", [np.float32([0.9, 0.98, 1e-3]), *each, *flat, *squares], [(1,)])
-        run("MuonStep", [np.float32([0.9, 5]), *each, np.int32([1, 1]), *flat], [(1,)])
+        matrices = np.int32([[0, 0, rows], [1, 0, outputs]])
+        run("MuonStep", [np.float32([0.9, 5]), *each, matrices, *flat], [(1,)])
+        run("MoveAverages", [np.float32([0.1]), *flat[:4]], [(1,)])
         results.extend(flat)
 
-    heads, tokens = np.float32([3, 3, 5, 0.4]), QUERIES.size
+    tokens = QUERIES.size
+    run("Rotate", [random(tokens, 30), random(37, 6), np.float32([4, -1])], [(tokens, 30)])
     for kind, drops in itertools.product(("self", "causal", "cross"), (False, True)):
+        key_heads = 1 if drops else 3
+        heads = np.float32([3, key_heads, 5, 0.4])
         seen = KEYS if kind == "cross" else QUERIES
         segments = np.hstack([QUERIES, seen, np.full((4, 1), kind == "causal", np.int32)])
         dropout = [keys(tokens), keys(3 * seen.shape[1] + 1)] if drops else [ABSENT] * 2
-        given = [random(tokens, 45), ABSENT, random(3, 37, 37)]
+        given = [random(tokens, 15 + 10 * key_heads), ABSENT, random(3, 37, 37)]
         if kind == "cross":
-            given = [random(tokens, 15), random(seen.size, 30), ABSENT]
+            given = [random(tokens, 15), random(seen.size, 10 * key_heads), ABSENT]
         both_ways("Attention", [*given, segments, *dropout, heads], (tokens, 15), 3)
 
     for name in VARIANTS:

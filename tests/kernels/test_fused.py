@@ -12,8 +12,9 @@ from transformer.kernels.activation import FusedActivation, PortableActivation
 from transformer.kernels.attention import FusedAttention, PortableAttention
 from transformer.kernels.dropout import FusedDropout, HashedDropout, NoDropout
 from transformer.kernels.heads import Heads
+from transformer.kernels.losses import FusedLoss, Objective, PortableLoss
 from transformer.kernels.norm import Norm
-from transformer.kernels.projection import FusedLoss, PortableLoss
+from transformer.kernels.rotary import FusedRotation, PortableRotation
 from transformer.runtime.backend import Backend
 from transformer.runtime.native import ACTIVATIONS
 from transformer.training.clipping import squared_norms
@@ -94,7 +95,9 @@ def test_activation(kind):
     x[1, :3] = 0, -9, 9
     check(FusedActivation(kind), PortableActivation(kind), [x])
     far = FusedActivation(kind)(Tensor([[-1e4, -100.0, 100.0, 1e4]], ms.float32)).asnumpy()
-    np.testing.assert_allclose(far, [[0, 0, 100, 1e4]], atol=1e-6)
+    np.testing.assert_allclose(
+        far, [[0, 0, 1, 1] if kind == "sigmoid" else [0, 0, 100, 1e4]], atol=1e-6
+    )
 
 
 def test_dropout_with_and_without_a_residual():
@@ -107,7 +110,7 @@ def test_dropout_with_and_without_a_residual():
 
 @pytest.mark.parametrize(("kind", "rate"), [("self", 0), ("causal", 0.3), ("cross", 0.3)])
 def test_attention(kind, rate):
-    causal, heads = kind == "causal", Heads(3, 5)
+    causal, heads = kind == "causal", Heads(3, 5, group=3 if rate else 1)
 
     distances = Tensor((np.arange(37) - np.arange(37)[:, None]) % 73)
 
@@ -119,12 +122,17 @@ def test_attention(kind, rate):
         return kernel.across(query, kv, kernel.mask(queries, keys, False), noise)
 
     dropout = HashedDropout(rate, 1, 2) if rate else NoDropout()
-    method, arrays = within, [random(QUERIES.size, 45), random(1, 3, 73)]
+    method, arrays = within, [random(QUERIES.size, sum(heads.widths)), random(1, 3, 73)]
     if kind == "cross":
-        method, arrays = across, [random(QUERIES.size, 15), random(KEYS.size, 30)]
+        method, arrays = across, [random(QUERIES.size, 15), random(KEYS.size, 2 * heads.widths[1])]
     arrays[0][0, 0] = arrays[1].flat[0] = 1  # so that an inf in the other gives +inf
     kernels = [Calling(one(heads, dropout), method) for one in (FusedAttention, PortableAttention)]
     check(*kernels, arrays, [QUERIES, KEYS, noise(QUERIES.size)])
+
+
+def test_rotation():
+    kernels = [kind(Heads(4, 6, group=2)) for kind in (FusedRotation, PortableRotation)]
+    check(*kernels, [random(QUERIES.size, 48)], [random(37, 6)])
 
 
 @pytest.mark.parametrize(("tokens", "pieces", "smoothing"), [(1, 2, 0.0), (301, 1003, 0.1)])
@@ -134,7 +142,7 @@ def test_loss(tokens, pieces, smoothing):
     states = random(tokens, 7)
     states[0, 0] = 1
     backend = Backend(loss_chunk=128)
-    kernels = [kind(pieces, smoothing, backend) for kind in (FusedLoss, PortableLoss)]
+    kernels = [kind(Objective(pieces, smoothing), backend) for kind in (FusedLoss, PortableLoss)]
     check(*kernels, [states, random(pieces, 7)], [labels, weights])
 
 

@@ -6,6 +6,7 @@ import pytest
 from mindspore import Tensor
 
 from tests.helpers import lay_out, packed_rows, random_pairs, tensors, tiny_config
+from tests.kernels import cases
 from tests.reference import ReferenceTransformer
 from transformer import TransformerNetworkWithLoss, TransformerTrainingLoss
 
@@ -23,7 +24,10 @@ VARIANTS = {
         ],
         True,
     ),
-    "rms": (["model.norm=rms"], False),
+    **{
+        name: ([f"model.{key}={value}" for key, value in cases.VARIANTS[name].items()], False)
+        for name in ("rotary", "alibi")
+    },
 }
 
 
@@ -38,9 +42,7 @@ class LossAndGradients(ms.nn.Cell):
         return self.both(*batch)
 
 
-@pytest.mark.parametrize(
-    "variant", ["usual", "everything else", pytest.param("rms", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("variant", ["usual", "everything else", "rotary", "alibi"])
 def test_loss_and_gradients_match_pytorch_packed_and_unpacked(variant):
     overrides, one_hot = VARIANTS[variant]
     config = tiny_config(*overrides)

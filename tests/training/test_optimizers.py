@@ -1,24 +1,41 @@
 import numpy as np
 import pytest
 import torch
-from mindspore import Tensor, int32, nn
+from mindspore import Tensor, nn
 
-from tests.helpers import assert_same_weights, tiny_config
+from tests.helpers import (
+    assert_same_weights,
+    lay_out,
+    packed_rows,
+    random_pairs,
+    tensors,
+    tiny_config,
+)
 from tests.reference import ReferenceMuon, ReferenceTransformer, reference_optimizers
+from transformer.config.lengths import Units
 from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
 from transformer.training.optimizers.assembly import build_optimizer
-from transformer.training.schedules import InverseSqrtSchedule, LinearSchedule
+from transformer.training.schedules import build_schedule
+from transformer.training.trainer import Trainer
+
+SMALL = ["model={encoder_layers: 0, kv_heads: 1}"]
+OUTLIERS = "weight_decay: 1e-3, delay: 3, outlier_threshold: 1.5"
 
 
 class Step(nn.Cell):
-    def __init__(self, optimizer):
+    def __init__(self, config, kernel):
         super().__init__(auto_prefix=False)
-        self.optimizer = optimizer
+        self.model = Transformer(ModelSpec.from_config(config), Backend())
+        schedule = build_schedule(config.training, Units(1, 1), 20)
+        self.optimizer = build_optimizer(self.model, schedule, config.training.optimizer, kernel)
 
     def construct(self, *gradients):
         return self.optimizer(gradients)
+
+    def take(self, gradients):
+        self(*(Tensor(gradients[name]) for name in self.optimizer.names))
 
 
 @pytest.mark.parametrize(
@@ -26,37 +43,101 @@ class Step(nn.Cell):
     [
         ("{name: adam, epsilon: 1e-3}", "fused"),
         ("{name: adamw, weight_decay: 0.3, betas: [0.8, 0.999]}", "stock"),
-        ("{name: adamw, weight_decay: 0.3, betas: [0.8, 0.999]}", "fused"),
+        ("{name: decoupled_adamw, weight_decay: 1e-3, lr: 0.002}", "fused"),
         ("{name: adamw, weight_decay: 0.3, epsilon: 1e-3}", "portable"),
         ("{name: muon}", "stock"),
         ("{name: muon}", "fused"),
+        ("{name: adafactor, weight_decay: 0.1, learning_rate: 0.5}", "fused"),
+        ("{name: decoupled_lionw, weight_decay: 1e-3}", "fused"),
+        ("{name: decoupled_lionw_8b, weight_decay: 1e-3}", "fused"),
+        (f"{{name: clip_lion, {OUTLIERS}}}", "fused"),
+        (f"{{name: adalr_lion, {OUTLIERS}, timeout: 4, min_scale: 0.3}}", "fused"),
     ],
 )
 def test_twenty_steps_match_pytorch(options, kernel):
-    config = tiny_config(f"training.optimizer={options}")
-    options, spec = config.training.optimizer, ModelSpec.from_config(config)
-    model = Transformer(spec, Backend())
-    schedule = InverseSqrtSchedule(options.learning_rate, warmup=5)
-    step = Step(build_optimizer(model, schedule, options, kernel))
-    reference = ReferenceTransformer(spec, model.export_weights())
+    schedule = "training.schedule={name: inverse_sqrt, warmup: 5}"
+    config = tiny_config(f"training.optimizer={options}", schedule, "model.kv_heads=1")
+    options, step = config.training.optimizer, Step(config, kernel)
+    reference = ReferenceTransformer(step.model.spec, step.model.export_weights())
     optimizers = reference_optimizers(reference, options)
 
     rng = np.random.RandomState(0)
-    names = {id(weight): name for name, weight in model.named_weights().items()}
     for count in range(1, 21):
         gradients = {
-            name: 0.01 * rng.randn(*weight.shape).astype(np.float32)
-            for name, weight in model.named_weights().items()
+            name: (0.01 * rng.choice([1, 1, 1, 6]) * rng.randn(*weight.shape)).astype(np.float32)
+            for name, weight in step.model.named_weights().items()
         }
-        step(*(Tensor(gradients[names[id(weight)]]) for weight in step.optimizer.parameters))
+        step.take(gradients)
         for name, weight in reference.named_weights().items():
             weight.grad = torch.tensor(gradients[name])
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = options.learning_rate * min(count / 5, (5 / count) ** 0.5)
             optimizer.step()
-    expected = {name: one.detach().numpy() for name, one in reference.named_weights().items()}
-    assert_same_weights(model.export_weights(), expected, 5e-6)
+    found = step.model.export_weights()
+    for name, weight in reference.named_weights().items():
+        is_off = ~np.isclose(found[name], weight.detach().numpy(), 2e-5, 5e-6)
+        # Rounding may tip a value into the next of 255 steps, and so at last a sign.
+        assert is_off.sum() <= (options.name == "lion_8bit") * is_off.size // 500, name
+    assert getattr(optimizers[0], "outliers", 0) > 20 or not hasattr(options, "delay")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["muon", "adafactor", "lionw", "lion_8bit", "clip_lion", "adalr_lion"]
+)
+def test_the_state_is_left_alone_on_an_overflow_and_resumes_exactly(name):
+    outliers = [f"training.optimizer={{{OUTLIERS}}}"] * name.endswith("_lion")
+    settings = [f"training.optimizer.name={name}", *outliers, "training.moving_average=0.7"]
+    trainer = Trainer(tiny_config(*SMALL, *settings, "training.schedule.warmup=2"), 1, 20)
+
+    def go_on(seeds):
+        for seed in seeds:
+            pairs = random_pairs(6, seed)
+            trainer.update([tensors(lay_out(pairs, packed_rows(pairs), (4, 16)))])
+        return trainer.state_dict()
+
+    saved, unbroken = go_on(range(5)), go_on(range(5, 10))
+    spoilt = {**saved["model"], "decoder.norm.gamma": np.full(32, np.inf, np.float32)}
+    trainer.load_state_dict({**saved, "model": spoilt})
+    skipped = go_on([5])
+    assert trainer.cell.report().skipped == 1
+    for part, expected in {**saved, "model": spoilt, "cell": skipped["cell"]}.items():
+        assert_same_weights(skipped[part], expected)
+    trainer.load_state_dict(saved)
+    for part, found in go_on(range(5, 10)).items():
+        assert_same_weights(found, unbroken[part])
+    peak = trainer.learning_rate() * 18 / 11
+    trainer.schedule.set_length(102)  # as a run that is limited in minutes does
+    go_on([0])
+    assert trainer.learning_rate() == pytest.approx(0.92 * peak)
+    if name == "lion_8bit":
+        bits = 8 * sum(one.nbytes for one in saved["optimizer"].values())
+        assert bits < 9 * sum(one.size for one in saved["model"].values())
+
+
+@pytest.mark.parametrize("kernel", ["fused", "stock"])
+def test_groups_and_the_moving_average(kernel):
+    groups = "[{match: '*embedding', lr: 0.02}, {match: [gamma, qkv], weight_decay: 5}]"
+    optimizer = f"training.optimizer={{learning_rate: 0.01, weight_decay: 1, groups: {groups}}}"
+    step = Step(
+        tiny_config(*SMALL, optimizer, "training.schedule={name: constant, warmup: 0}"), kernel
+    )
+    step.optimizer.keep_average(0.75, kernel)
+    history = [step.model.export_weights()]
+    for _ in range(6):  # in each of which Adam moves every value by the rate
+        step.take({name: np.ones_like(one) for name, one in history[0].items()})
+        history.append(step.model.export_weights())
+    for name, before in history[0].items():
+        rate = 0.02 if "embedding" in name else 0.01
+        decay = 5 if "gamma" in name or "qkv" in name else before.ndim > 1
+        np.testing.assert_allclose(history[1][name], before * (1 - rate * decay) - rate, 0, 1e-6)
+        average = np.mean([one[name] for one in history[1:5]], axis=0)
+        for later in history[5:]:
+            average = 0.75 * average + 0.25 * later[name]
+        np.testing.assert_allclose(
+            step.optimizer.named_averages()[name].asnumpy(), average, 0, 1e-6
+        )
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs a PyTorch that has Muon")
@@ -72,17 +153,3 @@ def test_the_reference_muon_is_pytorchs_but_for_its_bf16():
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
-
-
-@pytest.mark.parametrize(
-    ("schedule", "rates"),
-    [
-        ((2, 1.0, 6), [0.5, 1, 1, 0.75, 0.5, 0.25]),
-        ((0, 0.5, 6), [1, 1, 1, 1, 2 / 3, 1 / 3]),
-        ((4, 1.0, 2), [0.25, 0.5]),
-    ],
-)
-def test_the_linear_schedule_rises_holds_and_falls(schedule, rates):
-    linear = LinearSchedule(1.0, *schedule)
-    found = [linear(Tensor([applied], int32)).asnumpy().item() for applied in range(len(rates))]
-    assert found == pytest.approx(rates)

@@ -25,14 +25,14 @@ _FOLDER_NAMES = {"mindir": "export", "hf": "export-hf"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config_flags(parser)
-    flags.add_model_flag(parser, required=False)
+    flags.add_model_flag(parser, required=False, several=False)
     parser.add_argument("--output", metavar="D", help="default: the run's export/ or export-hf/")
     parser.add_argument("--format", choices=list(_FOLDER_NAMES), default="mindir")
     flags.add_device_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    stored = flags.open_chosen_model(options, flags.config_unless_model(options))
+    (stored,) = flags.open_chosen_models(options, flags.config_unless_model(options))
     if stored.is_export:
         raise UserError(f"{stored.folder} is an export already. Name a model or run folder.")
     folder = _output_folder(options, stored)
@@ -57,7 +57,7 @@ def _export_mindir(options: argparse.Namespace, stored: StoredModel, folder: Pat
     from transformer.runtime.device import start_device
 
     start_device(device)
-    logger.info("Exporting %s", options.model or stored.folder)
+    logger.info("Exporting %s", options.model[0] if options.model else stored.folder)
     model = load_transformer(stored, inference_backend(precision))
     validation = stored.description.get("validation")
     difference = export_mindir(model, stored.card, folder, validation=validation)
@@ -68,12 +68,12 @@ def _output_folder(options: argparse.Namespace, stored: StoredModel) -> Path:
     home, name = stored.folder.resolve(), _FOLDER_NAMES[options.format]
     if options.output:
         folder = Path(os.path.expanduser(options.output))
-    elif options.model and is_hub_name(options.model, Path.cwd()):
-        folder = Path(f"{Path(options.model).name}-{name}")
+    elif options.model and is_hub_name(options.model[0], Path.cwd()):
+        folder = Path(f"{Path(options.model[0]).name}-{name}")
     elif home == RunFolder(home.parent).model and (home.parent / RUN_INDEX).is_file():
         folder = home.with_name(name)
     else:
-        folder = home.with_name(f"{home.name}-{name}")
+        folder = home.with_name(f"{home.name.removesuffix('.safetensors')}-{name}")
     if options.format == "mindir":
         is_an_export = (folder / EXPORT_INDEX).is_file()
     else:

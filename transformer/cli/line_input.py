@@ -26,13 +26,14 @@ class LineInput:
         self._path, self._decoding = None if path in (None, "-") else Path(str(path)), decoding
         self.is_terminal = self._path is None and sys.stdin.isatty()
         self._first, self._stop = 0, sys.maxsize
-        self.count: int | None = None
+        self.count: int | None = None  # of the lines to translate, where that is known
+        self.total: int | None = None  # with those of the other shards
         part, parts = _parse_shard(shard or "1/1")
         if self._path and (self._path.is_file() or self._path.is_dir() or not self._path.exists()):
             with self._open() as stream:
                 total = sum(map(len, self._arriving(stream)))
             self._first, self._stop = (part - 1) * total // parts, part * total // parts
-            self.count = self._stop - self._first
+            self.count, self.total = self._stop - self._first, total
         elif shard:
             raise UserError("--shard counts the lines first, so it needs a file as --input.")
 

@@ -20,8 +20,10 @@ from transformer.errors import Interrupted, RunError, UserError
 _COMMANDS = {
     "train": "train a model from raw text; run it again to resume",
     "launch": "train on several devices or machines",
-    "eval": "BLEU, chrF and loss on a test set",
+    "eval": "BLEU, chrF and loss on a test set, or a suite of tasks",
     "export": "write a MINDIR or Hugging Face folder, checked against the model",
+    "average": "make a model of the mean of a run's last checkpoints",
+    "report": "one page with the curves of one or more runs",
     "import": "make a model folder of a Hugging Face model or a ModelZoo checkpoint",
     "translate": "one line out for each line in",
     "score": "the log-probability of each target line",

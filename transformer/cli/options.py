@@ -23,7 +23,21 @@ from transformer.text_files import Decoding, check_encoding
 from transformer.training.run_folder import RunFolder
 from transformer.translator import Translator
 
-_DECODING = ("beam", "batch_size", "max_length", "length_penalty", "min_length", "no_repeat_ngram")
+_DECODING = {
+    "beam": (int, "N", "1 is greedy search; in sampling, the number of samples"),
+    "batch_size": (int, "N", "sentences at a time"),
+    "max_length": (int, "N", "the most output tokens"),
+    "min_length": (int, "N", "the fewest output tokens"),
+    "length_penalty": (float, "W", "higher gives longer output"),
+    "no_repeat_ngram": (int, "N", "forbid repeats of N tokens"),
+    "repetition_penalty": (float, "P", "above 1, a token that has occurred is less likely"),
+    "sample": (bool, None, "draw each token at random; the next four imply it"),
+    "temperature": (float, "T", "divides the logits"),
+    "top_k": (int, "K", "draw from the K likeliest tokens"),
+    "top_p": (float, "P", "draw from the fewest that make up this probability"),
+    "seed": (int, "N", "makes the draws repeat"),
+    "mbr": (bool, None, "choose the hypothesis that agrees most with the others, by chrF"),
+}
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,12 +53,14 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--run-dir", metavar="D", help="the run (default: runs/<config name>)")
 
 
-def add_model_flag(parser: argparse.ArgumentParser, required: bool) -> None:
+def add_model_flag(parser: argparse.ArgumentParser, required: bool, several: bool = True) -> None:
+    kinds = "a model, run, export or Hugging Face folder, or a Hugging Face name"
     parser.add_argument(
         "--model",
         metavar="M",
         required=required,
-        help="a model, run, export or Hugging Face folder, or a Hugging Face name",
+        help=kinds + "; several are an ensemble" * several,
+        **({"nargs": "+", "action": "extend"} if several else {"nargs": 1}),
     )
     add_prefix_flag(parser)
 
@@ -62,16 +78,12 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("decoding (default: the model's own)")
-    group.add_argument("--beam", type=int, metavar="N", help="1 is greedy search")
-    group.add_argument("--batch-size", type=int, metavar="N", help="sentences at a time")
-    group.add_argument("--max-length", type=int, metavar="N", help="the most output tokens")
-    group.add_argument("--min-length", type=int, metavar="N", help="the fewest output tokens")
-    group.add_argument(
-        "--no-repeat-ngram", type=int, metavar="N", help="forbid repeats of N tokens"
-    )
-    group.add_argument(
-        "--length-penalty", type=float, metavar="W", help="higher gives longer output"
-    )
+    for key, (kind, metavar, summary) in _DECODING.items():
+        flag = f"--{key.replace('_', '-')}"
+        if kind is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=summary)
+        else:
+            group.add_argument(flag, type=kind, metavar=metavar, help=summary)
 
 
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
@@ -120,18 +132,26 @@ def as_overrides(values: dict[str, Any]) -> list[str]:
 
 
 def load_translator(
-    options: argparse.Namespace, stored: StoredModel, config: Config | None = None
+    options: argparse.Namespace, stored: list[StoredModel], config: Config | None = None
 ) -> Translator:
     device = options.device or (config.device if config else "auto")
     return Translator.load(stored, device, options.precision or "auto")
 
 
-def open_chosen_model(options: argparse.Namespace, config: Config | None = None) -> StoredModel:
+def open_chosen_models(
+    options: argparse.Namespace, config: Config | None = None
+) -> list[StoredModel]:
     """`--model` or the config's run, with the prefix and the decoding keys that are asked for."""
-    stored = open_any(options.model or RunFolder(config.run_dir if config else None).path)
-    decoding = stored.card.decoding.model_copy(update=stated_decoding(options, config))
-    card = dataclasses.replace(stored.card, decoding=decoding)
-    stored = dataclasses.replace(stored, card=card)
+    locations = options.model or [RunFolder(config.run_dir if config else None).path]
+    return [open_as_asked(location, options, config) for location in locations]
+
+
+def open_as_asked(
+    location: str | Path, options: argparse.Namespace, config: Config | None
+) -> StoredModel:
+    stored = open_any(location)
+    decoding = stored.card.decoding.with_options(stated_decoding(options, config))
+    stored = dataclasses.replace(stored, card=dataclasses.replace(stored.card, decoding=decoding))
     return stored.with_prefix(config.data.source_prefix if config else None).with_prefix(
         options.prefix
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from transformer.cli import options as flags
 from transformer.data.corpus import tagged
+from transformer.formats.engines import shared_card
 from transformer.text.lines import iter_parallel
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     files = [Path(options.source), Path(options.target)]
     pairs = list(iter_parallel(files, [flags.text_decoding(options)] * 2, logger.warning))
-    stored = flags.open_chosen_model(options)
-    flags.check_tag(options, stored.card)
+    stored = flags.open_chosen_models(options)
+    flags.check_tag(options, shared_card(stored))
     translator = flags.load_translator(options, stored)
     sources = [tagged(options.tag, source) for source, _ in pairs]
     log_probs = translator.score(sources, [target for _, target in pairs])

@@ -5,12 +5,16 @@ from __future__ import annotations
 import argparse
 import json
 import re
+from pathlib import Path
 
 from transformer.cli import options as flags
 from transformer.cli.line_input import LineInput
 from transformer.data.corpus import tagged
+from transformer.errors import UserError
+from transformer.formats.engines import shared_card
 from transformer.progress import ProgressBar
 from transformer.text.lines import on_one_line
+from transformer.text_files import iter_lines
 from transformer.translator import Translation, search_options
 
 _BATCHES_AT_A_TIME = 32  # their lines are sorted by length together, and written before the next
@@ -23,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jsonl", action="store_true", help="JSON lines: exact text and scores")
     parser.add_argument("--n-best", type=int, default=1, metavar="N", help="implies --jsonl")
     parser.add_argument("--shard", metavar="I/N", help="only part I of N, from 1/N to N/N")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--target-prefix", metavar="TEXT", help="each output starts with it")
+    start.add_argument(
+        "--target-prefixes", metavar="F", help="the same, a line for each input line"
+    )
     flags.add_text_flags(parser)
     flags.add_device_flags(parser)
     flags.add_decoding_flags(parser)
@@ -30,13 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     decoding = flags.decoding_options(options)
-    stored = flags.open_chosen_model(options)
-    card = stored.card
+    stored = flags.open_chosen_models(options)
+    card = shared_card(stored)
     batch_size = search_options(card, options.n_best, **decoding).batch_size
     flags.check_tag(options, card)
     source = LineInput(options.input, flags.text_decoding(options), options.shard)
+    prefixes = _Prefixes(options, source.total)
     as_line = _as_json if options.jsonl or options.n_best > 1 else _as_plain_text
-    with flags.open_output(options.output, options.input) as output:
+    with flags.open_output(options.output, options.input, options.target_prefixes) as output:
         translator = flags.load_translator(options, stored)
         # On a screen, the translations show the progress themselves.
         shown = not (output.isatty() or source.is_terminal)
@@ -44,11 +54,40 @@ def run(options: argparse.Namespace) -> None:
             for number, lines in source.groups(_BATCHES_AT_A_TIME * batch_size):
                 texts = [tagged(options.tag, line) for line in lines]
                 found = translator.translate_n_best(
-                    texts, options.n_best, **decoding, first_line_number=number
+                    texts,
+                    options.n_best,
+                    **decoding,
+                    target_prefix=prefixes.take(number, len(lines)),
+                    first_line_number=number,
                 )
                 output.write("".join(f"{as_line(one)}\n" for one in found).encode())
                 output.flush()
                 progress.advance(len(lines))
+        prefixes.check_all_are_taken()
+
+
+class _Prefixes:
+    """They are short, and are held all at once."""
+
+    def __init__(self, options: argparse.Namespace, lines: int | None) -> None:
+        self._one, self._file = options.target_prefix, options.target_prefixes
+        self._each = self._file and list(iter_lines(Path(self._file), flags.text_decoding(options)))
+        self._lines = lines or 0
+        if lines is not None:
+            self.check_all_are_taken()
+
+    def take(self, first_number: int, count: int) -> str | list[str] | None:
+        self._lines = max(self._lines, first_number - 1 + count)
+        if self._file and self._lines > len(self._each):
+            self.check_all_are_taken()
+        return self._each[first_number - 1 : first_number - 1 + count] if self._file else self._one
+
+    def check_all_are_taken(self) -> None:
+        if self._file and self._lines != len(self._each):
+            raise UserError(
+                f"{self._file} has {len(self._each)} lines, but the input has {self._lines} or "
+                "more. Give one for each, which may be blank."
+            )
 
 
 def _as_plain_text(translations: list[Translation]) -> str:

@@ -1,4 +1,4 @@
-"""The options of corpora, cleaning and tokenizers. `docs/data.md` explains them."""
+"""The options of corpora and their cleaning. `docs/data.md` explains them."""
 
 from typing import Annotated, Any, Literal, Optional, Union
 
@@ -53,20 +53,22 @@ Switch = Literal["auto", True, False]
 
 
 class Corpus(Section):
-    source: Optional[str] = None
-    target: Optional[Texts] = None  # several are the references of a test set
-    tsv: Optional[str] = None
-    csv: Optional[str] = None
-    jsonl: Optional[str] = None
-    parquet: Optional[str] = None
-    tmx: Optional[str] = None
-    mindrecord: Optional[str] = None
+    source: Optional[str] = None  # Parallel text: a path, a pattern for shards, or a URL.
+    target: Optional[Texts] = None  # Its translations. Several are a test set's references.
+    tsv: Optional[str] = None  # Cells between tabs, with no quoting.
+    csv: Optional[str] = None  # As spreadsheets save it.
+    jsonl: Optional[str] = None  # A record on each line.
+    parquet: Optional[str] = None  # Needs the extra `parquet`.
+    tmx: Optional[str] = None  # A translation memory.
+    mindrecord: Optional[str] = None  # The prefix of ModelZoo's files.
+    # Names, or numbers from 1: the source, then the references.
     columns: Optional[Annotated[list[Union[int, str]], BeforeValidator(_columns)]] = None
-    header: Switch = "auto"
-    delimiter: Literal["auto", "comma", "semicolon", "tab", "pipe"] = "auto"
+    header: Switch = "auto"  # Whether the first row of a TSV or CSV file names its columns.
+    delimiter: Literal["auto", "comma", "semicolon", "tab", "pipe"] = "auto"  # Of a CSV file.
+    # Such as `gb18030`, or one for each file. By default UTF-8, or what a byte order mark says.
     encoding: Optional[Annotated[Texts, AfterValidator(_encodings)]] = None
-    weight: Annotated[Positive, Field(le=1000)] = 1.0
-    tag: Optional[Annotated[str, AfterValidator(check_tag)]] = None
+    weight: Annotated[Positive, Field(le=1000)] = 1.0  # How often an epoch shows each pair.
+    tag: Optional[Annotated[str, AfterValidator(check_tag)]] = None  # One word before each source.
 
     @model_validator(mode="after")
     def _names_one_form(self) -> "Corpus":
@@ -101,34 +103,40 @@ class Corpus(Section):
 class CleaningConfig(Section):
     """`auto` is on, except for a corpus that would lose most of its pairs to that step."""
 
-    strip: bool = True
-    empty: bool = True
-    copies: Switch = "auto"
+    strip: bool = True  # Remove each side's outer white space.
+    empty: bool = True  # Drop a pair with a blank side. One with two always goes.
+    copies: Switch = "auto"  # Drop a pair whose sides are the same, apart from case.
+    # Drop a pair if a side is not in the script that most of its corpus has on that side.
     wrong_script: Switch = "auto"
-    overlap: Switch = "auto"
+    overlap: Switch = "auto"  # Drop a pair that also stands in a validation or test set.
+    # Drop a pair that came before with the same tag. It stays in the corpus of most weight.
     duplicates: bool = True
-    min_length: Integer = 0
+    min_length: Integer = 0  # Drop a pair if a side has fewer pieces.
+    # Drop a pair if a side has over `max_ratio` times the other's pieces.
     length_ratio: Switch = "auto"
-    max_ratio: Annotated[Number, Field(gt=1)] = 3.0
+    max_ratio: Annotated[Number, Field(gt=1)] = 3.0  # Fewer than 4 pieces count as 4.
 
 
 class HoldOutConfig(Section):
-    valid: Optional[Count] = None
-    test: Integer = 0
+    valid: Optional[Count] = None  # Sources; by default 5% of them, at most 1,000.
+    test: Integer = 0  # Sources, which `eval` then scores.
 
 
 class DataConfig(Section):
-    root: Optional[str] = None
-    train: dict[str, Corpus] = Field(default={})
-    valid: dict[str, Corpus] = Field(default={})
-    test: dict[str, Corpus] = Field(default={})
-    hold_out: HoldOutConfig = HoldOutConfig()
-    source_language: Optional[str] = None
+    root: Optional[str] = None  # The folder or URL that corpus paths count from.
+    train: dict[str, Corpus] = Field(default={})  # Corpora by name; with none, the sample task.
+    valid: dict[str, Corpus] = Field(default={})  # With none, a slice of `train` is held out.
+    test: dict[str, Corpus] = Field(default={})  # What `eval` scores.
+    hold_out: HoldOutConfig = HoldOutConfig()  # Slices of `train`.
+    source_language: Optional[str] = None  # Such as `en`: picks the source among named columns.
+    # Picks the target, and BLEU's tokenizer, which is otherwise guessed from the script.
     target_language: Optional[str] = None
-    source_prefix: Optional[str] = None
-    bad_bytes: Literal["refuse", "drop"] = "refuse"
-    clean: CleaningConfig = CleaningConfig()
+    source_prefix: Optional[str] = None  # Put before each source, and stored with the model.
+    bad_bytes: Literal["refuse", "drop"] = "refuse"  # For training pairs that do not decode.
+    clean: CleaningConfig = CleaningConfig()  # Which training pairs are left out.
+    # Tokens a side, with tag and end token. Longer pairs are left out.
     max_length: Annotated[Count, Field(ge=2, le=MAX_LENGTH)] = 256
+    # Pairs are packed into rows this long, a multiple of 16. By default the data decides.
     row_length: Optional[Annotated[Count, Field(le=MAX_LENGTH, multiple_of=ROW_ALIGNMENT)]] = None
 
     @field_validator(*SPLITS, mode="before")
@@ -167,31 +175,3 @@ class DataConfig(Section):
     @property
     def tags(self) -> list[str]:
         return sorted({corpus.tag for corpus in self.train.values() if corpus.tag})
-
-
-class TokenizerConfig(Section):
-    vocab_size: Annotated[Count, Field(ge=5)] = 8000
-    algorithm: Literal["bpe", "unigram"] = "bpe"
-    byte_fallback: bool = True
-    model: Optional[str] = None
-    joint: bool = True
-    source_vocab_size: Optional[Annotated[Count, Field(ge=5)]] = None
-    source_model: Optional[str] = None
-    simplify_chinese: Literal[False, True, "source", "target"] = False
-    sample_pairs: Count = 200_000
-    vocab: Optional[str] = None  # ModelZoo's: one piece a line
-    codes: Optional[str] = None
-
-    @model_validator(mode="after")
-    def _source_keys_need_two_vocabularies(self) -> "TokenizerConfig":
-        for key in ("source_vocab_size", "source_model"):
-            if self.joint and getattr(self, key):
-                raise ValueError(f"tokenizer.{key} needs tokenizer.joint: false")
-        if self.vocab and (self.model or not self.joint):
-            raise ValueError("tokenizer.vocab serves both sides, and replaces tokenizer.model")
-        if self.codes and not self.vocab:
-            raise ValueError("tokenizer.codes needs tokenizer.vocab")
-        return self
-
-    def simplifies(self, side: str) -> bool:
-        return self.simplify_chinese in (True, side)

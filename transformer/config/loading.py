@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from transformer.config import modelzoo
-from transformer.config.data import PATH_KEYS, SPLITS
+from transformer.config.data import PATH_KEYS, SPLITS, as_list
 from transformer.config.messages import explain_validation_error
-from transformer.config.schema import Config, default_name
+from transformer.config.plugins import import_plugin
+from transformer.config.registry import KINDS, by_label
+from transformer.config.schema import Config
+from transformer.config.tokenizers import TokenizerConfig
 from transformer.config.yaml_files import MAX_DEPTH, parse_yaml, read_yaml
 from transformer.errors import UserError
 
@@ -24,9 +28,20 @@ _MAX_FILES = 20  # in a chain of `extends`
 _OTHER_PATHS = (
     "run_dir",
     "data.root",
+    "finetune.model",
     *(f"tokenizer.{key}" for key in ("model", "source_model", "vocab", "codes")),
 )
 _FROM_THE_STARTING_MODEL = ("model", "tokenizer", "decoding")
+_SUITE_KEYS = {
+    "tasks": "tasks",
+    "icl_tasks": "tasks",
+    "gauntlet": "gauntlet",
+    "eval_gauntlet": "gauntlet",
+}
+_DEFAULT_NAMES = {
+    "clip": "global_norm",
+    **{name: KINDS[name].default for name in ("optimizer", "schedule", "tokenizer")},
+}
 
 Tree = dict[str, Any]
 
@@ -45,8 +60,10 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     """Read the YAML file at `path`, then apply `overrides` of the form `key.path=value`."""
     file = _find_config(Path(path), Path.cwd())
     layers = _all_layers(file, overrides, reports=True)
+    merged = _merge_layers(layers)
     try:
-        merged = _merge_layers(layers)
+        for plugin in merged["plugins"] if isinstance(merged.get("plugins"), list) else ():
+            import_plugin(str(plugin))
         if isinstance(merged.get("finetune"), dict) and merged["finetune"].get("model"):
             for origin, layer in layers:
                 for section in _FROM_THE_STARTING_MODEL if _is_base(origin) else ():
@@ -59,11 +76,29 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
             )
         for corpus, side in _corpus_paths(merged):
             written = corpus[side]
-            has_root = merged["data"].get("root")
+            has_root = isinstance(merged.get("data"), dict) and merged["data"].get("root")
             corpus[side] = str(written) if has_root else _absolute(written, written.folder)
         return Config.model_validate(merged)
     except ValidationError as error:
-        raise UserError(explain_validation_error(error, layers, str(file))) from None
+        raise UserError(explain_validation_error(error, merged, layers, str(file))) from None
+
+
+def load_run_config(file: Path) -> Config:
+    """What a run's own config says of its data and model. No plugin of that run is imported."""
+    layers = _read_layers(file, ())
+    tree = _merge_layers(layers)
+    tree = {
+        key: tree[key]
+        for key in ("data", "tokenizer", "model", "finetune", "decoding")
+        if key in tree
+    }
+    if isinstance(tokenizer := tree.get("tokenizer"), dict):
+        common = TokenizerConfig.model_fields.keys() - {"name"}
+        tree["tokenizer"] = {key: tokenizer[key] for key in common & tokenizer.keys()}
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(explain_validation_error(error, tree, layers, str(file))) from None
 
 
 def stated_keys(path: str | os.PathLike[str], overrides: Sequence[str], section: str) -> set[str]:
@@ -85,7 +120,11 @@ def is_hub_name(location: str, folder: Path) -> bool:
     """Whether `location` is a name such as google-t5/t5-small, and no path from `folder`."""
     is_shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", location, re.ASCII)
     is_local = os.path.lexists(folder / location)
-    return bool(is_shaped) and not is_local and not re.search(r"^runs/|\.ckpt$", location)
+    return (
+        bool(is_shaped)
+        and not is_local
+        and not re.search(r"^runs/|\.(ckpt|model|json|tiktoken|safetensors)$", location)
+    )
 
 
 def is_url(location: str) -> bool:
@@ -159,7 +198,7 @@ def _read_layers(file: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, T
         raise UserError(f"{file} holds several YAML documents. Remove the '---' between them.")
     if not isinstance(content, (dict, type(None))):
         raise UserError(f"{file}: a config is a map of 'key: value' lines. See {DEFAULT_CONFIG}.")
-    layer = _anchor_paths(_unshared(content or {}), file.parent)
+    layer = _anchor_paths(_in_one_form(_unshared(content or {})), file.parent)
     parent = layer.pop("extends", None)
     if parent is None:
         return [(str(file), layer)]
@@ -177,7 +216,7 @@ def _parse_overrides(overrides: Sequence[str]) -> Tree:
         names = key.strip().split(".")
         if not equals or not all(names) or len(names) > MAX_DEPTH:
             raise UserError(f"--set {override}: write it as key=value, such as model.heads=8.")
-        is_path = key.strip() in (*_OTHER_PATHS, *modelzoo.PATH_KEYS, "finetune.model") or (
+        is_path = key.strip() in (*_OTHER_PATHS, *modelzoo.PATH_KEYS) or (
             len(names) == 4 and names[-1] in PATH_KEYS
         )
         is_list = text.startswith("[") and text.endswith("]")
@@ -192,8 +231,22 @@ def _parse_overrides(overrides: Sequence[str]) -> Tree:
             value = _unshared(parse_yaml(text, f"--set {key}"))
         for name in reversed(names):
             value = {name: value}
-        layer = _merge(layer, value, among_overrides=True)
+        layer = _merge(layer, _in_one_form(value), among_overrides=True)
     return _anchor_paths(layer, Path.cwd())
+
+
+def _in_one_form(layer: Tree) -> Tree:
+    """A suite may stand at the top, and parts in a list, which then replaces the inherited ones."""
+    suite = {} if layer.get("evaluation") is None else layer["evaluation"]
+    for holder in (suite, layer) if isinstance(suite, dict) else ():
+        for key in _SUITE_KEYS.keys() & holder.keys():
+            suite[_SUITE_KEYS[key]] = holder.pop(key)
+            layer["evaluation"] = suite
+    for holder, key in ((layer, "callbacks"), (layer, "loggers"), (suite, "tasks")):
+        if isinstance(holder, dict) and isinstance(holder.get(key), list):
+            with contextlib.suppress(ValueError):  # which the schema then reports
+                holder[key] = _Replacement(by_label(holder[key]))
+    return layer
 
 
 def _unshared(value: Any) -> Any:
@@ -211,23 +264,31 @@ def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
         if isinstance(value, dict) and old is None and among_overrides:
             value = _Replacement(value)
         elif type(value) is dict and isinstance(old, dict):
-            old_name = old.get("name") or default_name(key)
+            old_name = old.get("name") or _DEFAULT_NAMES.get(key)
             is_renamed = isinstance(old_name, str) and old_name != value.get("name", old_name)
             if among_overrides or not is_renamed:
                 value = _merge(old, value, among_overrides)
+        if not isinstance(value, dict):
+            merged.pop(key, None)  # so that it comes after any other spelling of it
         merged[key] = value
     return merged
 
 
 def _anchor_paths(layer: Tree, folder: Path) -> Tree:
     for section, _, key in (path.rpartition(".") for path in _OTHER_PATHS):
-        holder = layer.get(section) if section else layer
-        if isinstance(holder, dict) and _is_path(holder.get(key)):
+        holder = _entries(layer.get(section)) if section else layer
+        may_be_name = key.endswith("model")
+        if _is_path(holder.get(key)) and not (
+            may_be_name and is_hub_name(str(holder[key]), folder)
+        ):
             holder[key] = _absolute(str(holder[key]), folder)
-    finetune = layer.get("finetune")
-    start = finetune.get("model") if isinstance(finetune, dict) else None
-    if finetune and _is_path(start) and not is_hub_name(str(start), folder):
-        finetune["model"] = _absolute(str(start), folder)
+    for logger in map(_entries, _entries(layer.get("loggers")).values()):
+        if _is_path(logger.get("log_dir")):
+            logger["log_dir"] = _absolute(str(logger["log_dir"]), folder)
+    if plugins := layer.get("plugins"):
+        layer["plugins"] = [
+            _absolute(one, folder) if str(one).endswith(".py") else one for one in as_list(plugins)
+        ]
     for corpus, side in _corpus_paths(layer):
         corpus[side] = _WrittenPath(corpus[side])
         corpus[side].folder = folder
@@ -236,18 +297,19 @@ def _anchor_paths(layer: Tree, folder: Path) -> Tree:
 
 def _corpus_paths(tree: Tree) -> Iterator[tuple[Any, Any]]:
     """Each corpus path, as the map or list that holds it and its key there."""
-
-    def entries(value: Any) -> Tree:
-        return value if isinstance(value, dict) else {}
-
-    for split in SPLITS:
-        for corpus in entries(entries(tree.get("data")).get(split)).values():
-            for key in PATH_KEYS:
-                value = entries(corpus).get(key)
+    holders = [_entries(tree.get("data")).get(split) for split in SPLITS]
+    for holder in [*holders, _entries(tree.get("evaluation")).get("tasks")]:
+        for corpus in _entries(holder).values():
+            for key in (*PATH_KEYS, "dataset_uri"):
+                value = _entries(corpus).get(key)
                 if isinstance(value, list):
                     yield from ((value, at) for at, one in enumerate(value) if _is_path(one))
                 elif _is_path(value):
                     yield corpus, key
+
+
+def _entries(value: Any) -> Tree:
+    return value if isinstance(value, dict) else {}
 
 
 def _is_path(value: Any) -> bool:

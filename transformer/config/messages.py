@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import reprlib
 import typing
@@ -10,18 +11,22 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from transformer.config.registry import PartConfig, by_label, options_for
 from transformer.config.schema import Config
 
 _MOST_SHOWN = 5
 
 
 def explain_validation_error(
-    error: ValidationError, layers: Sequence[tuple[str, dict[str, Any]]], fallback_origin: str
+    error: ValidationError,
+    merged: dict[str, Any],
+    layers: Sequence[tuple[str, dict[str, Any]]],
+    fallback_origin: str,
 ) -> str:
     """`layers` are the origins and contents that were merged, the last one winning."""
     lines = []
     for finding in error.errors()[:_MOST_SHOWN]:
-        names, section = _follow(finding["loc"])
+        names, section = _follow(finding["loc"], merged)
         origins = [origin for origin, layer in layers if _holds(layer, names)]
         problem = _problem(finding, ".".join(names), section)
         lines.append(f"{origins[-1] if origins else fallback_origin}: {problem}")
@@ -36,15 +41,15 @@ def complaint(finding: Any) -> str:
 def _problem(finding: Any, key: str, section: type[BaseModel]) -> str:
     if finding["type"] == "extra_forbidden":
         return f"unknown key '{key}'. {_suggestion(key, section)}"
-    if finding["type"] == "union_tag_invalid":
-        context = finding["ctx"]
-        return f"{key}.name should be one of {context['expected_tags']}, not {context['tag']!r}."
-    if finding["type"] == "missing":  # only a list can lack something
-        return f"{key.rpartition('.')[0]} has too few values."
+    if finding["type"] == "missing":
+        holder, _, name = key.rpartition(".")
+        return f"{holder} has too few values." if name.isdecimal() else f"{holder} needs {name}."
     given = reprlib.repr(finding["input"])
     if finding["type"] in ("model_type", "dict_type", "model_attributes_type"):
         return f"{key} should be a map such as {{key: value}}, not {given}."
     text = complaint(finding).split(", unable")[0]
+    if text.startswith(".name "):
+        return f"{key}{text}."
     if isinstance(finding["input"], dict) and finding["type"] == "value_error":
         return f"{text}." if text.startswith(key) else f"{key} {text}."
     return f"{key} {text[0].lower()}{text[1:]}, not {given}."
@@ -54,47 +59,50 @@ def _suggestion(key: str, section: type[BaseModel]) -> str:
     prefix, _, name = key.rpartition(".")
     siblings = list(section.model_fields)
     elsewhere = [known for known in _all_keys(Config, "") if known.split(".")[-1] == name]
-    if elsewhere and key not in elsewhere:
+    is_a_parts = issubclass(section, PartConfig) and section.kind != "tokenizer"
+    if elsewhere and key not in elsewhere and not is_a_parts:
         return f"Did you mean '{elsewhere[0]}'?"
     if close := difflib.get_close_matches(name, siblings, n=1):
         return f"Did you mean '{prefix + '.' if prefix else ''}{close[0]}'?"
     return f"The keys there are: {', '.join(siblings)}."
 
 
-def _follow(location: Sequence[Any]) -> tuple[list[str], type[BaseModel]]:
-    """The key that a finding is about, as the user writes it, and the section that holds it."""
-    names: list[str] = []
+def _follow(location: Sequence[Any], given: Any) -> tuple[list[str], type[BaseModel]]:
+    """The key that a finding is about, and the section that holds it."""
     holder: type[BaseModel] = Config
-    choices: list[type[BaseModel]] = [Config]
-    is_corpus_name = False
-    for step in map(str, location):
-        if len(choices) > 1:  # the name of an optimizer or schedule is no key
-            choices = [one for one in choices if one.model_fields["name"].default == step]
-            continue
-        names.append(step)
-        if is_corpus_name or not choices:
-            is_corpus_name = False
-            continue
-        holder = choices[0]
-        field = holder.model_fields.get(step)
-        choices = _sections(field.annotation) if field else []
-        is_corpus_name = field is not None and typing.get_origin(field.annotation) is dict
-    return names, holder
+    inner: type[BaseModel] | None = Config
+    is_label = False
+    for step in location:
+        if inner and not is_label:
+            holder = inner
+            if issubclass(holder, PartConfig):
+                with contextlib.suppress(ValueError, AttributeError):
+                    holder = options_for(holder, given)
+            field = holder.model_fields.get(str(step))
+            inner = section_in(field.annotation) if field else None
+            is_label = field is not None and typing.get_origin(field.annotation) in (dict, list)
+            given = given.get(step) if isinstance(given, dict) else None
+        else:
+            given = by_label(given).get(step) if isinstance(given, dict) else None
+            is_label = False
+    return list(map(str, location)), holder
 
 
-def _sections(annotation: Any) -> list[type[BaseModel]]:
-    options = typing.get_args(annotation) or (annotation,)
-    return [
-        one for one in options if isinstance(one, type(BaseModel)) and issubclass(one, BaseModel)
-    ]
+def section_in(annotation: Any) -> type[BaseModel] | None:
+    """The section that a field holds, be it optional, in a map or in a list."""
+    if isinstance(annotation, type(BaseModel)):
+        return annotation
+    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
 
 def _all_keys(section: type[BaseModel], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        if typing.get_origin(field.annotation) is not dict:
-            for inner in _sections(field.annotation):
-                yield from _all_keys(inner, f"{prefix}{name}.")
+        if typing.get_origin(field.annotation) not in (dict, list) and (
+            inner := section_in(field.annotation)
+        ):
+            is_a_part = issubclass(inner, PartConfig) and field.default is not None
+            yield from _all_keys(type(field.default) if is_a_part else inner, f"{prefix}{name}.")
 
 
 def _holds(layer: Any, names: Sequence[str]) -> bool:

@@ -1,19 +1,37 @@
-"""Every option, with its type, range and default. `config/base.yaml` explains the common ones."""
+"""The whole configuration. The comments on the fields here and beside it are its reference."""
 
 # Pydantic evaluates these annotations, and Python 3.9 cannot evaluate `X | None`.
 
 import re
-from typing import Annotated, Any, Literal, Optional, Union
+from typing import TYPE_CHECKING, Annotated, Literal, Optional
 
 from pydantic import Field, field_validator, model_validator
 
-from transformer.config.data import MAX_LENGTH, DataConfig, TokenizerConfig
+from transformer.config.data import DataConfig
+from transformer.config.decoding import DecodingConfig
+from transformer.config.evaluation import EvaluationConfig
 from transformer.config.fields import Count, Fraction, Integer, Number, Positive, Section
+from transformer.config.model import FinetuneConfig, ModelConfig
+from transformer.config.monitoring import CallbackConfig, LoggerConfig
+from transformer.config.optimizers import AdamWConfig, OptimizerConfig
+from transformer.config.registry import one_of, several_of
+from transformer.config.schedules import LinearConfig, ScheduleConfig
+from transformer.config.tokenizers import SentencePieceConfig, TokenizerConfig
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 ClipKind = Literal["global_norm", "norm", "value", "none"]
 
-MAX_BEAM = 256
+if TYPE_CHECKING:
+    AnyOptimizer = OptimizerConfig
+    AnySchedule = ScheduleConfig
+    AnyTokenizer = TokenizerConfig
+    Callbacks = dict[str, CallbackConfig]
+    Loggers = dict[str, LoggerConfig]
+else:
+    AnyOptimizer, AnySchedule, AnyTokenizer = map(
+        one_of, (OptimizerConfig, ScheduleConfig, TokenizerConfig)
+    )
+    Callbacks, Loggers = several_of(CallbackConfig), several_of(LoggerConfig)
 
 
 def parse_device(name: str) -> tuple[str, Optional[int]]:
@@ -24,221 +42,91 @@ def parse_device(name: str) -> tuple[str, Optional[int]]:
     return match[1] or match[2], None if match[3] is None else int(match[3])
 
 
-class ModelConfig(Section):
-    hidden_size: Annotated[Count, Field(multiple_of=2)] = 128
-    ffn_size: Count = 256
-    heads: Count = 4
-    attention_size: Optional[Count] = None  # of all heads together; by default hidden_size
-    encoder_layers: Integer = 2  # with none, the source is a prompt that the decoder continues
-    decoder_layers: Count = 2
-    dropout: Fraction = 0.1
-    attention_dropout: Fraction = 0.0
-    ffn_dropout: Fraction = 0.0
-    norm: Literal["layer", "rms"] = "layer"
-    norm_position: Literal["pre", "post"] = "pre"
-    norm_epsilon: Positive = 1e-5
-    embedding_norm: bool = False
-    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
-    gated_ffn: bool = False
-    positions: Literal["sinusoidal", "sinusoidal_inclusive", "learned", "relative"] = "sinusoidal"
-    max_positions: Optional[Count] = None  # by default data.max_length
-    relative_buckets: Annotated[Count, Field(ge=4)] = 32
-    relative_distance: Annotated[Count, Field(le=MAX_LENGTH)] = 128
-    attention_bias: bool = False
-    ffn_bias: bool = True
-    output_bias: bool = False
-    scale_embeddings: bool = True
-    scale_attention: bool = True
-    scale_output: bool = False
-    wide_outputs: bool = False
-    share_embeddings: bool = True
-    tie_output: bool = True
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> "ModelConfig":
-        key = "attention_size" if self.attention_size else "hidden_size"
-        if getattr(self, key) % self.heads:
-            raise ValueError(
-                f"model.heads ({self.heads}) must divide model.{key} ({getattr(self, key)}); "
-                "change one of them"
-            )
-        if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
-            raise ValueError("model.relative_distance must be over half of model.relative_buckets")
-        if not self.encoder_layers and not self.share_embeddings:
-            raise ValueError("model.encoder_layers is 0, which needs one vocabulary and one table")
-        return self
-
-    @property
-    def head_size(self) -> int:
-        return (self.attention_size or self.hidden_size) // self.heads
-
-    @property
-    def has_dropout(self) -> bool:
-        return bool(self.dropout or self.attention_dropout or self.ffn_dropout)
-
-
-# These leave the weights and their meaning as they are.
-FREE_MODEL_KEYS = ("dropout", "attention_dropout", "ffn_dropout", "wide_outputs")
-
-
-class LoraConfig(Section):
-    rank: Optional[Annotated[Count, Field(le=1024)]] = None
-    alpha: Optional[Positive] = None  # by default twice the rank
-    targets: list[str] = Field(default=["*"], min_length=1)
-
-    @model_validator(mode="after")
-    def _has_a_rank(self) -> "LoraConfig":
-        if not self.rank and (self.alpha or self.targets != ["*"]):
-            raise ValueError("needs a rank")
-        return self
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank if self.alpha and self.rank else 2.0
-
-
-class FinetuneConfig(Section):
-    model: Optional[str] = None
-    freeze: list[str] = Field(default=[])
-    lora: LoraConfig = LoraConfig()
-
-    @model_validator(mode="after")
-    def _has_a_model(self) -> "FinetuneConfig":
-        if not self.model and (self.freeze or self.lora.rank):
-            raise ValueError("needs a model to start from")
-        return self
-
-
-class _AdamOptions(Section):
-    betas: tuple[Fraction, Fraction] = (0.9, 0.98)
-    epsilon: Positive = 1e-8
-
-
-class AdamConfig(_AdamOptions):
-    name: Literal["adam"] = "adam"
-    learning_rate: Positive = 0.001
-
-
-class AdamWConfig(_AdamOptions):
-    name: Literal["adamw"] = "adamw"
-    learning_rate: Positive = 0.003
-    weight_decay: Number = 0.01
-
-
-class MuonConfig(_AdamOptions):
-    name: Literal["muon"] = "muon"
-    learning_rate: Positive = 0.005
-    weight_decay: Number = 0.1
-    momentum: Fraction = 0.95
-    newton_schulz_steps: Annotated[Count, Field(le=20)] = 5
-
-
-class LinearScheduleConfig(Section):
-    name: Literal["linear"] = "linear"
-    warmup: Integer = 100
-    decay_fraction: Annotated[Number, Field(le=1)] = 1.0
-
-
-class InverseSqrtScheduleConfig(Section):
-    name: Literal["inverse_sqrt"] = "inverse_sqrt"
-    warmup: Count = 4000
-    hold: Integer = 0
-    min_learning_rate: Number = 0.0
-
-
-OptimizerConfig = Union[AdamConfig, AdamWConfig, MuonConfig]
-ScheduleConfig = Union[LinearScheduleConfig, InverseSqrtScheduleConfig]
-
-
 class ClipConfig(Section):
-    name: ClipKind = "global_norm"
-    limit: Positive = 1.0
+    name: ClipKind = "global_norm"  # `norm` is that of each tensor.
+    limit: Positive = 1.0  # The largest norm or value that is let through.
 
 
 class LossScaleConfig(Section):
-    initial: Annotated[Number, Field(ge=1, le=1e38)] = 65536.0
-    factor: Annotated[Number, Field(gt=1)] = 2.0
-    window: Count = 1000
+    initial: Annotated[Number, Field(ge=1, le=1e38)] = 65536.0  # The first scale.
+    factor: Annotated[Number, Field(gt=1)] = 2.0  # An overflow divides it by this, down to 1.
+    window: Count = 1000  # This many sound updates in a row multiply it.
 
 
 class TrainingConfig(Section):
-    tokens_per_update: Count = 4096
-    tokens_per_batch: Count = 4096
-    pairs_per_update: Optional[Count] = None  # in place of the tokens, at the corpus's mean length
-    pairs_per_batch: Optional[Count] = None
-    max_updates: Optional[Count] = None
-    max_epochs: Optional[Count] = None
-    max_minutes: Optional[Positive] = None
-    precision: Precision = "auto"
-    recompute: bool = False
-    label_smoothing: Fraction = 0.1
-    optimizer: OptimizerConfig = Field(default=AdamWConfig(), discriminator="name")
-    schedule: ScheduleConfig = Field(default=LinearScheduleConfig(), discriminator="name")
-    clip: ClipConfig = ClipConfig()
-    loss_scale: LossScaleConfig = LossScaleConfig()
-    max_skips_in_a_row: Count = 20
-    log_every: Count = 10
-    checkpoint_every: Count = 500
-    keep_checkpoints: Count = 3
-    validate_every: Count = 500
-
-    @field_validator("optimizer", "schedule", mode="before")
-    @classmethod
-    def _default_name(cls, value: Any, info: Any) -> Any:
-        if isinstance(value, dict):
-            return {**value, "name": value.get("name") or default_name(info.field_name)}
-        return value
-
-
-def default_name(part: str) -> Optional[str]:
-    """What a part such as `optimizer` is when its `name` is left out."""
-    field = TrainingConfig.model_fields.get(part)
-    return getattr(field.default, "name", None) if field else None
-
-
-class DecodingConfig(Section):
-    beam: Annotated[Count, Field(le=MAX_BEAM)] = 4
-    length_penalty: Annotated[Number, Field(le=10)] = 1.0
-    length_measure: Literal["gnmt", "plain"] = "gnmt"
-    early_stopping: bool = False
-    max_length: Optional[Count] = None
-    min_length: Integer = 0
-    no_repeat_ngram: Integer = 0
-    forced_first_id: Optional[Integer] = None
-    forced_end: bool = False
-    banned_ids: list[Integer] = Field(default=[])
-    batch_size: Count = 32
+    tokens_per_update: Count = 4096  # Target positions, over all devices and micro-batches.
+    tokens_per_batch: Count = 4096  # The most that one device holds at a time.
+    # In place of the tokens: this many pairs of the corpus's mean length, in whole rows.
+    pairs_per_update: Optional[Count] = None
+    pairs_per_batch: Optional[Count] = None  # The same for a batch.
+    max_updates: Optional[Count] = None  # The first of the three limits ends the run.
+    max_epochs: Optional[Count] = None  # Passes over the corpus.
+    max_minutes: Optional[Positive] = None  # Wall clock, over all resumes.
+    precision: Precision = "auto"  # The compute type; `auto` is the chip's best.
+    recompute: bool = False  # Keep only each layer's input for the backward pass.
+    label_smoothing: Fraction = 0.1  # The probability that is spread over the wrong pieces.
+    z_loss: Number = 0.0  # Each token's loss gains this times its squared log-sum-exp.
+    # R-Drop's α. Each pair passes twice, under different dropout, and the mean of the two losses
+    # gains α / 4 times the sum of the two KL divergences. A batch takes twice the memory.
+    r_drop: Number = 0.0
+    optimizer: AnyOptimizer = AdamWConfig()  # How gradients become steps.
+    schedule: AnySchedule = LinearConfig()  # How the learning rate changes.
+    # The decay of a moving average of the weights, such as 0.999. Validation and the model then use
+    # that average, which is the plain mean until it spans 1 / (1 - decay) updates.
+    moving_average: Optional[Annotated[Fraction, Field(gt=0)]] = None
+    clip: ClipConfig = ClipConfig()  # Of the gradients.
+    loss_scale: LossScaleConfig = LossScaleConfig()  # For fp16.
+    max_skips_in_a_row: Count = 20  # So many overflows end the run, once the scale is 1.
+    log_every: Count = 10  # Updates between rows of `metrics.jsonl`.
+    checkpoint_every: Count = 500  # Updates between checkpoints.
+    keep_checkpoints: Count = 3  # The newest ones. The best is kept beside them.
+    validate_every: Count = 500  # Updates between validations.
 
 
 class ProfileConfig(Section):
-    first_update: Count = 10
-    updates: Count = 3
+    first_update: Count = 10  # That is traced.
+    updates: Count = 3  # In the trace.
 
 
 class RuntimeConfig(Section):
+    # Our C++ operators, for fp32 on a CPU. Here and below, naming a kernel that cannot run is an
+    # error, and `auto` takes the fastest that can.
     cpu_kernels: Literal["auto", "portable", "fused"] = "auto"
-    attention: Literal["auto", "portable", "flash"] = "auto"
-    norm: Literal["auto", "portable", "fused"] = "auto"
-    optimizer: Literal["auto", "portable", "fused"] = "auto"
+    attention: Literal["auto", "portable", "flash"] = "auto"  # `flash` is an NPU's.
+    norm: Literal["auto", "portable", "fused"] = "auto"  # The norms' kernel.
+    optimizer: Literal["auto", "portable", "fused"] = "auto"  # The optimizer's step.
+    # `native` is the NPU's generator. `hashed` replays: after a resume, in `training.recompute`.
     dropout: Literal["auto", "hashed", "native"] = "auto"
-    loss_chunk: Optional[Count] = None
-    deterministic: bool = False
+    loss_chunk: Optional[Count] = None  # Tokens with logits at a time; 512 on a CPU, else 2048.
+    deterministic: bool = False  # MindSpore's and HCCL's deterministic modes, with hashed dropout.
+    # Updates whose batches go to an NPU ahead of the step. MindSpore 2.7.0 cannot do that.
     prefetch: Annotated[Integer, Field(le=64)] = 2
-    bucket_megabytes: Positive = 64.0
+    bucket_megabytes: Positive = 64.0  # Gradients are all-reduced in buckets of this size.
+    # Traces some updates of rank 0 into the run's `profile/`, for MindStudio Insight.
     profile: Optional[ProfileConfig] = None
 
 
 class Config(Section):
-    run_dir: Optional[str] = None
-    seed: Integer = 1
-    device: str = "auto"
-    data: DataConfig = DataConfig()
-    tokenizer: TokenizerConfig = TokenizerConfig()
-    model: ModelConfig = ModelConfig()
-    finetune: FinetuneConfig = FinetuneConfig()
-    training: TrainingConfig = TrainingConfig()
-    decoding: DecodingConfig = DecodingConfig()
-    runtime: RuntimeConfig = RuntimeConfig()
+    run_dir: Optional[str] = None  # By default `runs/<config name>` under the working folder.
+    seed: Integer = 1  # Fixes the first weights, the order of the data and dropout.
+    device: str = "auto"  # `auto`, `cpu`, `gpu`, `ascend`, or one card such as `ascend:3`.
+    plugins: list[str] = Field(default=[])  # Python files or modules that register parts.
+    data: DataConfig = DataConfig()  # Corpora and their cleaning.
+    tokenizer: AnyTokenizer = SentencePieceConfig()  # From text to ids.
+    model: ModelConfig = ModelConfig()  # The architecture.
+    finetune: FinetuneConfig = FinetuneConfig()  # Starting from another model.
+    training: TrainingConfig = TrainingConfig()  # Updates, their loss, and what is saved when.
+    decoding: DecodingConfig = DecodingConfig()  # Stored with the model as its defaults.
+    evaluation: EvaluationConfig = EvaluationConfig()  # A suite, for `eval` and for validation.
+    callbacks: Callbacks = Field(default={})  # By label, or as a list.
+    loggers: Loggers = Field(default={})  # By label, or as a list.
+    runtime: RuntimeConfig = RuntimeConfig()  # Kernels and devices.
+
+    @model_validator(mode="after")
+    def _r_drop_has_dropout(self) -> "Config":
+        if self.training.r_drop and not (self.model.has_dropout or self.finetune.model):
+            raise ValueError("training.r_drop needs model.dropout, or both passes are the same")
+        return self
 
     @model_validator(mode="after")
     def _two_vocabularies_have_two_tables(self) -> "Config":

@@ -83,7 +83,7 @@ class Preparation:
             "files": self._stamp,
             "evaluation": hashlib.sha256(self._evaluation_keys.tobytes()).hexdigest(),
         }
-        if stored and with_defaults(stored["recipe"]) == self.recipe:
+        if stored and with_defaults(stored["recipe"]) == with_defaults(self.recipe):
             before = stored["inputs"]
             has_same_sets = before.get("evaluation") == inputs["evaluation"]
             if is_trained_on and before and not has_same_sets and self._config.data.clean.overlap:

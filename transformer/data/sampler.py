@@ -96,6 +96,11 @@ class RowSampler:
                 break
         return round_up(rows * epochs * sum(self.draws), pairs) // pairs
 
+    def mean_per_epoch(self, values: np.ndarray) -> float:
+        """The sum of `values`, one for each pair, over an average epoch."""
+        corpora = np.split(values, np.cumsum(self._sizes)[:-1])
+        return sum(draws * float(own.mean()) for draws, own in zip(self.draws, corpora) if draws)
+
     def fill(self) -> list[float]:
         """The share of real tokens in the first window's rows, for source and target."""
         rows = self._rows(0, 0)

@@ -6,11 +6,13 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from transformer.config.registry import builder_of
 from transformer.config.schema import Config
+from transformer.config.tokenizers import SentencePieceConfig, TokenizerConfig
 from transformer.errors import UserError
 from transformer.text.piece_list import PieceList
 from transformer.text.sentence_piece import SentencePiece, train_sentence_piece
-from transformer.text.tokenizer import normaliser
+from transformer.text.tokenizer import Tokenizer, normaliser
 from transformer.text.tokenizers import SIDES, Tokenizers
 
 logger = logging.getLogger(__name__)
@@ -19,8 +21,11 @@ _LARGEST_MODEL = 256 << 20
 
 
 def named_tokenizers(config: Config) -> Tokenizers | None:
-    """ModelZoo's vocabulary, or its bare ids: these are known before any text is read."""
+    """Those that are known before any text is read: all but SentencePiece."""
     options = config.tokenizer
+    if not isinstance(options, SentencePieceConfig):
+        keys = ("model" if options.joint else "source_model", "model")
+        return Tokenizers(*(_open_named(options, key, side) for key, side in zip(keys, SIDES)))
     if not (options.vocab or any(corpus.mindrecord for corpus in config.data.train.values())):
         return None
     pieces = PieceList.read(
@@ -31,6 +36,7 @@ def named_tokenizers(config: Config) -> Tokenizers | None:
 
 def make_tokenizers(config: Config, sample: Sequence[tuple[str, str]]) -> Tokenizers:
     options = config.tokenizer
+    assert isinstance(options, SentencePieceConfig)
     sources, targets = (
         list(map(normaliser(options.simplifies(side)), [pair[at] for pair in sample]))
         for at, side in enumerate(SIDES)
@@ -60,7 +66,7 @@ def make_tokenizers(config: Config, sample: Sequence[tuple[str, str]]) -> Tokeni
 
 def read_own_model(config: Config, key: str) -> bytes | None:
     """The file that `tokenizer.<key>` names, checked."""
-    if not (location := getattr(config.tokenizer, key)):
+    if not (location := getattr(config.tokenizer, key)) or config.tokenizer.name != "sentencepiece":
         return None
     try:
         with Path(location).open("rb") as stream:
@@ -70,3 +76,15 @@ def read_own_model(config: Config, key: str) -> bytes | None:
             f"tokenizer.{key}: {location}: {getattr(error, 'strerror', error)}. Name the .model "
             "file of a SentencePiece tokenizer."
         ) from error
+
+
+def _open_named(options: TokenizerConfig, key: str, side: str) -> Tokenizer:
+    location, kind = getattr(options, key), builder_of(options)
+    try:
+        tokenizer: Tokenizer = kind.open(location, options, options.simplifies(side))
+    except (OSError, ValueError) as error:
+        cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+        raise UserError(
+            f"tokenizer.{key}: {location} is no {options.name} tokenizer: {cause}."
+        ) from error
+    return tokenizer

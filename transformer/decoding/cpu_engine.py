@@ -103,11 +103,11 @@ class CpuEngine:
         best = np.empty((len(ids), min(top_k or pieces, pieces)), np.int32)
         if not searches:
             best[:] = np.arange(pieces)
-        found = (best, work.log_probs(states, best, searches))
+        found = [best, *work.log_probs(states, best, searches)]
         work.finish()
         if state.is_new:
             _select(state, np.arange(sentences).repeat(beam))
-            found, state.is_new = (found[0].repeat(beam, 0), found[1].repeat(beam, 0)), False
+            found, state.is_new = [one.repeat(beam, 0) for one in found], False
         return Candidates(*(one.reshape(sentences, beam, -1) for one in found))
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
@@ -128,7 +128,7 @@ class CpuEngine:
         states = self._whole(work, "decoder", read, source)
         work.finish()
         states = states[read.positions >= (read.lengths - labels.lengths).repeat(read.lengths)]
-        log_probs = work.log_probs(states, labels.ids.astype(np.int32)[:, None], False)
+        log_probs, _ = work.log_probs(states, labels.ids.astype(np.int32)[:, None], False)
         work.finish()
         totals = np.bincount(labels.numbers - 1, log_probs[:, 0], len(targets))
         return [float(total) for total in totals]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer.model.positions import fixed_positions, relative_places
+from transformer.model.positions import alibi_slopes, fixed_positions, relative_places, rotary_rates
 from transformer.model.spec import ModelSpec
 from transformer.runtime import native
 from transformer.runtime.native import ABSENT
@@ -60,13 +60,19 @@ class CpuWeights:
         self.sinusoids = fixed_positions(spec, spec.max_positions)
         self.epsilon = np.array([spec.norm_epsilon], np.float32)
         self.activation = np.array([native.ACTIVATIONS.index(spec.activation)], np.int32)
+        self.logit_shape = np.array(spec.logit_shape, np.float32)
         self.heads = np.array(spec.attention_heads.options, np.float32)
 
     def bias(self, stack: str, queries: np.ndarray, keys: int) -> np.ndarray:
         """[H, queries, keys], for queries at the given places in their sentence."""
-        if self.spec.positions != "relative":
+        if not self.spec.biases_attention:
             return ABSENT
-        buckets = relative_places(self.spec, np.arange(keys) - queries[:, None], stack == "decoder")
+        offsets = np.arange(keys) - queries[:, None]
+        if self.spec.positions == "alibi":
+            return np.asarray(
+                -alibi_slopes(self.spec.heads)[:, None, None] * np.abs(offsets), np.float32
+            )
+        buckets = relative_places(self.spec, offsets, stack == "decoder")
         return np.ascontiguousarray(self.arrays[f"{stack}.relative_bias.weight"].T[:, buckets])
 
 
@@ -94,9 +100,11 @@ class Pass:
         """The last states of the encoder or the decoder."""
         spec, states = self._spec, self._embed(name, ids, positions)
         mixed = np.empty((len(ids), spec.heads * spec.head_size), np.float32)
+        rotation = self._rotation(positions) if spec.positions == "rotary" else None
         for index in range(getattr(spec, f"{name}_layers")):
             block = f"{name}.layers.{index}.self_attention"
-            to_self(index, self._linear(block, "qkv", self._enter(block, states)), mixed)
+            qkv = self._linear(block, "qkv", self._enter(block, states))
+            to_self(index, self._note("Rotate", qkv, *rotation, qkv) if rotation else qkv, mixed)
             self._leave(block, "output", mixed, states)
             if to_source:
                 block = f"{name}.layers.{index}.cross_attention"
@@ -133,18 +141,27 @@ class Pass:
     ) -> None:
         self._note("CachedAttention", own, cache, places, bias, self._weights.heads, mixed)
 
-    def log_probs(self, states: np.ndarray, tokens: np.ndarray, searches: bool) -> np.ndarray:
-        """Those of `tokens`, int32 [N, K]. If it `searches`, they are first made the likeliest."""
+    def log_probs(
+        self, states: np.ndarray, tokens: np.ndarray, searches: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Those of `tokens`, int32 [N, K], and the logits' log-sum-exp [N, 1].
+
+        If it `searches`, the tokens are first made the likeliest.
+        """
         spec, weights = self._spec, self._weights
         table = weights.matrices["target_embedding" if spec.tie_output else "output_embedding"]
         if spec.scale_output:
             self._note("Gate", np.full_like(states, spec.hidden_size**-0.5), states)
         bias = weights.arrays.get("output_bias", ABSENT)
-        options, found = (
-            np.array([table.rows, searches], np.int32),
-            np.empty(tokens.shape, np.float32),
-        )
-        return self._note("LogProbabilities", states, table.panels, bias, options, tokens, found)
+        options = np.array([table.rows, searches], np.int32)
+        totals, found = np.empty((len(tokens), 1), np.float32), np.empty(tokens.shape, np.float32)
+        inputs = (states, table.panels, bias, weights.logit_shape, options, tokens)
+        return self._note("LogProbabilities", *inputs, totals, found), totals
+
+    def _rotation(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        angles, heads = positions[:, None] * rotary_rates(self._spec), self._spec.attention_heads
+        turns = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+        return turns, np.array([heads.count + heads.of_keys, 1], np.float32)
 
     def _embed(self, stack: str, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
         spec, weights = self._spec, self._weights

@@ -9,12 +9,15 @@ import numpy as np
 
 Ids = Sequence[int]  # one sentence, with its end token
 
+_SCORE_BATCH = 32
+
 
 class Candidates(NamedTuple):
     """Next tokens and their log-probabilities, each [sentences, beam, choices], in any order."""
 
     tokens: np.ndarray
     log_probs: np.ndarray
+    log_totals: np.ndarray | None = None  # [sentences, beam, 1]: what the logits exceed those by
 
 
 class Engine(Protocol):
@@ -34,3 +37,35 @@ class Engine(Protocol):
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
         """The natural log-probability of each target."""
+
+
+def likeliest(found: Candidates, count: int) -> Candidates:
+    """The best first, and ties to the lower id."""
+    tokens, log_probs, log_totals = found
+    if count < tokens.shape[-1]:
+        kept = np.argpartition(log_probs, -count, axis=-1)[..., -count:]
+        tokens, log_probs = (np.take_along_axis(one, kept, -1) for one in (tokens, log_probs))
+    order = np.lexsort((tokens, -log_probs), axis=-1)
+    tokens, log_probs = (np.take_along_axis(one, order, -1) for one in (tokens, log_probs))
+    return Candidates(tokens, log_probs, log_totals)
+
+
+def score_by_steps(
+    engine: Engine, sources: Sequence[Ids], targets: Sequence[Ids], bos_id: int
+) -> list[float]:
+    """For an engine that cannot take whole targets."""
+    totals = np.zeros(len(sources))
+    lengths = np.array([len(target) for target in targets])
+    order = np.argsort(lengths, kind="stable")
+    for start in range(0, len(order), _SCORE_BATCH):
+        pairs = order[start : start + _SCORE_BATCH]
+        state = engine.start([sources[pair] for pair in pairs], 1, _SCORE_BATCH)
+        tokens = np.full(len(pairs), bos_id)
+        for position in range(lengths[pairs].max()):
+            (parents,) = np.nonzero(lengths[pairs] > position)
+            pairs = pairs[parents]
+            found = engine.step(state, tokens[parents, None], parents[:, None], None)
+            tokens = np.array([targets[pair][position] for pair in pairs])
+            totals[pairs] += found.log_probs[np.arange(len(pairs)), 0, tokens]
+        del state  # so that the next batch does not count as one beside it
+    return [float(total) for total in totals]

@@ -9,14 +9,13 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from transformer.data.packing import round_up
-from transformer.decoding.engine import Candidates, Ids
+from transformer.decoding.engine import Candidates, Ids, score_by_steps
 from transformer.decoding.signature import signatures
 from transformer.model.spec import ModelSpec
 from transformer.runtime.device import current_chip, zeros
 
 _CACHE_GROWTH = 8  # slots, where shapes are free
 _SHORTEST_FIXED_LENGTH = 32
-_SCORE_BATCH = 32
 
 
 def fixed_length(length: int) -> int:
@@ -65,7 +64,7 @@ class GraphEngine:
         source_mask, searched = Tensor(mask), np.arange(len(sources))
         encoded = list(self._encoder(Tensor(ids), source_mask))
         if has_encoder:
-            shape = (rows * beam, self._spec.heads, slots, self._spec.head_size)
+            shape = (rows * beam, self._spec.attention_heads.of_keys, slots, self._spec.head_size)
             cache = [zeros(shape, tensor.dtype) for tensor in encoded]
             return _State(source_mask, encoded, cache, searched)
         # All prompts end in one slot, and the first step does that slot again.
@@ -87,7 +86,7 @@ class GraphEngine:
             self._grow(state)
         all_tokens, all_parents = np.zeros((2, state.source_mask.shape[0], beam), np.int32)
         all_tokens[state.rows], all_parents[state.rows] = tokens, cache_rows
-        log_probs, *state.cache = self._step(
+        log_probs, *others = self._step(
             Tensor(all_tokens.ravel()),
             Tensor(all_parents.ravel()),
             Tensor(np.array([state.position], np.int32)),
@@ -96,25 +95,13 @@ class GraphEngine:
             *state.cache,
         )
         state.position += 1
-        found = self._candidates(log_probs, top_k)
+        # An export of an earlier release lacks the last output.
+        state.cache, log_totals = others[: len(state.cache)], others[len(state.cache) :]
+        found = (*self._candidates(log_probs, top_k)[:2], *(one.asnumpy() for one in log_totals))
         return Candidates(*(one.reshape(*all_tokens.shape, -1)[state.rows] for one in found))
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
-        """By feeding the targets to the step graph, which is all that an export has."""
-        totals = np.zeros(len(sources))
-        lengths = np.array([len(target) for target in targets])
-        order = np.argsort(lengths, kind="stable")
-        for start in range(0, len(order), _SCORE_BATCH):
-            pairs = order[start : start + _SCORE_BATCH]
-            state = self.start([sources[pair] for pair in pairs], 1, _SCORE_BATCH)
-            tokens = np.full(len(pairs), self._bos_id)
-            for position in range(lengths[pairs].max()):
-                (parents,) = np.nonzero(lengths[pairs] > position)
-                pairs = pairs[parents]
-                found = self.step(state, tokens[parents, None], parents[:, None], None)
-                tokens = np.array([targets[pair][position] for pair in pairs])
-                totals[pairs] += found.log_probs[np.arange(len(pairs)), 0, tokens]
-        return [float(total) for total in totals]
+        return score_by_steps(self, sources, targets, self._bos_id)
 
     def _candidates(self, log_probs: Tensor, top_k: int | None) -> Candidates:
         if top_k is None or top_k >= self._spec.vocab_size:

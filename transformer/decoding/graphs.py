@@ -9,7 +9,8 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from transformer.kernels.basic import cast, reshape, row_sums
-from transformer.kernels.projection import OutputProjection, TokenLosses
+from transformer.kernels.losses import Objective, TokenLosses
+from transformer.kernels.projection import OutputProjection
 from transformer.model.transformer import Transformer
 
 
@@ -33,15 +34,16 @@ class EncoderGraph(nn.Cell):
                 outputs += layer.cross_attention.project_memory(states, source_ids.shape[0])
             return outputs
         states = decoder.embed(self.model.target_embedding, source_ids, source_mask, None)
-        mask, bias = decoder.self_mask(source_mask), decoder.bias(source_mask)
+        mask, distances = decoder.self_mask(source_mask), decoder.distances(source_mask)
         for layer in decoder.layers:
-            outputs += layer.self_attention.start_cache(states, source_ids.shape[0])
-            states = layer(states, mask, bias, None)
+            outputs += layer.self_attention.start_cache(states, source_ids.shape[0], distances)
+            states = layer(states, mask, distances, None)
         return outputs
 
 
 class StepGraph(nn.Cell):
-    """One token more for each hypothesis. Returns log-probabilities [N, V], then the new cache.
+    """One token more for each hypothesis. Returns log-probabilities [N, V], the new cache, and the
+    logits' log-sum-exp [N, 1].
 
     `tokens` and `parents` are [N] and `position` is [1]. `tensors` holds an encoder's outputs,
     then each layer's cached keys and values, [N, H, T, D]. Hypothesis n goes on from row
@@ -54,7 +56,10 @@ class StepGraph(nn.Cell):
         self.depth = model.spec.decoder_layers
         self.memory_count = 2 * self.depth * model.has_encoder
         self.last_position = model.spec.max_positions - 1
-        self.projection = OutputProjection(model.spec.vocab_size, model.backend)
+        self.projection = OutputProjection(
+            model.spec.vocab_size, model.backend, *model.spec.logit_shape
+        )
+        self.adds_bias = model.spec.biases_attention
 
     def construct(
         self,
@@ -76,8 +81,9 @@ class StepGraph(nn.Cell):
             # A row whose sentence is finished may run past the last position.
             positions = ops.minimum(position - reshape(starts, (-1,)), self.last_position)
         self_mask = prepare(ops.expand_dims(visible, 1))
-        if decoder.is_relative:
-            self_mask = self_mask + decoder.relative_bias(position, slots)
+        distances = decoder.relative_bias(position, slots) if decoder.has_distances else None
+        if self.adds_bias:
+            self_mask = self_mask + distances
         cross_mask = prepare(ops.expand_dims(cast(source_mask > 0, ms.float32), 1))
 
         states = decoder.embedding(self.model.target_embedding, tokens, positions, None)
@@ -87,7 +93,7 @@ class StepGraph(nn.Cell):
             keys = ops.gather(cache[2 * index], parents, 0)
             values = ops.gather(cache[2 * index + 1], parents, 0)
             states, keys, values = layer.self_attention.step(
-                states, keys, values, new_slots, self_mask
+                states, keys, values, new_slots, self_mask, distances
             )
             new_cache += (keys, values)
             if self.model.has_encoder:
@@ -96,7 +102,10 @@ class StepGraph(nn.Cell):
             states = layer.feed_forward(states, None)
         table = self.projection.narrow_table(self.model.output_table())
         bias = self.model.output_bias if self.model.has_output_bias else None
-        return (self.projection(self.model.scaled(decoder.norm(states)), table, bias),) + new_cache
+        log_probs, log_totals = self.projection(
+            self.model.scaled(decoder.norm(states)), table, bias
+        )
+        return (log_probs,) + new_cache + (log_totals,)
 
     def _prompt_starts(self, source_mask: Tensor, tokens: Tensor) -> Tensor:
         """[N, 1]: the slot of each hypothesis's first token, after its prompt's padding."""
@@ -111,7 +120,9 @@ class ScoreGraph(nn.Cell):
     def __init__(self, model: Transformer) -> None:
         super().__init__(auto_prefix=False)
         self.model = model
-        self.token_losses = TokenLosses(model.spec.vocab_size, 0.0, model.backend)
+        self.token_losses = TokenLosses(
+            Objective(model.spec.vocab_size, 0.0, *model.spec.logit_shape), model.backend
+        )
 
     def construct(
         self, source_ids: Tensor, source_mask: Tensor, inputs: Tensor, mask: Tensor, labels: Tensor

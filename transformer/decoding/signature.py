@@ -36,7 +36,11 @@ class Signature(NamedTuple):
 def signatures(spec: ModelSpec, precision: str) -> dict[str, Signature]:
     def per_layer(prefix: str, rows: str, length: str) -> list[Port]:
         return [
-            Port(f"{prefix}_{kind}_{layer}", precision, (rows, spec.heads, length, spec.head_size))
+            Port(
+                f"{prefix}_{kind}_{layer}",
+                precision,
+                (rows, spec.attention_heads.of_keys, length, spec.head_size),
+            )
             for layer in range(spec.decoder_layers)
             for kind in ("key", "value")
         ]
@@ -48,10 +52,11 @@ def signatures(spec: ModelSpec, precision: str) -> dict[str, Signature]:
     tokens = Port("tokens", "int32", ("hypotheses",))
     step_inputs = [tokens, tokens._replace(name="parents"), Port("position", "int32", (1,))]
     log_probs = Port("log_probs", "fp32", ("hypotheses", spec.vocab_size))
+    log_totals = Port("log_totals", "fp32", ("hypotheses", 1))
     return {
         "encoder": Signature([source_ids, source_mask], encoded),
         "decoder_step": Signature(
             [*step_inputs, source_mask, *memory, *per_layer("cache", "cache_rows", "cache_length")],
-            [log_probs, *per_layer("new_cache", "hypotheses", "cache_length")],
+            [log_probs, *per_layer("new_cache", "hypotheses", "cache_length"), log_totals],
         ),
     }

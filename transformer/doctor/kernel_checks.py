@@ -15,8 +15,8 @@ from transformer.doctor.report import Mismatch, Skipped
 from transformer.kernels.attention import FlashAttention, PortableAttention
 from transformer.kernels.dropout import DropoutClock, DropoutSites, NoDropout
 from transformer.kernels.heads import Heads
+from transformer.kernels.losses import Objective, loss_kernel
 from transformer.kernels.norm import Norm
-from transformer.kernels.projection import loss_kernel
 from transformer.runtime.backend import optimizer_kernel, training_backend
 from transformer.training.optimizers.adam import PortableAdamStep
 
@@ -112,7 +112,7 @@ def check_loss(config: Config) -> str:
     target = np.where(np.arange(43) == labels, 0.9, 0.1 / 42)
     dlogits = np.exp(log_probs) - target
     expected = [-(target * log_probs).sum(), dlogits @ table, dlogits.T @ states]
-    kernel = loss_kernel(43, 0.1, backend)
+    kernel = loss_kernel(Objective(43, 0.1), backend)
     found = _run(kernel, np.ones((), np.float32), [states, table], [labels, weights])
     return compare(found, expected, TOLERANCE[backend.precision])
 

@@ -10,7 +10,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from transformer.config.schema import Config, DecodingConfig, RuntimeConfig
+from transformer.config.decoding import DecodingConfig
+from transformer.config.schema import Config, RuntimeConfig
 from transformer.data.packing import build_batch
 from transformer.data.sample_task import sample_pairs
 from transformer.doctor.kernel_checks import TOLERANCE, compare
@@ -21,7 +22,7 @@ from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import inference_backend
 from transformer.runtime.collectives import SumOverRanks
-from transformer.runtime.device import current_chip, to_device
+from transformer.runtime.device import current_chip, overwrite, to_device
 from transformer.runtime.group import Group
 from transformer.text.sentence_piece import train_sentence_piece
 from transformer.text.tokenizers import Tokenizers
@@ -114,11 +115,11 @@ def check_overflow(config: Config, micro_batches: int) -> str:
         raise Mismatch(
             "an overflow in the forward pass did not skip the update and halve the scale"
         )
-    cell.loss_scale.set_data(Tensor(2.0**30, ms.float32))
+    overwrite(cell.loss_scale, 2.0**30)
     trainer.update([_batch()] * micro_batches)
     if cell.report().skipped != 2 or not is_unchanged():
         raise Mismatch("an overflow in the backward pass did not skip the update")
-    cell.loss_scale.set_data(Tensor(256.0, ms.float32))
+    overwrite(cell.loss_scale, 256.0)
     trainer.update([_batch()] * micro_batches)
     if cell.report().skipped != 2 or is_unchanged():
         raise Mismatch("a sound update after an overflow was skipped")

@@ -1,4 +1,4 @@
-"""sacreBLEU's BLEU and chrF on decoded text, with the tokenizer that the language needs."""
+"""sacreBLEU's BLEU, chrF and TER on decoded text, with the tokenizer that the language needs."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import logging
 import re
 from collections.abc import Sequence
 from typing import Any
-
-from sacrebleu.metrics import BLEU, CHRF
 
 from transformer.text.languages import language_of
 
@@ -25,8 +23,56 @@ def corpus_scores(
     hypotheses: Sequence[str], references: Sequence[Sequence[str]], language: str | None = None
 ) -> dict[str, Any]:
     """`references[n]` are those of sentence n. A blank one counts only if there is no other."""
+    streams = _streams(references)
+    scores: dict[str, Any] = {}
+    for name, metric in _metrics(("bleu", "chrf"), language, streams).items():
+        scores[name] = metric.corpus_score(list(hypotheses), streams).score
+        scores[signature_key(name)] = str(metric.get_signature())
+    return {key: scores[key] for key in ("bleu", "chrf", "signature", "chrf_signature")}
+
+
+def bootstrapped_scores(
+    outputs: Sequence[Sequence[str]],
+    references: Sequence[Sequence[str]],
+    language: str | None,
+    names: Sequence[str] = ("bleu", "chrf", "ter"),
+    resamples: int = 1000,
+) -> dict[str, Any]:
+    """The first output's scores, each with the half-width of its 95% interval under `confidence`.
+
+    A second output is the `baseline`. Then `p_value` has the chance of each difference, by paired
+    bootstrap resampling.
+    """
+    from sacrebleu.significance import PairedTest
+
+    streams = _streams(references)
+    scores: dict[str, Any] = {"confidence": {}}
+    if len(outputs) > 1:
+        scores.update(baseline={"confidence": {}}, p_value={})
+    for name, metric in _metrics(names, language, streams).items():
+        # It takes a baseline first. One that is alone gets its interval all the same.
+        systems = [(str(at), list(one)) for at, one in enumerate(reversed(outputs))]
+        signatures, results = PairedTest(systems, {name: metric}, streams, "bs", resamples)()
+        ((key, signature),) = signatures.items()
+        scores[signature_key(name)] = str(signature)
+        for holder, result in zip((scores, scores.get("baseline", {})), reversed(results[key])):
+            holder[name], holder["confidence"][name] = result.score, float(result.ci)
+        if len(outputs) > 1:  # its test takes no difference at all for a significant one
+            is_same = scores[name] == scores["baseline"][name]
+            scores["p_value"][name] = 1.0 if is_same else float(results[key][1].p_value)
+    return scores
+
+
+def _streams(references: Sequence[Sequence[str]]) -> list[list[str]]:
     usable = [[one for one in own if one.strip()] or [""] for own in references]
-    streams = [list(stream) for stream in itertools.zip_longest(*usable)]
+    return [list(stream) for stream in itertools.zip_longest(*usable)]
+
+
+def _metrics(
+    names: Sequence[str], language: str | None, streams: list[list[str]]
+) -> dict[str, Any]:
+    from sacrebleu.metrics import BLEU, CHRF, TER
+
     tokenizer, by_script = bleu_tokenizer(language), bleu_tokenizer(guess_language(streams[0]))
     if language and tokenizer == "13a" != by_script:
         logger.warning(
@@ -35,15 +81,19 @@ def corpus_scores(
             language,
             by_script,
         )
-    # `force` only silences the advice to detokenize, which is not ours to follow.
-    bleu = BLEU(tokenize=tokenizer if language else by_script, force=True)
-    chrf = CHRF()
-    return {
-        "bleu": bleu.corpus_score(list(hypotheses), streams).score,
-        "chrf": chrf.corpus_score(list(hypotheses), streams).score,
-        "signature": str(bleu.get_signature()),
-        "chrf_signature": str(chrf.get_signature()),
+    tokenizer = tokenizer if language else by_script
+    is_unspaced = tokenizer != "13a"
+    makers = {
+        # `force` only silences the advice to detokenize, which is not ours to follow.
+        "bleu": lambda: BLEU(tokenize=tokenizer, force=True),
+        "chrf": CHRF,
+        "ter": lambda: TER(normalized=is_unspaced, asian_support=is_unspaced),
     }
+    return {name: makers[name]() for name in names}
+
+
+def signature_key(name: str) -> str:
+    return "signature" if name == "bleu" else f"{name}_signature"
 
 
 def bleu_tokenizer(language: str | None) -> str:

@@ -1,71 +1,83 @@
-"""Running a model over a test set."""
+"""A list of tasks with their gauntlet. No MindSpore."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from transformer.data.corpus import Example
-from transformer.evaluation.metrics import corpus_scores
-from transformer.text.lines import on_one_line
+from transformer.config.evaluation import EvaluationConfig, InContextConfig, TaskConfig
+from transformer.config.registry import builder_of
+from transformer.config.schema import Config
+from transformer.evaluation.gauntlet import gauntlet_scores
+from transformer.evaluation.task import Outcome, Task
+from transformer.model.folder import ModelCard
 from transformer.translator import Translator
 
 logger = logging.getLogger(__name__)
 
 
-class Outputs(NamedTuple):
-    """What a model makes of some pairs. The outputs of the parts of a set add up."""
+class SuiteResult(NamedTuple):
+    tasks: dict[str, Outcome]  # by label, and for an in-context task as `label/3-shot`
+    gauntlet: dict[str, float]
 
-    hypotheses: list[str]
-    references: list[list[str]]  # of each sentence
-    loss_sum: float
-    tokens: int
-    too_long: int  # pairs that the loss leaves out
+    def scores(self) -> dict[str, Any]:
+        tasks = {name: outcome.scores for name, outcome in self.tasks.items()}
+        return {"tasks": tasks, **({"gauntlet": self.gauntlet} if self.gauntlet else {})}
 
-    @classmethod
-    def join(cls, parts: Sequence[Outputs]) -> Outputs:
-        return cls(
-            [line for part in parts for line in part.hypotheses],
-            [line for part in parts for line in part.references],
-            sum(part.loss_sum for part in parts),
-            sum(part.tokens for part in parts),
-            sum(part.too_long for part in parts),
-        )
-
-    def scores(self, language: str | None, has_text: bool = True) -> dict[str, Any]:
-        """BLEU, chrF, and the loss: the unsmoothed cross-entropy per target token."""
-        if self.too_long:
-            logger.warning("The loss leaves out %d pairs that are too long.", self.too_long)
-        of_text: dict[str, Any] = dict.fromkeys(("bleu", "chrf", "signature", "chrf_signature"))
-        if has_text:
-            of_text = corpus_scores(self.hypotheses, self.references, language)
-        return {
-            **of_text,
-            "loss": self.loss_sum / self.tokens if self.tokens else None,
-            "sentences": len(self.references),
+    def metrics(self) -> dict[str, float]:
+        """The scores that are worth a curve, each under one key."""
+        of_tasks = {
+            f"eval/{name}/{metric}": outcome.scores[metric]
+            for name, outcome in self.tasks.items()
+            for metric in ("bleu", "chrf", "ter", "accuracy")
+            if metric in outcome.scores
         }
+        return {**of_tasks, **{f"gauntlet/{name}": one for name, one in self.gauntlet.items()}}
+
+    def examples(self) -> Iterator[dict[str, Any]]:
+        for name, outcome in self.tasks.items():
+            yield from ({"task": name, **example} for example in outcome.examples)
 
 
-def run_model(
-    translator: Translator, examples: Sequence[Example], translates: bool = True, **decoding: Any
-) -> Outputs:
-    """The loss is that of the first references. All are put in the form of the model's output."""
-    sources = [example[0] for example in examples]
-    hypotheses = translator.translate(sources, **decoding) if translates else []
-    lengths = [
-        (len(translator.encode(example[0])), len(translator.encode(example[1], "target")))
-        for example in examples
+class Suite:
+    """Making one reads and checks every task's files."""
+
+    def __init__(self, config: Config, card: ModelCard) -> None:
+        self._config = config.evaluation
+        self._tasks: dict[str, Task] = {
+            label: builder_of(options)(label, options, card, config.data)
+            for label, options in self._config.tasks.items()
+        }
+        self.files = [file for task in self._tasks.values() for file in task.files]
+
+    def run(self, model: Translator, baseline: Translator | None = None) -> SuiteResult:
+        outcomes: dict[str, dict[int, Outcome]] = {label: {} for label in self._tasks}
+        named = {}
+        for label, options in self._config.tasks.items():
+            for shots in options.shots:
+                name = _result_name(label, options, shots)
+                logger.info("Evaluating %s.", name)
+                named[name] = outcomes[label][shots] = self._tasks[label].run(
+                    shots, model, baseline
+                )
+        gauntlet = self._config.gauntlet
+        return SuiteResult(named, gauntlet_scores(gauntlet, outcomes) if gauntlet else {})
+
+
+def metric_names(config: EvaluationConfig) -> list[str]:
+    """The keys that `SuiteResult.metrics` will have."""
+    names = [
+        f"eval/{_result_name(label, options, shots)}/{metric}"
+        for label, options in config.tasks.items()
+        for shots in options.shots
+        for metric in getattr(options, "metrics", ["accuracy"])
     ]
-    spec, fold = translator.card.spec, translator.card.tokenizers.target.as_output
-    fitting = [
-        at for at, both in enumerate(lengths) if spec.positions_of(*both) <= spec.max_positions
-    ]
-    log_probs = translator.score(*([examples[at][side] for at in fitting] for side in (0, 1)))
-    return Outputs(
-        [on_one_line(hypothesis) for hypothesis in hypotheses],
-        [list(map(fold, example[1:])) for example in examples],
-        -sum(log_probs),
-        sum(lengths[at][1] for at in fitting),
-        len(examples) - len(fitting),
-    )
+    if gauntlet := config.gauntlet:
+        scores = (*(one.name for one in gauntlet.categories), *gauntlet.averages, "overall")
+        names += [f"gauntlet/{name}" for name in scores]
+    return names
+
+
+def _result_name(label: str, options: TaskConfig, shots: int) -> str:
+    return f"{label}/{shots}-shot" if isinstance(options, InContextConfig) else label

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from transformer.config.schema import FREE_MODEL_KEYS, Config, ModelConfig
+from transformer.config.model import FREE_MODEL_KEYS, ModelConfig
+from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.formats.modelzoo import open_checkpoint, with_vocabulary
 from transformer.formats.opening import open_any
@@ -46,15 +47,16 @@ def fitted_to(config: Config, card: ModelCard) -> Config:
         "joint": spec.source_vocab_size is None,
     }
     _refuse_changes("tokenizer", config.tokenizer.model_dump(exclude_unset=True), sizes)
-    for key in config.tokenizer.model_dump(exclude_defaults=True, include=set(_TOKENIZER_TRAINING)):
+    stated = config.tokenizer.model_dump(exclude_defaults=True, include=set(_TOKENIZER_TRAINING))
+    for key in stated:
         raise UserError(
             f"tokenizer.{key} has no use: finetune.model brings its tokenizer. Remove it."
         )
     config.tokenizer = config.tokenizer.model_copy(update=sizes)
 
-    config.decoding = card.decoding.model_copy(
-        update=config.decoding.model_dump(exclude_unset=True)
-    )
+    config.decoding = card.decoding.with_options(config.decoding.model_dump(exclude_unset=True))
+    if config.training.r_drop and not config.model.has_dropout:
+        raise UserError("training.r_drop needs model.dropout, or both passes are the same.")
     config.data.max_length = min(config.data.max_length, spec.max_positions)
     config.data.target_language = config.data.target_language or card.target_language
     plan_adaptation(spec, config.finetune)  # only to check

@@ -19,6 +19,8 @@ class PortableActivation(nn.Cell):
             return ops.relu(x)
         if self.kind == "gelu_tanh":
             return self.gelu_tanh(x)
+        if self.kind == "sigmoid":  # x - x is NaN after an overflow, which a sigmoid would hide
+            return ops.sigmoid(x) + ops.stop_gradient(x - x)
         if self.kind == "silu":
             return x * ops.sigmoid(x)
         return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)

@@ -41,7 +41,8 @@ class _ByHeads(nn.Cell):
     def __init__(self, heads: Heads) -> None:
         super().__init__()
         self.heads, self.head_size, self.scale = heads.count, heads.size, heads.scale
-        self.halves, self.thirds = ops.Split(1, 2), ops.Split(1, 3)
+        self.key_heads, self.halves, self.thirds = heads.of_keys, ops.Split(1, 2), ops.Split(1, 3)
+        self.key_head_of = Tensor([head // heads.group for head in range(heads.count)], ms.int32)
 
     def mask(self, query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
         return self.prepare(visible_keys(query_segments, key_segments, causal))
@@ -52,22 +53,38 @@ class _ByHeads(nn.Cell):
         # bias [1, H, T, T]
         query, key, value = self.split_qkv(qkv, mask.shape[0])
         mask = mask if bias is None else mask + bias
-        return self.joined(self.construct(query, key, value, mask, noise))
+        return self.joined(self.grouped(query, key, value, mask, noise))
 
     def across(self, query: Tensor, kv: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
         key, value = self.split_kv(kv, mask.shape[0])
-        query = self.by_heads(query, mask.shape[0], 1)
-        return self.joined(self.construct(query, key, value, mask, noise))
+        query = self.by_heads(query, mask.shape[0], self.heads)
+        return self.joined(self.grouped(query, key, value, mask, noise))
+
+    def grouped(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, noise: Tensor | None
+    ) -> Tensor:
+        """For keys and values that may have fewer heads."""
+        if self.key_heads < self.heads:
+            key, value = (
+                ops.gather(key, self.key_head_of, 1),
+                ops.gather(value, self.key_head_of, 1),
+            )
+        return self.construct(query, key, value, mask, noise)
 
     def split_qkv(self, qkv: Tensor, rows: int) -> Any:
-        return self.thirds(self.by_heads(qkv, rows, 3))
+        return self.apart(self.by_heads(qkv, rows, self.heads + 2 * self.key_heads))
+
+    def apart(self, heads: Tensor) -> Any:
+        if self.key_heads == self.heads:
+            return self.thirds(heads)
+        return (heads[:, : self.heads],) + self.halves(heads[:, self.heads :])
 
     def split_kv(self, kv: Tensor, rows: int) -> Any:
-        return self.halves(self.by_heads(kv, rows, 2))
+        return self.halves(self.by_heads(kv, rows, 2 * self.key_heads))
 
-    def by_heads(self, x: Tensor, rows: int, blocks: int) -> Tensor:
-        """[B * T, blocks * H * D] to [B, blocks * H, T, D]."""
-        return transpose(reshape(x, (rows, -1, blocks * self.heads, self.head_size)), (0, 2, 1, 3))
+    def by_heads(self, x: Tensor, rows: int, heads: int) -> Tensor:
+        """[B * T, heads * D] to [B, heads, T, D]."""
+        return transpose(reshape(x, (rows, -1, heads, self.head_size)), (0, 2, 1, 3))
 
     def joined(self, mixed: Tensor) -> Tensor:
         return reshape(transpose(mixed, (0, 2, 1, 3)), (-1, self.heads * self.head_size))

@@ -42,6 +42,9 @@ class DropoutClock(nn.Cell):
         ops.assign_add(self.state, ops.depend(self.one_update, row_noise))
         return reshape(source, (-1, 1)), reshape(target, (-1, 1))
 
+    def with_second_pass(self, noise: Tensor) -> Tensor:
+        return ops.concat((noise, self._mix(noise + self.odd)))
+
     def _mix(self, x: Tensor) -> Tensor:
         """A bijection of int32 in which every bit depends on every other; products wrap."""
         return self._fold(self._fold(self._fold(x) * self.odd) * self.odd)

@@ -117,6 +117,16 @@ def attention(width: int) -> Any:
 
 
 @functools.cache
+def rotate() -> Any:
+    turn, backwards = _operator("Rotate", _first), Tensor([1, -1], ms.float32)
+
+    def bprop(x: Tensor, turns: Tensor, options: Tensor, out: Tensor, dout: Tensor) -> Any:
+        return turn(dout, turns, options * backwards), _zeros_like(turns), options
+
+    return _operator("Rotate", _first, bprop=bprop)
+
+
+@functools.cache
 def loss() -> Any:
     """In fp32 no scale is needed, so the pass that finds the loss finds its gradients too."""
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.kernels import fused
-from transformer.kernels.basic import column_sums, matmul, row_sums
+from transformer.kernels.basic import cast, column_sums, matmul, row_sums
 
 ascend_layer_norm = mint.nn.functional.layer_norm
 ascend_rms_norm = ops.rms_norm
@@ -96,8 +97,12 @@ _KERNELS = {
 class Norm(nn.Cell):
     """The weights of a norm. They are named gamma and beta, which stock optimizers do not decay."""
 
-    def __init__(self, width: int, kind: str, epsilon: float, kernel: str) -> None:
+    def __init__(
+        self, width: int, kind: str, epsilon: float, kernel: str, dtype: Any = ms.float32
+    ) -> None:
         super().__init__()
+        # An NPU's kernels take the narrow type and sum in fp32. The others get its values.
+        self.dtype, self.kernel_dtype = dtype, dtype if kernel == "ascend" else ms.float32
         self.kernel = _KERNELS[kind, kernel](width, epsilon)
         self.gamma = Parameter(Tensor(np.ones(width, np.float32)), name="gamma")
         self.has_beta = kind == "layer"
@@ -105,6 +110,8 @@ class Norm(nn.Cell):
             self.beta = Parameter(Tensor(np.zeros(width, np.float32)), name="beta")
 
     def construct(self, x: Tensor) -> Tensor:
-        if self.has_beta:
-            return self.kernel(x, self.gamma, self.beta)
-        return self.kernel(x, self.gamma)
+        inputs = (x, self.gamma, self.beta) if self.has_beta else (x, self.gamma)
+        if self.dtype == ms.float32:
+            return self.kernel(*inputs)
+        narrow = [cast(cast(one, self.dtype), self.kernel_dtype) for one in inputs]
+        return cast(cast(self.kernel(*narrow), self.dtype), ms.float32)

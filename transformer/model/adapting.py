@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer.config.schema import FinetuneConfig
+from transformer.config.model import FinetuneConfig
 from transformer.errors import UserError
 from transformer.model.spec import ModelSpec
 from transformer.model.weights import LazyWeights
@@ -21,16 +21,22 @@ class Adaptation(NamedTuple):
 
 def plan_adaptation(spec: ModelSpec, finetune: FinetuneConfig) -> Adaptation:
     names = list(spec.weight_shapes())
-    frozen = _matching(names, finetune.freeze, "finetune.freeze")
+    frozen = matching(names, finetune.freeze, "finetune.freeze")
     adapted = []
     if finetune.lora.rank:
         matrices = [name for name in names if ".layers." in name and name.endswith(".weight")]
-        targets = _matching(matrices, finetune.lora.targets, "finetune.lora.targets")
+        targets = matching(matrices, finetune.lora.targets, "finetune.lora.targets")
         adapted = [name.removesuffix(".weight") for name in targets if name not in frozen]
         frozen = names
     if len(frozen) == len(names) and not adapted:
         raise UserError("finetune.freeze leaves nothing to train. Remove one of its patterns.")
     return Adaptation(frozen, adapted)
+
+
+def trainable_names(spec: ModelSpec, finetune: FinetuneConfig) -> list[str]:
+    plan = plan_adaptation(spec, finetune)
+    adapters = [f"{name}.lora_{half}" for name in plan.adapted for half in "ab"]
+    return [name for name in spec.weight_shapes() if name not in plan.frozen] + adapters
 
 
 def merge_trained(
@@ -47,7 +53,7 @@ def merge_trained(
     return LazyWeights(start, read)
 
 
-def _matching(names: list[str], patterns: Iterable[str], key: str) -> list[str]:
+def matching(names: list[str], patterns: Iterable[str], key: str) -> list[str]:
     """A pattern may match a whole name, or any run of the parts between its dots."""
     found: set[str] = set()
     for pattern in patterns:

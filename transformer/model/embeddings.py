@@ -8,7 +8,12 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.kernels.basic import cast, matmul, transpose
 from transformer.model.parts import Parts
-from transformer.model.positions import fixed_positions, relative_buckets
+from transformer.model.positions import (
+    alibi_slopes,
+    fixed_positions,
+    relative_buckets,
+    rotary_rates,
+)
 
 # The cells may be given rows that are longer than `data.max_length`, and sinusoids allow it.
 _FEWEST_SINUSOIDS = 1024
@@ -25,7 +30,7 @@ class Embedding(nn.Cell):
         self.by_matmul = parts.one_hot_embeddings
         self.dropout = parts.dropout(spec.dropout)
         self.norm = parts.norm() if spec.embedding_norm else nn.Identity()
-        self.adds_positions = spec.positions != "relative"
+        self.adds_positions = spec.positions.startswith(("learned", "sinusoidal"))
         if spec.positions == "learned":
             self.positions: Parameter = parts.table("positions", spec.max_positions)
         elif self.adds_positions:
@@ -69,3 +74,35 @@ class RelativeBias(nn.Cell):
         offsets = ops.minimum(ops.maximum(offsets, 0), 2 * self.reach)
         bias = ops.gather(self.weight, ops.gather(self.buckets, offsets, 0), 0)
         return ops.expand_dims(transpose(bias, (2, 0, 1)), 0)  # [1, H, T, S]
+
+
+class LinearBias(nn.Cell):
+    """ALiBi: each head lowers a score in proportion to the distance, in either direction."""
+
+    def __init__(self, parts: Parts, causal: bool) -> None:
+        super().__init__()
+        self.slopes = Tensor(-alibi_slopes(parts.spec.heads).reshape(1, -1, 1, 1))
+
+    def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
+        offsets = cast(key_columns - ops.expand_dims(query_columns, 1), ms.float32)
+        return ops.abs(offsets) * self.slopes  # [1, H, T, S]
+
+
+class Turns(nn.Cell):
+    """For rotary positions: the cosines and sines [T, D] of the queries' columns."""
+
+    def __init__(self, parts: Parts, causal: bool) -> None:
+        super().__init__()
+        self.rates = Tensor(rotary_rates(parts.spec))
+
+    def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
+        angles = cast(ops.expand_dims(query_columns, 1), ms.float32) * self.rates
+        return ops.concat((ops.cos(angles), ops.sin(angles)), 1)
+
+
+# What self-attention is told of distances, for the kinds of position that act there.
+DISTANCES: dict[str, type[nn.Cell]] = {
+    "relative": RelativeBias,
+    "alibi": LinearBias,
+    "rotary": Turns,
+}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from transformer.config.decoding import DecodingConfig
 from transformer.config.loading import RUN_INDEX
-from transformer.config.schema import DecodingConfig
 from transformer.errors import UserError
-from transformer.files import read_versioned_json, write_json
+from transformer.files import check_format_version, read_versioned_json, write_json
 from transformer.model.spec import ModelSpec
 from transformer.model.weights import LazyWeights, TensorFile, check_shapes, write_tensors
 from transformer.text.tokenizers import SIDES, Tokenizers
@@ -22,6 +24,7 @@ FORMAT_VERSION = 2
 MODEL_INDEX = "model.json"
 EXPORT_INDEX = "export.json"
 _WEIGHTS = "model.safetensors"
+_DESCRIPTION_KEY = "mindseq"  # in the metadata of a model that is one file, beside its tokenizers
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,10 @@ class StoredModel:
 
 
 def open_model(location: str | os.PathLike[str]) -> StoredModel:
-    """Open a model folder, an export folder, or the best model of a run folder."""
+    """Open a model folder or file, an export folder, or the best model of a run folder."""
     folder = Path(os.path.expanduser(location))
+    if folder.suffix == ".safetensors" and folder.is_file():
+        return _open_file(folder)
     if (folder / RUN_INDEX).is_file():
         if not (folder / "model" / MODEL_INDEX).is_file():
             raise UserError(
@@ -87,10 +92,36 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
             "train one first."
         )
     description = read_versioned_json(index, FORMAT_VERSION)
+    return _described(folder, index, description, folder / _WEIGHTS, Path.read_bytes)
+
+
+def _open_file(path: Path) -> StoredModel:
+    metadata = TensorFile(path).metadata
+    try:
+        description = json.loads(metadata[_DESCRIPTION_KEY])
+        version = int(description["format_version"])
+    except (KeyError, TypeError, ValueError):
+        raise UserError(
+            f"{path} holds weights, but not a whole model. Name its folder, or make a model of a "
+            "run's checkpoints with `mindseq average`."
+        ) from None
+    check_format_version(path, version, FORMAT_VERSION)
+    return _described(
+        path, path, description, path, lambda file: base64.b64decode(metadata[file.name])
+    )
+
+
+def _described(
+    folder: Path,
+    index: Path,
+    description: dict[str, Any],
+    weights: Path,
+    read: Callable[[Path], bytes],
+) -> StoredModel:
     try:
         spec = ModelSpec.model_validate(description["model"])
         decoding = DecodingConfig.model_validate(description["decoding"])
-        tokenizers = Tokenizers.load(folder, description["tokenizers"])
+        tokenizers = Tokenizers.load(folder, description["tokenizers"], read)
     except UserError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -107,7 +138,7 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
     card = ModelCard(spec, tokenizers, decoding, description.get("target_language"), tags)
 
     def read_weights() -> LazyWeights:
-        file = TensorFile(folder / _WEIGHTS)
+        file = TensorFile(weights)
         check_shapes(folder, file.shapes, spec.weight_shapes(), "Restore the folder from a copy.")
         return LazyWeights(file.shapes, file.read)
 
@@ -119,3 +150,13 @@ def save_model(
 ) -> None:
     write_tensors(folder / _WEIGHTS, card.spec.weight_shapes(), weights)
     card.save(folder / MODEL_INDEX, **details)
+
+
+def save_model_file(
+    path: Path, card: ModelCard, weights: Mapping[str, np.ndarray], **details: Any
+) -> None:
+    metadata = {
+        name: base64.b64encode(one).decode() for name, one in card.tokenizers.files().items()
+    }
+    metadata[_DESCRIPTION_KEY] = json.dumps(card.describe(**details))
+    write_tensors(path, card.spec.weight_shapes(), weights, metadata)

@@ -59,55 +59,71 @@ class _AttentionBlock(_Block):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         spec = parts.spec
-        self.heads, self.head_size = spec.heads, spec.head_size
-        self.width = spec.heads * spec.head_size
+        self.heads, self.head_size, self.width = spec.heads, spec.head_size, parts.heads.widths[0]
         self.attention = parts.attention()
         self.step_attention = PortableAttention(parts.heads, NoDropout())
         self.output = parts.linear(
             self.width, spec.hidden_size, spec.attention_bias, ends_block=True
         )
 
-    def projection(self, parts: Parts, blocks: int) -> nn.Cell:
-        return parts.linear(parts.spec.hidden_size, self.width, parts.spec.attention_bias, blocks)
+    def projection(self, parts: Parts, *widths: int) -> nn.Cell:
+        return parts.linear(parts.spec.hidden_size, widths, parts.spec.attention_bias)
 
 
 class SelfAttention(_AttentionBlock):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self.qkv = self.projection(parts, 3)
-        self.split = ops.Split(1, 3)
+        self.qkv = self.projection(parts, *parts.heads.widths)
+        self.is_rotary = parts.spec.positions == "rotary"
+        if self.is_rotary:
+            self.rotation = parts.rotation()
+
+    def projected(self, states: Tensor, distances: Tensor | None) -> Tensor:
+        """`distances` are rotary turns, or else a bias for the scores."""
+        qkv = self.qkv(self.enter(states))
+        return self.rotation(qkv, distances) if self.is_rotary else qkv
 
     def construct(
-        self, states: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
+        self, states: Tensor, mask: Tensor, distances: Tensor | None, noise: Tensor | None
     ) -> Tensor:
-        mixed = self.attention.within(self.qkv(self.enter(states)), mask, bias, noise)
+        bias = None if self.is_rotary else distances
+        mixed = self.attention.within(self.projected(states, distances), mask, bias, noise)
         return self.leave(states, self.output(mixed), noise)
 
-    def start_cache(self, states: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    def start_cache(
+        self, states: Tensor, rows: int, distances: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The keys and values [B, H, T, D] of a prompt."""
-        _, key, value = self.step_attention.split_qkv(self.qkv(self.enter(states)), rows)
+        _, key, value = self.step_attention.split_qkv(self.projected(states, distances), rows)
         return key, value
 
     def step(
-        self, states: Tensor, keys: Tensor, values: Tensor, slots: Tensor, mask: Tensor
+        self,
+        states: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        mask: Tensor,
+        distances: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One new token a row. Its key and value join the cache [B, H, S, D], which keeps its size.
 
         `slots` [S] says where each slot's content comes from: the slot itself, or S for the new.
         """
-        qkv = reshape(self.qkv(self.enter(states)), (-1, 3 * self.heads, 1, self.head_size))
-        query, key, value = self.split(qkv)
+        kernel, qkv = self.step_attention, self.projected(states, distances)
+        heads = self.heads + 2 * kernel.key_heads
+        query, key, value = kernel.apart(reshape(qkv, (-1, heads, 1, self.head_size)))
         keys = ops.gather(ops.concat((keys, key), 2), slots, 2)
         values = ops.gather(ops.concat((values, value), 2), slots, 2)
-        mixed = reshape(self.step_attention(query, keys, values, mask, None), (-1, self.width))
+        mixed = reshape(kernel.grouped(query, keys, values, mask, None), (-1, self.width))
         return self.leave(states, self.output(mixed), None), keys, values
 
 
 class CrossAttention(_AttentionBlock):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self.query = self.projection(parts, 1)
-        self.kv = self.projection(parts, 2)
+        self.query = self.projection(parts, self.width)
+        self.kv = self.projection(parts, *parts.heads.widths[1:])
 
     def project_memory(self, memory: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         """The encoder's states [B * S, C] as keys and values [B, H, S, D]."""
@@ -123,8 +139,8 @@ class CrossAttention(_AttentionBlock):
     def step(self, states: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         """A sentence's beams are its T queries, so they share one copy of the source."""
         kernel = self.step_attention
-        query = kernel.by_heads(self.query(self.enter(states)), mask.shape[0], 1)
-        mixed = kernel.joined(kernel(query, key, value, mask, None))
+        query = kernel.by_heads(self.query(self.enter(states)), mask.shape[0], self.heads)
+        mixed = kernel.joined(kernel.grouped(query, key, value, mask, None))
         return self.leave(states, self.output(mixed), None)
 
 
@@ -137,9 +153,9 @@ class SelfAttentionLayer(nn.Cell):
         self.feed_forward = FeedForward(parts)
 
     def construct(
-        self, states: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
+        self, states: Tensor, mask: Tensor, distances: Tensor | None, noise: Tensor | None
     ) -> Tensor:
-        return self.feed_forward(self.self_attention(states, mask, bias, noise), noise)
+        return self.feed_forward(self.self_attention(states, mask, distances, noise), noise)
 
 
 class DecoderLayer(nn.Cell):
@@ -153,10 +169,10 @@ class DecoderLayer(nn.Cell):
         self,
         states: Tensor,
         mask: Tensor,
-        bias: Tensor | None,
+        distances: Tensor | None,
         memory: Tensor,
         cross_mask: Tensor,
         noise: Tensor | None,
     ) -> Tensor:
-        states = self.self_attention(states, mask, bias, noise)
+        states = self.self_attention(states, mask, distances, noise)
         return self.feed_forward(self.cross_attention(states, memory, cross_mask, noise), noise)

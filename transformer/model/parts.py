@@ -15,6 +15,7 @@ from transformer.kernels.attention import FlashAttention, FusedAttention, Portab
 from transformer.kernels.basic import cast, matmul_nt
 from transformer.kernels.dropout import DropoutSites
 from transformer.kernels.norm import Norm
+from transformer.kernels.rotary import FusedRotation, PortableRotation
 from transformer.model.spec import ModelSpec
 from transformer.runtime.backend import Backend
 
@@ -24,12 +25,17 @@ _HEADROOM = 256.0
 class Linear(nn.Cell):
     """A matmul in the compute type over fp32 weights: [N, inputs] to [N, outputs].
 
-    `blocks` says how many separate matrices, such as Q, K and V, are stacked in the weight. The
+    `blocks` are the rows of the separate matrices, such as Q, K and V, that the weight stacks. The
     input or result of one that `is_wide` may be too large for fp16.
     """
 
     def __init__(
-        self, weight: Parameter, has_bias: bool, blocks: int, backend: Backend, is_wide: bool
+        self,
+        weight: Parameter,
+        has_bias: bool,
+        blocks: tuple[int, ...],
+        backend: Backend,
+        is_wide: bool,
     ) -> None:
         super().__init__()
         self.blocks, self.has_bias, self.adapter_scale = blocks, has_bias, 0.0
@@ -94,9 +100,10 @@ class Parts:
         self._rng, self._is_blank = np.random.RandomState(seed), is_blank
 
     def linear(
-        self, inputs: int, outputs: int, has_bias: bool, blocks: int = 1, ends_block: bool = False
+        self, inputs: int, outputs: int | tuple[int, ...], has_bias: bool, ends_block: bool = False
     ) -> Linear:
-        bound, shape = inputs**-0.5, (blocks * outputs, inputs)
+        blocks = outputs if isinstance(outputs, tuple) else (outputs,)
+        bound, shape = inputs**-0.5, (sum(blocks), inputs)
         weight = self._weight("weight", shape, lambda: self._rng.uniform(-bound, bound, shape))
         return Linear(weight, has_bias, blocks, self.backend, ends_block and self.has_wide_outputs)
 
@@ -106,7 +113,11 @@ class Parts:
 
     def norm(self) -> Norm:
         spec = self.spec
-        return Norm(spec.hidden_size, spec.norm, spec.norm_epsilon, self.backend.norm)
+        dtype = self.backend.dtype if spec.low_precision_norm else ms.float32
+        return Norm(spec.hidden_size, spec.norm, spec.norm_epsilon, self.backend.norm, dtype)
+
+    def rotation(self) -> nn.Cell:
+        return (FusedRotation if self.backend.is_fused else PortableRotation)(self.heads)
 
     def dropout(self, rate: float) -> nn.Cell:
         return self._sites.new(rate, self.backend.is_fused)

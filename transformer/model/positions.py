@@ -14,6 +14,20 @@ def fixed_positions(spec: ModelSpec, length: int) -> np.ndarray | None:
     return sinusoids(length, spec.hidden_size, spec.positions == "sinusoidal_inclusive")
 
 
+def alibi_slopes(heads: int) -> np.ndarray:
+    """If `heads` is no power of two, they are those of the next, with every other one first."""
+    full = 1 << (heads - 1).bit_length()
+    slopes = 2.0 ** (-8 * np.arange(1, full + 1) / full)
+    slopes = slopes if full == heads else np.concatenate([slopes[1::2], slopes[::2]])
+    return slopes[:heads].astype(np.float32)
+
+
+def rotary_rates(spec: ModelSpec) -> np.ndarray:
+    """[D / 2]: the angle by which each pair turns from one place to the next."""
+    half = spec.head_size // 2
+    return np.asarray(spec.rotary_base ** (-np.arange(half) / half), np.float32)
+
+
 def relative_places(spec: ModelSpec, offsets: np.ndarray, causal: bool) -> np.ndarray:
     """The bucket of each key that lies `offsets` after its query."""
     reach = spec.relative_distance

@@ -2,8 +2,11 @@
 
 from typing import Optional
 
+import numpy as np
+
 from transformer.config.fields import Count
-from transformer.config.schema import Config, ModelConfig
+from transformer.config.model import ModelConfig
+from transformer.config.schema import Config
 from transformer.kernels.heads import Heads
 
 Shapes = dict[str, tuple[int, ...]]
@@ -29,7 +32,12 @@ class ModelSpec(ModelConfig):
 
     @property
     def attention_heads(self) -> Heads:
-        return Heads(self.heads, self.head_size, self.scale_attention)
+        return Heads(
+            self.heads,
+            self.head_size,
+            self.scale_attention,
+            self.heads // (self.kv_heads or self.heads),
+        )
 
     def positions_of(self, source_length: int, target_length: int) -> int:
         """What a pair needs of `max_positions`."""
@@ -38,6 +46,19 @@ class ModelSpec(ModelConfig):
             if self.has_encoder
             else source_length + target_length - 1
         )
+
+    def training_operations(self, sources: np.ndarray, targets: np.ndarray) -> float:
+        """Of the matmuls, forward and backward, a target token of pairs with these lengths."""
+        sources, targets = sources.astype(float), targets.astype(float)
+        width, (heads, keys, _) = self.hidden_size, self.attention_heads.widths
+        layer = width * (2 * heads + 2 * keys + (2 + self.gated_ffn) * self.ffn_size)
+        read = targets if self.has_encoder else sources + targets - 1
+        decoder = read * (layer + heads * read)  # half of a causal attention's scores count
+        if self.has_encoder:
+            decoder += 2 * targets * heads * (width + sources) + 2 * sources * width * keys
+        encoder = sources * (layer + 2 * heads * sources)
+        products = self.encoder_layers * encoder + self.decoder_layers * decoder
+        return float(6 * (products.sum() / targets.sum() + width * self.vocab_size))
 
     def weight_shapes(self) -> Shapes:
         """Those of `Transformer`, by their stable names, worked out without MindSpore."""
@@ -56,14 +77,18 @@ class ModelSpec(ModelConfig):
         return shapes
 
     def _stack_shapes(self, depth: int, has_memory: bool) -> Shapes:
-        width, inner, heads = self.hidden_size, self.ffn_size, self.heads * self.head_size
+        width, inner, (heads, keys, _) = (
+            self.hidden_size,
+            self.ffn_size,
+            self.attention_heads.widths,
+        )
         attention = {
-            "self_attention.qkv": (3 * heads, width),
+            "self_attention.qkv": (heads + 2 * keys, width),
             "self_attention.output": (width, heads),
         }
         if has_memory:
             attention["cross_attention.query"] = (heads, width)
-            attention["cross_attention.kv"] = (2 * heads, width)
+            attention["cross_attention.kv"] = (2 * keys, width)
             attention["cross_attention.output"] = (width, heads)
         feed_forward = {"feed_forward.up": (inner, width), "feed_forward.down": (width, inner)}
         if self.gated_ffn:

@@ -8,15 +8,14 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.config.schema import FinetuneConfig
+from transformer.config.model import FinetuneConfig
 from transformer.kernels import segments
 from transformer.kernels.basic import reshape
-from transformer.model.adapting import merge_trained, plan_adaptation
-from transformer.model.embeddings import Embedding, RelativeBias
+from transformer.model.adapting import plan_adaptation
+from transformer.model.embeddings import DISTANCES, Embedding
 from transformer.model.layers import DecoderLayer, SelfAttentionLayer
 from transformer.model.parts import Linear, Parts
 from transformer.model.spec import ModelSpec
-from transformer.model.weights import LazyWeights
 from transformer.runtime.backend import Backend
 
 _BIAS_COLUMNS = 16  # the NPU's alignment
@@ -27,10 +26,10 @@ class Stack(nn.Cell):
 
     def __init__(self, parts: Parts, layer: type[nn.Cell], depth: int, causal: bool) -> None:
         super().__init__()
-        self.causal, self.is_relative = causal, parts.spec.positions == "relative"
+        self.causal, self.has_distances = causal, parts.spec.positions in DISTANCES
         self.embedding = Embedding(parts)
-        if self.is_relative:
-            self.relative_bias = RelativeBias(parts, causal)
+        if self.has_distances:
+            self.relative_bias = DISTANCES[parts.spec.positions](parts, causal)  # its weight's name
         self.layers = nn.CellList([layer(parts) for _ in range(depth)])
         self.norm = parts.norm() if parts.spec.norm_position == "pre" else nn.Identity()
 
@@ -44,8 +43,8 @@ class Stack(nn.Cell):
     def self_mask(self, mask: Tensor) -> Tensor:
         return self.attention_mask(mask, mask, self.causal)
 
-    def bias(self, mask: Tensor) -> Tensor | None:
-        if self.is_relative:
+    def distances(self, mask: Tensor) -> Tensor | None:
+        if self.has_distances:
             return self.relative_bias(segments.columns(mask), segments.columns(mask))
         return None
 
@@ -53,9 +52,9 @@ class Stack(nn.Cell):
         self, table: Tensor, ids: Tensor, mask: Tensor, noise: Tensor | None
     ) -> Tensor:
         states = self.embed(table, ids, mask, noise)
-        self_mask, bias = self.self_mask(mask), self.bias(mask)
+        self_mask, distances = self.self_mask(mask), self.distances(mask)
         for layer in self.layers:
-            states = layer(states, self_mask, bias, noise)
+            states = layer(states, self_mask, distances, noise)
         return self.norm(states)  # [rows * length, C]
 
 
@@ -75,7 +74,7 @@ class Transformer(nn.Cell):
         weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         super().__init__()
-        self.spec, self.backend, self.adapter_scale = spec, backend, 0.0
+        self.spec, self.backend = spec, backend
         self.share_embeddings, self.tie_output = spec.share_embeddings, spec.tie_output
         self.has_encoder, self.has_output_bias = spec.has_encoder, spec.output_bias
         self.output_scale = spec.hidden_size**-0.5 if spec.scale_output else 0.0
@@ -133,10 +132,10 @@ class Transformer(nn.Cell):
             return decoder.without_memory(table, target_ids, target_mask, target_noise)
         memory = self.encode(source_ids, source_mask, source_noise)
         states = decoder.embed(table, target_ids, target_mask, target_noise)
-        self_mask, bias = decoder.self_mask(target_mask), decoder.bias(target_mask)
+        self_mask, distances = decoder.self_mask(target_mask), decoder.distances(target_mask)
         cross_mask = decoder.attention_mask(target_mask, source_mask, False)
         for layer in decoder.layers:
-            states = layer(states, self_mask, bias, memory, cross_mask, target_noise)
+            states = layer(states, self_mask, distances, memory, cross_mask, target_noise)
         return decoder.norm(states)
 
     def adapt(self, finetune: FinetuneConfig, seed: int) -> None:
@@ -147,7 +146,7 @@ class Transformer(nn.Cell):
             weights[name].requires_grad = False
             if isinstance(owner := cells.get(name.removesuffix(".weight")), Linear):
                 owner.skip_weight_gradient()
-        rng, self.adapter_scale = np.random.RandomState(seed), finetune.lora.scale
+        rng = np.random.RandomState(seed)
         for name in plan.adapted:
             cells[name].add_adapter(finetune.lora.rank, finetune.lora.scale, rng)
 
@@ -160,13 +159,6 @@ class Transformer(nn.Cell):
 
     def export_weights(self) -> dict[str, np.ndarray]:
         return {name: weight.asnumpy().copy() for name, weight in self.named_weights().items()}
-
-    def merged_weights(self) -> Mapping[str, np.ndarray]:
-        """With the adapters added in. Each is read when it is asked for, and may be no copy."""
-        own = self.named_weights()
-        current = LazyWeights(own, lambda name: own[name].asnumpy())
-        plain = LazyWeights(self.spec.weight_shapes(), current.__getitem__)
-        return merge_trained(plain, current, self.adapter_scale)
 
     def load_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
         """`arrays` may read each one when it is asked for. It becomes the weight, with no copy."""

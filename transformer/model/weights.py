@@ -53,7 +53,7 @@ class TensorFile:
             raise UserError(
                 f"{path} is missing or damaged ({error}). Restore it from a copy."
             ) from error
-        self._entries.pop("__metadata__", None)
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
         self.shapes: Shapes = {name: tuple(one["shape"]) for name, one in self._entries.items()}
 
     def read(self, name: str) -> np.ndarray:
@@ -71,8 +71,14 @@ class TensorFile:
         return values.astype(np.float32, copy=False).reshape(shape)
 
 
-def write_tensors(path: Path, shapes: Shapes, arrays: Mapping[str, np.ndarray]) -> None:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}  # transformers asks for it
+def write_tensors(
+    path: Path,
+    shapes: Shapes,
+    arrays: Mapping[str, np.ndarray],
+    metadata: dict[str, str] | None = None,
+) -> None:
+    # transformers asks for that format.
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for name, shape in shapes.items():
         start, end = end, end + 4 * math.prod(shape)

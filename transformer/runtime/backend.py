@@ -7,7 +7,8 @@ from typing import Any
 
 import mindspore as ms
 
-from transformer.config.schema import Config, ModelConfig
+from transformer.config.model import ModelConfig
+from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.runtime import native
 from transformer.runtime.chips import Chip
@@ -62,6 +63,8 @@ def training_backend(config: Config) -> Backend:
     native_obstacle = None if chip.is_ascend else "only an NPU has it"
     if runtime.deterministic:
         native_obstacle = "runtime.deterministic needs dropout that replays"
+    if config.training.r_drop:
+        native_obstacle = "training.r_drop needs the hashed one"
     if config.training.recompute:
         native_obstacle = "training.recompute needs dropout that replays"
     on_cpu = "fused" if is_fused else "cpu"
@@ -91,7 +94,8 @@ def uses_cpu_kernels(config: Config) -> bool:
 
 
 def most_rows_per_batch(config: Config) -> int | None:
-    return FLASH_MAX_ROWS if training_backend(config).attention == "flash" else None
+    passes = 2 if config.training.r_drop else 1
+    return FLASH_MAX_ROWS // passes if training_backend(config).attention == "flash" else None
 
 
 def optimizer_kernel(config: Config) -> str:
@@ -123,8 +127,8 @@ def _flash_obstacle(chip: Chip, precision: str, model: ModelConfig) -> str | Non
         return f"it needs a head size that is a multiple of 16, up to {FLASH_MAX_HEAD_SIZE}"
     if model.heads > FLASH_MAX_HEADS:
         return f"it takes at most {FLASH_MAX_HEADS} heads"
-    if model.positions == "relative":
-        return "relative positions need the portable attention"
+    if model.biases_attention:
+        return f"{model.positions} positions need the portable attention"
     if model.attention_dropout:
         # The operator wants a packed drop mask from its caller, in an undocumented bit order.
         return "model.attention_dropout needs the portable attention"

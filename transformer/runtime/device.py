@@ -99,6 +99,11 @@ def zeros(shape: Sequence[Any], dtype: Any) -> ms.Tensor:
     return ms.Tensor(np.zeros(shape, np.float32), dtype)
 
 
+def overwrite(parameter: ms.Parameter, value: Any) -> None:
+    """In place. A compiled graph's branches do not see `set_data`, which gives it new memory."""
+    ms.ops.assign(parameter, ms.Tensor(np.array(value).reshape(parameter.shape), parameter.dtype))
+
+
 def release_compiler_memory() -> None:
     """Give back what a compile has freed: glibc keeps it, and it can be half a gigabyte."""
     with contextlib.suppress(OSError, AttributeError):

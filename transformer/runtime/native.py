@@ -28,7 +28,7 @@ from transformer.runtime.chips import cpu_threads
 logger = logging.getLogger(__name__)
 
 KERNELS_VARIABLE = "MINDSEQ_KERNELS"
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 ABSENT = np.zeros((), np.float32)  # in place of an optional input
 SOURCES = Path(__file__).resolve().parents[1] / "kernels" / "cpu"
 

@@ -6,10 +6,12 @@ import base64
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import sentencepiece
 
+from transformer import hub
 from transformer.extras import import_extra
 from transformer.text.tokenizer import Tokenizer
 
@@ -81,6 +83,54 @@ class HubTokenizer(_Pretrained):
     def decode(self, ids: Sequence[int]) -> str:
         words = [int(token) for token in ids if token != self.eos_id]
         return self._tidied(self.backend.decode(words, skip_special_tokens=True))
+
+
+class ChosenHubTokenizer(HubTokenizer):
+    """One that a new model is trained with. It is given our special tokens, and text stays text."""
+
+    kind = "huggingface_chosen"
+
+    @classmethod
+    def open(cls, location: str, options: Any, simplify_chinese: bool) -> Tokenizer:
+        path = Path(location)
+        path = (
+            path
+            if path.is_absolute() or path.exists()
+            else hub.download(location, ("tokenizer.json",))
+        )
+        backend = open_tokenizer_json(
+            (path / "tokenizer.json" if path.is_dir() else path).read_bytes()
+        )
+        backend.add_special_tokens(["<s>", "</s>"])
+        bos_id, eos_id = map(backend.token_to_id, ("<s>", "</s>"))
+        processors = import_extra("tokenizers", "hub", "a Hugging Face tokenizer").processors
+        backend.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", eos_id)])
+        model = json.loads(backend.to_str())["model"]
+        unk_id = model.get("unk_id", backend.token_to_id(model.get("unk_token") or ""))
+        return cls(
+            backend.to_str().encode(),
+            simplify_chinese,
+            size=max(backend.get_vocab().values()) + 1,
+            special_ids={"pad_id": None, "unk_id": unk_id, "bos_id": bos_id, "eos_id": eos_id},
+            opening=[],
+            closing=[eos_id],
+            tidies_spaces=False,
+        )
+
+    def _open(self) -> None:
+        super()._open()
+        self.backend.encode_special_tokens = True
+
+    def never_written(self) -> set[int | None]:
+        return Tokenizer.never_written(self)
+
+    def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
+        encoded = super().encode_many(texts, threads)
+        for at, ids in enumerate(encoded):  # a unigram model has them among its own pieces too
+            if self.eos_id in ids or self.bos_id in ids:
+                parts = super().encode_many(re.split("(?<=<)(?=/?s>)", texts[at]))
+                encoded[at] = [token for part in parts for token in part]
+        return encoded
 
 
 class MarianTokenizer(_Pretrained):

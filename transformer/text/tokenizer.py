@@ -6,6 +6,7 @@ import abc
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from transformer.extras import import_extra
@@ -19,11 +20,11 @@ class Tokenizer(abc.ABC):
     """
 
     kind: ClassVar[str]  # its name in a model's description
-    suffix: ClassVar[str]  # of its file
+    suffix: ClassVar[str] = ".model"  # of its file
 
     vocab_size: int
-    pad_id: int | None
-    unk_id: int | None
+    pad_id: int | None = None
+    unk_id: int | None = None
     bos_id: int  # the decoder's first input
     eos_id: int
     opening: Sequence[int] = ()  # ids before each sentence
@@ -33,6 +34,11 @@ class Tokenizer(abc.ABC):
     def __init__(self, serialized: bytes, simplify_chinese: bool = False, prefix: str = "") -> None:
         self.serialized, self.simplify_chinese, self.prefix = serialized, simplify_chinese, prefix
         self.normalise = normaliser(simplify_chinese)
+
+    @classmethod
+    def open(cls, location: str, options: Any, simplify_chinese: bool) -> Tokenizer:
+        """The tokenizer that a config names. Raises OSError or ValueError."""
+        return cls(Path(location).read_bytes(), simplify_chinese)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformer.config import registry, tokenizers  # noqa: F401 (which enters ours in the registry)
 from transformer.errors import UserError
 from transformer.files import write_bytes
 from transformer.text.piece_list import PieceList
-from transformer.text.pretrained import HubTokenizer, MarianTokenizer
+from transformer.text.pretrained import ChosenHubTokenizer, HubTokenizer, MarianTokenizer
 from transformer.text.sentence_piece import SentencePiece
 from transformer.text.tokenizer import Tokenizer
 
 SIDES = ("source", "target")
 
 _KINDS: dict[str, Any] = {
-    kind.kind: kind for kind in (SentencePiece, HubTokenizer, MarianTokenizer, PieceList)
+    kind.kind: kind
+    for kind in (SentencePiece, HubTokenizer, ChosenHubTokenizer, MarianTokenizer, PieceList)
 }
 _SPECIAL_IDS = ("pad_id", "unk_id", "bos_id", "eos_id")
 
@@ -43,27 +46,43 @@ class Tokenizers(NamedTuple):
             for side, tokenizer in zip(SIDES, self)
         }
 
+    def files(self) -> dict[str, bytes]:
+        return {self._file_name(side): one.serialized for side, one in zip(SIDES, self)}
+
     def save(self, folder: Path) -> None:
-        files = {self._file_name(side): one.serialized for side, one in zip(SIDES, self)}
-        for name, content in files.items():
+        for name, content in self.files().items():
             write_bytes(folder / name, content)
 
     @classmethod
-    def load(cls, folder: Path, description: dict[str, Any]) -> Tokenizers:
+    def load(
+        cls,
+        folder: Path,
+        description: dict[str, Any],
+        read: Callable[[Path], bytes] = Path.read_bytes,
+    ) -> Tokenizers:
         """A description that lacks a key raises KeyError."""
         source, target = (description[side] for side in SIDES)
-        loaded = _load(folder, target)
-        return cls(loaded if source == target else _load(folder, source), loaded)
+        loaded = _load(folder, target, read)
+        return cls(loaded if source == target else _load(folder, source, read), loaded)
 
     def _file_name(self, side: str) -> str:
         prefix = "source_" if side == "source" and not self.is_joint else ""
         return f"{prefix}tokenizer{getattr(self, side).suffix}"
 
 
-def _load(folder: Path, entry: dict[str, Any]) -> Tokenizer:
-    path, kind = folder / Path(entry["file"]).name, _KINDS[entry["kind"]]
+def _load(folder: Path, entry: dict[str, Any], read: Callable[[Path], bytes]) -> Tokenizer:
+    path = folder / Path(entry["file"]).name
     try:
-        tokenizer: Tokenizer = kind(path.read_bytes(), **entry.get("options", {}))
+        kind = _KINDS.get(entry["kind"]) or registry.load_builder(
+            registry.find("tokenizer", entry["kind"])
+        )
+    except ValueError:
+        raise UserError(
+            f"the tokenizer in {folder} is of the kind {entry['kind']!r}, which is not registered. "
+            "Install the package that offers it, or name its file under plugins in a --config."
+        ) from None
+    try:
+        tokenizer: Tokenizer = kind(read(path), **entry.get("options", {}))
     except UserError:
         raise
     except (OSError, ValueError) as error:

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from transformer.config.lengths import Units
 from transformer.config.schema import Config
 from transformer.data.packing import build_batch
 from transformer.data.prepared import PreparedData
@@ -43,6 +44,13 @@ class BatchSource:
             rows = self._sampler.count_rows(self._training.max_epochs)
             limits.append(-(-rows // self.layout.rows))
         return min(filter(None, limits), default=None)
+
+    def units(self) -> Units:
+        rows = self._sampler.count_rows(1)
+        return Units(
+            rows / self.layout.rows,
+            self._sampler.mean_per_epoch(self._data.targets.lengths) * self.layout.rows / rows,
+        )
 
     def updates_from(self, cursor: Cursor) -> Generator[UpdateBatches]:
         """A thread packs, and this one starts each copy to the device `prefetch` updates early."""

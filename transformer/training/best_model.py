@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from transformer.config.model import FinetuneConfig
 from transformer.config.schema import Config
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
@@ -68,13 +69,18 @@ def publish_best_model(
         if is_same or outranks(validation, progress.best):
             return
     try:
-        weights: Mapping[str, np.ndarray] = run.checkpoints.load(progress.best["update"]).parts[
-            "model"
-        ]
+        parts = run.checkpoints.load(progress.best["update"]).parts
     except DamagedCheckpoint as error:
         logger.warning("%s, so %s stays as it is.", error, run.model)
         return
-    if config.finetune.model:  # then a checkpoint holds only what is trained
-        start = open_model(run.start).read_weights()
-        weights = merge_trained(start, weights, config.finetune.lora.scale)
+    weights = whole_weights(run, config.finetune, parts.get("average", parts["model"]))
     save_model(run.model, card, weights, validation=progress.best)
+
+
+def whole_weights(
+    run: RunFolder, finetune: FinetuneConfig, trained: Mapping[str, np.ndarray]
+) -> Mapping[str, np.ndarray]:
+    """In fine-tuning, a checkpoint holds only what is trained."""
+    if not finetune.model:
+        return trained
+    return merge_trained(open_model(run.start).read_weights(), trained, finetune.lora.scale)

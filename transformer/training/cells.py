@@ -15,6 +15,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.kernels.basic import cast, reshape, total
+from transformer.runtime.device import overwrite
 from transformer.training.update import UpdateCell, state_parameter
 
 
@@ -39,7 +40,7 @@ class TransformerTrainOneStepCell(UpdateCell):
         """Change the scale, also after the graph is compiled."""
         if not value > 0:
             raise ValueError(f"sens should be positive, not {value!r}")
-        self.sens.set_data(Tensor(float(value), ms.float32))
+        overwrite(self.sens, float(value))
 
     @ms.jit
     def construct(

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,13 @@ from transformer.runtime.backend import most_rows_per_batch
 from transformer.runtime.group import Group
 from transformer.training.batches import BatchSource, UpdateBatches
 from transformer.training.best_model import model_card, publish_best_model, resolved
+from transformer.training.callbacks.assembly import build_callbacks
 from transformer.training.checkpoints import Checkpoint
 from transformer.training.display import Display
+from transformer.training.journal import Journal
+from transformer.training.live_run import Run
 from transformer.training.resume import run_identity
 from transformer.training.run_folder import RunFolder
-from transformer.training.schedules import LinearSchedule
 from transformer.training.signals import StopSignal
 from transformer.training.state import Progress, is_sound
 from transformer.training.trainer import Trainer
@@ -39,7 +42,7 @@ _NPU_READ_EVERY = 10  # a read drains the NPU's queue, but a stop must not wait 
 def run_training(config: Config, run: RunFolder, group: Group, update: int, started: float) -> None:
     """Go on from the checkpoint of `update`, or from the start if that is 0."""
     job = TrainingJob(config, run, group, update, started)
-    with StopSignal() as stop, contextlib.closing(job.display):
+    with StopSignal() as stop, job.watched():
         if signal_number := job.train(stop):
             raise Interrupted(
                 f"Stopped after update {job.progress.update}, which is saved. Run the same command "
@@ -68,24 +71,43 @@ class TrainingJob:
             own.finetune.model = str(run.start.absolute())
             own.tokenizer.vocab = own.tokenizer.codes = None
         self.trainer = Trainer(
-            own, self.batches.layout.micro_batches, self.planned_updates or _UNKNOWN_LENGTH
+            own,
+            self.batches.layout.micro_batches,
+            self.planned_updates or _UNKNOWN_LENGTH,
+            self.batches.units(),
         )
         if self.trainer.model.backend.dropout == "native":
             device.seed_native_dropout(config.seed, group.rank, update)
         self.validator = Validator(
-            self.trainer.model,
+            self.trainer,
             model_card(run, config, self.data),
             # Through rank 0, since the other machines need not have the corpus.
             group.lead(lambda: self.data.validation_examples(config.data)),
             group,
         )
+        self.callbacks, self.journal = build_callbacks(self.config), Journal(run)
         self.progress = self._restore(update) if update else Progress()
         self.progress.elapsed += time.monotonic() - started
         self._saved_at = update
         self._profile = contextlib.ExitStack()
+        self.view = Run(
+            self.config, self.data, self.trainer, self.validator, self.progress, self.journal, group
+        )
+        self._has_finished = False
         group.lead(self._begin_writing)
         self.display = Display(self.progress, self.planned_updates, self.training.max_minutes)
         self._ticked_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self.journal.close(self._has_finished))
+            stack.callback(self.journal.write_report)
+            stack.callback(self.display.close)
+            for callback in self.callbacks.values():
+                callback.on_start(self.view)
+                stack.callback(callback.on_end, self.view)
+            yield
 
     def train(self, stop: StopSignal) -> int:
         """Train to the run's limit and return 0, or until a signal and return its number."""
@@ -96,7 +118,10 @@ class TrainingJob:
             while not progress.is_out_of_data(training):
                 if not report.skips_in_a_row:  # or else it is put off: the weights may be bad
                     self._save_and_validate_when_due()
-                if stop.received or "max_minutes" in progress.limits_reached(training):
+                if progress.stop_reason:
+                    break
+                is_late = "max_minutes" in progress.limits_reached(training)
+                if stop.received or is_late or self.view.stop_reason:
                     cell.wish_to_stop()
                 self._update(next(updates))
                 while not self._is_time_to_read():
@@ -104,11 +129,13 @@ class TrainingJob:
                 report = cell.report()
                 self._tick()
                 signal_number = max(self.group.gather(stop.received)) if report.stop_wished else 0
-                is_out_of_time = report.stop_wished and not signal_number
-                self._log(report, is_last=is_out_of_time or progress.is_out_of_data(training))
+                is_ended = report.stop_wished and not signal_number
+                self._log(report, is_last=is_ended or progress.is_out_of_data(training))
                 self._check_for_divergence(report)
                 if signal_number:
                     self._save()
+                if is_ended:
+                    self._agree_on_stop()
                 if report.stop_wished:
                     return signal_number
                 self._fit_schedule_to_minutes(report)
@@ -116,6 +143,7 @@ class TrainingJob:
 
     def finish(self) -> None:
         progress, report = self.progress, self.trainer.cell.report()
+        self.view.is_ending = True
         if report.skipped == progress.update:
             raise self._divergence(
                 f"every update overflowed, down to a scale of {report.loss_scale:g}"
@@ -126,6 +154,7 @@ class TrainingJob:
             raise self._divergence("the model's output has overflowed")
         self._save(again=True)
         self.group.lead(self._end_writing)
+        self._has_finished = True
 
     def _restore(self, update: int) -> Progress:
         checkpoint = self.run.checkpoints.load(update)
@@ -134,12 +163,25 @@ class TrainingJob:
             checkpoint.parts["cell"].pop("loss_scale", None)
         self.trainer.load_state_dict(checkpoint.parts)
         logger.info("Resuming after update %d.", update)
-        return Progress.from_state_dict(checkpoint.state["progress"])
+        for key, state in checkpoint.state.get("callbacks", {}).items():
+            if key in self.callbacks:
+                self.callbacks[key].load_state_dict(state)
+        return Progress.from_state_dict({**checkpoint.state["progress"], "stop_reason": None})
+
+    def _tell(self, hook: str, *arguments: Any) -> None:
+        for callback in self.callbacks.values():
+            getattr(callback, hook)(self.view, *arguments)
+
+    def _agree_on_stop(self) -> None:
+        reasons = self.group.gather(self.view.stop_reason) if self.callbacks else []
+        if reason := next(filter(None, reasons), None):
+            self.progress.stop_reason = reason
+            logger.info("Stopping after update %d: %s.", self.progress.update, reason)
 
     def _begin_writing(self) -> None:
         self.run.mark(finished=False)
         self.run.write_config(self.config)
-        self.run.rewind_metrics(self.progress.update, self.progress.validated_at)
+        self.journal.open(self.config, self.progress)
         layout, backend = self.batches.layout, self.trainer.model.backend
         weights = sum(weight.size for weight in self.trainer.model.trainable_weights().values())
         logger.info(
@@ -178,6 +220,7 @@ class TrainingJob:
             self._profile.close()
         progress.tokens += batches.tokens
         progress.cursor = batches.cursor
+        self._tell("on_update")
 
     def _is_time_to_read(self) -> bool:
         training = self.training
@@ -195,7 +238,7 @@ class TrainingJob:
 
     def _log(self, report: UpdateReport, is_last: bool) -> None:
         progress, row = self.progress, None
-        if self.group.is_leader and (is_last or progress.update % self.training.log_every == 0):
+        if is_last or progress.update % self.training.log_every == 0:
             row = {
                 "update": progress.update,
                 "epoch": progress.cursor.epoch,
@@ -210,7 +253,8 @@ class TrainingJob:
             }
             if (memory := device.peak_memory_megabytes()) is not None:
                 row["device_memory_mb"] = round(memory)
-            self.run.append_metrics(row)
+            self._tell("on_log", row)
+            self.journal.add_row(row)
         self.display.show(report.loss, row)
 
     def _check_for_divergence(self, report: UpdateReport) -> None:
@@ -248,12 +292,18 @@ class TrainingJob:
         self._tick()
         row = self.validator.validate(self.progress.update)
         is_best = self.progress.record_validation(row)
-        if self.group.is_leader:
-            self.run.append_metrics(row)
         if is_sound(row):
             logger.info(
                 "update %d, %s%s", row["update"], _describe_validation(row), ", the best" * is_best
             )
+        self._tick(is_training=False)
+        extended = dict(row)
+        self._tell("on_validation", extended)
+        self.journal.add_row(extended)
+        self.journal.add_samples(self.progress.update, "validation", *self.validator.samples)
+        if not self.view.is_ending:
+            self._agree_on_stop()
+            self.journal.write_report()
         self._tick(is_training=False)
         return row
 
@@ -266,7 +316,14 @@ class TrainingJob:
         def write() -> None:
             if not all(np.isfinite(weight).all() for weight in parts["model"].values()):
                 raise self._divergence("the weights are no longer finite")
-            state = {"progress": progress.state_dict(), "identity": self.identity}
+            if self._saved_at != progress.update:  # first, so that a resume leaves no gap
+                self._tell("on_checkpoint")
+            callbacks = {key: one.state_dict() for key, one in self.callbacks.items()}
+            state = {
+                "progress": progress.state_dict(),
+                "identity": self.identity,
+                "callbacks": callbacks,
+            }
             self.run.checkpoints.save(progress.update, Checkpoint(parts, state))
             publish_best_model(self.run, self.config, self.data, progress)
             best = progress.best["update"] if progress.best else None
@@ -276,9 +333,9 @@ class TrainingJob:
         self._saved_at = progress.update
 
     def _fit_schedule_to_minutes(self, report: UpdateReport) -> None:
-        """With no other limit, the linear schedule ends where the minutes are expected to."""
+        """With no other limit, the schedule ends where the minutes are expected to."""
         schedule, minutes = self.trainer.schedule, self.training.max_minutes
-        if self.planned_updates is None and minutes and isinstance(schedule, LinearSchedule):
+        if self.planned_updates is None and minutes:
             each = self.display.seconds_per_update()
             each = each or self.progress.seconds / self.progress.update
             left = max(60 * minutes - self.progress.elapsed, 0) / each

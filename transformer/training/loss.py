@@ -11,7 +11,7 @@ from transformer.config.schema import Config
 from transformer.formats.starting_model import fitted_to, open_starting_model
 from transformer.kernels.basic import cast, reshape, total
 from transformer.kernels.dropout import DropoutClock, NoClock
-from transformer.kernels.projection import loss_kernel
+from transformer.kernels.losses import Objective, loss_kernel
 from transformer.kernels.segments import is_real
 from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
@@ -22,14 +22,22 @@ class TransformerTrainingLoss(nn.Cell):
     """The mean cross-entropy of the real tokens, with ε / (V - 1) on each wrong piece.
 
     It takes decoder states and the output table, not logits, so that all logits never exist at
-    once. A batch with no real token has loss 0.
+    once. A batch with no real token has loss 0. With `training.r_drop`, there may be twice as many
+    states as labels: those of one pass, then those of the other.
     """
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.weighted_sum = loss_kernel(
-            config.tokenizer.vocab_size, config.training.label_smoothing, training_backend(config)
+        training = config.training
+        objective = Objective(
+            config.tokenizer.vocab_size,
+            training.label_smoothing,
+            *config.model.logit_shape,
+            training.z_loss,
+            training.r_drop,
         )
+        self.weighted_sum = loss_kernel(objective, training_backend(config))
+        self.passes = (1, 2) if training.r_drop else (1,)
 
     @ms.jit
     def construct(
@@ -38,10 +46,17 @@ class TransformerTrainingLoss(nn.Cell):
         # states [rows, length, C] or [rows * length, C]; table [V, C]; the others [rows, length]
         states = cast(reshape(states, (-1, table.shape[1])), ms.float32)
         real = is_real(reshape(label_mask, (-1, 1)))
+        _check_counts(states.shape[0], real.shape[0], self.passes)
         labels = reshape(label_ids, (-1, 1)) * real
         weights = cast(real, ms.float32)
         weights = weights / ops.maximum(total(weights), 1.0)
         return self.weighted_sum(states, table, labels, weights)
+
+
+@ops.constexpr
+def _check_counts(states: int, labels: int, passes: tuple[int, ...]) -> None:
+    if states / labels not in passes:
+        raise ValueError(f"there are {states} states for {labels} labels")
 
 
 class TransformerNetworkWithLoss(nn.Cell):
@@ -75,6 +90,7 @@ class TransformerNetworkWithLoss(nn.Cell):
             self.dropout_clock = NoClock()
         self.tokens_per_update = config.training.tokens_per_update
         self.is_training, self.recomputes = is_training, config.training.recompute
+        self.passes_twice = config.training.r_drop > 0
         self.set_train(is_training)
 
     @ms.jit
@@ -87,21 +103,23 @@ class TransformerNetworkWithLoss(nn.Cell):
         target_eos_ids: Tensor,
         target_eos_mask: Tensor,
     ) -> Tensor:
-        source_noise, target_noise = self.noise(source_eos_ids, target_sos_ids)
-        states = self.transformer(
-            source_eos_ids,
-            source_eos_mask,
-            target_sos_ids,
-            target_sos_mask,
-            source_noise,
-            target_noise,
-        )
+        source = (source_eos_ids, source_eos_mask)
+        target = (target_sos_ids, target_sos_mask, target_eos_ids, target_eos_mask)
+        batch, source_noise, target_noise = self.with_noise(source + target)
+        states = self.transformer(*batch[:4], source_noise, target_noise)
         states, table = self.transformer.logit_factors(states)
         return self.loss(states, table, target_eos_ids, target_eos_mask)
 
-    def noise(self, source_ids: Tensor, target_ids: Tensor) -> Any:
-        """What seeds the dropout of each side, or None for each where dropout is off."""
-        if self.is_training and self.training:
-            rows, source_length = source_ids.shape
-            return self.dropout_clock(rows, source_length, target_ids.shape[1])
-        return None, None
+    def with_noise(self, batch: tuple[Tensor, ...]) -> Any:
+        """The batch, and what seeds the dropout of each side, or None where dropout is off.
+
+        For R-Drop, all but the labels come twice.
+        """
+        if not (self.is_training and self.training):
+            return batch, None, None
+        clock = self.dropout_clock
+        source, target = clock(batch[0].shape[0], batch[0].shape[1], batch[2].shape[1])
+        if not self.passes_twice:
+            return batch, source, target
+        twice = tuple([ops.concat((one, one)) for one in batch[:4]])
+        return twice + batch[4:], clock.with_second_pass(source), clock.with_second_pass(target)

@@ -28,7 +28,7 @@ class _Backward(nn.Cell):
 
 
 class _Front(nn.Cell):
-    """What a stack's layers start from: the states, and the bias of relative positions if any."""
+    """What a stack's layers start from: the states, and the distances if it has any."""
 
     def __init__(self, model: nn.Cell, is_encoder: bool) -> None:
         super().__init__(auto_prefix=False)
@@ -38,7 +38,7 @@ class _Front(nn.Cell):
         stack = self.model.encoder if self.is_encoder else self.model.decoder
         table = self.model.source_table() if self.is_encoder else self.model.target_embedding
         states = stack.embed(table, ids, mask, noise)
-        return (states, stack.bias(mask)) if stack.is_relative else (states,)
+        return (states, stack.distances(mask)) if stack.has_distances else (states,)
 
 
 class _Head(nn.Cell):
@@ -54,14 +54,14 @@ class _Head(nn.Cell):
 
 
 class _RecomputedStack(nn.Cell):
-    """`context` is what a layer takes after states, mask and bias: nothing, or memory and mask."""
+    """`context` is what a layer takes before the noise: nothing, or memory and its mask."""
 
     def __init__(self, model: nn.Cell, is_encoder: bool, owned: Any) -> None:
         super().__init__(auto_prefix=False)
         name = "encoder" if is_encoder else "decoder"
         own_table = "source" if is_encoder and not model.share_embeddings else "target"
         self.stack = getattr(model, name)
-        self.is_relative, self.depth = self.stack.is_relative, len(self.stack.layers)
+        self.has_distances, self.depth = self.stack.has_distances, len(self.stack.layers)
         # MindSpore's CPU operators keep 16 bytes an element for each hash; a kept mask takes 4.
         self.replays_dropout = model.backend.broadcasts_masks or model.backend.is_fused
         self.front = _Front(model, is_encoder)
@@ -77,18 +77,18 @@ class _RecomputedStack(nn.Cell):
         self.front_backward = _Backward(self.front, owned(*prefixes))
 
     def construct(self, ids: Tensor, mask: Tensor, context: Any, noise: Tensor | None) -> Any:
-        """The input of each layer, then the output of the last; their mask and their bias."""
+        """The input of each layer, then the output of the last; their mask and their distances."""
         kept: tuple[Tensor, ...] = self.front(ids, mask, noise)[:1]
-        self_mask, bias = self.stack.self_mask(mask), self.stack.bias(mask)
+        self_mask, distances = self.stack.self_mask(mask), self.stack.distances(mask)
         for layer in self.stack.layers:
-            kept += (layer(kept[-1], self_mask, bias, *context, noise),)
-        return kept, self_mask, bias
+            kept += (layer(kept[-1], self_mask, distances, *context, noise),)
+        return kept, self_mask, distances
 
     def backward(self, inputs: Any, forward: Any, gradient: Tensor) -> Any:
         """The weights' gradients, and the memory's if there is one."""
-        (ids, mask, context, noise), (kept, self_mask, bias) = inputs, forward
+        (ids, mask, context, noise), (kept, self_mask, distances) = inputs, forward
         of_weights: tuple[Tensor, ...] = ()
-        of_bias: Any = (ops.zeros_like(bias),) if self.is_relative else ()
+        of_distances: Any = (ops.zeros_like(distances),) if self.has_distances else ()
         of_memory = None
         for at in range(self.depth):
             # Waiting for the gradient is what keeps the compiler from reusing the forward pass.
@@ -96,17 +96,17 @@ class _RecomputedStack(nn.Cell):
             late = (ops.depend(context[0], gradient), context[1]) if context else ()
             if noise is not None and self.replays_dropout:
                 noise = ops.depend(noise, gradient)
-            of_inputs, own = self.layers[at](states, self_mask, bias, *late, noise, gradient)
+            of_inputs, own = self.layers[at](states, self_mask, distances, *late, noise, gradient)
             of_weights += own
-            if self.is_relative:
-                of_bias = (of_bias[0] + of_inputs[2],)
+            if self.has_distances:
+                of_distances = (of_distances[0] + of_inputs[2],)
             if context:
-                share = of_inputs[2 + len(of_bias)]  # an input that is None has no gradient
+                share = of_inputs[2 + len(of_distances)]  # an input that is None has no gradient
                 of_memory = share if of_memory is None else of_memory + share
             # All of this layer is done, and so freed, before the next starts.
-            done = own + of_bias + ((of_memory,) if context else ())
+            done = own + of_distances + ((of_memory,) if context else ())
             gradient = ops.depend(of_inputs[0], done) if done else of_inputs[0]
-        return of_weights + self.front_backward(ids, mask, noise, (gradient,) + of_bias)[
+        return of_weights + self.front_backward(ids, mask, noise, (gradient,) + of_distances)[
             1
         ], of_memory
 
@@ -140,7 +140,7 @@ class RecomputedGradients(nn.Cell):
 
     def construct(self, factor: Tensor, *batch: Tensor) -> Any:
         model = self.network.transformer
-        source_noise, target_noise = self.network.noise(batch[0], batch[2])
+        batch, source_noise, target_noise = self.network.with_noise(batch)
         context: tuple[Tensor, ...] = ()
         if self.has_encoder:
             source = (batch[0], batch[1], (), source_noise)

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from transformer.config.fields import flatten
-from transformer.config.schema import FREE_MODEL_KEYS, Config
+from transformer.config.model import FREE_MODEL_KEYS
+from transformer.config.optimizers import STATE_KEYS
+from transformer.config.schema import Config
 from transformer.data.prepare import GIVEN_TOKENIZER_KEY, MIX_KEY, with_defaults
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
@@ -58,8 +60,8 @@ def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, 
     if old.get("finetune.model") and not config.finetune.model:
         raise UserError(f"cannot resume {config.run_dir}: finetune.model was set. {_WAY_OUT}")
     old = {**flatten(Config().model_dump(mode="json")), **old}  # for keys that came later
-    fixed = [(key, old[key], value) for key, value in new.items() if _is_fixed(key)] + [
-        (key, old_recipe[key], value) for key, value in recipe.items()
+    fixed = [(key, old.get(key), value) for key, value in new.items() if _is_fixed(key)] + [
+        (key, old_recipe.get(key), value) for key, value in recipe.items()
     ]
     for key, before, now in fixed:
         if before != now:
@@ -95,8 +97,14 @@ def log_changes(config: Config, identity: dict[str, Any]) -> None:
             logger.info("%s changes from %s to %s.", key, old.get(key), new.get(key))
 
 
+def has_same_callbacks(config: Config, identity: dict[str, Any]) -> bool:
+    both = (flatten(config.model_dump(mode="json")), identity["config"])
+    now, before = ({key: one[key] for key in one if key.startswith("callbacks.")} for one in both)
+    return now == before
+
+
 def _is_fixed(key: str) -> bool:
     if key == "finetune.model":
         return False  # `check_same_start` compares the weights
     is_model_shape = key.startswith(("model.", "finetune.")) and key not in _FREE_MODEL_KEYS
-    return is_model_shape or key in ("seed", "training.optimizer.name")
+    return is_model_shape or key in ("seed", *(f"training.optimizer.{one}" for one in STATE_KEYS))

@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformer.config.loading import load_config
+from transformer.config.loading import load_config, load_run_config
+from transformer.config.registry import builder_of
 from transformer.config.schema import Config
 from transformer.data.prepare import Preparation
 from transformer.data.prepared import PreparedData
@@ -18,12 +19,15 @@ from transformer.data.report import summarise
 from transformer.errors import UserError
 from transformer.files import staged_folder
 from transformer.formats.starting_model import fitted_to, open_starting_model
-from transformer.model.folder import MODEL_INDEX, StoredModel, save_model
+from transformer.model.adapting import trainable_names
+from transformer.model.folder import MODEL_INDEX, ModelCard, StoredModel, save_model
 from transformer.runtime.chips import check_device_request, usable_cores
 from transformer.runtime.group import join_group
 from transformer.text.piece_list import NO_VOCABULARY
 from transformer.training import resume
-from transformer.training.best_model import publish_best_model
+from transformer.training.best_model import model_card, publish_best_model
+from transformer.training.callbacks.assembly import build_callbacks
+from transformer.training.optimizers.groups import groups_of
 from transformer.training.run_folder import RunFolder
 from transformer.training.shared_folder import check_folder_is_shared
 from transformer.training.state import Progress
@@ -139,13 +143,18 @@ def _plan_training(
             save_model(staging, start.card, start.read_weights())
     run.checkpoints.set_aside_after(progress.update)
     limits = progress.limits_reached(config.training)
-    if limits and progress.validated_at == progress.update:
+    is_stopped = progress.stop_reason and identity and resume.has_same_callbacks(config, identity)
+    if (limits or is_stopped) and progress.validated_at == progress.update:
         publish_best_model(
-            run, load_config(run.config) if run.config.exists() else config, data, progress
+            run, load_run_config(run.config) if run.config.exists() else config, data, progress
         )
         raised = " ".join(f"--set training.{key}={2 * math.ceil(at)}" for key, at in limits.items())
-        logger.info("%s; to go on with it, raise its limit, as in %s.", finished, raised)
+        way_on = f"raise its limit, as in {raised}"
+        if is_stopped:
+            way_on = f"change the callback that ended it because {progress.stop_reason}"
+        logger.info("%s; to go on with it, %s.", finished, way_on)
         return None
+    _check_parts(config, model_card(run, config, data))
     if report := data.report():
         logger.info("%s. `mindseq prepare` prints the whole report.", summarise(report))
     _warn_about(data)
@@ -155,6 +164,14 @@ def _plan_training(
         resume.log_changes(config, identity)
         publish_best_model(run, config, data, progress)
     return {"config": config.model_dump(mode="json"), "update": progress.update}
+
+
+def _check_parts(config: Config, card: ModelCard) -> None:
+    groups_of(trainable_names(card.spec, config.finetune), config.training.optimizer)
+    for callback in build_callbacks(config).values():
+        callback.check(config, card)
+    for options in config.loggers.values():
+        builder_of(options)(options).check()
 
 
 def _warn_about(data: PreparedData) -> None:

@@ -38,6 +38,8 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / RUN_CONFIG
         self.metrics = self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
+        self.report = self.path / "report.html"
         self.data = self.path / "data"
         self.model = self.path / "model"
         self.start = self.path / "start"  # a copy of the model that fine-tuning starts from
@@ -45,6 +47,15 @@ class RunFolder:
         self.checkpoints = CheckpointFolder(self.path / "checkpoints")
         self._index = self.path / RUN_INDEX
         self._lock = self.path / ".lock"
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str] | None) -> RunFolder:
+        run = cls(path)
+        if not run._index.is_file():
+            problem = f"holds no {RUN_INDEX}" if run.path.exists() else "does not exist"
+            raise UserError(f"{run.path} is not a run folder: it {problem}.")
+        run.check_is_ours()
+        return run
 
     def check_is_ours(self) -> None:
         """Refuse a folder in which a run would replace somebody's files."""
@@ -56,6 +67,8 @@ class RunFolder:
         for entry in (
             self.config,
             self.metrics,
+            self.samples,
+            self.report,
             self.data,
             self.model,
             self.start,
@@ -99,25 +112,22 @@ class RunFolder:
         content = {**config.model_dump(mode="json"), "run_dir": None}
         write_bytes(self.config, dump_yaml(content).encode())
 
-    def append_metrics(self, row: dict[str, Any]) -> None:
-        finite = {  # JSON has no NaN
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in row.items()
-        }
-        with explain_write_errors(self.metrics), self.metrics.open("a") as stream:
-            stream.write(json.dumps(finite) + "\n")
+    def append(self, file: Path, row: dict[str, Any]) -> None:
+        with explain_write_errors(file), file.open("a") as stream:
+            stream.write(json.dumps({key: _plain(value) for key, value in row.items()}) + "\n")
             stream.flush()
             os.fsync(stream.fileno())
 
-    def rewind_metrics(self, update: int, validated_at: int) -> None:
+    def rewind(self, update: int, validated_at: int) -> None:
         """Drop the later rows, which a resume writes again, and any torn row."""
-        kept = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                row = json.loads(line)
-                if row["update"] <= (validated_at if "bleu" in row else update):
-                    kept.append(line + b"\n")
-        write_bytes(self.metrics, b"".join(kept))
+        for file in (self.metrics, *[self.samples] * self.samples.exists()):
+            kept = (
+                row
+                for row in read_rows(file)
+                if row["update"]
+                <= (validated_at if "bleu" in row or row.get("origin") == "validation" else update)
+            )
+            write_bytes(file, "".join(json.dumps(row) + "\n" for row in kept).encode())
 
     @contextlib.contextmanager
     def _locked(self, kind: int) -> Iterator[IO[bytes]]:
@@ -136,3 +146,19 @@ class RunFolder:
             except OSError:
                 logger.warning("%s cannot be locked here: start only one job in it.", self.path)
             yield stream
+
+
+def read_rows(file: Path) -> list[dict[str, Any]]:
+    """Without any that is torn."""
+    rows = []
+    for line in file.read_bytes().splitlines() if file.exists() else []:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if isinstance((row := json.loads(line))["update"], int):
+                rows.append(row)
+    return rows
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN, and no numbers of NumPy's, which a callback may well add."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

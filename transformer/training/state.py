@@ -19,6 +19,7 @@ class Progress:
     elapsed: float = 0.0  # all wall clock, which `max_minutes` bounds
     validated_at: int = 0
     best: dict[str, Any] | None = None  # the validation row of the best model
+    stop_reason: str | None = None  # for which a callback has ended the run
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

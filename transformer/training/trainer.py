@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, nn
 
+from transformer.config.lengths import Units
 from transformer.config.schema import Config
+from transformer.errors import UserError
+from transformer.model.adapting import merge_trained
+from transformer.model.weights import LazyWeights
 from transformer.runtime.backend import optimizer_kernel
-from transformer.runtime.device import release_compiler_memory
+from transformer.runtime.device import overwrite, release_compiler_memory
 from transformer.training.cells import (
     TransformerTrainAccumulationAllReducePostWithLossScaleCell,
     TransformerTrainOneStepCell,
@@ -23,17 +29,22 @@ from transformer.training.update import UpdateCell
 
 
 class Trainer:
-    def __init__(self, config: Config, micro_batches: int, planned_updates: int) -> None:
+    def __init__(
+        self, config: Config, micro_batches: int, planned_updates: int, units: Units | None = None
+    ) -> None:
         training = config.training
         self.network = TransformerNetworkWithLoss(config)
         self.model = self.network.transformer
-        peak = training.optimizer.learning_rate
-        self.schedule = build_schedule(training.schedule, peak, planned_updates)
-        self.optimizer = build_optimizer(
-            self.model, self.schedule, training.optimizer, optimizer_kernel(config)
+        self.units = units = units or Units(planned_updates, training.tokens_per_update)
+        self.schedule, kernel = (
+            build_schedule(training, units, planned_updates),
+            optimizer_kernel(config),
         )
+        self.optimizer = build_optimizer(self.model, self.schedule, training.optimizer, kernel)
+        if training.moving_average:
+            self.optimizer.keep_average(training.moving_average, kernel)
         self.cell = self._build_cell(config, micro_batches)
-        self._is_compiled = False
+        self._is_compiled, self._adapter_scale = False, config.finetune.lora.scale
 
     def update(self, micro_batches: list[Any]) -> None:
         """Start one update. On an NPU this returns before it is done."""
@@ -55,18 +66,46 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Arrays]) -> None:
+        state = {"average": state["model"], **state}  # one that is new starts at the weights
         for part, named in self._parameters().items():
             for name, parameter in named.items():
-                # A loss scale that the checkpoint lacks starts afresh.
-                if not name.startswith("loss_scale") or name in state[part]:
-                    parameter.set_data(Tensor(state[part][name], parameter.dtype))
+                if name.startswith("loss_scale") and name not in state[part]:
+                    continue  # it starts afresh
+                if name not in state[part] or state[part][name].size != parameter.size:
+                    raise UserError(
+                        f"cannot resume: the checkpoint has no {name} of the shape that the {part} "
+                        "now needs. Undo the change, or start a new run with --run-dir."
+                    )
+                overwrite(parameter, state[part][name])
+
+    def validated_weights(self) -> Mapping[str, np.ndarray]:
+        """The whole model, with the moving average if there is one. Arrays may be no copies."""
+        own = {**self.model.named_weights(), **self.optimizer.named_averages()}
+        current = LazyWeights(own, lambda name: own[name].asnumpy())
+        plain = LazyWeights(self.model.spec.weight_shapes(), current.__getitem__)
+        return merge_trained(plain, current, self._adapter_scale)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within it the model holds the moving average, if there is one."""
+        weights, averages = self.model.trainable_weights(), self.optimizer.named_averages()
+        own = {name: np.array(weights[name].asnumpy()) for name in averages}
+        try:
+            for name, average in averages.items():
+                overwrite(weights[name], average.asnumpy())
+            yield
+        finally:
+            for name, array in own.items():
+                overwrite(weights[name], array)
 
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
-        return {
+        parts = {
             "model": self.model.trainable_weights(),
+            "average": self.optimizer.named_averages(),
             "optimizer": self.optimizer.named_state(),
             "cell": self.cell.counters(),
         }
+        return {name: part for name, part in parts.items() if part}
 
     def _build_cell(self, config: Config, micro_batches: int) -> UpdateCell:
         clip, scale = config.training.clip, config.training.loss_scale

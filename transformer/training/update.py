@@ -13,6 +13,7 @@ from transformer.kernels.basic import cast, reshape, total
 from transformer.kernels.dropout import DropoutClock
 from transformer.kernels.segments import is_real
 from transformer.runtime.collectives import GradientReducer, SumOverRanks, data_parallel_position
+from transformer.runtime.device import overwrite
 from transformer.runtime.overflow import overflow_monitor
 from transformer.training.clipping import GradientClipper, scaled, squared_norms
 from transformer.training.loss import TransformerNetworkWithLoss
@@ -94,6 +95,7 @@ class UpdateCell(nn.Cell):
         self.skips = state_parameter("skips", [0, 0], ms.int32)  # in all, and in a row
         self.stop_wish = state_parameter("stop_wish", [0.0])
         self.last_update = state_parameter("last_update", [0.0] * 5)
+        self.last_norms = state_parameter("last_norms", [0.0] * len(self.weights))
         self.zero = Tensor(0, ms.int32)
 
     def backward(
@@ -135,6 +137,7 @@ class UpdateCell(nn.Cell):
         factor = self.nominal_tokens / counted / divisor
         loss, grad_norm = loss_sum / counted, ops.sqrt(total(squares)) * factor
         ops.assign(self.last_update, ops.stack([loss, grad_norm, scale, tokens, stop_wished]))
+        ops.assign(self.last_norms, ops.sqrt(squares) * factor)
         skip = cast(overflow, ms.int32)
         ops.assign(self.skips, (self.skips + skip) * ops.stack([self.zero + 1, skip]))
         ops.assign(self.updates, self.updates + 1)
@@ -155,7 +158,7 @@ class UpdateCell(nn.Cell):
 
     def wish_to_stop(self) -> None:
         """Have the report of the next update, on every rank, say that someone wants to stop."""
-        self.stop_wish.set_data(Tensor([1.0], ms.float32))
+        overwrite(self.stop_wish, 1.0)
 
     def report(self) -> UpdateReport:
         """Read the last update from the device, which waits for it to finish."""

@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import logging
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from transformer.data.corpus import Example
 from transformer.decoding.cpu_engine import CpuEngine
 from transformer.decoding.model_engine import ModelEngine
 from transformer.errors import RunError
-from transformer.evaluation.suite import Outputs, run_model
+from transformer.evaluation.outputs import Outputs, run_model
 from transformer.model.folder import ModelCard
-from transformer.model.transformer import Transformer
 from transformer.runtime.device import release_compiler_memory
 from transformer.runtime.group import Group
+from transformer.training.trainer import Trainer
 from transformer.translator import Translator
 
 logger = logging.getLogger(__name__)
 
 
+_SAMPLES = 8
+_GREEDY = {"beam": 1, "sample": False, "mbr": False}
+
+
 class Validator:
     def __init__(
-        self, model: Transformer, card: ModelCard, pairs: list[Example], group: Group
+        self, trainer: Trainer, card: ModelCard, pairs: list[Example], group: Group
     ) -> None:
-        self._model, self._card = model, card
+        self._trainer, self.card, self.examples = trainer, card, pairs
         # The graphs read the weights where they are. The CPU's engine copies them each time.
-        bos_id = card.tokenizers.target.bos_id
-        self._graphs = None if model.backend.is_fused else ModelEngine(model, bos_id)
+        model, self._bos_id = trainer.model, card.tokenizers.target.bos_id
+        self._graphs = None if model.backend.is_fused else ModelEngine(model, self._bos_id)
+        self.samples: tuple[list[Example], list[str]] = ([], [])  # rank 0's, of the last validation
         self._share = pairs[group.rank :: group.size]
         self._group = group
         described = json.dumps([pairs, card.target_language]).encode()
@@ -38,29 +45,34 @@ class Validator:
         longest = max(map(len, card.tokenizers.target.sentences([pair[1] for pair in pairs])))
         self._max_length = min(2 * longest, card.decoding.max_length or 2 * longest)
 
-    def translator(self) -> Translator:
-        """With the weights as they are now."""
-        card = self._card
-        engine = self._graphs or CpuEngine(
-            card.spec, self._model.merged_weights(), card.tokenizers.target.bos_id
-        )
-        return Translator(engine, card)
+    @contextlib.contextmanager
+    def translator(self) -> Iterator[Translator]:
+        """With the weights as they are now, or their moving average."""
+        if self._graphs is None:
+            weights = self._trainer.validated_weights()
+            yield Translator(CpuEngine(self.card.spec, weights, self._bos_id), self.card)
+        else:
+            with self._trainer.averaged():
+                yield Translator(self._graphs, self.card)
 
     def validate(self, update: int) -> dict[str, Any]:
         """The row for metrics.jsonl, the same on every rank."""
-        has_text = self._card.tokenizers.target.has_text
+        has_text = self.card.tokenizers.target.has_text
         try:
-            outputs = run_model(
-                self.translator(), self._share, has_text, beam=1, max_length=self._max_length
-            )
+            with self.translator() as translator:
+                outputs = run_model(
+                    translator, self._share, has_text, max_length=self._max_length, **_GREEDY
+                )
         except RunError:
             outputs = Outputs([], [], math.nan, 0, 0)
         release_compiler_memory()
+        stride = max(len(self._share) // _SAMPLES, 1)
+        self.samples = (self._share[::stride][:_SAMPLES], outputs.hypotheses[::stride][:_SAMPLES])
         joined = Outputs.join([Outputs(*share) for share in self._group.gather(outputs)])
         if not math.isfinite(joined.loss_sum):
             logger.warning("The model's output on the validation set is not a number.")
             return {"update": update, "valid_loss": None, "bleu": None}
-        scores = joined.scores(self._card.target_language, has_text)
+        scores = joined.scores(self.card.target_language, has_text)
         loss = scores.pop("loss")
         del scores["chrf_signature"]
         return {"update": update, "valid_loss": loss, **scores, "valid_set": self._digest}

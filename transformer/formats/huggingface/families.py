@@ -12,7 +12,7 @@ from transformer.model.spec import ModelSpec
 Fields = dict[str, Any]
 
 ACTIVATIONS = {  # theirs to ours; the first of each is the one that we write
-    **{name: name for name in ("relu", "gelu", "silu")},
+    **{name: name for name in ("relu", "gelu", "silu", "sigmoid")},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     "swish": "silu",
 }

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from transformer.config.schema import DecodingConfig
+from transformer import hub
+from transformer.config.decoding import DecodingConfig
 from transformer.errors import UserError
-from transformer.formats.huggingface import hub
 from transformer.formats.huggingface.families import ACTIVATIONS, FAMILIES, Family, Fields
 from transformer.formats.huggingface.tensors import Tensors
 from transformer.formats.huggingface.tokenizer_files import read_json, read_tokenizers
@@ -26,9 +26,10 @@ OWN_KEY = "mindseq"  # in a config that we wrote: what transformers has no key f
 _GENERATING = "(Model|ForConditionalGeneration)$"
 _SPECIAL_ID = "(bos|eos|pad|decoder_start)_token_id"
 _COMPLETION_LENGTH = 128  # for a model that names none, and may never end by itself
+_THEIR_TOP_K = 50
 _NEUTRAL = {  # generation settings that we lack, with the value at which they do nothing
-    "do_sample": False,
-    "repetition_penalty": 1,
+    "typical_p": 1,
+    "min_p": 0,
     "encoder_no_repeat_ngram_size": 0,
     "num_beam_groups": 1,
     "begin_suppress_tokens": [],
@@ -137,6 +138,8 @@ def _decoding(settings: Fields, spec: ModelSpec, origin: str) -> DecodingConfig:
     lacking += ["several eos_token_id"] * (isinstance(ends, list) and len(ends) > 1)
     if lacking:
         logger.warning("%s asks for %s, which mindseq does not apply.", origin, ", ".join(lacking))
+    sampling = {key: settings.get(key) for key in ("temperature", "top_p")}
+    sampling.update(sample=True, top_k=settings.get("top_k", _THEIR_TOP_K))
     return DecodingConfig.model_validate(
         {
             "beam": settings.get("num_beams") or 1,
@@ -146,6 +149,8 @@ def _decoding(settings: Fields, spec: ModelSpec, origin: str) -> DecodingConfig:
             "max_length": length("max") or (None if spec.has_encoder else _COMPLETION_LENGTH),
             "min_length": length("min"),
             "no_repeat_ngram": settings.get("no_repeat_ngram_size"),
+            "repetition_penalty": settings.get("repetition_penalty"),
+            **(sampling if settings.get("do_sample") else {}),
             "forced_first_id": settings.get("forced_bos_token_id") if spec.has_encoder else None,
             "forced_end": settings.get("forced_eos_token_id") is not None,
             "banned_ids": [

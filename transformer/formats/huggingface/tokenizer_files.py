@@ -11,7 +11,12 @@ from transformer.extras import import_extra
 from transformer.files import write_bytes, write_json
 from transformer.formats.huggingface.tokenizer_json import from_sentence_piece
 from transformer.model.spec import ModelSpec
-from transformer.text.pretrained import HubTokenizer, MarianTokenizer, open_tokenizer_json
+from transformer.text.pretrained import (
+    ChosenHubTokenizer,
+    HubTokenizer,
+    MarianTokenizer,
+    open_tokenizer_json,
+)
 from transformer.text.sentence_piece import SentencePiece
 from transformer.text.tokenizers import SIDES, Tokenizers
 
@@ -96,7 +101,7 @@ def write_tokenizers(folder: Path, tokenizers: Tokenizers, limit: int, pad_id: i
         settings.update({f"{name}_token": spell(token) for name, token in ids.items()})
         # This class takes the file as it is. Ours keep a typed </s> as text.
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        settings["split_special_tokens"] = isinstance(source, SentencePiece)
+        settings["split_special_tokens"] = isinstance(source, (SentencePiece, ChosenHubTokenizer))
     write_json(folder / _SETTINGS, settings)
 
 

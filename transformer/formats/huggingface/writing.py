@@ -18,7 +18,8 @@ from transformer.formats.huggingface.tokenizer_files import TOKENIZER_FILES, wri
 from transformer.model.folder import ModelCard
 from transformer.model.spec import ModelSpec
 from transformer.text.piece_list import PieceList
-from transformer.text.pretrained import MarianTokenizer
+from transformer.text.pretrained import HubTokenizer, MarianTokenizer
+from transformer.text.sentence_piece import SentencePiece
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folde
     return family.architecture
 
 
-def choose_family(card: ModelCard) -> str:
+def choose_family(card: ModelCard, way_out: str = "Export it with --format mindir") -> str:
     obstacles = {kind: _obstacles(kind, card) for kind in FAMILIES}
     if isinstance(card.tokenizers.source, MarianTokenizer):
         obstacles = {"marian": obstacles["marian"]}
@@ -79,7 +80,7 @@ def choose_family(card: ModelCard) -> str:
         raise UserError(
             f"no stock architecture of transformers fits this model. The nearest is "
             f"{FAMILIES[nearest].architecture}, but {'; '.join(obstacles[nearest])}. "
-            "Export it with --format mindir."
+            f"{way_out}."
         )
     return nearest
 
@@ -95,11 +96,16 @@ def _obstacles(kind: str, card: ModelCard) -> list[str]:
         "model.encoder_layers is 0": kind != "gpt2" and not spec.has_encoder,
         "model.tie_output is false with model.scale_output": spec.scale_output
         and not spec.tie_output,
+        "model.kv_heads groups the heads": spec.attention_heads.group > 1,
+        "model.logit_scale or logit_soft_cap is set": spec.logit_shape != (1, 0),
         "tokenizer.joint is false": kind != "marian" and not card.tokenizers.is_joint,
         "model.share_embeddings is false": kind not in ("marian", "t5")
         and not spec.share_embeddings,
         "tokenizer.simplify_chinese folds the source": source.simplify_chinese,
         "tokenizer.vocab is a list of pieces": isinstance(source, PieceList),
+        f"tokenizer.name is {source.kind}": not isinstance(
+            source, (PieceList, SentencePiece, HubTokenizer, MarianTokenizer)
+        ),
     }
     return found + [rule for rule, is_broken in rules.items() if is_broken]
 
@@ -136,6 +142,9 @@ def _generation_keys(card: ModelCard) -> Fields:
     keys: Fields = {
         "num_beams": decoding.beam,
         "no_repeat_ngram_size": decoding.no_repeat_ngram,
+        "repetition_penalty": None
+        if decoding.repetition_penalty == 1
+        else decoding.repetition_penalty,
         "forced_bos_token_id": decoding.forced_first_id,
         "forced_eos_token_id": target.eos_id if decoding.forced_end else None,
         "suppress_tokens": sorted(banned) or None,
@@ -146,7 +155,13 @@ def _generation_keys(card: ModelCard) -> Fields:
         )
     else:
         keys.update(max_new_tokens=longest, min_new_tokens=decoding.min_length or None)
-    if decoding.beam > 1:
+    if decoding.sample:
+        keys.update(
+            decoding.model_dump(include={"temperature", "top_k", "top_p"}),
+            do_sample=True,
+            num_beams=1,
+        )
+    elif decoding.beam > 1:
         keys.update(length_penalty=decoding.length_penalty, early_stopping=decoding.early_stopping)
     return {key: value for key, value in keys.items() if value is not None}
 

@@ -208,3 +208,25 @@ OPERATOR(AttentionGrad) {
     }
   });
 }
+
+// x [B * T, any], turns [T, D], options [2] (the heads to turn; 1, or -1 to turn back)
+// -> y, which may be x itself. See `PortableRotation`.
+OPERATOR(Rotate) {
+  const Matrix x = arguments.next().matrix(), turns = arguments.next().matrix();
+  const float* options = arguments.next().floats();
+  const Matrix y = arguments.next().matrix();
+  const Size half = turns.columns / 2, turned = Size(options[0]) * turns.columns;
+  for_each_row(x.rows, 2 * x.columns, [&, direction = options[1]](Size row) {
+    const float *in = x.row(row), *cos = turns.row(row % turns.rows), *sin = cos + half;
+    float* out = y.row(row);
+    for (Size head = 0; head < turned; head += turns.columns) {
+#pragma omp simd
+      for (Size at = 0; at < half; ++at) {
+        const float first = in[head + at], second = in[head + half + at];
+        out[head + at] = first * cos[at] - second * sin[at] * direction;
+        out[head + half + at] = second * cos[at] + first * sin[at] * direction;
+      }
+    }
+    if (in != out) std::copy(in + turned, in + x.columns, out + turned);
+  });
+}

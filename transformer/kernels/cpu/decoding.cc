@@ -120,13 +120,16 @@ OPERATOR(CachedAttention) {
   });
 }
 
-// states [N, C], panels, bias [V]?, options [2] (V, whether it searches), tokens [N, K]
-// -> their log-probabilities [N, K]. A search first writes the K likeliest to `tokens`.
+// states [N, C], panels, bias [V]?, LogitShape, options [2] (V, whether it searches), tokens [N, K]
+// -> the log-sum-exp [N], the tokens' log-probabilities [N, K]. A search first writes the K
+// likeliest to `tokens`.
 OPERATOR(LogProbabilities) {
   const Matrix states = arguments.next().matrix();
   const Tensor panels = arguments.next(), bias = arguments.next();
+  const LogitShape shape = *static_cast<const LogitShape*>(arguments.next().data);
   const int32_t* options = arguments.next().ints();
   int32_t* all_tokens = arguments.next().ints();
+  float* log_totals = arguments.next().floats();
   const Matrix result = arguments.next().matrix();
   const Size pieces = options[0], searches = options[1];
   thread_local std::vector<float> room;
@@ -137,11 +140,13 @@ OPERATOR(LogProbabilities) {
     for_each_row(some.rows, 4 * pieces, [&](Size row) {
       float *own = logits.row(row), *out = result.row(first + row);
       int32_t* tokens = all_tokens + (first + row) * result.columns;
+      shape.apply(own, pieces);
       if (searches) find_best(own, pieces, tokens, result.columns);
       const float most = searches ? own[tokens[0]] : largest(own, pieces);
       for (Size at = 0; at < result.columns; ++at) out[at] = own[tokens[at]] - most;
       const float log_total = std::log(sum_of_exponentials(own, most, pieces));
       for (Size at = 0; at < result.columns; ++at) out[at] -= log_total;
+      log_totals[first + row] = most + log_total;
     });
   }
 }

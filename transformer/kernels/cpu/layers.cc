@@ -63,8 +63,13 @@ void with_activation(Tensor kind, Use use) {
         constexpr float kLinear = 1.59576912f, kCubic = 0.0713548163f;
         return sigmoid_weighted(x, x * (kLinear + kCubic * x * x), kLinear + 3 * kCubic * x * x);
       });
-    default:
+    case 3:
       return use([](float x) { return sigmoid_weighted(x, x, 1); });
+    default:  // x - x is NaN after an overflow, which a sigmoid would hide
+      return use([](float x) {
+        const float value = 1 / (1 + exponential(-x));
+        return Activated{value + (x - x), value * (1 - value)};
+      });
   }
 }
 

@@ -88,20 +88,20 @@ OPERATOR(AdamStep) {
   arguments.next().floats()[0] = 0;
 }
 
-// options [2] (momentum, iterations), rates [K], decays [K], the gradients' factors [K], the number
-// of matrices stacked in each [K], K gradients, K weights, K velocities -> done [1]
+// options [2] (momentum, iterations), rates [K], decays [K], the gradients' factors [K],
+// the matrices that are stacked in the tensors [any, 3] (tensor, first row, rows),
+// K gradients, K weights, K velocities -> done [1]
 OPERATOR(MuonStep) {
   const float* options = arguments.next().floats();
   const float *rates = arguments.next().floats(), *decays = arguments.next().floats();
   const Tensor factors = arguments.next();
-  const int32_t* stacked = arguments.next().ints();
+  const Tensor stacked = arguments.next();
   const Size count = factors.size();
   const std::vector<Tensor> gradients = arguments.next(count), weights = arguments.next(count);
   const std::vector<Tensor> velocities = arguments.next(count);
   std::vector<Stretch> matrices;
-  for (Size tensor = 0; tensor < count; ++tensor) {
-    const Size size = weights[tensor].size() / stacked[tensor];
-    for (Size at = 0; at < stacked[tensor]; ++at) matrices.push_back({tensor, at * size, size});
+  for (const int32_t* at = stacked.ints(); at < stacked.ints() + stacked.size(); at += 3) {
+    matrices.push_back({at[0], at[1] * weights[at[0]].shape[1], at[2] * weights[at[0]].shape[1]});
   }
   run_tasks(matrices.size(), [&](Size index) {
     thread_local std::vector<float> room;
@@ -125,6 +125,22 @@ OPERATOR(MuonStep) {
     const float length = rate * 0.2f * std::sqrt(static_cast<float>(std::max(rows, columns)));
 #pragma omp simd
     for (Size at = 0; at < own.count; ++at) weight[at] = weight[at] * kept - length * step[at];
+  });
+  arguments.next().floats()[0] = 0;
+}
+
+// share [1], K weights, K averages, each of which moves by that share towards its weight -> done
+// [1]
+OPERATOR(MoveAverages) {
+  const float share = arguments.next().floats()[0];
+  const Size count = (arguments.count - 2) / 2;
+  const std::vector<Tensor> weights = arguments.next(count), averages = arguments.next(count);
+  const std::vector<Stretch> stretches = stretches_of(weights);
+  for_each_row(stretches.size(), kStretch, [&](Size index) {
+    const Stretch own = stretches[index];
+    const float* weight = weights[own.tensor].floats() + own.first;
+    float* average = averages[own.tensor].floats() + own.first;
+    for (Size at = 0; at < own.count; ++at) average[at] += share * (weight[at] - average[at]);
   });
   arguments.next().floats()[0] = 0;
 }

@@ -107,6 +107,28 @@ inline void softmax(float* values, Size count) {
   for (Size at = 0; at < count; ++at) values[at] *= inverse;
 }
 
+// Logits are multiplied by `scale`, and then become cap * tanh(logit / cap) unless `cap` is 0.
+struct LogitShape {
+  float scale, cap;
+
+  void apply(float* logits, Size count) const {
+    const float factor = cap ? scale / cap : scale, bound = cap;
+    if (cap) {
+#pragma omp simd
+      for (Size at = 0; at < count; ++at) {
+        const float x = logits[at] * factor, square = x * x;
+        const float near_0 =
+            x * (1 + square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315))));
+        // x - x is NaN after an overflow, which tanh would hide.
+        logits[at] = bound * (square < 0.04f ? near_0 : 1 - 2 / (exponential(2 * x) + 1) + (x - x));
+      }
+    } else if (scale != 1) {
+      for (Size at = 0; at < count; ++at) logits[at] *= factor;
+    }
+  }
+  float capped_slope(float logit) const { return scale * (1 - logit * logit * (1 / (cap * cap))); }
+};
+
 // The masks of `HashedDropout`. `keys` holds an odd number for each column, then the threshold.
 struct Dropout {
   const uint32_t* odd_numbers;

@@ -7,7 +7,7 @@ import math
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.config.schema import OptimizerConfig
+from transformer.config.optimizers import AdamConfig
 from transformer.kernels import fused
 from transformer.training.clipping import Gradients, scaled
 from transformer.training.optimizers.rule import UpdateRule
@@ -37,15 +37,15 @@ class PortableAdamStep(nn.Cell):
 
 
 class Adam(UpdateRule):
-    def __init__(self, weights: dict[str, Parameter], config: OptimizerConfig, kernel: str) -> None:
-        super().__init__(weights)
+    def __init__(self, weights: dict[str, Parameter], config: AdamConfig, kernel: str) -> None:
+        super().__init__(weights, config)
         self.beta1, self.beta2 = (Tensor(beta, ms.float32) for beta in config.betas)
         self.log_beta1, self.log_beta2 = (math.log(max(beta, 1e-30)) for beta in config.betas)
         self.epsilon, self.is_fused = config.epsilon, kernel == "fused"
         if self.is_fused:
-            self.step = fused.optimizer_step("AdamStep")
+            self.operator = fused.optimizer_step("AdamStep")
         else:
-            self.step = ops.AdamWeightDecay() if kernel == "stock" else PortableAdamStep()
+            self.operator = ops.AdamWeightDecay() if kernel == "stock" else PortableAdamStep()
         self.means, self.squares = self.new_state("mean"), self.new_state("square")
 
     def construct(
@@ -58,14 +58,14 @@ class Adam(UpdateRule):
         if self.is_fused:
             options = ops.stack([self.beta1, self.beta2, epsilon])
             tensors = gradients + self.weights + self.means + self.squares
-            return self.step(options, rates, decays, factors, *tensors)
+            return self.operator(options, rates, decays, factors, *tensors)
         gradients, rates, decays = (
             scaled(gradients, factors),
             ops.unstack(rates),
             ops.unstack(decays),
         )
         for at in range(len(gradients)):
-            self.step(
+            self.operator(
                 self.weights[at],
                 self.means[at],
                 self.squares[at],

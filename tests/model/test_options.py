@@ -1,0 +1,88 @@
+"""The model's rarer options: in exports, in low precision, and however a batch is laid out."""
+
+import mindspore as ms
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import (
+    assert_same_weights,
+    lay_out,
+    packed_rows,
+    random_pairs,
+    tensors,
+    tiny_config,
+)
+from tests.kernels.cases import random, variant
+from transformer import Translator, UserError
+from transformer.cli.main import main
+from transformer.config.decoding import DecodingConfig
+from transformer.kernels.norm import Norm
+from transformer.model.folder import ModelCard, save_model
+from transformer.text.piece_list import PieceList
+from transformer.text.tokenizers import Tokenizers
+from transformer.training.trainer import Trainer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "precision"), [("rotary", "fp32"), ("alibi", "fp32"), ("rotary gpt", "fp16")]
+)
+def test_an_export_gives_the_models_scores(name, precision, tmp_path):
+    spec, weights = variant(name)
+    spec = spec.model_copy(update={"low_precision_norm": True})
+    ids = PieceList.read(None, None, spec.vocab_size)
+    save_model(
+        tmp_path / "model", ModelCard(spec, Tokenizers(ids, ids), DecodingConfig(), None), weights
+    )
+    assert main(["export", f"--model={tmp_path / 'model'}", f"--precision={precision}"]) == 0
+    pairs = ["5 6 7 8 9 10 11 12", "9"], ["20 21", "22 23 24 25 26 27 28 29 30 31 32 33"]
+    found, expected = (
+        Translator.load(tmp_path / one).score(*pairs) for one in ("model-export", "model")
+    )
+    assert found == pytest.approx(expected, abs=1e-3 if precision == "fp32" else 0.1)
+    assert main(["export", f"--model={tmp_path / 'model'}", "--format=hf"]) == 2
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+def test_a_low_precision_norm_is_pytorchs_on_half_precision_inputs(kind):
+    x, gamma = 300 * random(9, 32), 1 + random(32) / 7  # whose squares would overflow in fp16
+    norm = Norm(32, kind, 1e-5, "portable", ms.float16)
+    norm.gamma.set_data(ms.Tensor(gamma))
+    narrow = [torch.tensor(one).half().float() for one in (x, gamma)]
+    theirs = getattr(torch.nn.functional, f"{kind}_norm")(narrow[0], (32,), narrow[1], eps=1e-5)
+    assert (norm(ms.Tensor(x)).asnumpy() == theirs.half().numpy()).mean() > 0.98
+
+
+@pytest.mark.slow
+def test_r_drop_does_not_depend_on_micro_batches_or_recomputation():
+    pairs, found = random_pairs(8), []
+    rows = packed_rows(pairs)
+    for micro_batches, recomputes in ((1, False), (2, True)):
+        settings = ["model={dropout: 0.3, positions: rotary}", "training.optimizer.epsilon=1"]
+        settings += [f"training={{r_drop: 5, recompute: {recomputes}, schedule: {{warmup: 0}}}}"]
+        trainer = Trainer(tiny_config(*settings), micro_batches, 9)
+        shares = [rows[at::micro_batches] for at in range(micro_batches)]
+        trainer.update(
+            [tensors(lay_out(pairs, share, (4 // micro_batches, 16))) for share in shares]
+        )
+        found.append((trainer.cell.report()[:2], trainer.model.export_weights()))
+    np.testing.assert_allclose(found[0][0], found[1][0], 1e-5)
+    assert_same_weights(found[0][1], found[1][1], 1e-6)
+    batch = tensors(lay_out(pairs, rows, (4, 16)))
+    assert float(trainer.network(*batch)) > float(trainer.network.set_train(False)(*batch))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.kv_heads=3", "must divide"),
+        ("model={positions: rotary, attention_size: 6}", "even head size"),
+        ("model.rotary_base=500", "needs model.positions"),
+        ("model={activation: swiglu, gated_ffn: false}", "needs model.gated_ffn"),
+        ("training.r_drop=5", "needs model.dropout"),
+    ],
+)
+def test_options_that_contradict_each_other(setting, message):
+    with pytest.raises(UserError, match=message):
+        tiny_config(setting)

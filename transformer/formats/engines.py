@@ -1,0 +1,68 @@
+"""The engine that runs a stored model, or several. MindSpore is loaded only if it is needed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from transformer.decoding.cpu_engine import CpuEngine
+from transformer.decoding.engine import Engine
+from transformer.decoding.ensemble import Ensemble
+from transformer.errors import UserError
+from transformer.model.folder import ModelCard, StoredModel
+from transformer.runtime import native
+from transformer.runtime.chips import check_device_request, is_sure_to_be_cpu
+
+
+def open_engine(models: Sequence[StoredModel], device: str, precision: str) -> Engine:
+    check_device_request(device, precision)
+    for stored in models:
+        exported_as = stored.description.get("precision")
+        if stored.is_export and precision not in ("auto", exported_as):
+            raise UserError(
+                f"{stored.folder} was exported in {exported_as}, which is fixed. Leave out "
+                f"--precision, or export again with --precision {precision}."
+            )
+    engines = [_open_one(stored, device, precision) for stored in models]
+    bos_id = models[0].card.tokenizers.target.bos_id
+    return engines[0] if len(engines) == 1 else Ensemble(engines, bos_id)
+
+
+def shared_card(models: Sequence[StoredModel]) -> ModelCard:
+    """The first one's, with the limit on length that holds for all."""
+    if not models:
+        raise UserError("an ensemble needs at least one model.")
+    first = models[0].card
+    for other in models[1:]:
+        cards = (first, other.card)
+        ours, theirs = (
+            (one.tokenizers.describe(), one.tokenizers.files(), one.spec.has_encoder)
+            for one in cards
+        )
+        if ours != theirs:
+            raise UserError(
+                f"{models[0].folder} and {other.folder} cannot form an ensemble: they need the "
+                "same tokenizers and prefix, and both an encoder or neither."
+            )
+    longest = min(one.card.spec.max_positions for one in models)
+    return dataclasses.replace(first, spec=first.spec.model_copy(update={"max_positions": longest}))
+
+
+def _open_one(stored: StoredModel, device: str, precision: str) -> Engine:
+    is_cpu, bos_id = is_sure_to_be_cpu(device), stored.card.tokenizers.target.bos_id
+    if not is_cpu:
+        from transformer.runtime.device import start_device
+
+        is_cpu = start_device(device).name == "cpu"
+    if is_cpu and precision in ("auto", "fp32") and not stored.is_export and not native.obstacle():
+        return CpuEngine(stored.card.spec, stored.read_weights(), bos_id)
+
+    from transformer.decoding.model_engine import ModelEngine, load_transformer
+    from transformer.formats.mindir import load_mindir
+    from transformer.runtime.backend import inference_backend
+    from transformer.runtime.device import start_device
+
+    start_device(device)
+    if stored.is_export:
+        return load_mindir(stored)
+    return ModelEngine(load_transformer(stored, inference_backend(precision)), bos_id)

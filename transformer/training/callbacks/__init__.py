@@ -1,0 +1,1 @@
+"""Parts that watch or steer a run. They import no MindSpore, so that they are checked before it."""

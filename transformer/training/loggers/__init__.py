@@ -1,0 +1,1 @@
+"""Parts that pass metrics on to other tools."""

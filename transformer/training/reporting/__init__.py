@@ -1,0 +1,1 @@
+"""`report.html`: one file that shows how runs went. No MindSpore."""
