@@ -134,7 +134,17 @@ def hold(name: str, options: argparse.Namespace, their_python: Path, scratch: Pa
     module = f"benchmarks.contest.{'trainers' if contest.settings else 'translators'}"
     pools = ("MINDSEQ_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     variables = dict.fromkeys(pools, str(cpu_threads()))
-    variables |= {"PYTHONPATH": str(ROOT), "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor")}
+    caches = dict.fromkeys(("MINDSEQ_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(scratch / "cache"))
+    variables |= {"PYTHONPATH": str(ROOT), **caches}  # so that both compile from nothing
+    if "their_model" in job:
+        convert = [
+            their_python.with_name("ct2-transformers-converter"),
+            "--model",
+            job["their_model"],
+        ]
+        subprocess.run(
+            [*convert, "--output_dir", scratch / "ctranslate2"], check=True, capture_output=True
+        )
     sides: dict[str, Side] = {}
     with contextlib.ExitStack() as running:
         for side in ("mindseq", *(peer for peer in contest.bounds if peer not in options.without)):
@@ -151,7 +161,10 @@ def hold(name: str, options: argparse.Namespace, their_python: Path, scratch: Pa
 def report(name: str, sides: dict[str, Side], references: list[str] | None) -> bool:
     ours, holds = sides["mindseq"], True
     unit = "lines/s" if references else "target tokens/s"
-    print(f"\n{name}\n| side | {unit} | ours over it (range) | start, s | peak GB | |")
+    left_out = ", ".join(peer for peer in CONTESTS[name].bounds if peer not in sides)
+    size = f", {len(references)} lines" if references else ""
+    print(f"\n{name}{size}{left_out and '; not checked against ' + left_out}")
+    print(f"| side | {unit} | ours over it (range) | start, s | peak GB | |")
     for title, side in sides.items():
         ratios = [mine / theirs for mine, theirs in zip(ours.rates, side.rates)]
         ratio, rate, note = statistics.median(ratios), statistics.median(side.rates), ""

@@ -207,21 +207,24 @@ def search_options(
         raise UserError(f"n_best should be at least 1, not {n_best}.")
     given = {name: value for name, value in {"beam": beam, **others}.items() if value is not None}
     options = _checked(card.decoding, given)
-    if beam is None:
-        usual = options.beam
-        if options.sample and not card.decoding.mbr:  # the model's beam is no number of samples
-            usual = _SAMPLES_FOR_MBR if options.mbr else 1
-        options = _checked(options, {"beam": max(usual, n_best)})
+    if options.sample and (beam or 1) > 1:
+        raise UserError("sampling has no beam. Ask for a number of samples, or turn sampling off.")
+    if beam is None or options.sample:
+        usual = (_SAMPLES_FOR_MBR if options.mbr else 1) if options.sample else options.beam
+        options = _checked(options, {"beam": options.samples or max(usual, n_best)})
+    if given.get("min_length", 0) > (options.max_length or card.spec.max_positions):
+        raise UserError(f"min_length is {options.min_length}, which is over max_length.")
     if n_best > options.beam:
-        raise UserError(f"the {n_best} best need a beam of at least {n_best}, not {options.beam}.")
+        needed = f"at least {n_best} samples" if options.sample else f"a beam of at least {n_best}"
+        raise UserError(f"the {n_best} best need {needed}, not {options.beam}.")
     if options.mbr and options.beam < 2:
-        raise UserError("mbr chooses among several hypotheses. Raise the beam, or sample.")
+        raise UserError("mbr chooses among several hypotheses. Raise the beam or the samples.")
     tokenizer, limit = card.tokenizers.target, card.spec.max_positions
     if (options.forced_first_id or 0) >= tokenizer.vocab_size:
         raise UserError(f"forced_first_id should be below {tokenizer.vocab_size}.")
     banned = {*tokenizer.never_written(), *options.banned_ids}
     return SearchOptions(
-        **options.model_dump(exclude={"max_length", "banned_ids"}),
+        **options.model_dump(exclude={"max_length", "banned_ids", "samples"}),
         max_length=min(options.max_length or limit, limit),
         bos_id=tokenizer.bos_id,
         eos_id=tokenizer.eos_id,

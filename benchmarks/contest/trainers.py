@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import timeit
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -106,16 +107,19 @@ def sockeye(job: Any, turns: Turns) -> None:
 
 
 def limit(job: Any, turns: Turns) -> None:
-    """Large square products, counted as the tokens whose matmuls need as many operations."""
+    """Large square products by the faster of two BLAS libraries, counted in tokens' worth."""
     from transformer.model.spec import ModelSpec
+    from transformer.runtime import native
 
-    square = np.ones((2048, 2048), np.float32)
-    product, operations = np.empty_like(square), 2 * len(square) ** 3
+    library, (square, product) = native.library(), np.ones((2, 2048, 2048), np.float32)
+    call = (library.address("LinearInputGrad"), square, square, product)
+    ways = (partial(np.matmul, square, square, out=product), partial(library.run, [call]))
+    multiply = min(ways, key=lambda way: min(timeit.repeat(way, number=1, repeat=8)))
     lengths = np.array([[len(side) for side in pair] for pair in job.pairs]).T
     each = ModelSpec(**job.spec).training_operations(*lengths)
     while True:
-        np.matmul(square, square, out=product)
-        turns.record(operations / each, operations_per_token=each)
+        multiply()
+        turns.record(2 * len(square) ** 3 / each, operations_per_token=each)
 
 
 SIDES = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -31,11 +30,6 @@ def ctranslate2(job: Any, compute_type: str, by_batch: bool = True) -> Translate
     import tokenizers
 
     converted = Path(job.scratch) / "ctranslate2"
-    if not converted.exists():  # in another process, which keeps it out of this one's memory
-        converter = Path(sys.executable).with_name("ct2-transformers-converter")
-        subprocess.run(
-            [converter, "--model", job.their_model, "--output_dir", converted], check=True
-        )
     sys.modules["torch"] = sys.modules["transformers"] = None  # which only its converters need
     from ctranslate2 import Translator
 

@@ -52,6 +52,12 @@ def test_maps_of_parts_merge_and_lists_replace(tmp_path):
     assert type(merged).model_validate(merged.model_dump(mode="json")) == merged
 
 
+def test_a_bare_name_does_not_quietly_turn_a_part_off(tmp_path):
+    (tmp_path / "bare.yaml").write_text("extends: base.yaml\nloggers:\n  tensorboard:\n")
+    with pytest.raises(UserError, match=r"write 'tensorboard: \{\}'"):
+        load_config(tmp_path / "bare.yaml")
+
+
 def test_a_part_comes_in_through_an_entry_point(tmp_path, monkeypatch):
     (tmp_path / "their_parts.py").write_text(
         "import transformer\n"

@@ -51,7 +51,7 @@ def test_a_failed_download_leaves_nothing_in_the_cache(server):
     server.missing_bytes = 5
     with pytest.raises(UserError, match="5 bytes early"):
         read(server.root, tsv="a b.de")
-    assert list(cache_folder().iterdir()) == []
+    assert {path.name for path in cache_folder().iterdir()} <= {"kernels"}
 
 
 def test_the_sample_splits_share_no_sentence():

@@ -83,7 +83,7 @@ def test_a_seed_fixes_each_lines_samples_whatever_its_batch(translator):
 def test_mbr_takes_the_sample_of_best_mean_chrf(translator):
     for samples, (best, *_) in zip(
         translator.translate_n_best(SOURCES[:4], 6, **HOT),
-        translator.translate_n_best(SOURCES[:4], 2, 6, mbr=True, **HOT),
+        translator.translate_n_best(SOURCES[:4], 2, samples=6, mbr=True, **HOT),
     ):
         texts = [one.text for one in samples]
         means = [
@@ -136,6 +136,13 @@ def test_the_command_line_has_the_same_options(trained_run, translator, tmp_path
     assert done.returncode == 2 and "has 4 lines" in done.stderr
 
 
+def test_an_ensemble_of_one_model_twice_is_that_model(trained_run, translator):
+    options = {"beam": 1, "repetition_penalty": 0.3, "max_length": 20}
+    assert Translator.load([trained_run] * 2).translate(SOURCES, **options) == translator.translate(
+        SOURCES, **options
+    )
+
+
 def test_an_export_applies_the_penalty_as_the_model_does(export_folder, translator):
     options = {"beam": 1, "repetition_penalty": 0.2, "max_length": 20}
     expected = translator.translate(SOURCES, **options)
@@ -150,6 +157,8 @@ def test_an_export_applies_the_penalty_as_the_model_does(export_folder, translat
         ({"top_p": 1.5}, "top_p"),
         ({"top_k": 5, "sample": False}, "needs decoding.sample"),
         ({"temprature": 1}, "no decoding option 'temprature'"),
+        ({"sample": True, "beam": 4}, "sampling has no beam"),
+        ({"min_length": 9, "max_length": 5}, "over max_length"),
         ({"mbr": True, "beam": 1}, "several hypotheses"),
         ({"target_prefix": ["a", "b"]}, "1 lines but 2"),
         ({"target_prefix": "am am am", "max_length": 3}, "prefix of line 1"),

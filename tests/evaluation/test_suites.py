@@ -165,9 +165,9 @@ def test_log_likelihoods_and_choices_are_those_of_transformers(name, suite, caps
 
 def test_the_gauntlets_weightings(suite):
     outcomes = {
-        "words": {0: Outcome({}, 0.4, 0.0, [{}] * 4)},
-        "contexts": {1: Outcome({}, 0.8, 0.5, [{}] * 16)},
-        "choices": {1: Outcome({}, 1.0, 0.5, [{}])},
+        "words": {0: Outcome({}, [0.4, 0], 0.0, [{}] * 4)},
+        "contexts": {1: Outcome({}, [0.8, 1], 0.5, [{}] * 16)},
+        "choices": {1: Outcome({}, [1.0, 0], 0.5, [{}])},
     }
     for settings, language in {
         "weighting: SAMPLE_SZ": (4 * 0.4 + 16 * 0.6) / 20,
@@ -177,6 +177,7 @@ def test_the_gauntlets_weightings(suite):
         config = load_config(suite, [f"gauntlet={{{settings}, averages: {{core: [language]}}}}"])
         scores = gauntlet_scores(config.evaluation.gauntlet, outcomes)
         assert scores["language"] == scores["core"] == pytest.approx(language)
+    assert gauntlet_scores(config.evaluation.gauntlet, outcomes, 1)["language"] == 0.5
 
 
 def test_intervals_and_the_paired_test_are_sacrebleus(trained_run, tmp_path, capsys):

@@ -19,6 +19,7 @@ from tests.reference import ReferenceTransformer
 from transformer import Translator, UserError, load_config
 from transformer.cli import modelzoo as scripts
 from transformer.cli.main import main
+from transformer.config.lengths import Units
 from transformer.data.sample_task import sample_pairs
 from transformer.formats.opening import open_any
 from transformer.text.piece_list import PieceList
@@ -123,9 +124,10 @@ def test_the_flat_config_is_mapped_and_idle_keys_are_reported(records, caplog):
     training = config.training
     assert (training.max_epochs, config.seed, config.device, config.model.heads) == (3, 7, "cpu", 2)
     assert (training.pairs_per_batch, training.pairs_per_update, training.clip.limit) == (8, 16, 5)
-    schedule = build_schedule(training.schedule, training.optimizer.learning_rate, 99)
+    schedule = build_schedule(training, Units(1, 1), 99)
     for update, factor in ((2, 0.5 * 4**-0.5), (4, 4**-0.5), (8, 4**-0.5), (13, 9**-0.5)):
-        assert schedule(Tensor(update - 1)).asnumpy() == pytest.approx(0.2 * 16**-0.5 * factor)
+        rate = schedule(Tensor(update - 1)).asnumpy() * training.optimizer.learning_rate
+        assert rate == pytest.approx(0.2 * 16**-0.5 * factor)
     assert (
         load_config(
             records[0] / "flat.yaml", ["training.tokens_per_update=64"]

@@ -89,8 +89,8 @@ def test_rewinding_leaves_each_update_once_and_no_torn_row(tmp_path):
     run.metrics.write_text(
         '{"update": 1}\n{"update": 2}\n{"update": 2, "bleu": 0}\n{"update": 3}\n{"upd'
     )
-    run.rewind_metrics(2, validated_at=1)
-    run.append_metrics({"update": 3, "loss": float("nan")})
+    run.rewind(2, validated_at=1)
+    run.append(run.metrics, {"update": 3, "loss": float("nan")})
     assert run.metrics.read_text() == '{"update": 1}\n{"update": 2}\n{"update": 3, "loss": null}\n'
 
 

@@ -84,6 +84,13 @@ def test_smoothing_puts_epsilon_over_v_minus_one_on_each_wrong_piece():
     for mask, expected in (([1, 2, 0], -(target * log_probs[:2]).sum() / 2), ([0, 0, 0], 0.0)):
         found = loss(Tensor(states), Tensor(table), labels, Tensor([mask], ms.int32))
         assert found.asnumpy() == pytest.approx(expected, rel=1e-5)
+    wide = [
+        Tensor(one)
+        for one in (states, table.astype(float), np.int64([[5, 0, 9]]), np.int64([[1, 2, 0]]))
+    ]
+    assert loss(*wide).asnumpy() == pytest.approx(-(target * log_probs[:2]).sum() / 2, rel=1e-5)
+    with pytest.raises(ValueError, match="table has 42 rows"):
+        loss(wide[0], Tensor(table[1:]), *wide[2:])
 
 
 @pytest.mark.slow

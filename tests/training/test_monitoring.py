@@ -261,7 +261,7 @@ def test_a_logger_that_fails_or_hangs_is_reported_once(caplog, monkeypatch):
 
     for kind, patience in ((Faulty, 60), (Hanging, 0.01)):
         monkeypatch.setattr(guard, "PATIENCE_SECONDS", patience)
-        guarded = guard.GuardedLogger(kind.__name__, kind(None))
+        guarded = guard.GuardedLogger(kind.__name__, lambda kind=kind: kind(None))
         for update in range(3):
             guarded.send("log", update, {})
         guarded.close(True)
@@ -291,6 +291,7 @@ def test_early_stopping_finishes_the_run_until_it_is_changed(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        (["decoding={mbr: true, beam: 1}"], "several hypotheses"),
         (["callbacks.early_stopping.monitor=blue"], "one of valid_loss, bleu, chrf"),
         (["callbacks.layer_freezing.layer_names=encodr"], "matches no weight"),
         (["callbacks=[hf_checkpointer]", "model.positions=alibi"], "single_file_model"),

@@ -17,6 +17,7 @@ from transformer.data.prepared import PreparedData
 from transformer.data.sample_task import sample_pairs
 from transformer.errors import RunError
 from transformer.model.folder import open_model
+from transformer.training.checkpoints import Checkpoint, CheckpointFolder
 from transformer.training.run_folder import RunFolder
 from transformer.training.state import Progress
 from transformer.training.trainer import Trainer
@@ -161,6 +162,26 @@ def test_minutes_alone_end_a_run(tmp_path, own_corpus):
     before = snapshot(tmp_path / "run")
     train(config)
     assert snapshot(tmp_path / "run") == before
+
+
+@pytest.mark.slow
+def test_a_schedule_in_minutes_keeps_its_end_over_a_resume(tmp_path, own_corpus):
+    def go(minutes):
+        limits = f"training={{max_updates: null, max_minutes: {minutes}, log_every: 1}}"
+        train(
+            config_of(tmp_path / "run", *SHORT, *own_corpus, limits, "training.schedule.warmup=0")
+        )
+        return [row["learning_rate"] for row in read_metrics(tmp_path / "run")]
+
+    first = go(1e-4)
+    checkpoints = CheckpointFolder(tmp_path / "run/checkpoints")
+    parts, state = vars(checkpoints.load(1)).values()
+    assert state["run_length"] > 10**6  # the pace was not known yet
+    checkpoints.save(1, Checkpoint(parts, {**state, "run_length": 4}))
+    rates = go(state["progress"]["elapsed"] / 60 + 1e-4)
+    assert rates == pytest.approx([first[0], 0.75 * first[0]])
+    assert main(["average", f"--run-dir={tmp_path / 'run'}", "--last=2"]) == 0
+    assert main(["eval", f"--model={tmp_path / 'run'}", "--max-length=2"]) == 0
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from typing import Any
 from transformer.cli import options as flags
 from transformer.cli.test_sets import UNNAMED, corpus_of_flags, find_test_sets
 from transformer.config.data import SINGLE_FILE_FORMATS
+from transformer.config.decoding import SAMPLING_KEYS
 from transformer.config.evaluation import TranslationTaskConfig
 from transformer.config.loading import load_config
 from transformer.config.schema import Config
@@ -82,8 +83,10 @@ def _run_suite(
 ) -> None:
     if not described.evaluation.tasks:
         raise UserError(f"{options.suite} lists no tasks. docs/evaluation.md has an example.")
-    if corpus_of_flags(options):
-        raise UserError("a suite names its own files. Give either --suite or a test set.")
+    if options.tag or options.encoding or corpus_of_flags(options):
+        raise UserError(
+            "a suite's tasks name their own files, tags and encodings. Leave those flags out."
+        )
     described.data.target_language = options.target_language or described.data.target_language
     given = {key: one for key, one in flags.decoding_options(options).items() if one is not None}
     translations = [
@@ -92,7 +95,8 @@ def _run_suite(
     if given and not translations:
         raise UserError("the decoding flags are for translation tasks, and this suite has none.")
     for task in translations:
-        task.decoding.update(given)
+        kept = task.decoding.keys() - (SAMPLING_KEYS if options.sample is False else ())
+        task.decoding = {**{key: task.decoding[key] for key in kept}, **given}
     suite = Suite(described, shared_card(models[0]))
     with contextlib.ExitStack() as stack:
         output = options.output and stack.enter_context(

@@ -24,14 +24,15 @@ from transformer.training.run_folder import RunFolder
 from transformer.translator import Translator
 
 _DECODING = {
-    "beam": (int, "N", "1 is greedy search; in sampling, the number of samples"),
+    "beam": (int, "N", "1 is greedy search"),
     "batch_size": (int, "N", "sentences at a time"),
     "max_length": (int, "N", "the most output tokens"),
     "min_length": (int, "N", "the fewest output tokens"),
     "length_penalty": (float, "W", "higher gives longer output"),
     "no_repeat_ngram": (int, "N", "forbid repeats of N tokens"),
     "repetition_penalty": (float, "P", "above 1, a token that has occurred is less likely"),
-    "sample": (bool, None, "draw each token at random; the next four imply it"),
+    "sample": (bool, None, "draw each token at random; the next five imply it"),
+    "samples": (int, "N", "to draw and rank; default: --n-best, or 16 with --mbr"),
     "temperature": (float, "T", "divides the logits"),
     "top_k": (int, "K", "draw from the K likeliest tokens"),
     "top_p": (float, "P", "draw from the fewest that make up this probability"),

@@ -7,11 +7,11 @@ from pydantic import Field, model_validator
 from transformer.config.fields import Count, Integer, Number, Positive, Section
 
 MAX_BEAM = 256
-SAMPLING_KEYS = ("temperature", "top_k", "top_p", "seed")
+SAMPLING_KEYS = ("samples", "temperature", "top_k", "top_p", "seed")
 
 
 class DecodingConfig(Section):
-    # Hypotheses for each sentence; 1 is greedy search. In sampling, the number of samples.
+    # Hypotheses for each sentence; 1 is greedy search. It has no part in sampling.
     beam: Annotated[Count, Field(le=MAX_BEAM)] = 4
     length_penalty: Annotated[Number, Field(le=10)] = 1.0  # w in log-probability / length^w.
     # The length in that penalty: `gnmt` is (5 + tokens) / 6, and `plain` is the tokens.
@@ -27,6 +27,8 @@ class DecodingConfig(Section):
     forced_end: bool = False  # Force an end token at `max_length`.
     banned_ids: list[Integer] = Field(default=[])  # Never written, like our own special ids.
     sample: bool = False  # Draw each token at random.
+    # How many are drawn and ranked. By default those that are asked for, or 16 with `mbr`.
+    samples: Optional[Annotated[Count, Field(le=MAX_BEAM)]] = None
     temperature: Annotated[Positive, Field(ge=1e-3, le=1e3)] = 1.0  # Divides the logits.
     top_k: Integer = 0  # Draw from this many likeliest tokens; 0 is all.
     top_p: Annotated[Positive, Field(le=1)] = 1.0  # Then from the fewest that make up this share.

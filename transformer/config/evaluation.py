@@ -59,7 +59,7 @@ class InContextConfig(TaskConfig):
     continuation_delimiter: str = " "  # Between a question and its answer.
     has_categories: bool = False  # Score each `category` apart, and the task as their mean.
     fewshot_random_seed: Integer = 1234  # Picks the solved examples, from the file itself.
-    batch_size: Count = 8  # Prompts at a time.
+    batch_size: Count = 8  # Examples that the model is given at a time.
 
     @property
     def shots(self) -> list[int]:

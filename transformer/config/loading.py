@@ -60,6 +60,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     """Read the YAML file at `path`, then apply `overrides` of the form `key.path=value`."""
     file = _find_config(Path(path), Path.cwd())
     layers = _all_layers(file, overrides, reports=True)
+    _check_nulls_remove_parts(layers)
     merged = _merge_layers(layers)
     try:
         for plugin in merged["plugins"] if isinstance(merged.get("plugins"), list) else ():
@@ -74,11 +75,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
             merged["run_dir"] = str(
                 file.parent if is_a_runs_own else Path.cwd() / "runs" / file.stem
             )
-        for corpus, side in _corpus_paths(merged):
-            written = corpus[side]
-            has_root = isinstance(merged.get("data"), dict) and merged["data"].get("root")
-            corpus[side] = str(written) if has_root else _absolute(written, written.folder)
-        return Config.model_validate(merged)
+        return Config.model_validate(_with_final_paths(merged))
     except ValidationError as error:
         raise UserError(explain_validation_error(error, merged, layers, str(file))) from None
 
@@ -96,7 +93,7 @@ def load_run_config(file: Path) -> Config:
         common = TokenizerConfig.model_fields.keys() - {"name"}
         tree["tokenizer"] = {key: tokenizer[key] for key in common & tokenizer.keys()}
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(_with_final_paths(tree))
     except ValidationError as error:
         raise UserError(explain_validation_error(error, tree, layers, str(file))) from None
 
@@ -272,6 +269,29 @@ def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
             merged.pop(key, None)  # so that it comes after any other spelling of it
         merged[key] = value
     return merged
+
+
+def _with_final_paths(merged: Tree) -> Tree:
+    has_root = _entries(merged.get("data")).get("root")
+    for corpus, side in _corpus_paths(merged):
+        written = corpus[side]
+        corpus[side] = str(written) if has_root else _absolute(written, written.folder)
+    return merged
+
+
+def _check_nulls_remove_parts(layers: Sequence[tuple[str, Tree]]) -> None:
+    """A bare `tensorboard:` is null, and whoever writes it wants that logger."""
+    for section in ("callbacks", "loggers"):
+        inherited: set[str] = set()
+        for origin, layer in layers:
+            parts = _entries(layer.get(section))
+            for label in parts.keys() - inherited if origin != "--set" else ():
+                if parts[label] is None:
+                    raise UserError(
+                        f"{origin}: {section}.{label} is empty, which would remove it. To "
+                        f"use it, write '{label}: {{}}'."
+                    )
+            inherited.update(parts)
 
 
 def _anchor_paths(layer: Tree, folder: Path) -> Tree:

@@ -2,10 +2,10 @@
 
 from typing import Annotated, ClassVar, Literal, Optional
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from transformer.config.fields import Number
-from transformer.config.lengths import Length, PositiveLength
+from transformer.config.lengths import Length, PositiveLength, parse_length
 from transformer.config.registry import PartConfig, built_by, kind
 
 Share = Annotated[Number, Field(le=1)]
@@ -76,6 +76,14 @@ class InverseSqrtConfig(ScheduleConfig):
     cooldown: Length = 0  # Over this last stretch it falls in a straight line.
     end: PositiveLength = "100%"  # Where the cool-down ends.
     final: Share = 0.0  # The share of the peak that is left there.
+
+    @model_validator(mode="after")
+    def _an_end_needs_a_cooldown(self) -> "InverseSqrtConfig":
+        if (self.final or parse_length(self.end) != (1, "share")) and not parse_length(
+            self.cooldown
+        )[0]:
+            raise ValueError("needs a cooldown for its end and final")
+        return self
 
 
 @built_by("training.schedules:Constant")

@@ -69,7 +69,8 @@ class CpuEngine:
         self._weights, self._spec, self._bos_id = CpuWeights(spec, weights), spec, bos_id
         # A small model's operators are too short to share out, and its caches take little room.
         is_small = sum(map(math.prod, spec.weight_shapes().values())) <= _SMALL_MODEL
-        self.batches_at_once = min(native.library().threads, _MOST_BATCHES) if is_small else 1
+        self._threads = native.library().threads
+        self.batches_at_once = self._threads if is_small and self._threads <= _MOST_BATCHES else 1
         self._under_way: weakref.WeakSet[_State] = weakref.WeakSet()
 
     def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> _State:
@@ -134,7 +135,7 @@ class CpuEngine:
         return [float(total) for total in totals]
 
     def _new_pass(self) -> Pass:
-        return Pass(self._weights, on_one_thread=len(self._under_way) > 1)
+        return Pass(self._weights, on_one_thread=2 * len(self._under_way) > self._threads)
 
     def _whole(
         self,

@@ -43,6 +43,8 @@ class Panels:
             panel[:, : self.rows - first] = matrix[first : first + _PANEL].T
 
     def take(self, rows: np.ndarray) -> np.ndarray:
+        if not 0 <= rows.min() <= rows.max() < self.rows:
+            raise IndexError(f"ids go from 0 to {self.rows - 1}")
         return np.ascontiguousarray(self.panels[rows // _PANEL, :, rows % _PANEL])
 
 

@@ -28,8 +28,9 @@ class Ensemble:
         stacked = np.stack([one.log_probs for one in each])
         most = stacked.max(axis=0)
         log_probs = most + np.log(np.exp(stacked - most).sum(axis=0)) - math.log(len(each))
-        # It has no logits other than these.
-        found = Candidates(each[0].tokens, log_probs, np.zeros((*tokens.shape, 1), np.float32))
+        totals = [one.log_totals for one in each if one.log_totals is not None]
+        log_totals = np.mean(totals, axis=0) if len(totals) == len(each) else None
+        found = Candidates(each[0].tokens, log_probs, log_totals)
         return found if top_k is None or np.isnan(log_probs).any() else likeliest(found, top_k)
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:

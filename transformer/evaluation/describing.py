@@ -37,9 +37,11 @@ def describe_suite(results: dict[str, Any]) -> str:
             f"{name}: accuracy {scores['accuracy']:.3f}{beside}  ({scores['examples']} examples)"
         )
         lines += [f"  {one!r}: {value:.3f}" for one, value in scores.get("categories", {}).items()]
-    lines += [
-        f"gauntlet, {name}: {score:.3f}" for name, score in results.get("gauntlet", {}).items()
-    ]
+    for name, score in results.get("gauntlet", {}).items():
+        other = results.get("baseline_gauntlet", {}).get(name)
+        lines.append(
+            f"gauntlet, {name}: {score:.3f}" + ("" if other is None else f"  baseline {other:.3f}")
+        )
     return "\n".join(lines)
 
 

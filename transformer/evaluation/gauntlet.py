@@ -10,9 +10,9 @@ from transformer.evaluation.task import Outcome
 
 
 def gauntlet_scores(
-    config: GauntletConfig, outcomes: Mapping[str, Mapping[int, Outcome]]
+    config: GauntletConfig, outcomes: Mapping[str, Mapping[int, Outcome]], model: int = 0
 ) -> dict[str, float]:
-    """`outcomes` are by label, and then by the number of solved examples."""
+    """`outcomes` are by label, then by the number of solved examples. Model 1 is the baseline."""
 
     def weighted(benchmark: Benchmark) -> tuple[float, float]:
         by_shots = outcomes[benchmark.name]
@@ -23,7 +23,7 @@ def gauntlet_scores(
         chance *= config.subtract_random_baseline
         size = len(outcome.examples)
         weight = {"equal": 1, "sample_sz": size, "log_sample_sz": max(math.log2(size), 1)}
-        score = (outcome.merit - chance) / (1 - chance * config.rescale_accuracy)
+        score = (outcome.merits[model] - chance) / (1 - chance * config.rescale_accuracy)
         return score, benchmark.weight * weight[config.weighting]
 
     categories = {

@@ -65,7 +65,10 @@ class _Prompter:
         return self.prompt(prompt, len(ids)), ids
 
     def log_likelihoods(self, pairs: Sequence[Pair]) -> list[float]:
-        found = self._engine.score(*map(list, zip(*pairs)))
+        batches = (
+            pairs[at : at + self._batch_size] for at in range(0, len(pairs), self._batch_size)
+        )
+        found = [one for batch in batches for one in self._engine.score(*map(list, zip(*batch)))]
         if np.isnan(found).any():
             raise FloatingPointError("the model's output is not a number")
         return found
@@ -113,7 +116,8 @@ class _InContext:
         if baseline:
             scores["baseline"] = self._scores(self._ask(baseline, shots))
         chance = fmean(self._by_category(list(map(self.chance, self._records))).values())
-        return Outcome(scores, scores["accuracy"], chance, examples)
+        merits = [one["accuracy"] for one in (scores, scores.get("baseline")) if one]
+        return Outcome(scores, merits, chance, examples)
 
     def posed(self, preamble: str, question: str) -> str:
         options = self.options

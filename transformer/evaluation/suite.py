@@ -20,10 +20,11 @@ logger = logging.getLogger(__name__)
 class SuiteResult(NamedTuple):
     tasks: dict[str, Outcome]  # by label, and for an in-context task as `label/3-shot`
     gauntlet: dict[str, float]
+    baseline_gauntlet: dict[str, float]
 
     def scores(self) -> dict[str, Any]:
         tasks = {name: outcome.scores for name, outcome in self.tasks.items()}
-        return {"tasks": tasks, **({"gauntlet": self.gauntlet} if self.gauntlet else {})}
+        return {key: one for key, one in {**self._asdict(), "tasks": tasks}.items() if one}
 
     def metrics(self) -> dict[str, float]:
         """The scores that are worth a curve, each under one key."""
@@ -62,7 +63,11 @@ class Suite:
                     shots, model, baseline
                 )
         gauntlet = self._config.gauntlet
-        return SuiteResult(named, gauntlet_scores(gauntlet, outcomes) if gauntlet else {})
+        of_each = (
+            gauntlet_scores(gauntlet, outcomes, at) if gauntlet and one else {}
+            for at, one in enumerate((model, baseline))
+        )
+        return SuiteResult(named, *of_each)
 
 
 def metric_names(config: EvaluationConfig) -> list[str]:

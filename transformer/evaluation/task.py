@@ -10,7 +10,7 @@ from transformer.translator import Translator
 
 class Outcome(NamedTuple):
     scores: dict[str, Any]
-    merit: float  # from 0 to 1, for the gauntlet
+    merits: list[float]  # from 0 to 1, for the gauntlet: the model's, and the baseline's if any
     chance: float  # the merit of guessing
     examples: list[dict[str, Any]]  # what the model made of each
 

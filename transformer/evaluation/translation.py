@@ -37,8 +37,8 @@ class TranslationTask:
         scores = bootstrapped_scores(
             outputs, references, self._language, options.metrics, options.resamples
         )
-        first = scores[options.metrics[0]] / 100
+        firsts = [one[options.metrics[0]] / 100 for one in (scores, scores.get("baseline")) if one]
         keys = ("source", "references", "translation", "baseline")
         examples = [dict(zip(keys, one)) for one in zip(sources, references, *outputs)]
-        merit = max(1 - first, 0) if options.metrics[0] == "ter" else first
-        return Outcome({**scores, "sentences": len(sources)}, merit, 0.0, examples)
+        merits = [max(1 - one, 0) if options.metrics[0] == "ter" else one for one in firsts]
+        return Outcome({**scores, "sentences": len(sources)}, merits, 0.0, examples)

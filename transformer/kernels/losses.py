@@ -104,6 +104,7 @@ class PortableLoss(_Chunked):
         has_two_passes = states.shape[0] > tokens
         scaled_weights = weights * (dout * 0.5 if has_two_passes else dout)
         dstates: tuple[Tensor, ...] = ()
+        of_second_pass: tuple[Tensor, ...] = ()
         dtable = ops.zeros(narrow_table.shape, ms.float32)
         for start in range(0, tokens, self.chunk):
             stop = start + self.chunk
@@ -120,12 +121,14 @@ class PortableLoss(_Chunked):
                 zeros = ops.zeros((dlogits.shape[0], self.padding), self.dtype)
                 dlogits = ops.concat((dlogits, zeros), 1)
             dchunk = cast(matmul(dlogits, narrow_table), ms.float32)
-            dstates += self.halves(dchunk) if has_two_passes else (dchunk,)
+            if has_two_passes:
+                dchunk, dsecond = self.halves(dchunk)
+                of_second_pass += (dsecond,)
+            dstates += (dchunk,)
             dtable = dtable + cast(matmul_tn(dlogits, cast(chunk, self.dtype)), ms.float32)
         if self.padding:
             dtable = dtable[: self.vocab_size]
-        if has_two_passes:
-            dstates = dstates[::2] + dstates[1::2]
+        dstates += of_second_pass
         return ops.concat(dstates), dtable, ops.zeros_like(labels), ops.zeros_like(weights)
 
     def _gradient(self, logits: Tensor, labels: Tensor, has_two_passes: bool) -> Tensor:

@@ -40,7 +40,7 @@ class OutputProjection(nn.Cell):
     def slopes(self, logits: Tensor) -> Tensor | float:
         """The derivative of `logits` by the plain product."""
         if self.cap:
-            return (1.0 - logits * logits * self.cap**-2) * self.scale
+            return (1.0 - logits * logits / (self.cap * self.cap)) * self.scale
         return self.scale
 
     def construct(

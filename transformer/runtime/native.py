@@ -64,7 +64,7 @@ class Library:
         if status < 0:
             raise TypeError("the CPU operators take arrays of fp32 and int32")
         if status:
-            raise RunError("a CPU operator failed, most likely for lack of memory.")
+            raise RunError("a CPU operator failed, for the reason that it gave.")
 
     def _address(self, operator: str) -> int | None:
         return ctypes.cast(self._functions[operator], ctypes.c_void_p).value
@@ -109,16 +109,28 @@ def build() -> Path:
     compiler = os.stat(command[0])
     identity = [command, compiler.st_size, compiler.st_mtime, platform.libc_ver(), _processor()]
     identity += map(file_digest, [*sources, *sorted(SOURCES.glob("*.h"))])
-    path = _build_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
-    if _is_whole(path):
-        return path
+    name = f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
+    shared = cache_folder().absolute() / "kernels"
+    can_share = ":" not in str(shared) and _processor()  # MindSpore splits a path at a colon
+    if can_share and _is_whole(shared / name):
+        return shared / name
+    with contextlib.suppress(OSError):
+        shared.mkdir(parents=True, exist_ok=True)
+    is_ours = can_share and os.access(shared, os.W_OK)
+    path = (shared if is_ours else Path(_private_folder().name)) / name
     with _one_builder(path):
         if not _is_whole(path):
-            logger.info("Compiling the CPU operators, once for this machine.")
+            again = (
+                "once for this machine"
+                if is_ours
+                else f"again at each start, as {shared} cannot keep them"
+            )
+            logger.info("Compiling the CPU operators, %s.", again)
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                built = Path(scratch) / path.name
+                built, digest = Path(scratch) / name, Path(scratch) / "digest"
                 _compile([*command, *map(str, sources), "-o", str(built)])
-                path.with_suffix(".sha256").write_text(file_digest(built))
+                digest.write_text(file_digest(built))
+                digest.replace(path.with_suffix(".sha256"))
                 built.replace(path)
     return path
 
@@ -176,17 +188,9 @@ def _compile(command: list[str]) -> None:
 
 def _processor() -> list[str]:
     """A cache may be shared by machines with other instructions."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
     return sorted({line for line in lines if line.startswith(("flags", "Features", "CPU part"))})
-
-
-def _build_folder() -> Path:
-    folder = cache_folder().absolute() / "kernels"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if ":" in str(folder) or not os.access(folder, os.W_OK):  # MindSpore splits a path at a colon
-        return Path(_private_folder().name)
-    return folder
 
 
 @functools.cache
@@ -203,7 +207,7 @@ def _is_whole(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _one_builder(path: Path) -> Iterator[None]:
-    with path.with_suffix(".lock").open("w") as lock:
-        with contextlib.suppress(OSError):  # without locks each builds, and the rename is atomic
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # without a lock each builds, and the rename is atomic
+            fcntl.flock(held.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
         yield

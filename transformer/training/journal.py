@@ -6,6 +6,7 @@ import logging
 import math
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from transformer.config.registry import builder_of
@@ -30,7 +31,7 @@ class Journal:
         self.folder.rewind(progress.update, progress.validated_at)
         self._is_open = True
         for label, options in config.loggers.items():
-            self._loggers.append(GuardedLogger(label, builder_of(options)(options)))
+            self._loggers.append(GuardedLogger(label, partial(builder_of(options), options)))
         self._send("open", self.folder.path, config, progress.update)
 
     def add_row(self, row: dict[str, Any]) -> None:

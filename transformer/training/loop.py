@@ -163,6 +163,8 @@ class TrainingJob:
             checkpoint.parts["cell"].pop("loss_scale", None)
         self.trainer.load_state_dict(checkpoint.parts)
         logger.info("Resuming after update %d.", update)
+        if self.planned_updates is None:  # until the pace is known again
+            self.trainer.schedule.set_length(checkpoint.state.get("run_length", _UNKNOWN_LENGTH))
         for key, state in checkpoint.state.get("callbacks", {}).items():
             if key in self.callbacks:
                 self.callbacks[key].load_state_dict(state)
@@ -323,6 +325,7 @@ class TrainingJob:
                 "progress": progress.state_dict(),
                 "identity": self.identity,
                 "callbacks": callbacks,
+                "run_length": self.trainer.schedule.run_length,
             }
             self.run.checkpoints.save(progress.update, Checkpoint(parts, state))
             publish_best_model(self.run, self.config, self.data, progress)

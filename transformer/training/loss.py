@@ -37,7 +37,7 @@ class TransformerTrainingLoss(nn.Cell):
             training.r_drop,
         )
         self.weighted_sum = loss_kernel(objective, training_backend(config))
-        self.passes = (1, 2) if training.r_drop else (1,)
+        self.passes, self.pieces = (1, 2) if training.r_drop else (1,), objective.vocab_size
 
     @ms.jit
     def construct(
@@ -46,15 +46,19 @@ class TransformerTrainingLoss(nn.Cell):
         # states [rows, length, C] or [rows * length, C]; table [V, C]; the others [rows, length]
         states = cast(reshape(states, (-1, table.shape[1])), ms.float32)
         real = is_real(reshape(label_mask, (-1, 1)))
-        _check_counts(states.shape[0], real.shape[0], self.passes)
-        labels = reshape(label_ids, (-1, 1)) * real
+        _check_counts(states.shape[0], real.shape[0], self.passes, table.shape[0], self.pieces)
+        labels = cast(reshape(label_ids, (-1, 1)), ms.int32) * real
         weights = cast(real, ms.float32)
         weights = weights / ops.maximum(total(weights), 1.0)
-        return self.weighted_sum(states, table, labels, weights)
+        return self.weighted_sum(states, cast(table, ms.float32), labels, weights)
 
 
 @ops.constexpr
-def _check_counts(states: int, labels: int, passes: tuple[int, ...]) -> None:
+def _check_counts(
+    states: int, labels: int, passes: tuple[int, ...], rows: int, pieces: int
+) -> None:
+    if rows != pieces:
+        raise ValueError(f"the table has {rows} rows, but tokenizer.vocab_size is {pieces}")
     if states / labels not in passes:
         raise ValueError(f"there are {states} states for {labels} labels")
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformer.config.loading import load_config, load_run_config
-from transformer.config.registry import builder_of
 from transformer.config.schema import Config
 from transformer.data.prepare import Preparation
 from transformer.data.prepared import PreparedData
@@ -27,10 +26,12 @@ from transformer.text.piece_list import NO_VOCABULARY
 from transformer.training import resume
 from transformer.training.best_model import model_card, publish_best_model
 from transformer.training.callbacks.assembly import build_callbacks
+from transformer.training.loggers.guard import GuardedLogger
 from transformer.training.optimizers.groups import groups_of
 from transformer.training.run_folder import RunFolder
 from transformer.training.shared_folder import check_folder_is_shared
 from transformer.training.state import Progress
+from transformer.translator import search_options
 
 logger = logging.getLogger(__name__)
 
@@ -167,11 +168,12 @@ def _plan_training(
 
 
 def _check_parts(config: Config, card: ModelCard) -> None:
+    search_options(card)
     groups_of(trainable_names(card.spec, config.finetune), config.training.optimizer)
     for callback in build_callbacks(config).values():
         callback.check(config, card)
     for options in config.loggers.values():
-        builder_of(options)(options).check()
+        GuardedLogger.check(options)
 
 
 def _warn_about(data: PreparedData) -> None:

@@ -114,7 +114,7 @@ class RunFolder:
 
     def append(self, file: Path, row: dict[str, Any]) -> None:
         with explain_write_errors(file), file.open("a") as stream:
-            stream.write(json.dumps({key: _plain(value) for key, value in row.items()}) + "\n")
+            stream.write(json.dumps(_plain(row), default=str) + "\n")
             stream.flush()
             os.fsync(stream.fileno())
 
@@ -161,4 +161,8 @@ def read_rows(file: Path) -> list[dict[str, Any]]:
 def _plain(value: Any) -> Any:
     """JSON has no NaN, and no numbers of NumPy's, which a callback may well add."""
     value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {str(key): _plain(one) for key, one in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_plain, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

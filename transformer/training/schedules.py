@@ -139,7 +139,6 @@ def build_schedule(training: TrainingConfig, units: Units, length: int) -> Sched
     schedule: Schedule = builder_of(options)(options, units)
     schedule.set_length(length)
     if isinstance(schedule, InverseSqrt):
-        schedule.lowest = (
-            getattr(options, "min_learning_rate", 0) / training.optimizer.learning_rate
-        )
+        lowest = getattr(options, "min_learning_rate", 0) / training.optimizer.learning_rate
+        schedule.lowest = min(lowest, 1.0)
     return schedule

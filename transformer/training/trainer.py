@@ -69,7 +69,7 @@ class Trainer:
         state = {"average": state["model"], **state}  # one that is new starts at the weights
         for part, named in self._parameters().items():
             for name, parameter in named.items():
-                if name.startswith("loss_scale") and name not in state[part]:
+                if name.startswith(("loss_scale", "average_age")) and name not in state[part]:
                     continue  # it starts afresh
                 if name not in state[part] or state[part][name].size != parameter.size:
                     raise UserError(

@@ -60,7 +60,8 @@ template <Size kHeadSize>
 void attend(const float* query, const Cache& cache, const int32_t* places, Size length,
             const float* bias, float* mixed) {
   thread_local std::vector<float> room;
-  const Size size = kHeadSize ? kHeadSize : cache.head_size, width = cache.rows.columns / 2;
+  // Not const, on which GCC 7 crashes.
+  Size size = kHeadSize ? kHeadSize : cache.head_size, width = cache.rows.columns / 2;
   const Matrix scores = scratch(room, cache.heads, length, round_up(length, kLanes));
   const auto for_each_head = [&](Size offset, auto use) {
     for (Size key = 0; key < length; ++key) {
@@ -132,6 +133,7 @@ OPERATOR(LogProbabilities) {
   float* log_totals = arguments.next().floats();
   const Matrix result = arguments.next().matrix();
   const Size pieces = options[0], searches = options[1];
+  if (!searches) check_ids(all_tokens, result.rows * result.columns, pieces);
   thread_local std::vector<float> room;
   for (Size first = 0; first < states.rows; first += kRowsAtATime) {
     const Matrix some = states.some_rows(first, std::min(kRowsAtATime, states.rows - first));

@@ -158,8 +158,7 @@ OPERATOR(Loss) {
   float* loss = arguments.next().floats();
   const Matrix dstates = arguments.next().matrix(), dtable = arguments.next().matrix();
   const Size tokens = labels.size(), passes = states.rows / tokens, width = states.columns;
-  const auto is_no_piece = [&](Size label) { return label < 0 || label >= table.rows; };
-  if (std::any_of(labels.ints(), labels.ints() + tokens, is_no_piece)) throw std::exception();
+  check_ids(labels.ints(), tokens, table.rows);
   thread_local std::vector<float> room;
   const Size most = std::max<Size>(std::min<Size>(options.chunk, states.rows) / passes, 1);
   double total = 0;

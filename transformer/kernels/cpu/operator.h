@@ -68,19 +68,21 @@ struct Arguments {
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
+// Returns 0, or says on standard error why not. Every tensor must hold fp32 or int32.
+int run_operator(const char* name, void (*run)(Arguments), Arguments arguments,
+                 const char** dtypes);
+
 // The signature is that of MindSpore's ahead-of-time operators. Python calls it directly too.
 #define OPERATOR(name)                                                                         \
   static void run_##name(Arguments arguments);                                                 \
-  EXPORTED int name(int count, void** data, int* ranks, int64_t** shapes, const char**, void*, \
-                    void*) {                                                                   \
-    try {                                                                                      \
-      run_##name({count, data, ranks, shapes});                                                \
-      return 0;                                                                                \
-    } catch (const std::exception&) {                                                          \
-      return 1;                                                                                \
-    }                                                                                          \
+  EXPORTED int name(int count, void** data, int* ranks, int64_t** shapes, const char** dtypes, \
+                    void*, void*) {                                                            \
+    return run_operator(#name, run_##name, {count, data, ranks, shapes}, dtypes);              \
   }                                                                                            \
   static void run_##name(Arguments arguments)
+
+// Throws unless each of `ids` is one of `pieces`.
+void check_ids(const int32_t* ids, Size count, Size pieces);
 
 // Runs task(0) to task(count - 1) on the threads. No result may depend on which thread ran what.
 void run_tasks(Size count, const std::function<void(Size)>& task);

@@ -179,7 +179,8 @@ void run_tasks(Size count, const std::function<void(Size)>& task) {
   }
   std::lock_guard<std::mutex> lock(one_caller);
   if (!pool) pool = new Pool(settings.threads - 1);
-  if (!pool->run(count, task)) throw std::runtime_error("a task failed");
+  if (!pool->run(count, task))
+    throw std::runtime_error("a task failed, most likely for lack of memory");
 }
 
 static void multiply_by_blas(const Product& product) {

@@ -75,6 +75,9 @@ class LayerFreezing(Callback):
         self._names(trainable_names(card.spec, config.finetune))
 
     def on_start(self, run: Run) -> None:
+        start, end = self.options.start, self.options.end
+        if end and run.updates_in(end) <= run.updates_in(start):
+            raise UserError(f"layer_freezing ends at {end}, which is not after its start, {start}.")
         self._frozen, self._is_on = self._names(list(run.learning_rates())), False
         self.on_update(run)
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import queue
 import threading
+from collections.abc import Callable
 from typing import Any
 
+from transformer.config.monitoring import LoggerConfig
+from transformer.config.registry import builder_of
+from transformer.errors import UserError
 from transformer.training.loggers.base import Logger
 
 logger = logging.getLogger(__name__)
@@ -16,12 +21,22 @@ _MOST_WAITING = 10_000
 
 
 class GuardedLogger:
-    def __init__(self, label: str, inner: Logger) -> None:
-        self._label, self._inner = label, inner
+    def __init__(self, label: str, make: Callable[[], Logger]) -> None:
+        self._label, self._make = label, functools.cache(make)
         self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
         self._failures = 0
         self._thread = threading.Thread(target=self._work, name=f"logger {label}", daemon=True)
         self._thread.start()
+
+    @staticmethod
+    def check(options: LoggerConfig) -> None:
+        """Only a mistake of the user's comes through. Any other failure is reported later."""
+        try:
+            builder_of(options)(options).check()
+        except UserError:
+            raise
+        except Exception as error:
+            logger.debug("The logger %s failed its check: %r", options.name, error)
 
     def send(self, method: str, *arguments: Any) -> None:
         if self._calls.qsize() >= _MOST_WAITING:
@@ -42,7 +57,7 @@ class GuardedLogger:
         while method != "close":
             method, arguments = self._calls.get()
             try:
-                getattr(self._inner, method)(*arguments)
+                getattr(self._make(), method)(*arguments)
             except (Exception, SystemExit) as error:
                 self._report(" ".join(f"{type(error).__name__}: {error}".split())[:500])
                 if method == "open":

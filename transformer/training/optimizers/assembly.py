@@ -31,12 +31,15 @@ class MovingAverage(nn.Cell):
             state_parameter(f"average.{name}", weight.asnumpy().copy())
             for name, weight in weights.items()
         )
+        self.age = state_parameter("average_age", 0.0)  # in updates
         self.is_fused = kernel == "fused"
         if self.is_fused:
             self.operator = fused.optimizer_step("MoveAverages")
 
-    def construct(self, count: Tensor) -> Tensor:
-        share = ops.maximum(1.0 / count, self.least_share)
+    def construct(self) -> Tensor:
+        age = self.age + 1
+        ops.assign(self.age, age)
+        share = ops.maximum(1.0 / age, self.least_share)
         if self.is_fused:
             return self.operator(share, *(self.weights + self.averages))
         for at in range(len(self.weights)):
@@ -58,8 +61,8 @@ class Optimizer(nn.Optimizer):
         self.ones = Tensor([1.0] * len(self.names), ms.float32)
         self.last_rate = state_parameter("last_rate", 0.0)
         self.peak = state_parameter("peak_rate", 0.0)
-        self.peaks, self.decays = (
-            state_parameter(name, [0.0] * len(self.names)) for name in ("peaks", "decays")
+        self.peaks, self.decays, self.rates = (
+            state_parameter(name, [0.0] * len(self.names)) for name in ("peaks", "decays", "rates")
         )
         self._config, self._groups = config, groups_of(self.names, config)
         self.scale_rates(1.0, {})
@@ -87,6 +90,7 @@ class Optimizer(nn.Optimizer):
         ops.assign(self.last_rate, share * self.peak)
         count = cast(reshape(self.global_step, ()), ms.float32) + 1
         vectors = (self.ones if factors is None else factors, self.peaks * share, self.decays * 1.0)
+        ops.assign(self.rates, vectors[1])
         start = 0
         for rule in self.rules:
             size = len(rule.weights)
@@ -94,16 +98,17 @@ class Optimizer(nn.Optimizer):
             rule(gradients[start : start + size], *own, count)
             start += size
         if self.has_average:
-            self.average(count)
+            self.average()
         return ops.assign_add(self.global_step, self.global_step_increase_tensor)
 
     def last_rates(self) -> dict[str, float]:
         """Each weight's, in the last update that was applied."""
-        rates = self.peaks.asnumpy() * (self.last_rate.asnumpy() / self.peak.asnumpy())
-        return dict(zip(self.names, rates.tolist()))
+        return dict(zip(self.names, self.rates.asnumpy().tolist()))
 
     def named_state(self) -> dict[str, Parameter]:
         of_rules = {name: one for rule in self.rules for name, one in rule.named_state().items()}
+        if self.has_average:
+            of_rules["average_age"] = self.average.age
         return {"applied_updates": self.global_step, "last_rate": self.last_rate, **of_rules}
 
     def named_averages(self) -> dict[str, Parameter]:
