@@ -56,7 +56,7 @@ training:
     name: global_norm        # global_norm | norm (of each tensor) | value | none
     limit: 1.0               # the largest norm or value that is let through
   log_every: 10              # updates between rows of metrics.jsonl
-  checkpoint_every: 200      # updates between checkpoints
+  checkpoint_every: 200      # updates between checkpoints, or such as 1ep
   keep_checkpoints: 3        # the newest ones; the best is kept beside them
   validate_every: 200        # updates between validations; the best model is kept
 

@@ -16,6 +16,12 @@ def test_scores_are_sacrebleus():
     assert "case:mixed" in scores["signature"] and "tok:13a" in scores["signature"]
 
 
+def test_tokenized_text_is_split_at_spaces_alone():
+    hypotheses, references = ["a man &apos;s t-shirt is red ."], ["a man &apos;s t-shirt is blue ."]
+    scores = corpus_scores(hypotheses, [references], "en", "none")
+    assert scores["bleu"] == pytest.approx(100 * (6 / 7 * 4 / 6 * 3 / 5 * 2 / 4) ** 0.25)
+
+
 def test_several_references_of_which_some_may_be_missing():
     hypotheses = ["a b c d e", "f g h i j"]
     scores = corpus_scores(hypotheses, [["a b c d x", "y b c d e"], ["f g h i k", ""]])

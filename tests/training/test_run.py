@@ -104,6 +104,34 @@ def test_a_change_that_breaks_a_resume_is_refused_by_name(copied_run, change):
     assert snapshot(copied_run) == before
 
 
+@pytest.mark.slow
+def test_the_last_epochs_average_becomes_the_model_and_stays_it(tmp_path, own_corpus, capsys):
+    run = RunFolder(tmp_path / "run")
+    settings = [
+        "training={max_epochs: 5, checkpoint_every: 1ep, validate_every: 50%}",
+        "training={average_last: 4, keep_checkpoints: 1, tokens_per_update: 256}",
+        "data.bleu_tokenizer=none",
+    ]
+    config = config_of(run.path, *TINY_RUN, *own_corpus, *settings)
+    train(config)
+    updates, (half, last) = run.checkpoints.updates()[-4:], read_metrics(run.path, "bleu")
+    assert updates[-1] == last["update"] == pytest.approx(2 * half["update"], abs=1)
+    kept = [run.checkpoints.load(update).parts["model"] for update in updates]
+    mean = {name: sum(one[name] for one in kept) / 4 for name in kept[0]}
+    assert_same_weights(dict(open_model(run.path).read_weights()), mean, 1e-6)
+
+    run.checkpoints.path(updates[0]).unlink()
+    before = snapshot(run.path)
+    train(config)
+    assert snapshot(run.path) == before
+
+    files = [f"--source={tmp_path / 'source'}", f"--reference={tmp_path / 'target'}"]
+    for flags, tokenizer in (([], "none"), (["--bleu-tokenizer=intl"], "intl")):
+        assert main(["eval", f"--model={run.model}", "--beam=1", *files, *flags]) == 0
+        assert f"tok:{tokenizer}" in capsys.readouterr().out
+    assert "tok:none" in last["signature"]
+
+
 def test_other_text_is_refused(copied_run, own_corpus):
     with pytest.raises(UserError, match=r"data\.train has changed"):
         train(config_of(copied_run, *LEARNING_RUN, *own_corpus))

@@ -6,15 +6,16 @@ import argparse
 import contextlib
 import json
 import logging
-from typing import Any
+from typing import Any, get_args
 
 from transformer.cli import options as flags
 from transformer.cli.test_sets import UNNAMED, corpus_of_flags, find_test_sets
-from transformer.config.data import SINGLE_FILE_FORMATS
+from transformer.config.data import SINGLE_FILE_FORMATS, BleuTokenizer
 from transformer.config.decoding import SAMPLING_KEYS
 from transformer.config.evaluation import TranslationTaskConfig
 from transformer.config.loading import load_config
 from transformer.config.schema import Config
+from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.evaluation.describing import describe_suite, describe_translation
 from transformer.evaluation.metrics import bootstrapped_scores
@@ -25,7 +26,6 @@ from transformer.model.folder import StoredModel
 from transformer.text.lines import on_one_line
 from transformer.text.piece_list import NO_VOCABULARY
 from transformer.training.run_folder import RunFolder
-from transformer.translator import search_options
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     parser.add_argument("--target-language", metavar="L", help="such as zh: picks BLEU's tokenizer")
+    parser.add_argument(
+        "--bleu-tokenizer", choices=get_args(BleuTokenizer), help="none is for tokenized text"
+    )
     flags.add_device_flags(parser)
     flags.add_decoding_flags(parser)
 
@@ -87,14 +90,17 @@ def _run_suite(
         raise UserError(
             "a suite's tasks name their own files, tags and encodings. Leave those flags out."
         )
-    described.data.target_language = options.target_language or described.data.target_language
     given = {key: one for key, one in flags.decoding_options(options).items() if one is not None}
     translations = [
         one for one in described.evaluation.tasks.values() if isinstance(one, TranslationTaskConfig)
     ]
-    if given and not translations:
-        raise UserError("the decoding flags are for translation tasks, and this suite has none.")
+    if (given or options.bleu_tokenizer) and not translations:
+        raise UserError(
+            "the decoding flags and --bleu-tokenizer need a translation task in the suite."
+        )
     for task in translations:
+        task.target_language = task.target_language or options.target_language
+        task.bleu_tokenizer = options.bleu_tokenizer or task.bleu_tokenizer
         kept = task.decoding.keys() - (SAMPLING_KEYS if options.sample is False else ())
         task.decoding = {**{key: task.decoding[key] for key in kept}, **given}
     suite = Suite(described, shared_card(models[0]))
@@ -117,6 +123,8 @@ def _run_test_sets(
     flags.check_tag(options, card)
     language = options.target_language or (config and config.data.target_language)
     language = language or card.target_language
+    stated = (config and config.data.bleu_tokenizer) or card.bleu_tokenizer
+    tokenizer = options.bleu_tokenizer or (None if options.target_language else stated)
     test_sets, files = find_test_sets(options, config, run_folder, language, card.tokenizers)
     if not (has_text := card.tokenizers.target.has_text):
         logger.warning("%s", NO_VOCABULARY)
@@ -129,14 +137,19 @@ def _run_test_sets(
         )
         for name, examples in test_sets.items():
             outputs = run_model(translator, examples, **decoding)
-            results[name] = outputs.scores(language, has_text)
+            results[name] = outputs.scores(language, tokenizer, has_text)
             if has_text and (baselines or options.confidence):
                 sources = [example[0] for example in examples]
                 others = [
                     list(map(on_one_line, one.translate(sources, **decoding))) for one in baselines
                 ]
                 results[name].update(
-                    bootstrapped_scores([outputs.hypotheses, *others], outputs.references, language)
+                    bootstrapped_scores(
+                        [outputs.hypotheses, *others],
+                        outputs.references,
+                        language,
+                        tokenizer=tokenizer,
+                    )
                 )
             if card.tokenizers.target.simplify_chinese:
                 results[name]["references"] = "folded to simplified Chinese"

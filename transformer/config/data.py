@@ -117,6 +117,9 @@ class CleaningConfig(Section):
     max_ratio: Annotated[Number, Field(gt=1)] = 3.0  # Fewer than 4 pieces count as 4.
 
 
+BleuTokenizer = Literal["none", "13a", "intl", "zh", "char"]
+
+
 class HoldOutConfig(Section):
     valid: Optional[Count] = None  # Sources; by default 5% of them, at most 1,000.
     test: Integer = 0  # Sources, which `eval` then scores.
@@ -131,6 +134,9 @@ class DataConfig(Section):
     source_language: Optional[str] = None  # Such as `en`: picks the source among named columns.
     # Picks the target, and BLEU's tokenizer, which is otherwise guessed from the script.
     target_language: Optional[str] = None
+    # BLEU's tokenizer, whatever the language: `none` is for text that is tokenized already. It is
+    # stored with the model.
+    bleu_tokenizer: Optional[BleuTokenizer] = None
     source_prefix: Optional[str] = None  # Put before each source, and stored with the model.
     bad_bytes: Literal["refuse", "drop"] = "refuse"  # For training pairs that do not decode.
     clean: CleaningConfig = CleaningConfig()  # Which training pairs are left out.

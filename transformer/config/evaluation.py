@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Optional
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from transformer.config.data import Corpus, as_list
+from transformer.config.data import BleuTokenizer, Corpus, as_list
 from transformer.config.decoding import DecodingConfig
 from transformer.config.fields import Count, Fraction, Integer, Names, Positive, Section
 from transformer.config.lengths import PositiveLength
@@ -29,6 +29,7 @@ class TranslationTaskConfig(TaskConfig, Corpus):
     name: str = "translation"
     metrics: list[Metric] = Field(default=["bleu", "chrf", "ter"], min_length=1)  # From sacreBLEU.
     target_language: Optional[str] = None  # Picks the tokenizers; by default the model's.
+    bleu_tokenizer: Optional[BleuTokenizer] = None  # In place of that language's.
     resamples: Annotated[Count, Field(ge=100, le=10000)] = 1000  # For intervals and p-values.
     decoding: dict[str, Any] = Field(default={})  # Keys of `decoding`, over the model's own.
 

@@ -11,6 +11,7 @@ from transformer.config.data import DataConfig
 from transformer.config.decoding import DecodingConfig
 from transformer.config.evaluation import EvaluationConfig
 from transformer.config.fields import Count, Fraction, Integer, Number, Positive, Section
+from transformer.config.lengths import PositiveLength
 from transformer.config.model import FinetuneConfig, ModelConfig
 from transformer.config.monitoring import CallbackConfig, LoggerConfig
 from transformer.config.optimizers import AdamWConfig, OptimizerConfig
@@ -78,9 +79,18 @@ class TrainingConfig(Section):
     loss_scale: LossScaleConfig = LossScaleConfig()  # For fp16.
     max_skips_in_a_row: Count = 20  # So many overflows end the run, once the scale is 1.
     log_every: Count = 10  # Updates between rows of `metrics.jsonl`.
-    checkpoint_every: Count = 500  # Updates between checkpoints.
+    checkpoint_every: PositiveLength = 500  # Between checkpoints.
     keep_checkpoints: Count = 3  # The newest ones. The best is kept beside them.
-    validate_every: Count = 500  # Updates between validations.
+    validate_every: PositiveLength = 500  # Between validations.
+    # At the end, `model/` becomes the mean of this many last checkpoints, in place of the best one.
+    # At least so many are kept.
+    average_last: Optional[Count] = None
+
+    @model_validator(mode="after")
+    def _has_one_average(self) -> "TrainingConfig":
+        if self.average_last and self.moving_average:
+            raise ValueError("training.average_last and moving_average are two ways; choose one")
+        return self
 
 
 class ProfileConfig(Section):

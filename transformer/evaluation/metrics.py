@@ -20,12 +20,15 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai, Lao
 
 
 def corpus_scores(
-    hypotheses: Sequence[str], references: Sequence[Sequence[str]], language: str | None = None
+    hypotheses: Sequence[str],
+    references: Sequence[Sequence[str]],
+    language: str | None = None,
+    tokenizer: str | None = None,
 ) -> dict[str, Any]:
     """`references[n]` are those of sentence n. A blank one counts only if there is no other."""
     streams = _streams(references)
     scores: dict[str, Any] = {}
-    for name, metric in _metrics(("bleu", "chrf"), language, streams).items():
+    for name, metric in _metrics(("bleu", "chrf"), language, tokenizer, streams).items():
         scores[name] = metric.corpus_score(list(hypotheses), streams).score
         scores[signature_key(name)] = str(metric.get_signature())
     return {key: scores[key] for key in ("bleu", "chrf", "signature", "chrf_signature")}
@@ -37,6 +40,7 @@ def bootstrapped_scores(
     language: str | None,
     names: Sequence[str] = ("bleu", "chrf", "ter"),
     resamples: int = 1000,
+    tokenizer: str | None = None,
 ) -> dict[str, Any]:
     """The first output's scores, each with the half-width of its 95% interval under `confidence`.
 
@@ -49,7 +53,7 @@ def bootstrapped_scores(
     scores: dict[str, Any] = {"confidence": {}}
     if len(outputs) > 1:
         scores.update(baseline={"confidence": {}}, p_value={})
-    for name, metric in _metrics(names, language, streams).items():
+    for name, metric in _metrics(names, language, tokenizer, streams).items():
         # It takes a baseline first. One that is alone gets its interval all the same.
         systems = [(str(at), list(one)) for at, one in enumerate(reversed(outputs))]
         signatures, results = PairedTest(systems, {name: metric}, streams, "bs", resamples)()
@@ -68,12 +72,8 @@ def _streams(references: Sequence[Sequence[str]]) -> list[list[str]]:
     return [list(stream) for stream in itertools.zip_longest(*usable)]
 
 
-def _metrics(
-    names: Sequence[str], language: str | None, streams: list[list[str]]
-) -> dict[str, Any]:
-    from sacrebleu.metrics import BLEU, CHRF, TER
-
-    tokenizer, by_script = bleu_tokenizer(language), bleu_tokenizer(guess_language(streams[0]))
+def _tokenizer_for(language: str | None, references: list[str]) -> str:
+    tokenizer, by_script = bleu_tokenizer(language), bleu_tokenizer(guess_language(references))
     if language and tokenizer == "13a" != by_script:
         logger.warning(
             "The target language %r gets BLEU's tokenizer 13a, but the references' script calls "
@@ -81,8 +81,16 @@ def _metrics(
             language,
             by_script,
         )
-    tokenizer = tokenizer if language else by_script
-    is_unspaced = tokenizer != "13a"
+    return tokenizer if language else by_script
+
+
+def _metrics(
+    names: Sequence[str], language: str | None, tokenizer: str | None, streams: list[list[str]]
+) -> dict[str, Any]:
+    from sacrebleu.metrics import BLEU, CHRF, TER
+
+    tokenizer = tokenizer or _tokenizer_for(language, streams[0])
+    is_unspaced = tokenizer not in ("13a", "intl", "none")
     makers = {
         # `force` only silences the advice to detokenize, which is not ours to follow.
         "bleu": lambda: BLEU(tokenize=tokenizer, force=True),

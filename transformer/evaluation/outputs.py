@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from transformer.data.corpus import Example
+from transformer.decoding.whole_search import WholeSearch
 from transformer.evaluation.metrics import corpus_scores
 from transformer.text.lines import on_one_line
 from transformer.translator import Translator
@@ -33,13 +34,13 @@ class Outputs(NamedTuple):
             sum(part.too_long for part in parts),
         )
 
-    def scores(self, language: str | None, has_text: bool = True) -> dict[str, Any]:
+    def scores(self, language: str | None, tokenizer: str | None, has_text: bool) -> dict[str, Any]:
         """BLEU, chrF, and the loss: the unsmoothed cross-entropy per target token."""
         if self.too_long:
             logger.warning("The loss leaves out %d pairs that are too long.", self.too_long)
         of_text: dict[str, Any] = dict.fromkeys(("bleu", "chrf", "signature", "chrf_signature"))
         if has_text:
-            of_text = corpus_scores(self.hypotheses, self.references, language)
+            of_text = corpus_scores(self.hypotheses, self.references, language, tokenizer)
         return {
             **of_text,
             "loss": self.loss_sum / self.tokens if self.tokens else None,
@@ -66,6 +67,10 @@ def run_model(
     fitting = [
         at for at, both in enumerate(lengths) if spec.positions_of(*both) <= spec.max_positions
     ]
+    if isinstance(translator.engine, WholeSearch):  # which has no loss to give
+        return Outputs(
+            list(map(on_one_line, hypotheses)), references_of(translator, examples), 0.0, 0, 0
+        )
     log_probs = translator.score(*([examples[at][side] for at in fitting] for side in (0, 1)))
     return Outputs(
         [on_one_line(hypothesis) for hypothesis in hypotheses],

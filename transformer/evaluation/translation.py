@@ -5,13 +5,14 @@ from __future__ import annotations
 from transformer.config.data import DataConfig
 from transformer.config.evaluation import TranslationTaskConfig
 from transformer.data.corpus import CorpusReader
+from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.evaluation.metrics import bootstrapped_scores
 from transformer.evaluation.outputs import references_of
 from transformer.evaluation.task import Outcome
 from transformer.model.folder import ModelCard
 from transformer.text.lines import on_one_line
-from transformer.translator import Translator, search_options
+from transformer.translator import Translator
 
 
 class TranslationTask:
@@ -20,6 +21,10 @@ class TranslationTask:
     ) -> None:
         self._options = options
         self._language = options.target_language or data.target_language or card.target_language
+        # A task in a language of its own is not scored as the model's text is.
+        self._tokenizer = options.bleu_tokenizer or (
+            None if options.target_language else data.bleu_tokenizer or card.bleu_tokenizer
+        )
         data = data.model_copy(update={"target_language": self._language})
         reader = CorpusReader(label, options, data, f"evaluation.tasks.{label}.", card.tokenizers)
         self._examples, self.files = reader.examples(), reader.files
@@ -35,7 +40,7 @@ class TranslationTask:
         ]
         references = references_of(model, self._examples)
         scores = bootstrapped_scores(
-            outputs, references, self._language, options.metrics, options.resamples
+            outputs, references, self._language, options.metrics, options.resamples, self._tokenizer
         )
         firsts = [one[options.metrics[0]] / 100 for one in (scores, scores.get("baseline")) if one]
         keys = ("source", "references", "translation", "baseline")

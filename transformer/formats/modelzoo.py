@@ -43,7 +43,11 @@ def open_checkpoint(path: Path, config: Config) -> StoredModel:
     spec, options = ModelSpec.from_config(config), config.tokenizer
     tokenizer = PieceList.read(options.vocab, options.codes, spec.vocab_size)
     card = ModelCard(
-        spec, Tokenizers(tokenizer, tokenizer), config.decoding, config.data.target_language
+        spec,
+        Tokenizers(tokenizer, tokenizer),
+        config.decoding,
+        config.data.target_language,
+        bleu_tokenizer=config.data.bleu_tokenizer,
     )
 
     def read_weights() -> LazyWeights:

@@ -59,6 +59,7 @@ def fitted_to(config: Config, card: ModelCard) -> Config:
         raise UserError("training.r_drop needs model.dropout, or both passes are the same.")
     config.data.max_length = min(config.data.max_length, spec.max_positions)
     config.data.target_language = config.data.target_language or card.target_language
+    config.data.bleu_tokenizer = config.data.bleu_tokenizer or card.bleu_tokenizer
     plan_adaptation(spec, config.finetune)  # only to check
     return config
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from transformer.config.data import BleuTokenizer
 from transformer.config.decoding import DecodingConfig
 from transformer.config.loading import RUN_INDEX
 from transformer.errors import UserError
-from transformer.files import check_format_version, read_versioned_json, write_json
+from transformer.files import PREVIOUS, check_format_version, read_versioned_json, write_json
 from transformer.model.spec import ModelSpec
 from transformer.model.weights import LazyWeights, TensorFile, check_shapes, write_tensors
 from transformer.text.tokenizers import SIDES, Tokenizers
@@ -36,6 +37,7 @@ class ModelCard:
     decoding: DecodingConfig
     target_language: str | None
     tags: tuple[str, ...] = ()  # that stood before the sources in training
+    bleu_tokenizer: BleuTokenizer | None = None  # in place of the language's
 
     def save(self, index: Path, **details: Any) -> None:
         """Write the tokenizers, then the description `index`, which makes its folder valid."""
@@ -50,6 +52,7 @@ class ModelCard:
             "decoding": self.decoding.model_dump(),
             "target_language": self.target_language,
             "tags": list(self.tags),
+            "bleu_tokenizer": self.bleu_tokenizer,
             **details,
         }
 
@@ -80,6 +83,8 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
                 "Run its training command again."
             )
         folder = folder / "model"
+    if not (folder / EXPORT_INDEX).exists() and (folder / PREVIOUS / EXPORT_INDEX).exists():
+        folder /= PREVIOUS  # an export was killed as it replaced this one
     index = next(filter(Path.is_file, (folder / MODEL_INDEX, folder / EXPORT_INDEX)), None)
     if index is None:
         problem = (
@@ -135,7 +140,8 @@ def _described(
                 f"model has {size}. Restore the tokenizer that it was trained with."
             )
     tags = tuple(description.get("tags", ()))
-    card = ModelCard(spec, tokenizers, decoding, description.get("target_language"), tags)
+    language, bleu_tokenizer = map(description.get, ("target_language", "bleu_tokenizer"))
+    card = ModelCard(spec, tokenizers, decoding, language, tags, bleu_tokenizer)
 
     def read_weights() -> LazyWeights:
         file = TensorFile(weights)

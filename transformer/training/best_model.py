@@ -51,6 +51,7 @@ def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
         config.decoding,
         config.data.target_language,
         tuple(sorted({*config.data.tags, *start_tags})),
+        config.data.bleu_tokenizer,
     )
 
 

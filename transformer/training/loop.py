@@ -18,6 +18,7 @@ from transformer.model.folder import open_model
 from transformer.runtime import device
 from transformer.runtime.backend import most_rows_per_batch
 from transformer.runtime.group import Group
+from transformer.training.averaging import publish_final_model
 from transformer.training.batches import BatchSource, UpdateBatches
 from transformer.training.best_model import model_card, publish_best_model, resolved
 from transformer.training.callbacks.assembly import build_callbacks
@@ -200,15 +201,19 @@ class TrainingJob:
         )
 
     def _end_writing(self) -> None:
+        publish_final_model(self.run, self.config, self.data, self.progress)
         self.run.mark(finished=True)
-        best = open_model(self.run.model).description["validation"]
+        description = open_model(self.run.model).description
+        if updates := description.get("averaged"):
+            what = f"The mean of {len(updates)} checkpoints from update {updates[0]} on"
+        else:
+            best = description["validation"]
+            what = f"The best model, of update {best['update']} with {_describe_validation(best)},"
         logger.info(
-            "Finished after %d updates and %s target tokens. The best model, of update %d with "
-            "%s, is in %s",
+            "Finished after %d updates and %s target tokens. %s is in %s",
             self.progress.update,
             f"{self.progress.tokens:,}",
-            best["update"],
-            _describe_validation(best),
+            what,
             self.run.model,
         )
 
@@ -224,12 +229,18 @@ class TrainingJob:
         progress.cursor = batches.cursor
         self._tell("on_update")
 
+    def _period(self, length: int | str) -> int:
+        return max(round(self.view.updates_in(length)), 1)
+
     def _is_time_to_read(self) -> bool:
         training = self.training
         periods = (training.log_every, training.validate_every, training.checkpoint_every)
         return self.progress.is_out_of_data(training) or any(
             self.progress.update % period == 0
-            for period in (*periods, _NPU_READ_EVERY if self.chip.is_ascend else 1)
+            for period in (
+                *map(self._period, periods),
+                _NPU_READ_EVERY if self.chip.is_ascend else 1,
+            )
         )
 
     def _tick(self, is_training: bool = True) -> None:
@@ -280,7 +291,10 @@ class TrainingJob:
     def _save_and_validate_when_due(self) -> None:
         progress = self.progress
 
-        def is_due(period: int, done_at: int) -> bool:
+        def is_due(length: int | str, done_at: int) -> bool:
+            period = self._period(length)
+            if self.planned_updates is None and self.trainer.units.split(length)[1]:
+                return progress.update - done_at >= period  # a share of a length that moves
             return progress.update // period > done_at // period
 
         if is_due(self.training.checkpoint_every, self._saved_at):
@@ -330,7 +344,8 @@ class TrainingJob:
             self.run.checkpoints.save(progress.update, Checkpoint(parts, state))
             publish_best_model(self.run, self.config, self.data, progress)
             best = progress.best["update"] if progress.best else None
-            self.run.checkpoints.prune(self.training.keep_checkpoints, best)
+            kept = max(self.training.keep_checkpoints, self.training.average_last or 0)
+            self.run.checkpoints.prune(kept, best)
 
         self.group.lead(write)
         self._saved_at = progress.update

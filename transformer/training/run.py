@@ -15,6 +15,7 @@ from transformer.config.schema import Config
 from transformer.data.prepare import Preparation
 from transformer.data.prepared import PreparedData
 from transformer.data.report import summarise
+from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.files import staged_folder
 from transformer.formats.starting_model import fitted_to, open_starting_model
@@ -24,6 +25,7 @@ from transformer.runtime.chips import check_device_request, usable_cores
 from transformer.runtime.group import join_group
 from transformer.text.piece_list import NO_VOCABULARY
 from transformer.training import resume
+from transformer.training.averaging import publish_final_model
 from transformer.training.best_model import model_card, publish_best_model
 from transformer.training.callbacks.assembly import build_callbacks
 from transformer.training.loggers.guard import GuardedLogger
@@ -31,7 +33,6 @@ from transformer.training.optimizers.groups import groups_of
 from transformer.training.run_folder import RunFolder
 from transformer.training.shared_folder import check_folder_is_shared
 from transformer.training.state import Progress
-from transformer.translator import search_options
 
 logger = logging.getLogger(__name__)
 
@@ -146,9 +147,10 @@ def _plan_training(
     limits = progress.limits_reached(config.training)
     is_stopped = progress.stop_reason and identity and resume.has_same_callbacks(config, identity)
     if (limits or is_stopped) and progress.validated_at == progress.update:
-        publish_best_model(
-            run, load_run_config(run.config) if run.config.exists() else config, data, progress
-        )
+        trained_with = load_run_config(run.config) if run.config.exists() else config
+        if trained_with.training.average_last != config.training.average_last:
+            logger.warning("training.average_last comes too late. Use `mindseq average`.")
+        publish_final_model(run, trained_with, data, progress)
         raised = " ".join(f"--set training.{key}={2 * math.ceil(at)}" for key, at in limits.items())
         way_on = f"raise its limit, as in {raised}"
         if is_stopped:

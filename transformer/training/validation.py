@@ -39,7 +39,8 @@ class Validator:
         self.samples: tuple[list[Example], list[str]] = ([], [])  # rank 0's, of the last validation
         self._share = pairs[group.rank :: group.size]
         self._group = group
-        described = json.dumps([pairs, card.target_language]).encode()
+        scoring = [card.target_language, *filter(None, [card.bleu_tokenizer])]
+        described = json.dumps([pairs, *scoring]).encode()
         self._digest = hashlib.sha256(described).hexdigest()[:8]
         # A young model may never end a sentence, which would make validation slow.
         longest = max(map(len, card.tokenizers.target.sentences([pair[1] for pair in pairs])))
@@ -72,7 +73,7 @@ class Validator:
         if not math.isfinite(joined.loss_sum):
             logger.warning("The model's output on the validation set is not a number.")
             return {"update": update, "valid_loss": None, "bleu": None}
-        scores = joined.scores(self.card.target_language, has_text)
+        scores = joined.scores(self.card.target_language, self.card.bleu_tokenizer, has_text)
         loss = scores.pop("loss")
         del scores["chrf_signature"]
         return {"update": update, "valid_loss": loss, **scores, "valid_set": self._digest}

@@ -70,7 +70,12 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
     own = config.get(OWN_KEY) or {}
     tokenizers = read_tokenizers(folder, spec, settings, origin).with_prefix(own.get("prefix"))
     card = ModelCard(
-        spec, tokenizers, decoding, own.get("target_language"), tuple(own.get("tags", ()))
+        spec,
+        tokenizers,
+        decoding,
+        own.get("target_language"),
+        tuple(own.get("tags", ())),
+        own.get("bleu_tokenizer"),
     )
     return StoredModel(folder, card, {}, False, lambda: weights)
 

@@ -48,7 +48,11 @@ def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folde
         **ids,
         "is_encoder_decoder": spec.has_encoder,
         "tie_word_embeddings": is_tied,
-        OWN_KEY: {**own, "target_language": card.target_language},
+        OWN_KEY: {
+            **own,
+            "target_language": card.target_language,
+            "bleu_tokenizer": card.bleu_tokenizer,
+        },
     }
     with staged_folder(folder, CONFIG) as staging:
         write_their_tensors(staging, family, spec, weights, is_tied)

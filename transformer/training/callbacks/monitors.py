@@ -65,7 +65,9 @@ class TimeLeft(_Paced):
         self._validating_each_update = 0.0
 
     def on_validation(self, run: Run, row: Row) -> None:
-        updates = max(run.update - self._first[0], run.config.training.validate_every)
+        updates = max(
+            run.update - self._first[0], run.updates_in(run.config.training.validate_every)
+        )
         self._validating_each_update = (run.elapsed - run.seconds - self._first[1]) / updates
 
     def on_log(self, run: Run, row: Row) -> None:

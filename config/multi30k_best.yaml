@@ -1,0 +1,24 @@
+# Our best on the lower-cased, tokenized Multi30k. docs/benchmarks.md has the result, and what each
+# ingredient adds.
+extends: multi30k_paper.yaml
+
+tokenizer: {vocab_size: 4000}
+
+model:
+  dropout: 0.1
+  norm_position: pre
+  attention_bias: false
+
+training:
+  tokens_per_update: 2048
+  max_updates: null
+  max_epochs: 8
+  optimizer: {name: muon, learning_rate: 0.005}
+  schedule: {name: linear, warmup: 100, decay_fraction: 0.6}
+  clip: {name: global_norm}
+  checkpoint_every: 2ep
+  validate_every: 2ep
+  average_last: null
+
+callbacks:
+  early_stopping: null
