@@ -34,10 +34,7 @@ def megabytes(field: str) -> float:
 
 
 def loading(name: str) -> tuple[float, float]:
-    """The footprint with MindSpore and nothing else, and the peak once the model is loaded."""
-    from transformer.runtime.device import start_device
-
-    start_device("cpu")
+    """The footprint with no model, and the peak once it is loaded."""
     footprint = megabytes("VmHWM")
     Translator.load(name)
     return footprint, megabytes("VmHWM")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -67,6 +68,11 @@ def assert_same_weights(actual, expected, tolerance=0.0):
 def write_lines(path, lines):
     path.write_bytes("".join(f"{line}\n" for line in lines).encode())
     return path
+
+
+def blocks(page, language):
+    """The examples on a page of the manual."""
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def set_flags(overrides):

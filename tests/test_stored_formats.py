@@ -11,21 +11,28 @@ from transformer import Translator, load_config, train
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format_*"))
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.parametrize("fixture", FIXTURES, ids=lambda one: one.name),
-]
+FOLDERS = sorted(
+    folder
+    for one in FIXTURES
+    for name in ("model", "export*")
+    for folder in one.glob(f"run/{name}")
+)
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("kind", ["model", "export"])
-def test_a_stored_model_gives_the_same_results(fixture, kind):
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda one: f"{one.parents[1].name} {one.name}")
+def test_a_stored_model_gives_the_same_results(folder):
+    fixture = folder.parents[1]
     expected = json.loads((fixture / "expected.json").read_text())
-    translator = Translator.load(fixture / "run" / kind)
+    translator = Translator.load(folder)
     assert translator.translate(expected["sources"]) == expected["translations"]
-    scores = translator.score(expected["sources"], expected["translations"])
-    assert scores == pytest.approx(expected["log_probs"], abs=1e-3)
+    if folder.name != "export-search":  # which cannot score
+        scores = translator.score(expected["sources"], expected["translations"])
+        assert scores == pytest.approx(expected["log_probs"], abs=1e-3)
 
 
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda one: one.name)
 def test_a_stored_run_goes_on_as_it_would_have(fixture, tmp_path):
     folder = shutil.copytree(fixture, tmp_path / "copy")
     expected = json.loads((fixture / "expected.json").read_text())["next_losses"]

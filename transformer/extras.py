@@ -13,8 +13,15 @@ from transformer.errors import UserError
 EXTRAS = {
     "hub": ["huggingface_hub>=0.23", "tokenizers>=0.20"],
     "mlflow": ["alembic", "mlflow-skinny>=2.9", "sqlalchemy"],
+    "onnx": ["onnx>=1.15", "onnxruntime>=1.17"],
     "opencc": ["opencc>=1.1.9"],
     "parquet": ["pyarrow>=14"],
+    "serve": [
+        "fastapi>=0.110",
+        "fastapi-offline>=1.7",
+        "prometheus-client>=0.20",
+        "uvicorn[standard]>=0.29",
+    ],
     "tensorboard": ["tensorboard>=2.14"],
     "tiktoken": ["tiktoken>=0.7"],
     "wandb": ["wandb>=0.17"],

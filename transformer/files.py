@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import glob
 import hashlib
 import json
 import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from transformer.errors import RunError, UserError
 
+PREVIOUS = ".previous"
 _PARTIAL = ".partial"
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
@@ -61,11 +63,12 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path, index_name: str) -> Iterator[Path]:
+def staged_folder(folder: Path, index_name: str, replaced: Collection[str] = ()) -> Iterator[Path]:
     """Yield a scratch folder whose entries move into `folder` if the block succeeds.
 
     The file `index_name` makes a folder valid, so it goes first and comes back last. Other
-    entries of `folder` stay where they are.
+    entries of `folder` stay where they are, except those that are `replaced`. Until the change is
+    whole, these are kept in `folder / PREVIOUS` too.
     """
     with explain_write_errors(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -77,12 +80,17 @@ def staged_folder(folder: Path, index_name: str) -> Iterator[Path]:
             for entry in staging.rglob("*"):
                 _sync(entry)
             folder.mkdir(exist_ok=True)
+            if replaced:
+                _keep_as_previous(folder, [*replaced, index_name])
             (folder / index_name).unlink(missing_ok=True)
+            for entry in (folder / name for name in replaced):
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
             for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == index_name):
                 if entry.is_dir():
                     shutil.rmtree(folder / entry.name, ignore_errors=True)
                 entry.replace(folder / entry.name)
             _sync(folder)
+            shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
@@ -123,9 +131,11 @@ def check_format_version(path: Path, version: int, newest_version: int) -> None:
         )
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Delete what killed writers left in `folder`. The caller must be its only writer."""
-    for entry in folder.glob(f".*{_PARTIAL}"):
+def remove_partial_files(folder: Path, name: str | None = None) -> None:
+    """Delete what killed writers left in `folder`, or those of `name`. None may be at work."""
+    for entry in folder.glob(
+        f".{glob.escape(name)}.????????{_PARTIAL}" if name else f".*{_PARTIAL}"
+    ):
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)
         else:
@@ -150,6 +160,21 @@ def file_digest(path: Path) -> str:
         while block := stream.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def _keep_as_previous(folder: Path, names: list[str]) -> None:
+    def link(source: Any, target: Any) -> None:
+        try:
+            os.link(source, target)
+        except OSError:  # a file system that has no links
+            shutil.copyfile(source, target)
+
+    shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
+    (folder / PREVIOUS).mkdir()
+    for entry in (folder / name for name in names):
+        kept = folder / PREVIOUS / entry.name
+        shutil.copytree(entry, kept, copy_function=link) if entry.is_dir() else link(entry, kept)
+    _sync(folder / PREVIOUS)
 
 
 def _partial_name(path: Path) -> Path:

@@ -7,14 +7,12 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Union
 
-from pydantic import ValidationError
-
-from transformer.config.decoding import DecodingConfig
-from transformer.config.messages import complaint
 from transformer.decoding.consensus import mean_agreements
 from transformer.decoding.engine import Engine
+from transformer.decoding.options import search_options
 from transformer.decoding.rules import Hypothesis, Request, SearchOptions
 from transformer.decoding.search import search
+from transformer.decoding.whole_search import WholeSearch
 from transformer.errors import RunError, UserError
 from transformer.formats.engines import open_engine, shared_card
 from transformer.formats.opening import open_any
@@ -27,14 +25,10 @@ logger = logging.getLogger(__name__)
 
 Model = Union[str, os.PathLike, StoredModel]
 
-_SAMPLES_FOR_MBR = 16
-
 
 class Translation(NamedTuple):
     text: str
-    score: (
-        float  # they are ranked by it: the log-probability after the length penalty, or MBR's chrF
-    )
+    score: float  # which ranks them: the log-probability after the length penalty, or MBR's chrF
     log_prob: float
 
 
@@ -107,15 +101,11 @@ class Translator:
         chosen = search_options(
             self.card, n_best, beam, length_penalty=length_penalty, **limits, **options
         )
-        texts = as_texts(lines)
-        is_one_for_all = target_prefix is None or isinstance(target_prefix, str)
-        prefixes = as_texts([target_prefix or ""] * len(texts) if is_one_for_all else target_prefix)
-        if len(prefixes) != len(texts):
-            raise UserError(f"there are {len(texts)} lines but {len(prefixes)} target prefixes.")
-        numbered = enumerate(zip(texts, prefixes), start=first_line_number)
-        return self.answer(
-            [self.request(*pair, number, chosen) for number, pair in numbered], n_best, chosen
-        )
+        requests = self.requests(lines, target_prefix, chosen, first_line_number)
+        for cut in (one for one in requests if one and one.cut_from):
+            message = "line %d has %d tokens, over the model's limit, and is cut to %d."
+            logger.warning(message, cut.number, cut.cut_from, len(cut.source))
+        return self.answer(requests, n_best, chosen)
 
     def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
         """The natural log-probability of each target with its end token, given its source."""
@@ -137,23 +127,36 @@ class Translator:
         tokenizer: Tokenizer = getattr(self.card.tokenizers, side)
         return tokenizer.sentences([text])[0]
 
-    def request(
+    def requests(
+        self,
+        lines: Iterable[str],
+        target_prefix: str | Iterable[str] | None,
+        options: SearchOptions,
+        first_line_number: int = 1,
+    ) -> list[Request | None]:
+        """What is searched for each line, or None if it is blank."""
+        texts = as_texts(lines)
+        is_one_for_all = target_prefix is None or isinstance(target_prefix, str)
+        prefixes = as_texts([target_prefix or ""] * len(texts) if is_one_for_all else target_prefix)
+        if len(prefixes) != len(texts):
+            raise UserError(f"there are {len(texts)} lines but {len(prefixes)} target prefixes.")
+        numbered = enumerate(zip(texts, prefixes), start=first_line_number)
+        return [
+            None if is_blank(pair[0]) else self._request(*pair, number, options)
+            for number, pair in numbered
+        ]
+
+    def _request(
         self, text: str, target_prefix: str, number: int, options: SearchOptions
-    ) -> Request | None:
-        """What is searched for a line, or None if it is blank."""
-        if is_blank(text):
-            return None
+    ) -> Request:
         ids, limit, target = (
             self.encode(text),
             self.card.spec.max_positions,
             self.card.tokenizers.target,
         )
-        if (length := len(ids)) > limit:
-            ids = self._cut(ids, options)
-            message = "line %d has %d tokens, over the model's limit, and is cut to %d."
-            logger.warning(message, number, length, len(ids))
+        ids, cut_from = (self._cut(ids, options), len(ids)) if len(ids) > limit else (ids, 0)
         if is_blank(target_prefix):
-            return Request(ids, (), number)
+            return Request(ids, (), number, cut_from)
         prefix = [*target.opening, *target.encode(target_prefix.rstrip(" "))]
         room = min(
             options.max_length, limit if self.card.spec.has_encoder else limit + 1 - len(ids)
@@ -163,11 +166,13 @@ class Translator:
                 f"the target prefix of line {number} has {len(prefix)} tokens, and must have fewer "
                 f"than {room} and no end token. Shorten it, or raise max_length."
             )
-        return Request(ids, prefix, number)
+        return Request(ids, prefix, number, cut_from)
 
     def answer(
         self, requests: Sequence[Request | None], n_best: int, options: SearchOptions
     ) -> list[list[Translation]]:
+        if isinstance(self.engine, WholeSearch):
+            self.engine.check(options, n_best)
         try:
             found = iter(search(self.engine, list(filter(None, requests)), options))
         except FloatingPointError as error:
@@ -197,57 +202,6 @@ class Translator:
         if self.card.spec.has_encoder:
             return [*ids[: limit - len(closing)], *closing]
         return ids[min(options.max_length, limit // 2) - limit :]
-
-
-def search_options(
-    card: ModelCard, n_best: int = 1, beam: int | None = None, **others: Any
-) -> SearchOptions:
-    """The model's defaults with the given options over them, checked."""
-    if n_best < 1:
-        raise UserError(f"n_best should be at least 1, not {n_best}.")
-    given = {name: value for name, value in {"beam": beam, **others}.items() if value is not None}
-    options = _checked(card.decoding, given)
-    if options.sample and (beam or 1) > 1:
-        raise UserError("sampling has no beam. Ask for a number of samples, or turn sampling off.")
-    if beam is None or options.sample:
-        usual = (_SAMPLES_FOR_MBR if options.mbr else 1) if options.sample else options.beam
-        options = _checked(options, {"beam": options.samples or max(usual, n_best)})
-    if given.get("min_length", 0) > (options.max_length or card.spec.max_positions):
-        raise UserError(f"min_length is {options.min_length}, which is over max_length.")
-    if n_best > options.beam:
-        needed = f"at least {n_best} samples" if options.sample else f"a beam of at least {n_best}"
-        raise UserError(f"the {n_best} best need {needed}, not {options.beam}.")
-    if options.mbr and options.beam < 2:
-        raise UserError("mbr chooses among several hypotheses. Raise the beam or the samples.")
-    tokenizer, limit = card.tokenizers.target, card.spec.max_positions
-    if (options.forced_first_id or 0) >= tokenizer.vocab_size:
-        raise UserError(f"forced_first_id should be below {tokenizer.vocab_size}.")
-    banned = {*tokenizer.never_written(), *options.banned_ids}
-    return SearchOptions(
-        **options.model_dump(exclude={"max_length", "banned_ids", "samples"}),
-        max_length=min(options.max_length or limit, limit),
-        bos_id=tokenizer.bos_id,
-        eos_id=tokenizer.eos_id,
-        banned_ids=tuple(sorted(token for token in banned if token is not None)),
-        prompt_window=None if card.spec.has_encoder else limit,
-    )
-
-
-def _checked(defaults: DecodingConfig, given: dict[str, Any]) -> DecodingConfig:
-    for unknown in given.keys() - DecodingConfig.model_fields.keys():
-        raise UserError(
-            f"there is no decoding option {unknown!r}, only "
-            f"{', '.join(DecodingConfig.model_fields)}."
-        )
-    try:
-        return defaults.with_options(given)
-    except ValidationError as error:
-        finding = error.errors()[0]
-        if not finding["loc"]:
-            raise UserError(f"{complaint(finding)}.") from None
-        raise UserError(
-            f"{finding['loc'][0]} {complaint(finding)}, not {finding['input']!r}."
-        ) from None
 
 
 def as_texts(lines: Any) -> list[str]:

@@ -14,6 +14,7 @@ import transformer.training.update
 from tests.helpers import tiny_config
 from transformer import TransformerTrainOneStepCell, TransformerTrainOneStepWithLossScaleCell
 from transformer.config.registry import builder_of
+from transformer.decoding.device_engine import placeholder
 from transformer.decoding.graphs import EncoderGraph, ScoreGraph, StepGraph
 from transformer.decoding.signature import signatures
 from transformer.model.transformer import Transformer
@@ -48,7 +49,7 @@ def decoding_inputs(spec, precision):
     }
     return (
         [
-            port._replace(shape=[sizes.get(size, size) for size in port.shape]).placeholder()
+            placeholder(port._replace(shape=[sizes.get(size, size) for size in port.shape]))
             for port in one.inputs
         ]
         for one in signatures(spec, precision).values()

@@ -1,24 +1,34 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from mindspore import Tensor
+from mindspore.train import mind_ir_pb2, serialization
 
+from tests.formats.variants import assert_same_results, exported, saved_variant
 from tests.helpers import mindseq, snapshot
 from transformer import Translator, UserError
 from transformer.cli.main import main
 from transformer.data.sample_task import sample_pairs
 from transformer.formats import mindir
+from transformer.formats.exports import Export, checked_graphs
+from transformer.model.folder import open_model
 
 SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:200]))
 
 
 def test_an_export_holds_graphs_and_no_checkpoint(export_folder):
     names = {path.name for path in export_folder.iterdir()}
-    assert names == {"encoder.mindir", "decoder_step.mindir", "tokenizer.model", "export.json"}
+    graphs = {
+        f"{name}.{kind}" for name in ("encoder", "decoder_step") for kind in ("mindir", "cfg")
+    }
+    assert names == {*graphs, "tokenizer.model", "export.json"}
     step = json.loads((export_folder / "export.json").read_text())["graphs"]["decoder_step"]
-    assert [port["name"] for port in step["inputs"][:3]] == ["tokens", "parents", "position"]
-    assert len({port["name_in_graph"] for port in step["inputs"]}) == 4 + 2 * 2 * 2
+    described = [port["name"] for port in step["inputs"]]
+    assert described[:3] == ["tokens", "parents", "position"] and len(described) == 4 + 2 * 2 * 2
+    stored = mind_ir_pb2.ModelProto.FromString((export_folder / step["file"]).read_bytes())
+    assert [one.name for one in stored.graph.input] == described
     for graph in export_folder.glob("*.mindir"):
         content = graph.read_bytes()
         assert b"MatMul" in content and b"Custom" not in content
@@ -53,7 +63,7 @@ def test_graphs_that_disagree_with_the_model_replace_nothing(
     folder = shutil.copytree(export_folder, tmp_path / "export")
     before = snapshot(folder)
 
-    original = mindir._write_graph
+    original = mindir.save_graph
 
     def write_then_change_the_model(cell, signature, folder, name):
         described = original(cell, signature, folder, name)
@@ -61,10 +71,50 @@ def test_graphs_that_disagree_with_the_model_replace_nothing(
         weight.set_data(Tensor(weight.asnumpy() * 1.01))
         return described
 
-    monkeypatch.setattr(mindir, "_write_graph", write_then_change_the_model)
+    monkeypatch.setattr(mindir, "save_graph", write_then_change_the_model)
     assert main(["export", "--model", str(trained_run), "--output", str(folder)]) == 1
     assert "differ from the model" in capsys.readouterr().err
     assert snapshot(folder) == before
+
+
+@pytest.mark.slow
+def test_split_files_in_fp16_with_fixed_sizes(translator, tmp_path, monkeypatch):
+    monkeypatch.setattr(serialization, "TOTAL_SAVE", 1)  # kB, from which on MindSpore splits
+    model = saved_variant("gpt", translator, tmp_path, in_fp16=True)
+    folder = exported(
+        model, "--weights fp16 --samples 2 --seed 1 --batch-sizes 1 4 --lengths 16 32"
+    )
+    assert (folder / "decoder_step_variables").is_dir()
+    size = sum(path.stat().st_size for path in (folder / "decoder_step_variables").iterdir())
+    assert size < 0.6 * (model / "model.safetensors").stat().st_size
+    export = assert_same_results(folder, model, beam=2, sample=False)
+    with pytest.raises(UserError, match="largest beam is 2, and 3 is asked for"):
+        export.translate(["a"], samples=3)
+
+
+def test_whenever_an_export_is_killed_one_is_whole(export_folder, tmp_path, monkeypatch):
+    folder, moments = shutil.copytree(export_folder, tmp_path / "export"), []
+    for name in ("encoder_lite.cpp", "encoder_lite_0123abcd.mindir", ".new.0123abcd.partial"):
+        (folder / name).touch()
+
+    def then_look(change):
+        def changed(*arguments, **keywords):
+            result = change(*arguments, **keywords)
+            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+            return result
+
+        return changed
+
+    with Export(folder, open_model(folder).card) as export:
+        (export.staging / "search.mindir").write_text("new")
+        export.describe(form="search", graphs={"search": {"file": "search.mindir"}})
+        for name in ("unlink", "replace"):
+            monkeypatch.setattr(Path, name, then_look(getattr(Path, name)))
+    monkeypatch.undo()
+    counts = [len(checked_graphs(open_model(moment))) for moment in moments]
+    assert len(counts) > 5 and counts == [2] * (len(counts) - 1) + [1]
+    left = {path.name for path in folder.iterdir()}
+    assert left == {"search.mindir", "tokenizer.model", "export.json", "encoder_lite.cpp"}
 
 
 def test_a_damaged_graph_is_named(export_folder, tmp_path):
@@ -72,3 +122,48 @@ def test_a_damaged_graph_is_named(export_folder, tmp_path):
     (folder / "encoder.mindir").write_bytes((folder / "encoder.mindir").read_bytes()[:-9])
     with pytest.raises(UserError, match=r"encoder\.mindir is missing or damaged"):
         Translator.load(folder)
+
+
+def test_a_tokenizer_that_still_loads_is_checked_too(export_folder, tmp_path):
+    file = shutil.copytree(export_folder, tmp_path / "export") / "tokenizer.model"
+    file.write_bytes(file.read_bytes().replace(b"Montag", b"Mantog"))
+    with pytest.raises(UserError, match=r"tokenizer\.model is missing or damaged"):
+        Translator.load(file.parent)
+
+
+def test_an_export_in_another_format_is_not_replaced(trained_run, export_folder, capsys):
+    assert main(["export", f"--model={trained_run}", "--format=onnx", f"--output={export_folder}"])
+    assert "not an export in this format" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 99}, "version 99.*Upgrade"),
+        ({"format": "air"}, "format 'air'.*Upgrade"),
+        ({"form": "sampling"}, "form 'sampling'.*Upgrade"),
+        ({"graphs": {}}, "lacks 'encoder'"),
+        ({"sizes": {"beam": 1}}, "lacks 'batches'"),
+    ],
+)
+def test_a_newer_or_damaged_description_is_explained(export_folder, tmp_path, change, message):
+    index = shutil.copytree(export_folder, tmp_path / "export") / "export.json"
+    index.write_text(json.dumps({**json.loads(index.read_text()), **change}))
+    with pytest.raises(UserError, match=message):
+        Translator.load(index.parent)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--weights int8", "takes --weights fp32 or fp16"),
+        ("--format onnx --form search", "for --format mindir"),
+        ("--lengths 32", "go together"),
+        ("--lengths 32 --batch-sizes 0", "batch sizes go from 1"),
+        ("--form search --temperature 2", "holds a beam search"),
+    ],
+)
+def test_flags_that_do_not_fit(trained_run, tmp_path, capsys, flags, message):
+    command = ["export", "--model", str(trained_run), "--output", str(tmp_path / "export")]
+    assert main([*command, *flags.split()]) == 2
+    assert message in capsys.readouterr().err and not any(tmp_path.iterdir())

@@ -77,10 +77,13 @@ def random(*shape):
     return np.random.RandomState(shape).randn(*shape).astype(np.float32)
 
 
-def variant(name):
+def variant(name, vocab_size=131):
     """A small model's description, and weights none of which is 0 or 1."""
-    sizes = {"hidden_size": 18, "ffn_size": 70, "heads": 3, "vocab_size": 131, "max_positions": 48}
-    spec, rng = ModelSpec(**{**sizes, **VARIANTS[name]}), np.random.RandomState(0)
+    sizes = {"hidden_size": 18, "ffn_size": 70, "heads": 3, "max_positions": 48}
+    spec, rng = (
+        ModelSpec(vocab_size=vocab_size, **{**sizes, **VARIANTS[name]}),
+        np.random.RandomState(0),
+    )
     return spec, {
         name: (rng.randn(*shape) * shape[-1] ** -0.5 + name.endswith("gamma")).astype(np.float32)
         for name, shape in spec.weight_shapes().items()

@@ -16,7 +16,9 @@ from transformer.model.folder import MODEL_INDEX, StoredModel, save_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="a Hugging Face name or folder, or a ModelZoo checkpoint")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a Hugging Face name or folder, or a ModelZoo checkpoint"
+    )
     parser.add_argument("--output", metavar="D", help="default: <name>-model in the working folder")
     flags.add_prefix_flag(parser)
     group = parser.add_argument_group("ModelZoo")

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from transformer.config.loading import DEFAULT_CONFIG, load_config, stated_keys
 from transformer.config.schema import Config, Precision
+from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.files import atomic_file, explain_write_errors
 from transformer.formats.opening import open_any
@@ -110,6 +111,13 @@ def check_tag(options: argparse.Namespace, card: ModelCard) -> None:
 
 def decoding_options(options: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in _DECODING}
+
+
+def with_decoding_flags(card: ModelCard, options: argparse.Namespace) -> ModelCard:
+    """They become its defaults."""
+    given = {key: one for key, one in decoding_options(options).items() if one is not None}
+    search_options(card, **given)  # only to check
+    return dataclasses.replace(card, decoding=card.decoding.with_options(given))
 
 
 def stated_decoding(options: argparse.Namespace, config: Config | None) -> dict[str, Any]:

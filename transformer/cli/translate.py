@@ -10,12 +10,13 @@ from pathlib import Path
 from transformer.cli import options as flags
 from transformer.cli.line_input import LineInput
 from transformer.data.corpus import tagged
+from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.formats.engines import shared_card
 from transformer.progress import ProgressBar
 from transformer.text.lines import on_one_line
 from transformer.text_files import iter_lines
-from transformer.translator import Translation, search_options
+from transformer.translator import Translation
 
 _BATCHES_AT_A_TIME = 32  # their lines are sorted by length together, and written before the next
 

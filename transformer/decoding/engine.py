@@ -9,8 +9,6 @@ import numpy as np
 
 Ids = Sequence[int]  # one sentence, with its end token
 
-_SCORE_BATCH = 32
-
 
 class Candidates(NamedTuple):
     """Next tokens and their log-probabilities, each [sentences, beam, choices], in any order."""
@@ -51,15 +49,19 @@ def likeliest(found: Candidates, count: int) -> Candidates:
 
 
 def score_by_steps(
-    engine: Engine, sources: Sequence[Ids], targets: Sequence[Ids], bos_id: int
+    engine: Engine,
+    sources: Sequence[Ids],
+    targets: Sequence[Ids],
+    bos_id: int,
+    batch_size: int = 32,
 ) -> list[float]:
     """For an engine that cannot take whole targets."""
     totals = np.zeros(len(sources))
     lengths = np.array([len(target) for target in targets])
     order = np.argsort(lengths, kind="stable")
-    for start in range(0, len(order), _SCORE_BATCH):
-        pairs = order[start : start + _SCORE_BATCH]
-        state = engine.start([sources[pair] for pair in pairs], 1, _SCORE_BATCH)
+    for start in range(0, len(order), batch_size):
+        pairs = order[start : start + batch_size]
+        state = engine.start([sources[pair] for pair in pairs], 1, batch_size)
         tokens = np.full(len(pairs), bos_id)
         for position in range(lengths[pairs].max()):
             (parents,) = np.nonzero(lengths[pairs] > position)

@@ -8,15 +8,16 @@ import numpy as np
 from mindspore import Tensor
 
 from transformer.data.packing import build_batch, pack, packed_lengths
+from transformer.decoding.device_engine import DeviceEngine
 from transformer.decoding.engine import Ids
-from transformer.decoding.graph_engine import GraphEngine, fixed_length
 from transformer.decoding.graphs import EncoderGraph, ScoreGraph, StepGraph
+from transformer.decoding.sizes import fixed_length
 from transformer.model.folder import StoredModel
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
 
 
-class ModelEngine(GraphEngine):
+class ModelEngine(DeviceEngine):
     def __init__(self, model: Transformer, bos_id: int) -> None:
         precision = model.backend.precision
         super().__init__(EncoderGraph(model), StepGraph(model), model.spec, precision, bos_id)

@@ -51,6 +51,7 @@ class Request(NamedTuple):
     source: Ids
     prefix: Ids = ()  # with which the output must start
     number: int = 0  # of its line, which seeds its samples
+    cut_from: int = 0  # the source's tokens, if it had too many
 
 
 class Hypothesis(NamedTuple):

@@ -13,6 +13,7 @@ from transformer.decoding.beam import search_beams
 from transformer.decoding.engine import Engine, Ids
 from transformer.decoding.rules import Hypothesis, Request, SearchOptions
 from transformer.decoding.sampling import draw_samples
+from transformer.decoding.whole_search import WholeSearch
 
 
 def search(
@@ -26,7 +27,10 @@ def search(
     size, method = options.batch_size, draw_samples if options.sample else search_beams
 
     def run(start: int) -> list[list[Hypothesis]]:
-        return method(engine, [requests[at] for at in order[start : start + size]], options)
+        batch = [requests[at] for at in order[start : start + size]]
+        if isinstance(engine, WholeSearch):
+            return engine.search(batch, options)
+        return method(engine, batch, options)
 
     starts = range(0, len(order), size)
     if (at_once := min(engine.batches_at_once, len(starts))) > 1:

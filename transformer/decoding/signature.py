@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import mindspore as ms
-from mindspore import Tensor
-
 from transformer.model.spec import ModelSpec
-from transformer.runtime.device import zeros
-
-_DTYPES = {"int32": ms.int32, "fp32": ms.float32, "fp16": ms.float16, "bf16": ms.bfloat16}
 
 
 class Port(NamedTuple):
@@ -18,19 +12,23 @@ class Port(NamedTuple):
     dtype: str
     shape: tuple[Any, ...]  # a size, or the name of an axis that may have any size
 
-    def placeholder(self) -> Tensor:
-        shape = [None if isinstance(size, str) else size for size in self.shape]
-        if None not in shape:
-            return zeros(shape, _DTYPES[self.dtype])
-        return Tensor(shape=shape, dtype=_DTYPES[self.dtype])
-
 
 class Signature(NamedTuple):
     inputs: list[Port]
     outputs: list[Port]
 
-    def placeholders(self) -> list[Tensor]:
-        return [port.placeholder() for port in self.inputs]
+    def describe(self) -> dict[str, Any]:
+        return {side: [port._asdict() for port in ports] for side, ports in self._asdict().items()}
+
+
+def search_signature(max_length: int) -> Signature:
+    inputs = [
+        Port(name, "int32", ("sentences", "source_length"))
+        for name in ("source_ids", "source_mask")
+    ]
+    each = (("lengths", "int32"), ("scores", "fp32"), ("log_probs", "fp32"))
+    ids = Port("ids", "int32", ("sentences", max_length))
+    return Signature(inputs, [ids, *(Port(name, dtype, ("sentences",)) for name, dtype in each)])
 
 
 def signatures(spec: ModelSpec, precision: str) -> dict[str, Signature]:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from transformer.config.schema import parse_device
 from transformer.decoding.cpu_engine import CpuEngine
 from transformer.decoding.engine import Engine
 from transformer.decoding.ensemble import Ensemble
 from transformer.errors import UserError
+from transformer.formats.lite import converted_files, load_lite
+from transformer.formats.onnx.running import load_onnx
 from transformer.model.folder import ModelCard, StoredModel
 from transformer.runtime import native
-from transformer.runtime.chips import check_device_request, is_sure_to_be_cpu
+from transformer.runtime.chips import check_device_request, host_may_have_npu, is_sure_to_be_cpu
 
 
 def open_engine(models: Sequence[StoredModel], device: str, precision: str) -> Engine:
@@ -49,6 +52,24 @@ def shared_card(models: Sequence[StoredModel]) -> ModelCard:
 
 
 def _open_one(stored: StoredModel, device: str, precision: str) -> Engine:
+    kind = stored.description.get("format") if stored.is_export else None
+    if kind == "onnx":
+        if parse_device(device)[0] not in ("auto", "cpu"):
+            raise UserError(
+                f"{stored.folder} is ONNX, which is run on the CPU. Leave out --device."
+            )
+        return load_onnx(stored)
+    if kind not in (None, "mindir"):
+        raise UserError(
+            f"{stored.folder} is in the format {kind!r}, which this release lacks. Upgrade mindseq."
+        )
+    if (
+        kind
+        and parse_device(device)[0] in ("auto", "ascend")
+        and host_may_have_npu()
+        and converted_files(stored)
+    ):
+        return load_lite(stored, device)
     is_cpu, bos_id = is_sure_to_be_cpu(device), stored.card.tokenizers.target.bos_id
     if not is_cpu:
         from transformer.runtime.device import start_device

@@ -10,7 +10,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.config.model import FinetuneConfig
 from transformer.kernels import segments
-from transformer.kernels.basic import reshape
+from transformer.kernels.basic import cast, reshape
 from transformer.model.adapting import plan_adaptation
 from transformer.model.embeddings import DISTANCES, Embedding
 from transformer.model.layers import DecoderLayer, SelfAttentionLayer
@@ -112,7 +112,7 @@ class Transformer(nn.Cell):
         ones = ops.ones((states.shape[0], _BIAS_COLUMNS), ms.float32)
         zeros = ops.zeros((table.shape[0], _BIAS_COLUMNS - 1), ms.float32)
         bias = reshape(self.output_bias, (-1, 1))
-        return ops.concat((states, ones), 1), ops.concat((table, bias, zeros), 1)
+        return ops.concat((states, ones), 1), ops.concat((cast(table, ms.float32), bias, zeros), 1)
 
     def encode(self, ids: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
         return self.encoder.without_memory(self.source_table(), ids, mask, noise)
@@ -149,6 +149,12 @@ class Transformer(nn.Cell):
         rng = np.random.RandomState(seed)
         for name in plan.adapted:
             cells[name].add_adapter(finetune.lora.rank, finetune.lora.scale, rng)
+
+    def store_in_fp16(self) -> None:
+        """The matrices and tables of tokens, which are nearly all of a model's size."""
+        for name, weight in self.named_weights().items():
+            if weight.ndim == 2 and (".layers." in name or name.endswith("_embedding")):
+                weight.set_dtype(ms.float16)
 
     def named_weights(self) -> dict[str, Parameter]:
         """By their place in the model, whatever prefixes outer cells have given them."""

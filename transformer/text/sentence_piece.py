@@ -43,7 +43,8 @@ class SentencePiece(Tokenizer):
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         texts = list(map(self.normalise, texts))
-        encoded: list[list[int]] = self._processor.encode(texts, num_threads=threads)
+        encode = self._processor.encode  # which starts a thread for any list, however short
+        encoded = encode(texts, num_threads=threads) if threads > 1 else list(map(encode, texts))
         for index, text in enumerate(texts):
             if _SPACE_MARK in text and self._space_mark_ids:
                 encoded[index] = self._encode_with_space_marks(text)

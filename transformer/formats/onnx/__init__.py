@@ -1,0 +1,1 @@
+"""ONNX exports: the MINDIR graphs, translated operator by operator, and run by ONNX Runtime."""

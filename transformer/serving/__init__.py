@@ -1,0 +1,1 @@
+"""`mindseq serve`: translation over HTTP."""
