@@ -1,16 +1,25 @@
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from scripts import config_reference
-from tests.helpers import ROOT, TINY_RUN, mindseq, read_metrics, set_flags
+from tests.helpers import (
+    ROOT,
+    TINY_RUN,
+    blocks,
+    environment,
+    free_port,
+    mindseq,
+    read_metrics,
+    set_flags,
+)
 from transformer import load_config
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def test_the_reference_is_that_of_todays_schema():
@@ -45,14 +54,31 @@ def test_the_example_of_a_users_own_parts_runs_on_two_ranks(tmp_path):
     assert rate == pytest.approx(0.3 * 0.5 ** (4 * 9 / 600))
 
 
+@pytest.mark.slow
+def test_the_tutorial_runs_as_typed(tmp_path):
+    script = "".join(blocks("tutorial.md", "bash")).replace("8000", str(free_port()))
+    script = f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}wait $!"
+    programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = environment(PATH=programs, no_proxy="127.0.0.1")
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    last_two = ["Am Freitag kaufen wir fünf neue Lampen.", *blocks("tutorial.md", "json")]
+    assert done.stdout.splitlines()[-2:] == [line.strip() for line in last_two]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in titles]
 
 
 def test_the_readme_alone_says_what_has_run_on_an_npu():
-    assert [page.read_text().count("## What has run on an NPU") for page in PAGES] == [1] + [0] * (
-        len(PAGES) - 1
-    )
+    having = [page.name for page in PAGES if "## What has run on an NPU" in page.read_text()]
+    assert having == ["README.md"]
     assert "README.md#what-has-run-on-an-npu" in (ROOT / "docs/ascend.md").read_text()
