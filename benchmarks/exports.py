@@ -60,13 +60,13 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("files", nargs="+", type=Path, help="sources, and references if any")
     parser.add_argument("--lines", type=int, default=1000)
-    parser.add_argument("--prefix", default="", help="before each source")
+    parser.add_argument("--source-prefix", default="", help="before each source")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
     options, flags = parser.parse_known_args()
     lines, *references = (
         list(itertools.islice(iter_lines(file), options.lines)) for file in options.files
     )
-    lines, holds = [options.prefix + line for line in lines], True
+    lines, holds = [options.source_prefix + line for line in lines], True
     with tempfile.TemporaryDirectory() as scratch:
         folders = {
             form: export(options.model, [*FORMS[form].split(), *flags], Path(scratch, form))

@@ -35,7 +35,7 @@ from transformer.formats.opening import open_any
 from transformer.model.spec import ModelSpec
 from transformer.runtime.chips import cpu_threads
 from transformer.text_files import iter_lines
-from transformer.training.best_model import resolved
+from transformer.training.resolving import resolved
 
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = "torch==2.13.0 ctranslate2==4.9.4 transformers==5.27.1 sentencepiece sacrebleu setuptools"

@@ -63,7 +63,7 @@ training:
 decoding:                    # stored with the model as its defaults
   beam: 4                    # 1 is greedy search
   length_penalty: 1.0        # w in log-probability / ((5 + length) / 6)^w
-  max_length: null           # most output tokens; null is data.max_length
+  max_length: null           # most output tokens; null is as many as the model takes
   batch_size: 32             # sentences at a time
 
 callbacks: {}                # {speed_monitor: {}, early_stopping: {patience: 5}}; docs/recipes.md

@@ -7,7 +7,7 @@ run=runs/quickstart
 
 .venv/bin/mindseq train --config config/base.yaml --run-dir "$run"
 .venv/bin/mindseq eval --model "$run"
-.venv/bin/mindseq export --model "$run"
+.venv/bin/mindseq export --model "$run" --device auto  # so that it suits an NPU that takes only fp16
 
 sentences="We need twenty-one chairs and seven candles.
 The train leaves on Friday at half past two.

@@ -26,9 +26,9 @@ def test_a_stored_model_gives_the_same_results(folder):
     fixture = folder.parents[1]
     expected = json.loads((fixture / "expected.json").read_text())
     translator = Translator.load(folder)
-    assert translator.translate(expected["sources"]) == expected["translations"]
+    assert translator.translate(expected["sources"], tag="<zh>") == expected["translations"]
     if folder.name != "export-search":  # which cannot score
-        scores = translator.score(expected["sources"], expected["translations"])
+        scores = translator.score(expected["sources"], expected["translations"], tag="<zh>")
         assert scores == pytest.approx(expected["log_probs"], abs=1e-3)
 
 

@@ -10,8 +10,10 @@ __version__ = "0.1.0"
 # Imported on first use: MindSpore takes seconds to load, and most mistakes show without it.
 _MODULE_OF = {
     "UserError": "errors",
+    "RunError": "errors",
     "load_config": "config.loading",
     "Translator": "translator",
+    "Translation": "translator",
     "train": "training.run",
     "register": "config.plugins",
     "Options": "config.plugins",

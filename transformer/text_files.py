@@ -34,7 +34,7 @@ def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("mindseq-mark", _mark_bad_bytes)
 
 
-class Decoding(NamedTuple):
+class TextEncoding(NamedTuple):
     """How bytes become text. A byte order mark goes before `encoding`."""
 
     encoding: str = "utf-8"
@@ -47,7 +47,7 @@ class Decoding(NamedTuple):
         )
 
 
-UTF_8 = Decoding()
+UTF_8 = TextEncoding()
 
 
 def check_encoding(name: str) -> str:
@@ -69,7 +69,7 @@ def open_input(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"cannot read {path}: {error.strerror}. Name a readable file.") from error
 
 
-def iter_lines(path: Path, decoding: Decoding = UTF_8) -> Iterator[str]:
+def iter_lines(path: Path, decoding: TextEncoding = UTF_8) -> Iterator[str]:
     """The lines of a plain or compressed file, without their endings."""
     return itertools.chain.from_iterable(iter_line_groups(path, decoding))
 
@@ -87,7 +87,7 @@ def read_text(path: Path, limit: int = 50_000_000) -> str:
     return "\n".join(lines)
 
 
-def seems_to_be_utf_8_instead(path: Path, decoding: Decoding) -> bool:
+def seems_to_be_utf_8_instead(path: Path, decoding: TextEncoding) -> bool:
     """A legacy encoding takes most UTF-8 without a fault, and makes nonsense of it."""
     if codecs.lookup(decoding.encoding).name.startswith("utf") or not path.is_file():
         return False
@@ -97,13 +97,13 @@ def seems_to_be_utf_8_instead(path: Path, decoding: Decoding) -> bool:
     return not (text.isascii() or BAD_BYTES in text or text.startswith("\ufeff"))
 
 
-def iter_line_groups(path: Path, decoding: Decoding = UTF_8) -> Iterator[list[str]]:
+def iter_line_groups(path: Path, decoding: TextEncoding = UTF_8) -> Iterator[list[str]]:
     with open_input(path) as stream:
         yield from iter_stream_line_groups(stream, str(path), decoding)
 
 
 def iter_stream_line_groups(
-    stream: IO[bytes], origin: str, decoding: Decoding = UTF_8
+    stream: IO[bytes], origin: str, decoding: TextEncoding = UTF_8
 ) -> Iterator[list[str]]:
     """The lines that have come so far, again and again.
 

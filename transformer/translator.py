@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Union
 
+from transformer.data.corpus import tagged
 from transformer.decoding.consensus import mean_agreements
 from transformer.decoding.engine import Engine
 from transformer.decoding.options import search_options
@@ -45,16 +46,16 @@ class Translator:
         device: str = "auto",
         precision: str = "auto",
         *,
-        prefix: str | None = None,
+        source_prefix: str | None = None,
     ) -> Translator:
         """Open a model, run or export folder, or a Hugging Face folder or name.
 
-        A list of them is an ensemble. `prefix` is put before each source, in place of the
-        model's own.
+        A list of them is an ensemble. `source_prefix` is put before each source, in place of
+        the model's own.
         """
         given: Any = model if isinstance(model, (list, tuple)) else [model]
         models = [
-            (one if isinstance(one, StoredModel) else open_any(one)).with_prefix(prefix)
+            (one if isinstance(one, StoredModel) else open_any(one)).with_prefix(source_prefix)
             for one in given
         ]
         card = shared_card(models)
@@ -62,7 +63,7 @@ class Translator:
 
     def translate(
         self,
-        lines: Iterable[str],
+        sources: Iterable[str],
         beam: int | None = None,
         batch_size: int | None = None,
         max_length: int | None = None,
@@ -74,42 +75,46 @@ class Translator:
         `options` are those of `translate_n_best`.
         """
         found = self.translate_n_best(
-            lines, 1, beam, batch_size, max_length, length_penalty, **options
+            sources, 1, beam, batch_size, max_length, length_penalty, **options
         )
         return [translations[0].text for translations in found]
 
     def translate_n_best(
         self,
-        lines: Iterable[str],
+        sources: Iterable[str],
         n_best: int,
         beam: int | None = None,
         batch_size: int | None = None,
         max_length: int | None = None,
         length_penalty: float | None = None,
         *,
+        tag: str | None = None,
         target_prefix: str | Iterable[str] | None = None,
         first_line_number: int = 1,
         **options: Any,
     ) -> list[list[Translation]]:
         """Up to `n_best` translations for each line, best first.
 
-        `options` are any other keys of `decoding`, such as `temperature` or `mbr`. Each output
-        starts with `target_prefix`, which may be a list with one for each line. A line that is
-        longer than the model takes is cut, with a warning that gives its number.
+        `options` are any other keys of `decoding`, such as `temperature` or `mbr`. `tag` is one
+        that the model was trained with. Each output starts with `target_prefix`, which may be a
+        list with one for each line. A line that is longer than the model takes is cut, with a
+        warning that gives its number.
         """
         limits = {"batch_size": batch_size, "max_length": max_length}
         chosen = search_options(
             self.card, n_best, beam, length_penalty=length_penalty, **limits, **options
         )
-        requests = self.requests(lines, target_prefix, chosen, first_line_number)
+        requests = self.requests(sources, tag, target_prefix, chosen, first_line_number)
         for cut in (one for one in requests if one and one.cut_from):
             message = "line %d has %d tokens, over the model's limit, and is cut to %d."
             logger.warning(message, cut.number, cut.cut_from, len(cut.source))
         return self.answer(requests, n_best, chosen)
 
-    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
+    def score(
+        self, sources: Iterable[str], targets: Iterable[str], *, tag: str | None = None
+    ) -> list[float]:
         """The natural log-probability of each target with its end token, given its source."""
-        source_ids = [self.encode(text) for text in as_texts(sources)]
+        source_ids = [self.encode(text) for text in self._tagged(sources, tag)]
         target_ids = [self.encode(text, "target") for text in as_texts(targets)]
         if len(source_ids) != len(target_ids):
             raise UserError(f"there are {len(source_ids)} sources but {len(target_ids)} targets.")
@@ -129,13 +134,14 @@ class Translator:
 
     def requests(
         self,
-        lines: Iterable[str],
+        sources: Iterable[str],
+        tag: str | None,
         target_prefix: str | Iterable[str] | None,
         options: SearchOptions,
         first_line_number: int = 1,
     ) -> list[Request | None]:
         """What is searched for each line, or None if it is blank."""
-        texts = as_texts(lines)
+        texts = self._tagged(sources, tag)
         is_one_for_all = target_prefix is None or isinstance(target_prefix, str)
         prefixes = as_texts([target_prefix or ""] * len(texts) if is_one_for_all else target_prefix)
         if len(prefixes) != len(texts):
@@ -145,6 +151,10 @@ class Translator:
             None if is_blank(pair[0]) else self._request(*pair, number, options)
             for number, pair in numbered
         ]
+
+    def _tagged(self, sources: Iterable[str], tag: str | None) -> list[str]:
+        self.card.check_tag(tag)
+        return [tagged(tag, text) for text in as_texts(sources)]
 
     def _request(
         self, text: str, target_prefix: str, number: int, options: SearchOptions

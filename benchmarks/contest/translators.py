@@ -21,7 +21,7 @@ Translate = Callable[[list[str]], list[str]]
 def mindseq(job: Any) -> Translate:
     from transformer import Translator
 
-    translator = Translator.load(job.model, "cpu", prefix="")
+    translator = Translator.load(job.model, "cpu", source_prefix="")
     return lambda lines: translator.translate(lines, BEAM, BATCH, LONGEST)
 
 

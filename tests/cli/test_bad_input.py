@@ -59,6 +59,7 @@ def folder(tmp_path, trained_run):
         ("eval", "train one first"),
         ("eval --model model", "--source"),
         ("export --model model --output .", "not an export"),
+        ("export --model model --format hf --mbr", "cannot store --mbr"),
     ],
 )
 def test_one_message_and_nothing_overwritten(folder, command, named):
@@ -78,7 +79,7 @@ def test_one_message_and_nothing_overwritten(folder, command, named):
         ("model.safetensors", lambda saved: saved[:100], "model.safetensors"),
         ("tokenizer.model", lambda saved: saved[:100], "tokenizer"),
         ("model.json", lambda saved: saved[:100], "model.json"),
-        ("model.json", lambda saved: saved.replace(b'version": 2', b'version": 9'), "Upgrade"),
+        ("model.json", lambda saved: saved.replace(b'version": 1', b'version": 9'), "Upgrade"),
         (
             "model.json",
             lambda saved: saved.replace(b'ffn_size": 128', b'ffn_size": 8'),

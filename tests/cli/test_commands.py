@@ -17,7 +17,8 @@ from tests.helpers import environment, write_lines
 from transformer import Translator, load_config
 from transformer.cli.line_input import LineInput
 from transformer.cli.main import main
-from transformer.cli.options import stated_decoding
+from transformer.cli.models import open_as_asked, stated_decoding
+from transformer.cli.output import open_output
 from transformer.data.sample_task import sample_pairs
 from transformer.text_files import UTF_8
 from transformer.translator import Translation
@@ -184,3 +185,16 @@ def test_only_decoding_keys_that_the_user_states_go_before_the_models(tmp_path):
         "beam": 4,
         "batch_size": 32,
     }
+
+
+def test_a_config_that_repeats_a_default_of_sampling_does_not_sample(trained_run):
+    options = Namespace(config=None, set=["decoding.temperature=1"], source_prefix=None)
+    stored = open_as_asked(trained_run, options, load_config("base.yaml", options.set))
+    assert not stored.card.decoding.sample
+
+
+def test_an_output_may_be_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with open_output("~/out") as output:
+        output.write(b"text")
+    assert (tmp_path / "out").read_text() == "text"

@@ -12,12 +12,15 @@ from transformer.text.tokenizers import Tokenizers
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("training.optimizer.name=lion", "'adafactor'.*did you mean 'lionw'"),
+        ("training.optimizer.name=mun", "'adafactor'.*did you mean 'muon'"),
+        ("model.relative_buckets=8", "needs model.positions: relative"),
+        ("tokenizer={model: a.model, algorithm: unigram}", "algorithm has no use"),
+        ("decoding={min_length: 50, max_length: 10}", "min_length is over"),
         ("training.schedule.name=[a]", "one of 'constant', 'linear', 'cosine'"),
         ("callbacks=[speed]", r"callbacks\.speed\.name should be one of 'lr_monitor'"),
         ("loggers.wandb.projekt=a", r"Did you mean 'loggers\.wandb\.project'"),
-        ("callbacks.speed_monitor.window=3", r"'callbacks\.speed_monitor\.window_size'"),
-        ("callbacks.layer_freezing={}", "needs layer_names"),
+        ("callbacks.speed_monitor.windw=3", r"'callbacks\.speed_monitor\.window'"),
+        ("callbacks.layer_freezing={}", "needs match"),
         ("tokenizer.name=tiktoken", "needs tokenizer.model"),
         ("gauntlet.categories=[{name: a, benchmarks: [{name: b}]}]", "no task 'b'"),
         ("plugins=[missing.py]", "missing.py fails with FileNotFoundError"),
@@ -85,7 +88,7 @@ def test_a_part_comes_in_through_an_entry_point(tmp_path, monkeypatch):
 def test_a_name_is_taken_only_once():
     with pytest.raises(UserError, match="already"):
         register("callback", "lr_monitor")(Callback)
-    with pytest.raises(UserError, match="no parts of the kind 'calback'"):
+    with pytest.raises(UserError, match="cannot be of the kind 'calback'"):
         register("calback", "a")
 
 

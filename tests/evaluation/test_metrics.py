@@ -1,7 +1,13 @@
 import pytest
 import sacrebleu
 
-from transformer.evaluation.metrics import bleu_tokenizer, corpus_scores, guess_language
+from transformer.config.data import DataConfig
+from transformer.evaluation.metrics import (
+    bleu_tokenizer,
+    corpus_scores,
+    guess_language,
+    language_and_tokenizer,
+)
 from transformer.text.sentence_piece import train_sentence_piece
 
 
@@ -56,3 +62,15 @@ def test_chinese_is_scored_by_character(language):
 def test_the_language_is_guessed_from_the_script(text, language):
     assert guess_language([text]) == language
     assert (bleu_tokenizer(language) == "13a") == (language is None)
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [((None, None), ("de", "none")), (("zh", None), ("zh", None)), ((None, "13a"), ("de", "13a"))],
+)
+def test_what_is_asked_for_goes_before_a_models_own_way_of_scoring(asked, expected):
+    holders = [
+        DataConfig(target_language=language, bleu_tokenizer=tokenizer)
+        for language, tokenizer in (asked, ("de", "none"))
+    ]
+    assert language_and_tokenizer(holders[0], None, holders[1]) == expected

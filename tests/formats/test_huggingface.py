@@ -265,7 +265,7 @@ def test_neither_pytorch_nor_a_repositorys_code_runs(folders, tmp_path):
     for path in (folder / "own.py", tmp_path / "torch.py", tmp_path / "transformers.py"):
         write_lines(path, [f"raise SystemExit('{path.name} was run')"])
     source = write_lines(tmp_path / "source", SOURCES[:2])
-    flags = ["--source", source, "--reference", source, "--prefix", "We ", "--output", "out"]
+    flags = ["--source", source, "--reference", source, "--source-prefix", "We ", "--output", "out"]
     done = mindseq("eval", "--model", folder, *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     theirs = Theirs(folders["marian"])

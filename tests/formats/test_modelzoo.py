@@ -23,7 +23,7 @@ from transformer.config.lengths import Units
 from transformer.data.sample_task import sample_pairs
 from transformer.formats.opening import open_any
 from transformer.text.piece_list import PieceList
-from transformer.training.best_model import resolved
+from transformer.training.resolving import resolved
 from transformer.training.run import prepare_run
 from transformer.training.schedules import build_schedule
 

@@ -11,7 +11,13 @@ from hypothesis import strategies as st
 
 from transformer import UserError, text_files
 from transformer.text.lines import iter_parallel, on_one_line
-from transformer.text_files import BAD_BYTES, UTF_8, Decoding, iter_lines, iter_stream_line_groups
+from transformer.text_files import (
+    BAD_BYTES,
+    UTF_8,
+    TextEncoding,
+    iter_lines,
+    iter_stream_line_groups,
+)
 
 LINES = ["a\rb", "c\u2028d", "", "e\x85f\x0c", " grüße 鹰 "]
 TEXT = "\n".join(LINES) + "\n"
@@ -131,7 +137,7 @@ def test_a_large_file_may_end_its_lines_with_carriage_returns(monkeypatch):
 @pytest.mark.parametrize("after", ["", "a\n", "好的\n"])
 def test_a_broken_character_does_not_swallow_its_line_end(tmp_path, broken, after):
     (tmp_path / "a").write_bytes("你\n".encode("gbk") + broken + b"\n" + after.encode("gbk"))
-    first, second, *rest = read_lines(tmp_path / "a", Decoding("gb18030", marks_bad_bytes=True))
+    first, second, *rest = read_lines(tmp_path / "a", TextEncoding("gb18030", marks_bad_bytes=True))
     assert (first, BAD_BYTES in second, rest) == ("你", True, after.split())
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,8 +26,10 @@ from transformer import (
     train,
 )
 from transformer.cli.main import main
+from transformer.config.monitoring import EarlyStoppingConfig
 from transformer.data.sample_task import sample_pairs
 from transformer.model.folder import open_model
+from transformer.training.callbacks.control import EarlyStopping
 from transformer.training.checkpoints import Checkpoint, CheckpointFolder
 from transformer.training.loggers import guard
 
@@ -273,6 +276,17 @@ def test_a_logger_that_fails_or_hangs_is_reported_once(caplog, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("monitor", "stops"),
+    [("valid_loss", True), ("eval/news/ter", True), ("eval/glossary/bleu", False)],
+)
+def test_early_stopping_knows_whether_a_rise_is_a_gain(monitor, stops):
+    reasons, stopper = [], EarlyStopping(EarlyStoppingConfig(monitor=monitor, patience=1))
+    for value in (1.0, 2.0):
+        stopper.on_validation(SimpleNamespace(update=value, stop=reasons.append), {monitor: value})
+    assert bool(reasons) == stops
+
+
 def test_early_stopping_finishes_the_run_until_it_is_changed(tmp_path, caplog):
     def go(patience):
         stopper = (

@@ -120,10 +120,15 @@ def test_the_last_epochs_average_becomes_the_model_and_stays_it(tmp_path, own_co
     mean = {name: sum(one[name] for one in kept) / 4 for name in kept[0]}
     assert_same_weights(dict(open_model(run.path).read_weights()), mean, 1e-6)
 
-    run.checkpoints.path(updates[0]).unlink()
-    before = snapshot(run.path)
+    # The same command mends a run that was killed at its end, and then changes nothing.
+    shutil.rmtree(run.model)
     train(config)
-    assert snapshot(run.path) == before
+    assert_same_weights(dict(open_model(run.path).read_weights()), mean, 1e-6)
+    for _ in range(2):
+        before = snapshot(run.path)
+        train(config)
+        assert snapshot(run.path) == before
+        run.checkpoints.path(updates[0]).unlink(missing_ok=True)
 
     files = [f"--source={tmp_path / 'source'}", f"--reference={tmp_path / 'target'}"]
     for flags, tokenizer in (([], "none"), (["--bleu-tokenizer=intl"], "intl")):

@@ -7,7 +7,7 @@ import logging
 import os
 from pathlib import Path
 
-from transformer.cli import options as flags
+from transformer.cli import flags
 from transformer.errors import UserError
 from transformer.files import is_taken, staged_folder
 from transformer.model.folder import MODEL_INDEX, open_model, save_model

@@ -8,7 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-_NEEDED = ("mindspore", "psutil", "pydantic", "sacrebleu", "sentencepiece", "tqdm", "yaml")
+_NEEDED = (
+    "matplotlib",
+    "mindspore",
+    "psutil",
+    "pydantic",
+    "sacrebleu",
+    "safetensors",
+    "sentencepiece",
+    "tqdm",
+    "yaml",
+)
 
 
 def run_script(command: str, script: str) -> int:

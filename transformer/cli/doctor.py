@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from transformer.cli import launch
-from transformer.cli.options import add_device_flags
+from transformer.cli.flags import add_device_flags
 from transformer.config.loading import load_config, recipes_folder
 from transformer.doctor.report import environment_as_text
 from transformer.errors import RunError, UserError

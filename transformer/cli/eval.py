@@ -8,7 +8,13 @@ import json
 import logging
 from typing import Any, get_args
 
-from transformer.cli import options as flags
+from transformer.cli import flags
+from transformer.cli.models import (
+    load_translator,
+    open_as_asked,
+    open_chosen_models,
+)
+from transformer.cli.output import open_output
 from transformer.cli.test_sets import UNNAMED, corpus_of_flags, find_test_sets
 from transformer.config.data import SINGLE_FILE_FORMATS, BleuTokenizer
 from transformer.config.decoding import SAMPLING_KEYS
@@ -18,7 +24,7 @@ from transformer.config.schema import Config
 from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.evaluation.describing import describe_suite, describe_translation
-from transformer.evaluation.metrics import bootstrapped_scores
+from transformer.evaluation.metrics import bootstrapped_scores, language_and_tokenizer
 from transformer.evaluation.outputs import run_model
 from transformer.evaluation.suite import Suite
 from transformer.formats.engines import shared_card
@@ -66,9 +72,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = flags.config_unless_model(options)
     suite = load_config(options.suite) if options.suite else config  # first, for its plugins
-    models = [flags.open_chosen_models(options, config)]
+    models = [open_chosen_models(options, config)]
     if options.baseline:
-        models.append([flags.open_as_asked(options.baseline, options, config)])
+        models.append([open_as_asked(options.baseline, options, config)])
     for stored in models:
         search_options(shared_card(stored), **flags.decoding_options(options))  # only to check
     if options.suite or (suite and suite.evaluation.tasks and not corpus_of_flags(options)):
@@ -90,25 +96,26 @@ def _run_suite(
         raise UserError(
             "a suite's tasks name their own files, tags and encodings. Leave those flags out."
         )
-    given = {key: one for key, one in flags.decoding_options(options).items() if one is not None}
+    given = flags.decoding_options(options)
     translations = [
         one for one in described.evaluation.tasks.values() if isinstance(one, TranslationTaskConfig)
     ]
-    if (given or options.bleu_tokenizer) and not translations:
+    if (given or options.bleu_tokenizer or options.target_language) and not translations:
         raise UserError(
-            "the decoding flags and --bleu-tokenizer need a translation task in the suite."
+            "the decoding flags, --target-language and --bleu-tokenizer need a translation task "
+            "in the suite."
         )
     for task in translations:
-        task.target_language = task.target_language or options.target_language
+        task.target_language = options.target_language or task.target_language
         task.bleu_tokenizer = options.bleu_tokenizer or task.bleu_tokenizer
         kept = task.decoding.keys() - (SAMPLING_KEYS if options.sample is False else ())
         task.decoding = {**{key: task.decoding[key] for key in kept}, **given}
     suite = Suite(described, shared_card(models[0]))
     with contextlib.ExitStack() as stack:
         output = options.output and stack.enter_context(
-            flags.open_output(options.output, options.suite, *suite.files)
+            open_output(options.output, options.suite, *suite.files)
         )
-        translators = [flags.load_translator(options, stored, config) for stored in models]
+        translators = [load_translator(options, stored, config) for stored in models]
         result = suite.run(*translators)
         if output:
             output.write("".join(f"{json.dumps(one)}\n" for one in result.examples()).encode())
@@ -120,21 +127,16 @@ def _run_test_sets(
 ) -> None:
     card, decoding = shared_card(models[0]), flags.decoding_options(options)
     run_folder = RunFolder(config.run_dir if config else options.model[0])
-    flags.check_tag(options, card)
-    language = options.target_language or (config and config.data.target_language)
-    language = language or card.target_language
-    stated = (config and config.data.bleu_tokenizer) or card.bleu_tokenizer
-    tokenizer = options.bleu_tokenizer or (None if options.target_language else stated)
+    card.check_tag(options.tag)
+    language, tokenizer = language_and_tokenizer(options, config and config.data, card)
     test_sets, files = find_test_sets(options, config, run_folder, language, card.tokenizers)
     if not (has_text := card.tokenizers.target.has_text):
         logger.warning("%s", NO_VOCABULARY)
 
     results = {}
     with contextlib.ExitStack() as stack:
-        output = options.output and stack.enter_context(flags.open_output(options.output, *files))
-        translator, *baselines = (
-            flags.load_translator(options, stored, config) for stored in models
-        )
+        output = options.output and stack.enter_context(open_output(options.output, *files))
+        translator, *baselines = (load_translator(options, stored, config) for stored in models)
         for name, examples in test_sets.items():
             outputs = run_model(translator, examples, **decoding)
             results[name] = outputs.scores(language, tokenizer, has_text)

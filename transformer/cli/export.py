@@ -8,8 +8,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from transformer.cli import options as flags
-from transformer.config.loading import RUN_INDEX, is_hub_name
+from transformer.cli import flags
+from transformer.cli.models import (
+    open_chosen_models,
+    with_decoding_flags,
+)
+from transformer.config.loading import RUN_INDEX
+from transformer.config.paths import is_hub_name
 from transformer.decoding.options import search_options
 from transformer.decoding.sizes import Sizes
 from transformer.errors import UserError
@@ -33,6 +38,7 @@ _FOLDER_NAMES = {
     "hf": "export-hf",
 }
 _WEIGHTS = {"mindir": ("fp32", "fp16"), "onnx": ("fp32", "int8"), "hf": ("fp32",)}
+_NOT_IN_HF = {"mbr", "samples", "seed", "batch_size"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    (stored,) = flags.open_chosen_models(options, flags.config_unless_model(options))
+    (stored,) = open_chosen_models(options, flags.config_unless_model(options))
     if stored.is_export:
         raise UserError(f"{stored.folder} is an export already. Name a model or run folder.")
     _check_flags(options)
@@ -92,6 +98,9 @@ def _check_flags(options: argparse.Namespace) -> None:
         options.precision not in (None, "auto", "fp32") or options.device not in (None, "cpu")
     ):
         raise UserError(f"--format {kind} is written in fp32, on no device. Leave those flags out.")
+    for key in flags.decoding_options(options).keys() & _NOT_IN_HF if kind == "hf" else ():
+        if getattr(options, key) is not False:
+            raise UserError(f"--format hf cannot store --{key.replace('_', '-')}. Leave it out.")
     if bool(options.batch_sizes) != bool(options.lengths):
         raise UserError("--batch-sizes and --lengths go together. Give both, or neither.")
     for module in ("onnx", "onnxruntime") if kind == "onnx" else ():
@@ -100,7 +109,7 @@ def _check_flags(options: argparse.Namespace) -> None:
 
 def _card_and_sizes(options: argparse.Namespace, card: ModelCard) -> tuple[ModelCard, Sizes | None]:
     """The decoding flags become the export's defaults, within its sizes."""
-    card = flags.with_decoding_flags(card, options)
+    card = with_decoding_flags(card, options)
     chosen = search_options(card)
     if options.form == "search" and (chosen.sample or chosen.mbr):
         raise UserError(

@@ -6,7 +6,7 @@ import argparse
 import os
 from pathlib import Path
 
-from transformer.cli import options as flags
+from transformer.cli import flags
 from transformer.config.loading import load_config
 from transformer.errors import UserError
 from transformer.files import is_taken, staged_folder
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     folder = Path(os.path.expanduser(options.output or f"{name}-model"))
     if is_taken(folder):
         raise UserError(f"{folder} exists already. Give --output a new or empty folder.")
-    stored = _open_source(options).with_prefix(options.prefix)
+    stored = _open_source(options).with_prefix(options.source_prefix)
     if not stored.card.tokenizers.target.has_text:
         raise UserError(f"{options.source} needs its vocabulary. Name it with --vocab.")
     with staged_folder(folder, MODEL_INDEX) as staging:

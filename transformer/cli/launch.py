@@ -28,7 +28,9 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     many.add_argument("--nodes", type=int, metavar="N", help="how many machines")
     many.add_argument("--node-rank", type=int, metavar="K", help="this one's number, from 0")
     many.add_argument("--master-addr", metavar="HOST", help="the address of machine 0")
-    many.add_argument("--master-port", type=int, metavar="P", help="default: 8118")
+    many.add_argument(
+        "--master-port", type=int, metavar="P", help="default: 8118, or a free port on one machine"
+    )
 
 
 def launch_request(options: argparse.Namespace, device: str) -> Request:

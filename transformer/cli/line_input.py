@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from transformer.errors import UserError
-from transformer.text_files import Decoding, iter_stream_line_groups, open_input
+from transformer.text_files import TextEncoding, iter_stream_line_groups, open_input
 
 _MOST_LINES = 16384
 _MOST_CHARACTERS = 2_000_000
@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 0.05  # a writer that pauses for longer may be waiting for t
 class LineInput:
     """A file is read through once first, so that a fault in it costs no translating."""
 
-    def __init__(self, path: str | None, decoding: Decoding, shard: str | None) -> None:
+    def __init__(self, path: str | None, decoding: TextEncoding, shard: str | None) -> None:
         self._path, self._decoding = None if path in (None, "-") else Path(str(path)), decoding
         self.is_terminal = self._path is None and sys.stdin.isatty()
         self._first, self._stop = 0, sys.maxsize

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformer.cli import options as flags
+from transformer.cli import flags
 from transformer.cli.main import run_command, run_explained
 from transformer.config.loading import load_config, read_flat_keys
 from transformer.errors import UserError

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
-from transformer.cli.options import add_config_flags, config_from, open_output
+from transformer.cli.flags import add_config_flags, config_from
+from transformer.cli.output import open_output
 from transformer.data.report import describe
 from transformer.training.run import prepare_run
 
@@ -16,11 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    data = prepare_run(config_from(options))
-    report = data.report()
-    if options.json:
-        text = json.dumps(report, indent=2, ensure_ascii=False)
-    else:
-        text = describe(report) if report else f"{len(data.sources):,} pairs are prepared."
+    report = prepare_run(config_from(options)).report()
+    text = json.dumps(report, indent=2, ensure_ascii=False) if options.json else describe(report)
     with open_output(None) as output:
         output.write(f"{text}\n".encode(errors="backslashreplace"))

@@ -6,8 +6,12 @@ import argparse
 import logging
 from pathlib import Path
 
-from transformer.cli import options as flags
-from transformer.data.corpus import tagged
+from transformer.cli import flags
+from transformer.cli.models import (
+    load_translator,
+    open_chosen_models,
+)
+from transformer.cli.output import open_output
 from transformer.formats.engines import shared_card
 from transformer.text.lines import iter_parallel
 
@@ -24,11 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     files = [Path(options.source), Path(options.target)]
-    pairs = list(iter_parallel(files, [flags.text_decoding(options)] * 2, logger.warning))
-    stored = flags.open_chosen_models(options)
-    flags.check_tag(options, shared_card(stored))
-    translator = flags.load_translator(options, stored)
-    sources = [tagged(options.tag, source) for source, _ in pairs]
-    log_probs = translator.score(sources, [target for _, target in pairs])
-    with flags.open_output(None) as output:
+    pairs = list(iter_parallel(files, [flags.text_encoding(options)] * 2, logger.warning))
+    stored = open_chosen_models(options)
+    shared_card(stored).check_tag(options.tag)
+    sources, targets = ([pair[side] for pair in pairs] for side in (0, 1))
+    log_probs = load_translator(options, stored).score(sources, targets, tag=options.tag)
+    with open_output(None) as output:
         output.write("".join(f"{log_prob:.6f}\n" for log_prob in log_probs).encode())

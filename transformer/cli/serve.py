@@ -10,7 +10,12 @@ import signal
 import socket
 from collections.abc import Iterator
 
-from transformer.cli import options as flags
+from transformer.cli import flags
+from transformer.cli.models import (
+    load_translator,
+    open_chosen_models,
+    with_decoding_flags,
+)
 from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.extras import import_extra
@@ -49,11 +54,11 @@ def run(options: argparse.Namespace) -> None:
     uvicorn, *_ = (import_extra(module, "serve", "serving") for module in needed)
     from transformer.serving.app import make_app
 
-    api_key, stored = _api_key(options), flags.open_chosen_models(options)
-    card = flags.with_decoding_flags(shared_card(stored), options)
+    api_key, stored = _api_key(options), open_chosen_models(options)
+    card = with_decoding_flags(shared_card(stored), options)
     limits = _limits(options, search_options(card).beam)
     with _bound(options) as listener:  # first, so that a taken port shows at once
-        translator = flags.load_translator(options, stored)
+        translator = load_translator(options, stored)
         translator.card = card
         translator.translate(["0"])
         app = make_app(translator, limits, api_key)

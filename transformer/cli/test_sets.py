@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from transformer.cli import options as flags
+from transformer.cli import flags
 from transformer.config.data import SINGLE_FILE_FORMATS, Corpus, DataConfig
 from transformer.config.loading import load_run_config
 from transformer.config.messages import complaint
@@ -61,7 +61,7 @@ def find_test_sets(
 def corpus_of_flags(options: argparse.Namespace) -> Corpus | None:
     if bool(options.source) != bool(options.reference):
         raise UserError("--source and --reference go together. Give both, or neither.")
-    flags.text_decoding(options)  # only to check
+    flags.text_encoding(options)  # only to check
     columns = [int(one) if one.isdecimal() else one for one in options.columns or ()]
     given = {
         **{key: getattr(options, key) for key in (*SINGLE_FILE_FORMATS, "source", "delimiter")},

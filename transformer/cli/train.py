@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from transformer.cli.options import add_config_flags, add_device_flags, config_from
+from transformer.cli.flags import add_config_flags, add_device_flags, config_from
 from transformer.config.schema import Config
 from transformer.training.run import train
 

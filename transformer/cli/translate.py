@@ -7,9 +7,13 @@ import json
 import re
 from pathlib import Path
 
-from transformer.cli import options as flags
+from transformer.cli import flags
 from transformer.cli.line_input import LineInput
-from transformer.data.corpus import tagged
+from transformer.cli.models import (
+    load_translator,
+    open_chosen_models,
+)
+from transformer.cli.output import open_output
 from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.formats.engines import shared_card
@@ -40,24 +44,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     decoding = flags.decoding_options(options)
-    stored = flags.open_chosen_models(options)
+    stored = open_chosen_models(options)
     card = shared_card(stored)
     batch_size = search_options(card, options.n_best, **decoding).batch_size
-    flags.check_tag(options, card)
-    source = LineInput(options.input, flags.text_decoding(options), options.shard)
+    card.check_tag(options.tag)
+    source = LineInput(options.input, flags.text_encoding(options), options.shard)
     prefixes = _Prefixes(options, source.total)
     as_line = _as_json if options.jsonl or options.n_best > 1 else _as_plain_text
-    with flags.open_output(options.output, options.input, options.target_prefixes) as output:
-        translator = flags.load_translator(options, stored)
+    with open_output(options.output, options.input, options.target_prefixes) as output:
+        translator = load_translator(options, stored)
         # On a screen, the translations show the progress themselves.
         shown = not (output.isatty() or source.is_terminal)
         with ProgressBar("Translating", "lines", source.count, shown) as progress:
             for number, lines in source.groups(_BATCHES_AT_A_TIME * batch_size):
-                texts = [tagged(options.tag, line) for line in lines]
                 found = translator.translate_n_best(
-                    texts,
+                    lines,
                     options.n_best,
                     **decoding,
+                    tag=options.tag,
                     target_prefix=prefixes.take(number, len(lines)),
                     first_line_number=number,
                 )
@@ -72,7 +76,7 @@ class _Prefixes:
 
     def __init__(self, options: argparse.Namespace, lines: int | None) -> None:
         self._one, self._file = options.target_prefix, options.target_prefixes
-        self._each = self._file and list(iter_lines(Path(self._file), flags.text_decoding(options)))
+        self._each = self._file and list(iter_lines(Path(self._file), flags.text_encoding(options)))
         self._lines = lines or 0
         if lines is not None:
             self.check_all_are_taken()

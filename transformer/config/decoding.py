@@ -43,8 +43,12 @@ class DecodingConfig(Section):
                 raise ValueError(f"decoding.{key} needs decoding.sample: true")
         return self
 
-    def with_options(self, given: dict[str, Any]) -> "DecodingConfig":
-        """Giving an option of sampling asks for it. `sample: false` sets those of ours aside."""
+    def with_keys(self, given: dict[str, Any]) -> "DecodingConfig":
+        """`sample: false` sets our options of sampling aside."""
         own = self.model_dump(exclude=set(SAMPLING_KEYS) if given.get("sample") is False else None)
+        return DecodingConfig.model_validate({**own, **given})
+
+    def with_options(self, given: dict[str, Any]) -> "DecodingConfig":
+        """For flags and keywords, where giving an option of sampling asks for it."""
         implied = {"sample": True} if given.keys() & set(SAMPLING_KEYS) else {}
-        return DecodingConfig.model_validate({**own, **implied, **given})
+        return self.with_keys({**implied, **given})

@@ -1,19 +1,27 @@
-"""Reading a configuration: `extends`, overrides, and where relative paths count from."""
+"""Reading a configuration: `extends` and overrides."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from transformer.config import modelzoo
-from transformer.config.data import PATH_KEYS, SPLITS, as_list
+from transformer.config.data import PATH_KEYS
 from transformer.config.messages import explain_validation_error
+from transformer.config.paths import (
+    OTHER_PATHS,
+    Tree,
+    absolute,
+    anchor_paths,
+    entries,
+    is_path,
+    with_final_paths,
+)
 from transformer.config.plugins import import_plugin
 from transformer.config.registry import KINDS, by_label
 from transformer.config.schema import Config
@@ -25,12 +33,6 @@ DEFAULT_CONFIG = "config/base.yaml"
 RUN_INDEX = "run.json"  # marks a run folder
 RUN_CONFIG = "config.yaml"
 _MAX_FILES = 20  # in a chain of `extends`
-_OTHER_PATHS = (
-    "run_dir",
-    "data.root",
-    "finetune.model",
-    *(f"tokenizer.{key}" for key in ("model", "source_model", "vocab", "codes")),
-)
 _FROM_THE_STARTING_MODEL = ("model", "tokenizer", "decoding")
 _SUITE_KEYS = {
     "tasks": "tasks",
@@ -42,14 +44,6 @@ _DEFAULT_NAMES = {
     "clip": "global_norm",
     **{name: KINDS[name].default for name in ("optimizer", "schedule", "tokenizer")},
 }
-
-Tree = dict[str, Any]
-
-
-class _WrittenPath(str):
-    """A corpus path, and the folder it counts from unless the merged config has a `data.root`."""
-
-    folder: Path
 
 
 class _Replacement(Tree):
@@ -75,13 +69,16 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
             merged["run_dir"] = str(
                 file.parent if is_a_runs_own else Path.cwd() / "runs" / file.stem
             )
-        return Config.model_validate(_with_final_paths(merged))
+        return Config.model_validate(with_final_paths(merged))
     except ValidationError as error:
         raise UserError(explain_validation_error(error, merged, layers, str(file))) from None
 
 
 def load_run_config(file: Path) -> Config:
-    """What a run's own config says of its data and model. No plugin of that run is imported."""
+    """The sections of a run's own config that describe its model. All others are defaults.
+
+    No plugin of that run is imported.
+    """
     layers = _read_layers(file, ())
     tree = _merge_layers(layers)
     tree = {
@@ -93,7 +90,7 @@ def load_run_config(file: Path) -> Config:
         common = TokenizerConfig.model_fields.keys() - {"name"}
         tree["tokenizer"] = {key: tokenizer[key] for key in common & tokenizer.keys()}
     try:
-        return Config.model_validate(_with_final_paths(tree))
+        return Config.model_validate(with_final_paths(tree))
     except ValidationError as error:
         raise UserError(explain_validation_error(error, tree, layers, str(file))) from None
 
@@ -113,21 +110,6 @@ def read_flat_keys(path: str | os.PathLike[str]) -> Tree | None:
     return _merge_layers(layers) if is_flat else None
 
 
-def is_hub_name(location: str, folder: Path) -> bool:
-    """Whether `location` is a name such as google-t5/t5-small, and no path from `folder`."""
-    is_shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", location, re.ASCII)
-    is_local = os.path.lexists(folder / location)
-    return (
-        bool(is_shaped)
-        and not is_local
-        and not re.search(r"^runs/|\.(ckpt|model|json|tiktoken|safetensors)$", location)
-    )
-
-
-def is_url(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
-
-
 def recipes_folder() -> Path:
     """The shipped configs: inside the package in a wheel, beside it in a checkout."""
     here = Path(__file__).resolve().parent
@@ -136,7 +118,7 @@ def recipes_folder() -> Path:
 
 def _find_config(path: Path, folder: Path) -> Path:
     """Look for `path` in `folder`; a bare `name.yaml` or `config/name.yaml` may be a recipe."""
-    local = Path(_absolute(str(path), folder))
+    local = Path(absolute(str(path), folder))
     shipped = recipes_folder() / path.name
     if not local.exists() and str(path.parent) in (".", "config") and shipped.is_file():
         return shipped
@@ -162,10 +144,10 @@ def _all_layers(file: Path, overrides: Sequence[str], reports: bool) -> list[tup
         own = {key: layer.pop(key) for key in keys}
         folder = Path.cwd() if origin == "--set" else Path(origin).parent
         for key in modelzoo.PATH_KEYS:
-            if _is_path(own.get(key)) and own[key] != "./":
-                own[key] = _absolute(str(own[key]), folder)
+            if is_path(own.get(key)) and own[key] != "./":
+                own[key] = absolute(str(own[key]), folder)
         flat = _merge(flat, own)
-    converted = _anchor_paths(modelzoo.convert(flat, str(file), reports), Path.cwd())
+    converted = anchor_paths(modelzoo.convert(flat, str(file), reports), Path.cwd())
     return [*layers[:first], (str(file), converted), *layers[first:]]
 
 
@@ -195,7 +177,7 @@ def _read_layers(file: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, T
         raise UserError(f"{file} holds several YAML documents. Remove the '---' between them.")
     if not isinstance(content, (dict, type(None))):
         raise UserError(f"{file}: a config is a map of 'key: value' lines. See {DEFAULT_CONFIG}.")
-    layer = _anchor_paths(_in_one_form(_unshared(content or {})), file.parent)
+    layer = anchor_paths(_in_one_form(_unshared(content or {})), file.parent)
     parent = layer.pop("extends", None)
     if parent is None:
         return [(str(file), layer)]
@@ -213,12 +195,12 @@ def _parse_overrides(overrides: Sequence[str]) -> Tree:
         names = key.strip().split(".")
         if not equals or not all(names) or len(names) > MAX_DEPTH:
             raise UserError(f"--set {override}: write it as key=value, such as model.heads=8.")
-        is_path = key.strip() in (*_OTHER_PATHS, *modelzoo.PATH_KEYS) or (
+        names_a_file = key.strip() in (*OTHER_PATHS, *modelzoo.PATH_KEYS) or (
             len(names) == 4 and names[-1] in PATH_KEYS
         )
         is_list = text.startswith("[") and text.endswith("]")
         if (
-            (is_path or key.strip() == "data.source_prefix")
+            (names_a_file or key.strip() == "data.source_prefix")
             and text not in ("", "null")
             and text[0] not in "'\""
             and not is_list
@@ -229,7 +211,7 @@ def _parse_overrides(overrides: Sequence[str]) -> Tree:
         for name in reversed(names):
             value = {name: value}
         layer = _merge(layer, _in_one_form(value), among_overrides=True)
-    return _anchor_paths(layer, Path.cwd())
+    return anchor_paths(layer, Path.cwd())
 
 
 def _in_one_form(layer: Tree) -> Tree:
@@ -271,20 +253,12 @@ def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
     return merged
 
 
-def _with_final_paths(merged: Tree) -> Tree:
-    has_root = _entries(merged.get("data")).get("root")
-    for corpus, side in _corpus_paths(merged):
-        written = corpus[side]
-        corpus[side] = str(written) if has_root else _absolute(written, written.folder)
-    return merged
-
-
 def _check_nulls_remove_parts(layers: Sequence[tuple[str, Tree]]) -> None:
     """A bare `tensorboard:` is null, and whoever writes it wants that logger."""
     for section in ("callbacks", "loggers"):
         inherited: set[str] = set()
         for origin, layer in layers:
-            parts = _entries(layer.get(section))
+            parts = entries(layer.get(section))
             for label in parts.keys() - inherited if origin != "--set" else ():
                 if parts[label] is None:
                     raise UserError(
@@ -292,52 +266,3 @@ def _check_nulls_remove_parts(layers: Sequence[tuple[str, Tree]]) -> None:
                         f"use it, write '{label}: {{}}'."
                     )
             inherited.update(parts)
-
-
-def _anchor_paths(layer: Tree, folder: Path) -> Tree:
-    for section, _, key in (path.rpartition(".") for path in _OTHER_PATHS):
-        holder = _entries(layer.get(section)) if section else layer
-        may_be_name = key.endswith("model")
-        if _is_path(holder.get(key)) and not (
-            may_be_name and is_hub_name(str(holder[key]), folder)
-        ):
-            holder[key] = _absolute(str(holder[key]), folder)
-    for logger in map(_entries, _entries(layer.get("loggers")).values()):
-        if _is_path(logger.get("log_dir")):
-            logger["log_dir"] = _absolute(str(logger["log_dir"]), folder)
-    if plugins := layer.get("plugins"):
-        layer["plugins"] = [
-            _absolute(one, folder) if str(one).endswith(".py") else one for one in as_list(plugins)
-        ]
-    for corpus, side in _corpus_paths(layer):
-        corpus[side] = _WrittenPath(corpus[side])
-        corpus[side].folder = folder
-    return layer
-
-
-def _corpus_paths(tree: Tree) -> Iterator[tuple[Any, Any]]:
-    """Each corpus path, as the map or list that holds it and its key there."""
-    holders = [_entries(tree.get("data")).get(split) for split in SPLITS]
-    for holder in [*holders, _entries(tree.get("evaluation")).get("tasks")]:
-        for corpus in _entries(holder).values():
-            for key in (*PATH_KEYS, "dataset_uri"):
-                value = _entries(corpus).get(key)
-                if isinstance(value, list):
-                    yield from ((value, at) for at, one in enumerate(value) if _is_path(one))
-                elif _is_path(value):
-                    yield corpus, key
-
-
-def _entries(value: Any) -> Tree:
-    return value if isinstance(value, dict) else {}
-
-
-def _is_path(value: Any) -> bool:
-    return type(value) is int or (isinstance(value, str) and bool(value))
-
-
-def _absolute(location: str, folder: Path) -> str:
-    if is_url(location):
-        return str(location)
-    path = folder / os.path.expanduser(location)
-    return os.path.realpath(path) if ".." in path.parts else str(path)

@@ -106,8 +106,10 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.positions is rotary, which needs an even head size, not {self.head_size}"
             )
-        if self.positions != "rotary" and self.rotary_base != 10000:
-            raise ValueError("model.rotary_base needs model.positions: rotary")
+        for key in ("rotary_base", "relative_buckets", "relative_distance"):
+            needed, default = key.partition("_")[0], ModelConfig.model_fields[key].default
+            if self.positions != needed and getattr(self, key) != default:
+                raise ValueError(f"model.{key} needs model.positions: {needed}")
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
             raise ValueError("model.relative_distance must be over half of model.relative_buckets")
         if not self.encoder_layers and not self.share_embeddings:
@@ -149,7 +151,7 @@ class LoraConfig(Section):
 
 
 class FinetuneConfig(Section):
-    model: Optional[str] = None  # To start from: anything that `--model` takes, or a `.ckpt`.
+    model: Optional[str] = None  # To start from: a model, a run, a Hugging Face one or a `.ckpt`.
     # Patterns for weights that stay as they are. One may match a whole name, or any run of the
     # parts between its dots.
     freeze: list[str] = Field(default=[])

@@ -32,16 +32,16 @@ class RateMonitorConfig(CallbackConfig):
 class SpeedMonitorConfig(CallbackConfig):
     """Logs real target tokens, updates and matmul operations a second, under `speed/`."""
 
-    spellings: ClassVar = {"gpu_flops_available": "peak_flops"}
+    spellings: ClassVar = {"gpu_flops_available": "peak_flops", "window_size": "window"}
 
     name: str = "speed_monitor"
-    window_size: Count = 100  # The updates that it averages over, or else one row's worth.
+    window: Count = 100  # The updates that it averages over, or else one row's worth.
     peak_flops: Optional[Positive] = None  # Of one device. With it, `utilisation` is logged too.
 
 
 @built_by("training.callbacks.monitors:MemoryMonitor")
 class MemoryMonitorConfig(CallbackConfig):
-    """Logs the host's resident and peak megabytes, and an NPU's peak, under `memory/`."""
+    """Logs the host's resident and peak megabytes, under `memory/`."""
 
     name: str = "memory_monitor"
 
@@ -67,9 +67,11 @@ class TimeLeftConfig(CallbackConfig):
 class DifferencesConfig(CallbackConfig):
     """Logs each metric's change since the row before, as `<metric>_fdiff`."""
 
+    spellings: ClassVar = {"diff_train_metrics": "training", "diff_eval_metrics": "validation"}
+
     name: str = "differences"
-    diff_train_metrics: bool = False  # Of `loss` and `grad_norm`.
-    diff_eval_metrics: bool = True  # Of all that a validation measures.
+    training: bool = False  # Of `loss` and `grad_norm`.
+    validation: bool = True  # Of all that a validation measures.
 
 
 @built_by("training.callbacks.outputs:SampleTranslations", "generate_callback")
@@ -111,8 +113,10 @@ class LayerFreezingConfig(CallbackConfig):
     Their gradients are still computed, and count in the norm that is clipped.
     """
 
+    spellings: ClassVar = {"layer_names": "match"}
+
     name: str = "layer_freezing"
-    layer_names: Names  # Patterns, as in `finetune.freeze`.
+    match: Names  # Patterns, as in `finetune.freeze`.
     start: Length = 0  # They are frozen after this.
     end: Optional[PositiveLength] = None  # They thaw after this.
 

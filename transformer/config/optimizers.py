@@ -91,7 +91,7 @@ class AdafactorConfig(OptimizerConfig):
     clip: Annotated[Number, Field(ge=1)] = 1.0  # The largest root mean square of a direction.
 
 
-@built_by("training.optimizers.lion:Lion", "decoupled_lionw")
+@built_by("training.optimizers.lion:Lion", "lion", "decoupled_lionw")
 class LionConfig(OptimizerConfig):
     """Lion: each step is the sign of a momentum."""
 

@@ -35,6 +35,7 @@ class Kind(NamedTuple):
 
 
 KINDS: dict[str, Kind] = {}
+_OPEN_KINDS = ("callback", "logger", "optimizer", "schedule", "tokenizer")  # to a user's own parts
 
 
 def kind(name: str, default: str | None = None) -> Callable[[Class], Class]:
@@ -60,8 +61,8 @@ def built_by(builder: str, *other_names: str) -> Callable[[Class], Class]:
 
 def register(kind: str, name: str) -> Callable[[Class], Class]:
     """Let configs choose the decorated class by `name`. Its nested `Options` are its keys."""
-    if kind not in KINDS:
-        raise UserError(f"there are no parts of the kind {kind!r}, only {', '.join(KINDS)}.")
+    if kind not in _OPEN_KINDS:
+        raise UserError(f"a part cannot be of the kind {kind!r}, only {', '.join(_OPEN_KINDS)}.")
 
     def enter(part: Any) -> Any:
         base, _, entries = KINDS[kind]
@@ -82,7 +83,8 @@ def find(kind: str, name: Any) -> Entry:
     entries = KINDS[kind].entries
     if isinstance(name, str) and name in entries:
         return entries[name]
-    offered = {point.name: point for point in _entry_points(f"mindseq.{kind}s")}
+    points = _entry_points(f"mindseq.{kind}s") if kind in _OPEN_KINDS else []
+    offered = {point.name: point for point in points}
     if isinstance(name, str) and name in offered:
         try:
             register(kind, name)(offered[name].load())

@@ -2,6 +2,7 @@
 
 # Pydantic evaluates these annotations, and Python 3.9 cannot evaluate `X | None`.
 
+import math
 import re
 from typing import TYPE_CHECKING, Annotated, Literal, Optional
 
@@ -136,6 +137,12 @@ class Config(Section):
     def _r_drop_has_dropout(self) -> "Config":
         if self.training.r_drop and not (self.model.has_dropout or self.finetune.model):
             raise ValueError("training.r_drop needs model.dropout, or both passes are the same")
+        return self
+
+    @model_validator(mode="after")
+    def _has_room_for_min_length(self) -> "Config":
+        if self.decoding.min_length > (self.decoding.max_length or math.inf):
+            raise ValueError("decoding.min_length is over decoding.max_length; change one of them")
         return self
 
     @model_validator(mode="after")

@@ -57,6 +57,14 @@ class SentencePieceConfig(TokenizerConfig):
     algorithm: Literal["bpe", "unigram"] = "bpe"  # Of the learning.
     byte_fallback: bool = True  # Spell unseen characters in bytes, so that none is lost.
 
+    @model_validator(mode="after")
+    def _has_something_to_learn(self) -> "SentencePieceConfig":
+        is_given = self.vocab or (self.model and (self.joint or self.source_model))
+        for key in ("algorithm", "byte_fallback") if is_given else ():
+            if getattr(self, key) != SentencePieceConfig.model_fields[key].default:
+                raise ValueError(f"tokenizer.{key} has no use, as the tokenizer is given")
+        return self
+
 
 @built_by("text.pretrained:ChosenHubTokenizer")
 class HuggingFaceTokenizerConfig(TokenizerConfig):

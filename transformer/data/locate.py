@@ -10,7 +10,7 @@ from pathlib import Path
 
 from transformer.compression import SUFFIXES
 from transformer.config.data import SPLITS, Corpus, DataConfig
-from transformer.config.loading import is_url
+from transformer.config.paths import is_url
 from transformer.data.download import fetch
 from transformer.data.readers.mindrecord import files_with_prefix, shard_sets
 from transformer.errors import UserError

@@ -86,13 +86,13 @@ class Preparation:
         if stored and with_defaults(stored["recipe"]) == with_defaults(self.recipe):
             before = stored["inputs"]
             has_same_sets = before.get("evaluation") == inputs["evaluation"]
-            if is_trained_on and before and not has_same_sets and self._config.data.clean.overlap:
+            if is_trained_on and not has_same_sets and self._config.data.clean.overlap:
                 logger.warning(
                     "The validation or test sets have changed. The training data stays as it is, "
                     "so it may hold some of their pairs."
                 )
             if is_trained_on or (has_same_sets and self._has_same_report(before)):
-                if before and before["files"] != self._stamp:  # so the next start need not read
+                if before.get("files") != self._stamp:  # so the next start need not read
                     before["files"] = self._stamp
                     write_json(self._folder / INDEX, stored)
                 return PreparedData(self._folder, stored)

@@ -21,7 +21,7 @@ from transformer.files import read_versioned_json
 from transformer.text.lines import is_blank
 from transformer.text.tokenizers import SIDES, Tokenizers
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 INDEX = "data.json"
 REPORT = "report.json"
 JOINED_KEY = "whether model.encoder_layers is 0"
@@ -67,11 +67,9 @@ class PreparedData:
     def validation_examples(self, data: DataConfig) -> list[Example]:
         return self.held_out["valid"] or named_validation_examples(data, self.tokenizers)
 
-    def report(self) -> dict[str, Any] | None:
-        """Format 1 has none."""
-        path = self.folder / REPORT
+    def report(self) -> dict[str, Any]:
         with _explaining_damage(self.folder):
-            return json.loads(path.read_bytes()) if path.exists() else None
+            return dict(json.loads((self.folder / REPORT).read_bytes()))
 
 
 def named_validation_examples(data: DataConfig, tokenizers: Tokenizers | None) -> list[Example]:
@@ -84,14 +82,8 @@ def named_validation_examples(data: DataConfig, tokenizers: Tokenizers | None) -
 
 
 def read_index(folder: Path) -> dict[str, Any]:
-    """The folder's description, in today's form."""
     index = read_versioned_json(folder / INDEX, FORMAT_VERSION)
     with _explaining_damage(folder):
-        if index["format_version"] == 1:
-            tokenizer = {"kind": "sentencepiece", "file": "tokenizer.model"}
-            index["tokenizers"] = dict.fromkeys(SIDES, tokenizer)
-            index["held_out"] = {"valid": index["held_out"], "test": []}
-            index["mix"], index["inputs"] = [(index["counts"]["kept"], 1.0)], {}
         if not (isinstance(index["inputs"], dict) and index["recipe"]["data.train"]):
             raise ValueError("it does not say what it was made from")
     return index

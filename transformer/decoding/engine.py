@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 Ids = Sequence[int]  # one sentence, with its end token
+SCORE_BATCH = 32
 
 
 class Candidates(NamedTuple):
@@ -53,7 +54,7 @@ def score_by_steps(
     sources: Sequence[Ids],
     targets: Sequence[Ids],
     bos_id: int,
-    batch_size: int = 32,
+    batch_size: int = SCORE_BATCH,
 ) -> list[float]:
     """For an engine that cannot take whole targets."""
     totals = np.zeros(len(sources))

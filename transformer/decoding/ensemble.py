@@ -28,8 +28,7 @@ class Ensemble:
         stacked = np.stack([one.log_probs for one in each])
         most = stacked.max(axis=0)
         log_probs = most + np.log(np.exp(stacked - most).sum(axis=0)) - math.log(len(each))
-        totals = [one.log_totals for one in each if one.log_totals is not None]
-        log_totals = np.mean(totals, axis=0) if len(totals) == len(each) else None
+        log_totals = np.array([one.log_totals for one in each]).mean(axis=0)
         found = Candidates(each[0].tokens, log_probs, log_totals)
         return found if top_k is None or np.isnan(log_probs).any() else likeliest(found, top_k)
 

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from transformer.data.packing import round_up
-from transformer.decoding.engine import Candidates, Ids, score_by_steps
+from transformer.decoding.engine import SCORE_BATCH, Candidates, Ids, score_by_steps
 from transformer.decoding.sizes import Sizes
 from transformer.model.spec import ModelSpec
 
 _CACHE_GROWTH = 8  # slots, where shapes are free
-_SCORE_BATCH = 32
 
 Graph = Callable[..., Sequence[Any]]
 
@@ -120,17 +119,15 @@ class GraphEngine:
         all_tokens, all_parents = np.zeros((2, state.source_mask.shape[0], width), np.int32)
         all_tokens[state.rows, :beam], all_parents[state.rows, :beam] = tokens, cache_rows
         given = (all_tokens.ravel(), all_parents.ravel(), np.array([state.position], np.int32))
-        log_probs, *others = self._step(
+        log_probs, *state.cache, log_totals = self._step(
             *map(arrays.put, given), state.source_mask, *state.memory, *state.cache
         )
         state.position += 1
-        # An export of an earlier release lacks the last output.
-        state.cache, log_totals = others[: len(state.cache)], others[len(state.cache) :]
-        found = (*self._candidates(log_probs, top_k), *map(arrays.get, log_totals))
+        found = (*self._candidates(log_probs, top_k), arrays.get(log_totals))
         return Candidates(*(one.reshape(*all_tokens.shape, -1)[state.rows, :beam] for one in found))
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
-        largest = self._sizes.batches[-1] if self._sizes and self._sizes.batches else _SCORE_BATCH
+        largest = self._sizes.batches[-1] if self._sizes and self._sizes.batches else SCORE_BATCH
         return score_by_steps(self, sources, targets, self._bos_id, largest)
 
     def _candidates(self, log_probs: Any, top_k: int | None) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from transformer.decoding.engine import Candidates, Engine, Ids
-from transformer.errors import UserError
 
 _NO_TOKEN = -1
 
@@ -132,8 +131,7 @@ class Rules:
         options, penalty = self._options, self._options.repetition_penalty
         if options.beam > 1 and not options.sample:
             return log_probs * penalty
-        if log_totals is None:
-            raise UserError("this export is too old for repetition_penalty. Export it again.")
+        assert log_totals is not None
         logits = log_probs + log_totals
         return np.asarray(np.where(logits < 0, logits * penalty, logits / penalty) - log_totals)
 

@@ -58,7 +58,7 @@ def _checks(config: Config, group: Group) -> dict[str, tuple[Callable[[], str], 
     no_scaling = f"--precision {without_fp16[0]}" if without_fp16 else elsewhere
     keys = ("attention", "norm", "optimizer", *["cpu_kernels"] * backend.is_fused)
     portable = " ".join(f"--set runtime.{key}=portable" for key in keys)
-    other_dropout = "--set model.dropout=0"
+    other_dropout = portable if backend.is_fused else elsewhere
     if chip.is_ascend:
         other_dropout = (
             f"--set runtime.dropout={'hashed' if backend.dropout == 'native' else 'native'}"

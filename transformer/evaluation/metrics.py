@@ -126,3 +126,14 @@ def guess_language(references: Sequence[str]) -> str | None:
 
 def _has(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
+
+
+def language_and_tokenizer(asked: Any, *defaults: Any) -> tuple[str | None, str | None]:
+    """The first `target_language` and `bleu_tokenizer` that these have; a default may be None.
+
+    A language that is asked for is not scored as the model's own text is.
+    """
+    holders = [asked] if asked.target_language else [asked, *filter(None, defaults)]
+    languages = (one.target_language for one in holders)
+    tokenizers = (one.bleu_tokenizer for one in holders)
+    return next(filter(None, languages), None), next(filter(None, tokenizers), None)

@@ -7,7 +7,7 @@ from transformer.config.evaluation import TranslationTaskConfig
 from transformer.data.corpus import CorpusReader
 from transformer.decoding.options import search_options
 from transformer.errors import UserError
-from transformer.evaluation.metrics import bootstrapped_scores
+from transformer.evaluation.metrics import bootstrapped_scores, language_and_tokenizer
 from transformer.evaluation.outputs import references_of
 from transformer.evaluation.task import Outcome
 from transformer.model.folder import ModelCard
@@ -20,11 +20,7 @@ class TranslationTask:
         self, label: str, options: TranslationTaskConfig, card: ModelCard, data: DataConfig
     ) -> None:
         self._options = options
-        self._language = options.target_language or data.target_language or card.target_language
-        # A task in a language of its own is not scored as the model's text is.
-        self._tokenizer = options.bleu_tokenizer or (
-            None if options.target_language else data.bleu_tokenizer or card.bleu_tokenizer
-        )
+        self._language, self._tokenizer = language_and_tokenizer(options, data, card)
         data = data.model_copy(update={"target_language": self._language})
         reader = CorpusReader(label, options, data, f"evaluation.tasks.{label}.", card.tokenizers)
         self._examples, self.files = reader.examples(), reader.files

@@ -1,4 +1,4 @@
-"""What every export folder has in common: its description, and the checks on it. No MindSpore."""
+"""What every export folder has in common: its description and checksums. No MindSpore."""
 
 from __future__ import annotations
 
@@ -10,18 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from transformer.config.decoding import DecodingConfig
 from transformer.decoding.engine import Engine
 from transformer.decoding.graph_engine import Graph, GraphEngine, HostArrays
 from transformer.decoding.options import search_options
-from transformer.decoding.rules import SearchOptions
-from transformer.decoding.search import search
 from transformer.decoding.sizes import Sizes
 from transformer.decoding.whole_search import WholeSearch
 from transformer.errors import RunError, UserError
 from transformer.files import PREVIOUS, file_digest, remove_partial_files, staged_folder
+from transformer.formats.export_checks import difference_of_searches, largest_difference
 from transformer.model.folder import EXPORT_INDEX, ModelCard, StoredModel, open_model
 from transformer.model.spec import ModelSpec
 
@@ -83,9 +80,9 @@ class Export(contextlib.ExitStack):
 
     def check(self, exported: Engine, reference: Engine, precision: str) -> float:
         if isinstance(exported, WholeSearch):
-            difference = _difference_of_searches(exported, reference, self._card)
+            difference = difference_of_searches(exported, reference, self._card)
         else:
-            difference = _largest_difference(exported, reference, self._card, self._is_fixed)
+            difference = largest_difference(exported, reference, self._card, self._is_fixed)
         if not difference <= _TOLERANCE[precision]:
             raise RunError(
                 f"the exported graphs differ from the model by {difference:.2g} in a token's "
@@ -95,7 +92,7 @@ class Export(contextlib.ExitStack):
 
 
 def graph_names(stored: StoredModel) -> tuple[str, ...]:
-    if (form := str(stored.description.get("form", "steps"))) not in _GRAPHS:
+    if (form := str(stored.description.get("form"))) not in _GRAPHS:
         raise UserError(
             f"{stored.folder} has the form {form!r}, which this release lacks. Upgrade mindseq."
         )
@@ -151,58 +148,3 @@ def _entries_of(folder: Path) -> set[str]:
         there = (entry.name for entry in folder.iterdir())
         return {name for name in there if name in own or _FROM_LITE.fullmatch(name)}
     return set()
-
-
-def _largest_difference(
-    exported: Engine, reference: Engine, card: ModelCard, is_fixed: bool
-) -> float:
-    """Search with the export, and have the model's training graph score what it finds.
-
-    That covers padding, the cache with its reordering and growth, and sentences that drop out.
-    """
-    (tokenizer, target), limit = card.tokenizers, card.spec.max_positions
-    rng = np.random.RandomState(0)
-    sources = [
-        [*rng.randint(0, tokenizer.vocab_size, min(length, limit - 1)).tolist(), tokenizer.eos_id]
-        for length in (1, 4, 9, 17, 30)
-    ]
-    options = SearchOptions(
-        min(3, search_options(card).beam) if is_fixed else 3,
-        min(limit, 20),
-        1.0,
-        min(len(sources), card.decoding.batch_size),
-        target.bos_id,
-        target.eos_id,
-        prompt_window=None if card.spec.has_encoder else limit,
-    )
-    try:
-        found = [
-            (source, hypothesis)
-            for source, hypotheses in zip(sources, search(exported, sources, options))
-            for hypothesis in hypotheses
-        ]
-    except FloatingPointError:
-        return float("nan")
-    expected = reference.score([source for source, _ in found], [one.ids for _, one in found])
-    differences = [abs(one.log_prob - to) / len(one.ids) for (_, one), to in zip(found, expected)]
-    return float(np.max(differences))
-
-
-def _difference_of_searches(exported: WholeSearch, reference: Engine, card: ModelCard) -> float:
-    """In the middle of a few, since rounding may flip a near tie and so change a whole output."""
-    tokenizer, limit = card.tokenizers.source, card.spec.max_positions
-    texts = (
-        ["The dog runs.", "4", "We meet at 7 on Monday, and we leave at 9.", "Thank you"]
-        if tokenizer.has_text
-        else ["5 6", "7", "8 9 5 6", "9 7"]
-    )
-    sources = [ids[:limit] for ids in tokenizer.sentences(texts)]
-    try:
-        found, expected = (search(one, sources, exported.options) for one in (exported, reference))
-    except FloatingPointError:
-        return float("nan")
-    differences = [
-        abs(this[0].log_prob - that[0].log_prob) / len(that[0].ids)
-        for this, that in zip(found, expected)
-    ]
-    return float(np.sort(differences)[-2])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from transformer.config.loading import is_hub_name
+from transformer.config.paths import is_hub_name
 from transformer.errors import UserError
 from transformer.formats.huggingface.reading import CONFIG, open_folder, open_hub_model
 from transformer.model.folder import MODEL_INDEX, StoredModel, open_model

@@ -54,7 +54,7 @@ def fitted_to(config: Config, card: ModelCard) -> Config:
         )
     config.tokenizer = config.tokenizer.model_copy(update=sizes)
 
-    config.decoding = card.decoding.with_options(config.decoding.model_dump(exclude_unset=True))
+    config.decoding = card.decoding.with_keys(config.decoding.model_dump(exclude_unset=True))
     if config.training.r_drop and not config.model.has_dropout:
         raise UserError("training.r_drop needs model.dropout, or both passes are the same.")
     config.data.max_length = min(config.data.max_length, spec.max_positions)

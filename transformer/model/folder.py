@@ -21,7 +21,7 @@ from transformer.model.spec import ModelSpec
 from transformer.model.weights import LazyWeights, TensorFile, check_shapes, write_tensors
 from transformer.text.tokenizers import SIDES, Tokenizers
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 MODEL_INDEX = "model.json"
 EXPORT_INDEX = "export.json"
 _WEIGHTS = "model.safetensors"
@@ -43,6 +43,11 @@ class ModelCard:
         """Write the tokenizers, then the description `index`, which makes its folder valid."""
         self.tokenizers.save(index.parent)
         write_json(index, self.describe(**details))
+
+    def check_tag(self, tag: str | None) -> None:
+        if tag and tag not in self.tags:
+            known = f"Its tags are: {', '.join(self.tags)}" if self.tags else "It has none"
+            raise UserError(f"the model was not trained with the tag {tag[:100]!r}. {known}.")
 
     def describe(self, **details: Any) -> dict[str, Any]:
         return {

@@ -18,11 +18,9 @@ from fastapi_offline import FastAPIOffline
 
 from transformer import __version__
 from transformer.config.messages import complaint
-from transformer.data.corpus import tagged
 from transformer.decoding.options import search_options
 from transformer.decoding.rules import SearchOptions
 from transformer.errors import RunError, UserError
-from transformer.model.folder import ModelCard
 from transformer.serving.batching import Batcher
 from transformer.serving.gate import Gate
 from transformer.serving.limits import Limits
@@ -99,14 +97,12 @@ def make_app(translator: Translator, limits: Limits, api_key: Optional[str]) -> 
     )
     async def translate(body: TranslationRequest) -> Any:
         """One translation for each text, in their order."""
-        options = options_for(*_given_options(body, translator.card, limits))
-        texts = [tagged(body.tag, text) for text in body.texts]
-        if sum(map(len, [*texts, *(body.target_prefix or ())])) < _QUICK_TO_ENCODE:
-            requests = translator.requests(texts, body.target_prefix, options)
+        options = options_for(*_given_options(body, limits))
+        asked = (body.texts, body.tag, body.target_prefix, options)
+        if sum(map(len, [*body.texts, *(body.target_prefix or ())])) < _QUICK_TO_ENCODE:
+            requests = translator.requests(*asked)
         else:
-            requests = await asyncio.to_thread(
-                translator.requests, texts, body.target_prefix, options
-            )
+            requests = await asyncio.to_thread(translator.requests, *asked)
         found = await batcher.answer(requests, body.n_best or 1, options)
         answer: dict[str, Any] = {"translations": [best.text for best, *_ in found]}
         if body.n_best:
@@ -134,13 +130,9 @@ def make_app(translator: Translator, limits: Limits, api_key: Optional[str]) -> 
     return app
 
 
-def _given_options(
-    body: TranslationRequest, card: ModelCard, limits: Limits
-) -> Iterable[tuple[str, Any]]:
+def _given_options(body: TranslationRequest, limits: Limits) -> Iterable[tuple[str, Any]]:
     if len(body.texts) > limits.texts:
         raise UserError(f"there are {len(body.texts):,} texts, and the limit is {limits.texts:,}.")
-    if body.tag and body.tag not in card.tags:
-        raise UserError(f"tag should be one of the model's: {', '.join(card.tags) or 'none'}.")
     return body.model_dump(exclude={"texts", "tag", "target_prefix"}, exclude_none=True).items()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from transformer.errors import UserError
 from transformer.text.alignment import find_shift
-from transformer.text_files import Decoding, iter_lines
+from transformer.text_files import TextEncoding, iter_lines
 
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
@@ -20,7 +20,7 @@ def is_blank(text: str) -> bool:
 
 
 def iter_parallel(
-    files: Sequence[Path], decodings: Sequence[Decoding], warn: Callable[[str], None]
+    files: Sequence[Path], decodings: Sequence[TextEncoding], warn: Callable[[str], None]
 ) -> Iterator[tuple[str, ...]]:
     """Line N of every file together. Unequal lengths are an error, blank lines at the end aside."""
     lengths = [array.array("i") for _ in files]  # of each line, and 0 for a blank one

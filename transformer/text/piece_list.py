@@ -12,7 +12,7 @@ from pathlib import Path
 
 from transformer.errors import UserError
 from transformer.text.tokenizer import Tokenizer
-from transformer.text_files import Decoding, iter_lines
+from transformer.text_files import TextEncoding, iter_lines
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class PieceList(Tokenizer):
     @classmethod
     def read(cls, vocab: str | None, codes: str | None, size: int | None) -> PieceList:
         """`size` is that of the model's table, which may have more rows than there are pieces."""
-        pieces = [line.strip() for line in iter_lines(Path(vocab), Decoding())] if vocab else []
+        pieces = [line.strip() for line in iter_lines(Path(vocab), TextEncoding())] if vocab else []
         while pieces and not pieces[-1]:
             pieces.pop()
         if vocab and tuple(pieces[:3]) != _SPECIAL:

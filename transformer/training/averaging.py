@@ -1,21 +1,18 @@
-"""The mean of a run's last checkpoints, as a model. No MindSpore."""
+"""A model's weights from a run's checkpoints: one, or the mean of the last. No MindSpore."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 
 import numpy as np
 
 from transformer.config.loading import load_run_config
-from transformer.config.schema import Config
-from transformer.data.prepared import PreparedData
+from transformer.config.model import FinetuneConfig
 from transformer.errors import UserError
-from transformer.model.folder import open_model, save_model
-from transformer.training.best_model import model_card, publish_best_model, whole_weights
+from transformer.model.adapting import merge_trained
+from transformer.model.folder import open_model
 from transformer.training.checkpoints import DamagedCheckpoint
 from transformer.training.run_folder import RunFolder
-from transformer.training.state import Progress
 
 
 def average_checkpoints(run: RunFolder, last: int) -> tuple[Mapping[str, np.ndarray], list[int]]:
@@ -40,17 +37,10 @@ def average_checkpoints(run: RunFolder, last: int) -> tuple[Mapping[str, np.ndar
     return mean, updates[-last:]
 
 
-def publish_final_model(
-    run: RunFolder, config: Config, data: PreparedData, progress: Progress
-) -> None:
-    """What a finished run leaves in `model/`. This also mends one that was killed at its end."""
-    if not config.training.average_last:
-        publish_best_model(run, config, data, progress)
-        return
-    updates = run.checkpoints.updates()[-config.training.average_last :]
-    with contextlib.suppress(UserError):
-        # Checkpoints may have been removed since, to save room.
-        if set(updates) <= set(open_model(run.model).description.get("averaged", ())):
-            return
-    weights, _ = average_checkpoints(run, len(updates))
-    save_model(run.model, model_card(run, config, data), weights, averaged=updates)
+def whole_weights(
+    run: RunFolder, finetune: FinetuneConfig, trained: Mapping[str, np.ndarray]
+) -> Mapping[str, np.ndarray]:
+    """In fine-tuning, a checkpoint holds only what is trained."""
+    if not finetune.model:
+        return trained
+    return merge_trained(open_model(run.start).read_weights(), trained, finetune.lora.scale)

@@ -22,7 +22,7 @@ from transformer.translator import Translator
 
 
 class Run:
-    """What has no underscore is for callbacks to use."""
+    """The run as callbacks see it. docs/extending.md has what is public."""
 
     def __init__(
         self,

@@ -18,14 +18,14 @@ from transformer.model.folder import open_model
 from transformer.runtime import device
 from transformer.runtime.backend import most_rows_per_batch
 from transformer.runtime.group import Group
-from transformer.training.averaging import publish_final_model
 from transformer.training.batches import BatchSource, UpdateBatches
-from transformer.training.best_model import model_card, publish_best_model, resolved
 from transformer.training.callbacks.assembly import build_callbacks
 from transformer.training.checkpoints import Checkpoint
 from transformer.training.display import Display
 from transformer.training.journal import Journal
 from transformer.training.live_run import Run
+from transformer.training.publishing import publish_best_model, publish_final_model
+from transformer.training.resolving import model_card, resolved
 from transformer.training.resume import run_identity
 from transformer.training.run_folder import RunFolder
 from transformer.training.signals import StopSignal
@@ -165,8 +165,8 @@ class TrainingJob:
         self.trainer.load_state_dict(checkpoint.parts)
         logger.info("Resuming after update %d.", update)
         if self.planned_updates is None:  # until the pace is known again
-            self.trainer.schedule.set_length(checkpoint.state.get("run_length", _UNKNOWN_LENGTH))
-        for key, state in checkpoint.state.get("callbacks", {}).items():
+            self.trainer.schedule.set_length(checkpoint.state["run_length"])
+        for key, state in checkpoint.state["callbacks"].items():
             if key in self.callbacks:
                 self.callbacks[key].load_state_dict(state)
         return Progress.from_state_dict({**checkpoint.state["progress"], "stop_reason": None})
@@ -201,7 +201,9 @@ class TrainingJob:
         )
 
     def _end_writing(self) -> None:
-        publish_final_model(self.run, self.config, self.data, self.progress)
+        publish_final_model(
+            self.run, self.config, self.data, self.progress, self.training.average_last
+        )
         self.run.mark(finished=True)
         description = open_model(self.run.model).description
         if updates := description.get("averaged"):

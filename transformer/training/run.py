@@ -21,15 +21,15 @@ from transformer.files import staged_folder
 from transformer.formats.starting_model import fitted_to, open_starting_model
 from transformer.model.adapting import trainable_names
 from transformer.model.folder import MODEL_INDEX, ModelCard, StoredModel, save_model
-from transformer.runtime.chips import check_device_request, usable_cores
+from transformer.runtime.chips import check_device_request, cpu_threads
 from transformer.runtime.group import join_group
 from transformer.text.piece_list import NO_VOCABULARY
 from transformer.training import resume
-from transformer.training.averaging import publish_final_model
-from transformer.training.best_model import model_card, publish_best_model
 from transformer.training.callbacks.assembly import build_callbacks
 from transformer.training.loggers.guard import GuardedLogger
 from transformer.training.optimizers.groups import groups_of
+from transformer.training.publishing import publish_best_model, publish_final_model
+from transformer.training.resolving import model_card
 from transformer.training.run_folder import RunFolder
 from transformer.training.shared_folder import check_folder_is_shared
 from transformer.training.state import Progress
@@ -94,7 +94,7 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
     start = _open_start(config, run) if config.finetune.model else None
     config = fitted_to(config, start.card) if start else config
     preparation = Preparation(
-        config, run.data, usable_cores(), start.card.tokenizers if start else None
+        config, run.data, cpu_threads(), start.card.tokenizers if start else None
     )
     held.enter_context(run.claim())
 
@@ -147,10 +147,12 @@ def _plan_training(
     limits = progress.limits_reached(config.training)
     is_stopped = progress.stop_reason and identity and resume.has_same_callbacks(config, identity)
     if (limits or is_stopped) and progress.validated_at == progress.update:
+        assert identity is not None
         trained_with = load_run_config(run.config) if run.config.exists() else config
-        if trained_with.training.average_last != config.training.average_last:
+        average_last = identity["config"].get("training.average_last")
+        if average_last != config.training.average_last:
             logger.warning("training.average_last comes too late. Use `mindseq average`.")
-        publish_final_model(run, trained_with, data, progress)
+        publish_final_model(run, trained_with, data, progress, average_last)
         raised = " ".join(f"--set training.{key}={2 * math.ceil(at)}" for key, at in limits.items())
         way_on = f"raise its limit, as in {raised}"
         if is_stopped:
@@ -158,8 +160,7 @@ def _plan_training(
         logger.info("%s; to go on with it, %s.", finished, way_on)
         return None
     _check_parts(config, model_card(run, config, data))
-    if report := data.report():
-        logger.info("%s. `mindseq prepare` prints the whole report.", summarise(report))
+    logger.info("%s. `mindseq prepare` prints the whole report.", summarise(data.report()))
     _warn_about(data)
     if not data.tokenizers.target.has_text:
         logger.warning("%s", NO_VOCABULARY)
@@ -179,5 +180,5 @@ def _check_parts(config: Config, card: ModelCard) -> None:
 
 
 def _warn_about(data: PreparedData) -> None:
-    for warning in (data.report() or {}).get("warnings", ()):
+    for warning in data.report()["warnings"]:
         logger.warning("%s", warning)

@@ -125,7 +125,11 @@ class RunFolder:
                 row
                 for row in read_rows(file)
                 if row["update"]
-                <= (validated_at if "bleu" in row or row.get("origin") == "validation" else update)
+                <= (
+                    validated_at
+                    if "valid_loss" in row or row.get("origin") == "validation"
+                    else update
+                )
             )
             write_bytes(file, "".join(json.dumps(row) + "\n" for row in kept).encode())
 

@@ -12,7 +12,7 @@ from typing import Any
 from transformer.data.readers.request import Record, Request
 from transformer.errors import UserError
 from transformer.extras import import_extra
-from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, Decoding, iter_lines
+from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, TextEncoding, iter_lines
 
 FieldPath = tuple[str, ...]
 
@@ -41,7 +41,9 @@ def read_jsonl(path: Path, request: Request) -> Iterator[Record]:
         yield line, texts
 
 
-def _iter_objects(path: Path, decoding: Decoding) -> Iterator[tuple[int, dict[str, Any] | None]]:
+def _iter_objects(
+    path: Path, decoding: TextEncoding
+) -> Iterator[tuple[int, dict[str, Any] | None]]:
     """None stands for a line that bad bytes have broken."""
     for line, text in enumerate(iter_lines(path, decoding), start=1):
         if not text.strip():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from transformer.config.data import Corpus, as_list
 from transformer.errors import UserError
 from transformer.text.languages import language_of
-from transformer.text_files import Decoding
+from transformer.text_files import TextEncoding
 
 Record = tuple[int, tuple[str, ...]]  # the line or row; the source, the target, more references
 
@@ -42,12 +42,14 @@ class Request:
     # By width, the columns that a header chose, for later shards that have none.
     earlier_columns: dict[int, list[int]] = field(default_factory=dict)
 
-    def decoding(self, file_index: int = 0, default: str = "utf-8") -> Decoding:
+    def decoding(self, file_index: int = 0, default: str = "utf-8") -> TextEncoding:
         encodings = as_list(self.corpus.encoding) or [default]
         advice = f"If it has another encoding, such as gb18030, set {self.prefix}encoding."
         if self.bad_bytes:
             advice += " To leave such pairs out, set data.bad_bytes to drop."
-        return Decoding(encodings[file_index % len(encodings)], advice, self.bad_bytes == "drop")
+        return TextEncoding(
+            encodings[file_index % len(encodings)], advice, self.bad_bytes == "drop"
+        )
 
     def choose(self, names: Sequence[str]) -> list[int] | None:
         """The places in `names` of the source and the targets, if anything tells them."""

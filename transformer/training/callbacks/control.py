@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 class EarlyStopping(Callback):
     def __init__(self, options: Any) -> None:
         super().__init__(options)
-        is_a_cost = "loss" in options.monitor or options.monitor.endswith("/ter")
+        words = options.monitor.rpartition("/")[2].split("_")  # a task's label says nothing
+        is_a_cost = "loss" in words or words == ["ter"]
         self._sign = {"higher": 1, "lower": -1, "auto": -1 if is_a_cost else 1}[options.better]
         self._best: dict[str, Any] = {}
 
@@ -89,7 +90,7 @@ class LayerFreezing(Callback):
             self._is_on = is_on
 
     def _names(self, trainable: list[str]) -> list[str]:
-        return matching(trainable, self.options.layer_names, "layer_freezing.layer_names")
+        return matching(trainable, self.options.match, "layer_freezing.match")
 
 
 class ScheduledCollection(Periodic):

@@ -48,7 +48,7 @@ class _Paced(Callback):
 class SpeedMonitor(_Paced):
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        self.window, self._operations = self.options.window_size, run.operations_per_token()
+        self.window, self._operations = self.options.window, run.operations_per_token()
 
     def on_log(self, run: Run, row: Row) -> None:
         if pace := self.pace(run):
@@ -86,8 +86,6 @@ class MemoryMonitor(Callback):
             row["memory/host_mb" if field == "VmRSS" else "memory/host_peak_mb"] = (
                 int(kilobytes) / 1024
             )
-        if "device_memory_mb" in row:
-            row["memory/device_peak_mb"] = row["device_memory_mb"]
 
 
 class OptimizerMonitor(Periodic):
@@ -124,11 +122,11 @@ class Differences(Callback):
         self._last: dict[str, float] = {}
 
     def on_log(self, run: Run, row: Row) -> None:
-        if self.options.diff_train_metrics:
+        if self.options.training:
             self._add(row, ["loss", "grad_norm"])
 
     def on_validation(self, run: Run, row: Row) -> None:
-        if self.options.diff_eval_metrics:
+        if self.options.validation:
             self._add(row, [key for key, value in row.items() if isinstance(value, float)])
 
     def _add(self, row: Row, keys: list[str]) -> None:

@@ -26,7 +26,9 @@ class Records:
         self.config = self.data_report = ""
         with contextlib.suppress(OSError):
             self.config = without_passwords(run.config.read_text("utf-8", "replace"))
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # format 1 has none
+        with contextlib.suppress(
+            OSError, ValueError, KeyError, TypeError
+        ):  # it may have been removed
             self.data_report = describe(json.loads((run.data / REPORT).read_bytes()))
 
     def series(self, key: str) -> Points:
