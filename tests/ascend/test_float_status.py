@@ -55,7 +55,7 @@ def call_with_a_saturated_forward_pass(cell, model):
     ("cell_class", "chip"),
     [
         (AccumulationCell, "ascend910"),
-        pytest.param(LossScaleCell, "ascend910", marks=pytest.mark.slow),
+        pytest.param(LossScaleCell, "ascend910", marks=pytest.mark.exhaustive),
         pytest.param(OneStepCell, "ascend910", marks=pytest.mark.slow),
         pytest.param(LossScaleCell, "ascend910b", marks=pytest.mark.slow),
     ],
@@ -85,7 +85,7 @@ def test_a_saturated_forward_pass_skips_the_update(cell_class, chip, monkeypatch
         assert not np.array_equal(model.export_weights()[WEIGHT], before[WEIGHT])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_clear_after_the_forward_pass_would_lose_that_overflow():
     """So the test above does tell the two orders apart."""
 

@@ -188,7 +188,9 @@ def test_a_cache_of_fixed_length_grows_into_the_next(translator, encoder_layers)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chip", ["ascend910", "ascend910b"])
+@pytest.mark.parametrize(
+    "chip", [pytest.param("ascend910", marks=pytest.mark.exhaustive), "ascend910b"]
+)
 def test_a_whole_run(chip, tmp_path):
     overrides = [
         *TINY_RUN,

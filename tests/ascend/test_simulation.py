@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -34,13 +35,21 @@ def compiles(tmp_path_factory):
         )
 
     folder = tmp_path_factory.mktemp("simulation")
+    distinct = list(dict.fromkeys(map(first_alike, TARGETS + FAMILIES)))
     with ThreadPoolExecutor(2) as pool:  # a compile uses one core
-        return dict(zip(TARGETS + FAMILIES, pool.map(simulate, TARGETS + FAMILIES)))
+        return dict(zip(distinct, pool.map(simulate, distinct)))
+
+
+def first_alike(target):
+    """Graphs follow from what a chip can do, so chips that differ only in name have the same."""
+    nameless = {name: replace(chip, name="", title="") for name, chip in CHIPS.items()}
+    return next(name for name in CHIPS if nameless[name] == nameless[target[0]]), *target[1:]
 
 
 def graphs_of(compiles, *target):
-    assert compiles[target].returncode == 0, compiles[target].stderr
-    return json.loads(compiles[target].stdout.splitlines()[-1])
+    done = compiles[first_alike(target)]
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize(("chip", "precision"), TARGETS)

@@ -103,7 +103,7 @@ def test_on_a_pretend_atlas_it_finds_a_flash_attention_that_ignores_its_scale(ca
     assert checks["flash attention"]["remedy"] == "--set runtime.attention=portable"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_passes_on_a_pretend_910a(capsys, only):
     only("dropout", "overflow", "overflow with accumulation")
     with pretend_to_be("ascend910"):

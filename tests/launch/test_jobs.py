@@ -115,6 +115,7 @@ def test_two_launchers_with_accumulation_act_as_two_machines(start, one_rank, tm
     assert_same_updates(tmp_path / "a run", one_rank, 20)
 
 
+@pytest.mark.exhaustive
 def test_machines_that_do_not_share_the_run_folder_are_told_so(start, tmp_path):
     port = free_port()
     for job in [
@@ -124,7 +125,11 @@ def test_machines_that_do_not_share_the_run_folder_are_told_so(start, tmp_path):
     assert not list(tmp_path.glob("own*/data"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.exhaustive)],
+    ids=lambda number: number.name,
+)
 def test_a_signal_makes_the_ranks_save_and_stop(start, tmp_path, number):
     run, job = tmp_path / "a run", start("launch", "--set", ENDLESS, "training.validate_every=9999")
     job.wait_for_update(run, 3)
@@ -140,7 +145,7 @@ def test_a_signal_makes_the_ranks_save_and_stop(start, tmp_path, number):
     assert_all_gone(everything)
 
 
-@pytest.mark.parametrize("machines", [1, 2])
+@pytest.mark.parametrize("machines", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_a_killed_rank_ends_the_job_at_once(start, tmp_path, machines):
     port = free_port()
     places = [cluster(port, node) for node in range(2)] if machines == 2 else [[]]

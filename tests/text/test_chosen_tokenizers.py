@@ -85,7 +85,9 @@ def test_faults(files, tmp_path, name, content, others, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["huggingface", "tiktoken"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("huggingface", marks=pytest.mark.exhaustive), "tiktoken"]
+)
 def test_a_run_trains_with_it_and_needs_its_file_no_more(files, name, tmp_path):
     (file := tmp_path / files[name].name).write_bytes(files[name].read_bytes())
     settings = [f"run_dir={tmp_path / 'run'}", "training.max_updates=2", "data.max_length=96"]

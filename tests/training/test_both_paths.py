@@ -32,7 +32,12 @@ def train(kernels, settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "optimizer"), [("t5", "muon"), ("bart", "adamw"), ("rotary", "muon")]
+    ("name", "optimizer"),
+    [
+        ("t5", "muon"),
+        ("bart", "adamw"),
+        pytest.param("rotary", "muon", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_both_paths_train_alike_and_a_seeded_run_repeats(name, optimizer, three_threads):
     settings = [

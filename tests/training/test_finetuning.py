@@ -171,7 +171,11 @@ def test_a_pattern_matches_whole_parts_of_a_name(trained_run, tmp_path):
     [
         ("cpu", "model={positions: relative, decoder_layers: 2, attention_dropout: 0.2}"),
         ("ascend910b", "model={norm_position: post, share_embeddings: false, tie_output: false}"),
-        ("cpu", "model={encoder_layers: 0, positions: learned, output_bias: true}"),
+        pytest.param(
+            "cpu",
+            "model={encoder_layers: 0, positions: learned, output_bias: true}",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_recomputation_changes_no_gradient_with_dropout_on(chip, shape):
