@@ -54,9 +54,9 @@ def call_with_a_saturated_forward_pass(cell, model):
 @pytest.mark.parametrize(
     ("cell_class", "chip"),
     [
-        (AccumulationCell, "ascend910"),
+        pytest.param(AccumulationCell, "ascend910", marks=pytest.mark.slow),
         pytest.param(LossScaleCell, "ascend910", marks=pytest.mark.exhaustive),
-        pytest.param(OneStepCell, "ascend910", marks=pytest.mark.slow),
+        pytest.param(OneStepCell, "ascend910", marks=pytest.mark.exhaustive),
         pytest.param(LossScaleCell, "ascend910b", marks=pytest.mark.slow),
     ],
 )

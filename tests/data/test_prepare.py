@@ -224,6 +224,7 @@ def prepare_recipe(name, corpus, folder):
     return config, Preparation(config, folder).finish()
 
 
+@pytest.mark.slow
 def test_multi30k_stays_within_its_budget_in_full_rows(tmp_path):
     config, data = prepare_recipe("multi30k", "multi30k", tmp_path)
     report = data.report()

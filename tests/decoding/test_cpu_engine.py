@@ -14,6 +14,7 @@ from transformer.runtime.backend import Backend
 pytestmark = pytest.mark.usefixtures("three_threads")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_search_and_the_scorer_agree_with_the_portable_training_graph(name):
     spec, weights = variant(name)

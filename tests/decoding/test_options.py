@@ -35,6 +35,7 @@ def chance_of(ids, temperature, top_k, top_p):
     return chance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(1, 0, 1), (2, 3, 1), (1.5, 0, 0.8), (3, 3, 0.6)]
 )
@@ -143,6 +144,7 @@ def test_an_ensemble_of_one_model_twice_is_that_model(trained_run, translator):
     )
 
 
+@pytest.mark.slow
 def test_an_export_applies_the_penalty_as_the_model_does(export_folder, translator):
     options = {"beam": 1, "repetition_penalty": 0.2, "max_length": 20}
     expected = translator.translate(SOURCES, **options)

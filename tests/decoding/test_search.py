@@ -36,7 +36,7 @@ class MadeUpEngine:
         state[:] = [(state[parent][0], [*state[parent][1], token]) for parent, token in pairs]
         values = np.array([next_log_probs(*one) for one in state]).reshape(*tokens.shape, -1)
         best = np.argsort(values)[..., -top_k:] if top_k else np.indices(values.shape)[-1]
-        return Candidates(best, np.take_along_axis(values, best, -1))
+        return Candidates(best, np.take_along_axis(values, best, -1), values[..., :1] * 0)
 
 
 def run(sources=SOURCES, **changes):

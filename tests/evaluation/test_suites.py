@@ -109,7 +109,10 @@ def judged_by(theirs, prompt, answer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "google/flan-t5-small"])
+@pytest.mark.parametrize(
+    "name",
+    ["openai-community/gpt2", pytest.param("google/flan-t5-small", marks=pytest.mark.exhaustive)],
+)
 def test_log_likelihoods_and_choices_are_those_of_transformers(name, suite, capsys):
     output, theirs = suite.with_name("examples.jsonl"), Theirs(name)
     assert (
@@ -180,6 +183,7 @@ def test_the_gauntlets_weightings(suite):
     assert gauntlet_scores(config.evaluation.gauntlet, outcomes, 1)["language"] == 0.5
 
 
+@pytest.mark.slow
 def test_intervals_and_the_paired_test_are_sacrebleus(trained_run, tmp_path, capsys):
     pairs = sample_pairs("test")[:120]  # two at a time, which no model has learnt
     sources, targets = (

@@ -69,6 +69,7 @@ def noise(count):
     return np.random.RandomState(1).randint(-(2**31), 2**31, (count, 1)).astype(np.int32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SIZES)
 def test_linear(rows, inputs, outputs):
     arrays = [random(rows, inputs), random(outputs, inputs) + 1, random(outputs)]
@@ -89,6 +90,7 @@ def test_norm(kind, shape):
     check(*kernels, [x, *random(2 if kind == "layer" else 1, shape[1])])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_activation(kind):
     x = 3 * random(301, 61)

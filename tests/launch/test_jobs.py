@@ -158,6 +158,7 @@ def test_a_killed_rank_ends_the_job_at_once(start, tmp_path, machines):
     assert_all_gone(everything)
 
 
+@pytest.mark.exhaustive
 def test_a_killed_launcher_takes_its_ranks_along(start, tmp_path):
     job = start("launch", "--set", ENDLESS)
     job.wait_until(lambda: (tmp_path / "a run/config.yaml").exists())

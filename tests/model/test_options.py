@@ -26,7 +26,12 @@ from transformer.training.trainer import Trainer
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "precision"), [("rotary", "fp32"), ("alibi", "fp32"), ("rotary gpt", "fp16")]
+    ("name", "precision"),
+    [
+        ("rotary", "fp32"),
+        ("alibi", "fp32"),
+        pytest.param("rotary gpt", "fp16", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_an_export_gives_the_models_scores(name, precision, tmp_path):
     spec, weights = variant(name)

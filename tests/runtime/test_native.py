@@ -25,6 +25,7 @@ def python(*arguments, **variables):
     )
 
 
+@pytest.mark.slow
 def test_threads_and_the_other_blas_change_only_the_rounding(three_threads):
     library, expected = native.library(), run_everything()
     for again, first in zip(run_everything(), expected):
@@ -105,6 +106,7 @@ def test_arrays_of_the_wrong_kind_are_refused():
             library.run([(library.address("Gate"), wrong, fine)])
 
 
+@pytest.mark.slow
 def test_the_child_of_a_fork_has_threads_of_its_own():
     script = """
         import os

@@ -148,7 +148,7 @@ def test_a_real_fp16_overflow_skips_one_update_and_lowers_the_scale_once(micro_b
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.exhaustive)])
 def test_the_plain_cell_skips_an_overflow_too(precision):
     cell = with_sgd(OneStepCell, f"training.precision={precision}", sens=3e38)
     before = weights_of(cell)

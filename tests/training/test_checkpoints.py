@@ -87,7 +87,7 @@ def test_a_full_disk_harms_no_earlier_checkpoint(folder, monkeypatch, update):
 def test_rewinding_leaves_each_update_once_and_no_torn_row(tmp_path):
     run = RunFolder(tmp_path)
     run.metrics.write_text(
-        '{"update": 1}\n{"update": 2}\n{"update": 2, "bleu": 0}\n{"update": 3}\n{"upd'
+        '{"update": 1}\n{"update": 2}\n{"update": 2, "valid_loss": 0}\n{"update": 3}\n{"upd'
     )
     run.rewind(2, validated_at=1)
     run.append(run.metrics, {"update": 3, "loss": float("nan")})

@@ -287,6 +287,7 @@ def test_early_stopping_knows_whether_a_rise_is_a_gain(monitor, stops):
     assert bool(reasons) == stops
 
 
+@pytest.mark.slow
 def test_early_stopping_finishes_the_run_until_it_is_changed(tmp_path, caplog):
     def go(patience):
         stopper = (
@@ -302,6 +303,7 @@ def test_early_stopping_finishes_the_run_until_it_is_changed(tmp_path, caplog):
     assert go("12ba") == [3, 6, 9, 12, 15]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -38,6 +38,7 @@ class Step(nn.Cell):
         self(*(Tensor(gradients[name]) for name in self.optimizer.names))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [
