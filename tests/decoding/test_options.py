@@ -116,7 +116,7 @@ def test_an_ensemble_takes_the_mean_of_the_probabilities():
 
 def test_the_command_line_has_the_same_options(trained_run, translator, tmp_path):
     lines, prefixes = [*SOURCES[:3], ""], ["Wir", "", "am Montag um", "x"]
-    flags = ["--target-prefixes", write_lines(tmp_path / "starts", prefixes), "--n-best", 2]
+    flags = ["--target-prefixes", write_lines(tmp_path / "starts", [*prefixes, " "]), "--n-best", 2]
     flags += ["--temperature", 2, "--top-p", 0.9, "--seed", 3, "--repetition-penalty", 1.2]
     given = write_lines(tmp_path / "input", lines)
     done = mindseq("translate", "--model", trained_run, trained_run, "--input", given, *flags)
@@ -134,7 +134,7 @@ def test_the_command_line_has_the_same_options(trained_run, translator, tmp_path
         and found[3] == [""]
     )
     done = mindseq("translate", "--model", trained_run, *flags, stdin=b"one\n")
-    assert done.returncode == 2 and "has 4 lines" in done.stderr
+    assert done.returncode == 2 and "has 5 lines" in done.stderr
 
 
 def test_an_ensemble_of_one_model_twice_is_that_model(trained_run, translator):

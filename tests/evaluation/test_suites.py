@@ -38,7 +38,7 @@ FILES = {
             "category": "things",
         },
         {"query": "Snow is", "choices": ["white", "hot and dry"], "gold": 1, "category": "things"},
-        {"query": "Two and two make", "choices": [4, 7], "gold": 0, "category": "things"},
+        {"query": "Two and two make", "choices": [4, 7], "gold": 0.0, "category": "things"},
     ],
     "contexts": [
         {

@@ -18,7 +18,7 @@ from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.formats.engines import shared_card
 from transformer.progress import ProgressBar
-from transformer.text.lines import on_one_line
+from transformer.text.lines import is_blank, on_one_line
 from transformer.text_files import iter_lines
 from transformer.translator import Translation
 
@@ -88,7 +88,10 @@ class _Prefixes:
         return self._each[first_number - 1 : first_number - 1 + count] if self._file else self._one
 
     def check_all_are_taken(self) -> None:
-        if self._file and self._lines != len(self._each):
+        """Blank lines at the file's end may be spare."""
+        if self._file and (
+            self._lines > len(self._each) or not all(map(is_blank, self._each[self._lines :]))
+        ):
             raise UserError(
                 f"{self._file} has {len(self._each)} lines, but the input has {self._lines} or "
                 "more. Give one for each, which may be blank."

@@ -11,12 +11,12 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    StrictInt,
     StringConstraints,
     ValidationError,
     model_validator,
 )
 
+from transformer.config.fields import Integer
 from transformer.config.messages import complaint
 from transformer.errors import UserError
 from transformer.text_files import iter_lines
@@ -37,7 +37,7 @@ class Continuation(Record):
 
 
 class _Choice(Record):
-    gold: Annotated[StrictInt, Field(ge=0)]
+    gold: Integer
 
     @model_validator(mode="after")
     def _gold_is_an_option(self) -> _Choice:
