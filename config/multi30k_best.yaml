@@ -1,24 +1,28 @@
-# Our best on the lower-cased, tokenized Multi30k. docs/benchmarks.md has the result, and what each
-# ingredient adds.
+# Our best on the lower-cased, tokenized Multi30k. docs/benchmarks.md has the result, and what the
+# ingredients add.
 extends: multi30k_paper.yaml
 
 tokenizer: {vocab_size: 4000}
 
 model:
-  dropout: 0.1
+  dropout: 0.15
   norm_position: pre
   attention_bias: false
+  positions: rotary
 
 training:
   tokens_per_update: 2048
   max_updates: null
-  max_epochs: 8
+  max_epochs: 20
+  r_drop: 4
   optimizer: {name: muon, learning_rate: 0.005}
   schedule: {name: linear, warmup: 100, decay_fraction: 0.6}
   clip: {name: global_norm}
-  checkpoint_every: 2ep
+  checkpoint_every: 1ep
   validate_every: 2ep
   average_last: null
 
 callbacks:
   early_stopping: null
+
+decoding: {beam: 10, length_penalty: 1.4}
