@@ -236,14 +236,11 @@ class TrainingJob:
 
     def _is_time_to_read(self) -> bool:
         training = self.training
-        periods = (training.log_every, training.validate_every, training.checkpoint_every)
-        return self.progress.is_out_of_data(training) or any(
-            self.progress.update % period == 0
-            for period in (
-                *map(self._period, periods),
-                _NPU_READ_EVERY if self.chip.is_ascend else 1,
-            )
-        )
+        if not self.chip.is_ascend or self.progress.is_out_of_data(training):
+            return True
+        lengths = (training.log_every, training.validate_every, training.checkpoint_every)
+        periods = (*map(self._period, lengths), _NPU_READ_EVERY)
+        return any(self.progress.update % period == 0 for period in periods)
 
     def _tick(self, is_training: bool = True) -> None:
         now = time.monotonic()

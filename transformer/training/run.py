@@ -70,7 +70,7 @@ def prepare_run(config: Config) -> PreparedData:
     """Do now what `train` would do before it needs a device."""
     with contextlib.ExitStack() as held:
         data = _open_run(config, RunFolder(config.run_dir), held).data
-    _warn_about(data)
+    _warn_about(data.report())
     return data
 
 
@@ -160,8 +160,9 @@ def _plan_training(
         logger.info("%s; to go on with it, %s.", finished, way_on)
         return None
     _check_parts(config, model_card(run, config, data))
-    logger.info("%s. `mindseq prepare` prints the whole report.", summarise(data.report()))
-    _warn_about(data)
+    report = data.report()
+    logger.info("%s. `mindseq prepare` prints the whole report.", summarise(report))
+    _warn_about(report)
     if not data.tokenizers.target.has_text:
         logger.warning("%s", NO_VOCABULARY)
     if identity:
@@ -179,6 +180,6 @@ def _check_parts(config: Config, card: ModelCard) -> None:
         GuardedLogger.check(options)
 
 
-def _warn_about(data: PreparedData) -> None:
-    for warning in data.report()["warnings"]:
+def _warn_about(report: dict[str, Any]) -> None:
+    for warning in report["warnings"]:
         logger.warning("%s", warning)
