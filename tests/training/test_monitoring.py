@@ -188,8 +188,8 @@ class TestAWatchedRun:
         )
 
     def test_garbage_is_collected_on_schedule_alone(self, run):
-        compiles = {1, 9}  # in which MindSpore collects
-        assert set(Witness.collections) - compiles == {5, 10, 15} and gc.isenabled()
+        starts = {0, 1, 8, 9}  # up to each compile's end, libraries may collect of their own accord
+        assert set(Witness.collections) - starts == {5, 10, 15} and gc.isenabled()
 
     def test_snapshots_and_the_model_hold_the_moving_average(self, run, tmp_path):
         names = [*(f"update-{at:08d}.safetensors" for at in (8, 12, 16)), "update-00000016-hf"]
