@@ -1,9 +1,9 @@
 """Every Ascend graph compiles with the real operators. That shows types and shapes, not values."""
 
+import functools
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -14,47 +14,42 @@ from transformer.runtime.chips import CHIPS
 pytestmark = pytest.mark.slow
 
 TARGETS = [
-    (chip.name, precision)
+    pytest.param(chip.name, precision, marks=[pytest.mark.exhaustive] if rank else [])
     for chip in CHIPS.values()
     if chip.is_ascend and chip.can_train
-    for precision in chip.precisions
+    for rank, precision in enumerate(chip.precisions)  # the first is the chip's default
 ]
-FAMILIES = [(chip, "fp16", "families") for chip in ("ascend910", "ascend910b")]
 CELLS = ("one step", "loss scale", "accumulation")
 
 
 @pytest.fixture(scope="module")
-def compiles(tmp_path_factory):
-    def simulate(target):
-        return subprocess.run(
+def graphs_of(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("simulation")
+
+    @functools.cache
+    def simulate(*target):
+        done = subprocess.run(
             [sys.executable, "-m", "tests.ascend.simulate", *target],
             env=environment(MS_SIMULATION_LEVEL="0"),
             cwd=folder,
             capture_output=True,
             text=True,
         )
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
 
-    folder = tmp_path_factory.mktemp("simulation")
-    distinct = list(dict.fromkeys(map(first_alike, TARGETS + FAMILIES)))
-    with ThreadPoolExecutor(2) as pool:  # a compile uses one core
-        return dict(zip(distinct, pool.map(simulate, distinct)))
+    return lambda chip, *settings: simulate(first_alike(chip), *settings)
 
 
-def first_alike(target):
+def first_alike(chip):
     """Graphs follow from what a chip can do, so chips that differ only in name have the same."""
-    nameless = {name: replace(chip, name="", title="") for name, chip in CHIPS.items()}
-    return next(name for name in CHIPS if nameless[name] == nameless[target[0]]), *target[1:]
-
-
-def graphs_of(compiles, *target):
-    done = compiles[first_alike(target)]
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    nameless = {name: replace(one, name="", title="") for name, one in CHIPS.items()}
+    return next(name for name in CHIPS if nameless[name] == nameless[chip])
 
 
 @pytest.mark.parametrize(("chip", "precision"), TARGETS)
-def test_the_graphs_compile_with_the_operators_of_their_chip(compiles, chip, precision):
-    graphs = graphs_of(compiles, chip, precision)
+def test_the_graphs_compile_with_the_operators_of_their_chip(graphs_of, chip, precision):
+    graphs = graphs_of(chip, precision)
     assert len(graphs) == len(CELLS) + 6
     for cell in CELLS:
         for operator in ("NPUClearFloatStatusV2", "NPUGetFloatStatusV2"):
@@ -70,9 +65,11 @@ def test_the_graphs_compile_with_the_operators_of_their_chip(compiles, chip, pre
         assert not {"FlashAttentionScore", "LayerNormExt", "DropoutExt"} & graphs[portable].keys()
 
 
-@pytest.mark.parametrize(("chip", "precision"), [one for one in TARGETS if one[1] != "fp32"])
-def test_only_matmuls_and_what_lies_between_them_are_narrow(compiles, chip, precision):
-    graphs = graphs_of(compiles, chip, precision)
+@pytest.mark.parametrize(
+    ("chip", "precision"), [one for one in TARGETS if "fp32" not in one.values]
+)
+def test_only_matmuls_and_what_lies_between_them_are_narrow(graphs_of, chip, precision):
+    graphs = graphs_of(chip, precision)
     may_be_narrow = {"MatMul", "BatchMatMul", "BiasAdd", "BiasAddGrad", "ReLU", "ReluGrad", "Muls"}
     may_be_narrow |= {"FlashAttentionScoreGrad", "Cast", "Reshape", "Transpose", "Split", "Concat"}
     may_be_narrow |= {"TupleGetItem", "MakeTuple", "Depend"}
@@ -87,9 +84,11 @@ def test_only_matmuls_and_what_lies_between_them_are_narrow(compiles, chip, prec
     assert graphs["accumulation"]["LayerNormExt"] == ["fp32"]
 
 
-@pytest.mark.parametrize("target", FAMILIES)
-def test_the_pretrained_families_compile_with_dropout_that_replays(compiles, target):
-    graphs, is_910a = graphs_of(compiles, *target), target[0] == "ascend910"
+@pytest.mark.parametrize(
+    "chip", [pytest.param("ascend910", marks=pytest.mark.exhaustive), "ascend910b"]
+)
+def test_the_pretrained_families_compile_with_dropout_that_replays(graphs_of, chip):
+    graphs, is_910a = graphs_of(chip, "fp16", "families"), chip == "ascend910"
     assert graphs["t5"]["MatMul"] == (["fp16"] if is_910a else ["fp16", "fp32"])
     assert "FlashAttentionScore" not in graphs["t5"]
     assert ("FlashAttentionScoreGrad" in graphs["gpt2"]) != is_910a
