@@ -30,6 +30,8 @@ training:
   validate_every: 1ep
   average_last: 10
 
+runtime: {cpu_products: auto}
+
 callbacks:
   early_stopping: {monitor: valid_loss, patience: 10}
 

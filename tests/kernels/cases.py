@@ -100,7 +100,7 @@ def search_options(spec, beam=3, batch_size=4):
     return SearchOptions(beam, 36, 1.0, batch_size, 2, 3, prompt_window=window)
 
 
-def run_everything():
+def run_everything(in_bf16=False):
     """Each operator's outputs, in a fixed order."""
     library, results = native.library(), []
 
@@ -133,6 +133,10 @@ def run_everything():
             [states, weight, labels, random(rows), options],
             [(1,), states.shape, weight.shape],
         )
+        if in_bf16:
+            run("LinearInBf16", [x, weight, bias], [(rows, outputs)])
+            shapes = [x.shape, weight.shape, bias.shape]
+            run("LinearGradInBf16", [x, weight, bias, random(rows, outputs)], shapes)
 
         tensors = [[scale * x, scale * weight] for scale in (1, 2, 3)]
         squares, each = [x * x, weight * weight], [np.float32([0.1, 0.2])] * 3
@@ -167,4 +171,5 @@ def run_everything():
 
 
 if __name__ == "__main__":
-    print(native.library().path, all(np.isfinite(one).all() for one in run_everything()))
+    everything = run_everything(native.library().has_bf16)
+    print(native.library().path, all(np.isfinite(one).all() for one in everything))

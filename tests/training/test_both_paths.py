@@ -13,6 +13,7 @@ from tests.helpers import (
 )
 from tests.kernels.cases import VARIANTS
 from transformer.errors import UserError
+from transformer.runtime import native
 from transformer.runtime.backend import training_backend
 from transformer.training.trainer import Trainer
 
@@ -53,6 +54,17 @@ def test_both_paths_train_alike_and_a_seeded_run_repeats(name, optimizer, three_
         assert_same_weights(fused[1], again[1])
     np.testing.assert_allclose(fused[0], portable[0], 1e-4)
     assert_same_weights(fused[1], portable[1], 2e-5)
+
+
+@pytest.mark.slow
+def test_products_in_bf16_train_nearly_alike():
+    if not native.library().has_bf16:
+        pytest.skip("this processor has no products in bf16")
+    exact, rounded = (
+        train("fused", [f"runtime.cpu_products={one}"])[0] for one in ("fp32", "bf16")
+    )
+    np.testing.assert_allclose(rounded, exact, 1e-2)
+    assert not np.allclose(rounded, exact, 1e-5)
 
 
 def test_asking_for_what_cannot_run_is_refused():

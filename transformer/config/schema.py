@@ -103,6 +103,8 @@ class RuntimeConfig(Section):
     # Our C++ operators, for fp32 on a CPU. Here and below, naming a kernel that cannot run is an
     # error, and `auto` takes the fastest that can.
     cpu_kernels: Literal["auto", "portable", "fused"] = "auto"
+    # What those round the factors of projections to in training. `bf16` needs AVX-512 BF16.
+    cpu_products: Literal["auto", "fp32", "bf16"] = "fp32"
     attention: Literal["auto", "portable", "flash"] = "auto"  # `flash` is an NPU's.
     norm: Literal["auto", "portable", "fused"] = "auto"  # The norms' kernel.
     optimizer: Literal["auto", "portable", "fused"] = "auto"  # The optimizer's step.

@@ -39,25 +39,31 @@ def _product(x: Any, weight: Any, bias: Any) -> Any:
     return [x[0], weight[0]]
 
 
+def _named(name: str, in_bf16: bool) -> str:
+    return f"{name}InBf16" if in_bf16 else name
+
+
 @functools.cache
-def linear() -> Any:
-    gradients = _operator("LinearGrad", _first_three, 3)
+def linear(in_bf16: bool = False) -> Any:
+    gradients = _operator(_named("LinearGrad", in_bf16), _first_three, 3)
 
     def bprop(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
         return gradients(x, weight, bias, dout)
 
-    return _operator("Linear", _product, bprop=bprop)
+    return _operator(_named("Linear", in_bf16), _product, bprop=bprop)
 
 
 @functools.cache
-def frozen_linear() -> Any:
+def frozen_linear(in_bf16: bool = False) -> Any:
     """Its gradients are separate nodes, so that those which are not asked for cost nothing."""
-    of_input = _operator("LinearInputGrad", lambda weight, dout: [dout[0], weight[1]])
+    of_input = _operator(
+        _named("LinearInputGrad", in_bf16), lambda weight, dout: [dout[0], weight[1]]
+    )
 
     def bprop(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
         return of_input(weight, dout), matmul_tn(dout, x), column_sums(dout) if bias.ndim else bias
 
-    return _operator("Linear", _product, bprop=bprop)
+    return _operator(_named("Linear", in_bf16), _product, bprop=bprop)
 
 
 @functools.cache
@@ -127,7 +133,7 @@ def rotate() -> Any:
 
 
 @functools.cache
-def loss() -> Any:
+def loss(in_bf16: bool = False) -> Any:
     """In fp32 no scale is needed, so the pass that finds the loss finds its gradients too."""
 
     def bprop(
@@ -136,7 +142,8 @@ def loss() -> Any:
         others = (_zeros_like(labels), _zeros_like(weights), options)
         return (out[1] * dout[0], out[2] * dout[0]) + others
 
-    return _operator("Loss", lambda states, table, *others: ([1], states, table), 3, bprop)
+    name = _named("Loss", in_bf16)
+    return _operator(name, lambda states, table, *others: ([1], states, table), 3, bprop)
 
 
 @functools.cache

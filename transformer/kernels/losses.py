@@ -199,7 +199,7 @@ class CpuLoss(nn.Cell):
 class FusedLoss(_Chunked):
     def __init__(self, objective: Objective, backend: Backend) -> None:
         super().__init__(objective, backend)
-        self.loss_with_gradients = fused.loss()
+        self.loss_with_gradients = fused.loss(backend.has_bf16_products)
         self.options = Tensor(
             [self.on_label, self.everywhere, *objective[2:], self.chunk], ms.float32
         )

@@ -43,8 +43,9 @@ class Linear(nn.Cell):
         # A chip that multiplies only in fp16 gets room by scaling down before and up after.
         self.needs_headroom = is_wide and not backend.has_fp32_matmul
         self.weight, self.is_fused = weight, backend.is_fused
+        self._in_bf16 = backend.has_bf16_products
         if self.is_fused:
-            self.product = self.adapter_product = fused.linear()
+            self.product = self.adapter_product = fused.linear(self._in_bf16)
         if has_bias:
             self.add_bias = ops.BiasAdd()
             self.bias = Parameter(Tensor(np.zeros(weight.shape[0], np.float32)), name="bias")
@@ -62,7 +63,7 @@ class Linear(nn.Cell):
     def skip_weight_gradient(self) -> None:
         """The fused operator would compute it along with the input's, even for a frozen weight."""
         if self.is_fused:
-            self.product = fused.frozen_linear()
+            self.product = fused.frozen_linear(self._in_bf16)
 
     def construct(self, x: Tensor) -> Tensor:
         if self.is_fused:

@@ -38,6 +38,7 @@ class Backend:
     broadcasts_masks: bool = True
     has_fp32_matmul: bool = True
     is_fused: bool = False  # matmuls, activations and dropout
+    has_bf16_products: bool = False  # in the fused projections and loss
 
     @property
     def dtype(self) -> Any:
@@ -81,6 +82,7 @@ def training_backend(config: Config) -> Backend:
         broadcasts_masks=chip.name != "cpu",
         has_fp32_matmul="fp32" in chip.precisions,
         is_fused=is_fused,
+        has_bf16_products=_use(config, "cpu_products", "bf16", _bf16_obstacle(is_fused)),
     )
 
 
@@ -132,6 +134,14 @@ def _flash_obstacle(chip: Chip, precision: str, model: ModelConfig) -> str | Non
     if model.attention_dropout:
         # The operator wants a packed drop mask from its caller, in an undocumented bit order.
         return "model.attention_dropout needs the portable attention"
+    return None
+
+
+def _bf16_obstacle(is_fused: bool) -> str | None:
+    if not is_fused:
+        return "it needs the C++ operators, which are for fp32 on a CPU"
+    if not native.library().has_bf16:
+        return "it needs a processor with AVX-512 BF16, and MindSpore's oneDNN"
     return None
 
 

@@ -46,6 +46,7 @@ class Blas(NamedTuple):
     cblas_index_bits: int = 0  # 0 for oneDNN
     get_threads: Any = None
     set_threads: Any = None
+    bf16_gemm: Any = None
 
 
 class Library:
@@ -55,8 +56,9 @@ class Library:
         self.configure(blas, threads)
 
     def configure(self, blas: Blas, threads: int) -> None:
-        self.threads = threads
-        self._functions.configure(threads, *blas)
+        self.threads, self.has_bf16 = threads, blas.bf16_gemm is not None
+        self._functions.configure(threads, *blas[:4])
+        self._functions.configure_bf16(blas.bf16_gemm)
 
     def run(self, calls: Sequence[tuple[Any, ...]], on_one_thread: bool = False) -> None:
         """Each call is an operator's `address`, its inputs and its outputs, all contiguous."""
@@ -148,7 +150,11 @@ def find_onednn() -> Blas | None:
     package = importlib.util.find_spec("mindspore")
     for path in Path(str(package.origin)).parent.glob("lib/libdnnl.so*") if package else ():
         with contextlib.suppress(OSError, AttributeError):
-            return Blas(ctypes.CDLL(str(path)).dnnl_sgemm)
+            onednn = ctypes.CDLL(str(path))
+            # Without the instructions it would imitate them, more slowly than it does fp32.
+            has_bf16 = any("avx512_bf16" in line.split() for line in _processor())
+            bf16_gemm = getattr(onednn, "dnnl_gemm_bf16bf16f32", None) if has_bf16 else None
+            return Blas(onednn.dnnl_sgemm, bf16_gemm=bf16_gemm)
     return None
 
 

@@ -192,7 +192,7 @@ class TrainingJob:
             "micro-batch(es) x %d rows. The first one waits for the compile.",
             f"{weights:,}",
             self.chip.title,
-            backend.precision,
+            backend.precision + " with products in bf16" * backend.has_bf16_products,
             layout.rows,
             self.batches.row_length,
             layout.ranks,

@@ -76,7 +76,7 @@ void with_activation(Tensor kind, Use use) {
 }  // namespace
 
 // x [N, C], weight [F, C], bias [F]? -> y [N, F]
-OPERATOR(Linear) {
+OPERATOR_ALSO_IN_BF16(Linear) {
   const Matrix x = arguments.next().matrix(), weight = arguments.next().matrix();
   const Tensor bias = arguments.next();
   const Matrix y = arguments.next().matrix();
@@ -84,11 +84,11 @@ OPERATOR(Linear) {
     for_each_row(y.rows, y.columns,
                  [&](Size at) { std::copy_n(bias.floats(), y.columns, y.row(at)); });
   }
-  multiply_on_threads({{x, weight.transposed(), y, 1, bias ? 1.0f : 0.0f}});
+  multiply_on_threads({{x, weight.transposed(), y, 1, bias ? 1.0f : 0.0f}}, arguments.in_bf16);
 }
 
 // Linear's inputs, dy -> the gradient of each input
-OPERATOR(LinearGrad) {
+OPERATOR_ALSO_IN_BF16(LinearGrad) {
   const Matrix x = arguments.next().matrix(), weight = arguments.next().matrix();
   const Tensor bias = arguments.next();
   const Matrix dy = arguments.next().matrix();
@@ -105,18 +105,19 @@ OPERATOR(LinearGrad) {
       add_scaled(dbias.of(part), some.row(at), 1, dy.columns);
     if (!is_by_rows) return;
     multiply({some.transposed(), x.some_rows(first, some.rows),
-              dweights.some_rows(part * weight.rows, weight.rows)});
-    multiply({some, weight, dx.some_rows(first, some.rows)});
+              dweights.some_rows(part * weight.rows, weight.rows)},
+             arguments.in_bf16);
+    multiply({some, weight, dx.some_rows(first, some.rows)}, arguments.in_bf16);
   });
   dbias.write(arguments.next());
   if (is_by_rows) return add_up(dweights, parts, dweight);
-  multiply_on_threads({{dy, weight, dx}, {dy.transposed(), x, dweight}});
+  multiply_on_threads({{dy, weight, dx}, {dy.transposed(), x, dweight}}, arguments.in_bf16);
 }
 
 // For a frozen weight: weight [F, C], dy [N, F] -> dx [N, C]
-OPERATOR(LinearInputGrad) {
+OPERATOR_ALSO_IN_BF16(LinearInputGrad) {
   const Matrix weight = arguments.next().matrix(), dy = arguments.next().matrix();
-  multiply_on_threads({{dy, weight, arguments.next().matrix()}});
+  multiply_on_threads({{dy, weight, arguments.next().matrix()}}, arguments.in_bf16);
 }
 
 // x [N, C], gamma [C], beta [C]?, epsilon [1] -> y [N, C], which may be x itself

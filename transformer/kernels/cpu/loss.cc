@@ -102,7 +102,7 @@ struct Chunk {
 
 // Returns the weighted sum of the losses. `kept` times what `dtable` held stays.
 double run_chunk(const Chunk& chunk, Matrix table, Matrix dtable, float kept,
-                 const Options& options) {
+                 const Options& options, bool in_bf16) {
   const Size rows = chunk.states.rows, tokens = chunk.tokens, passes = rows / tokens;
   const Size slices = std::min(parts_for(rows * table.rows), (table.rows + 255) / 256);
   const Size stride = spread_out(table.rows / slices + 1), width = table.columns;
@@ -121,7 +121,7 @@ double run_chunk(const Chunk& chunk, Matrix table, Matrix dtable, float kept,
 
   std::vector<Sums> of_slices(slices * rows), sums(rows);
   for_each_slice([&](Matrix logits, Size left, Size top, auto slice_of) {
-    multiply({chunk.states, table.some_rows(left, logits.columns).transposed(), logits});
+    multiply({chunk.states, table.some_rows(left, logits.columns).transposed(), logits}, in_bf16);
     for (Size row = 0; row < rows; ++row) options.shape.apply(logits.row(row), logits.columns);
     for (Size row = 0; row < rows; ++row) of_slices[top + row] = {slice_of(row), options};
   });
@@ -139,8 +139,10 @@ double run_chunk(const Chunk& chunk, Matrix table, Matrix dtable, float kept,
       run(slice_of(row), sums[row], slice_of(twin), sums[twin], chunk.weights[row] / passes,
           options);
     }
-    multiply({logits, table.some_rows(left, logits.columns), all_dstates.some_rows(top, rows)});
-    multiply({logits.transposed(), chunk.states, dtable.some_rows(left, logits.columns), 1, kept});
+    multiply({logits, table.some_rows(left, logits.columns), all_dstates.some_rows(top, rows)},
+             in_bf16);
+    multiply({logits.transposed(), chunk.states, dtable.some_rows(left, logits.columns), 1, kept},
+             in_bf16);
   });
   add_up(all_dstates, slices, chunk.dstates);
   return total;
@@ -150,7 +152,7 @@ double run_chunk(const Chunk& chunk, Matrix table, Matrix dtable, float kept,
 
 // states [N or 2 * N, C], table [V, C], labels [N, 1], weights [N, 1], Options
 // -> the weighted sum of the losses [1], dstates, dtable
-OPERATOR(Loss) {
+OPERATOR_ALSO_IN_BF16(Loss) {
   const Matrix states = arguments.next().matrix(), table = arguments.next().matrix();
   const Tensor labels = arguments.next();
   const float* weights = arguments.next().floats();
@@ -170,7 +172,7 @@ OPERATOR(Loss) {
     for (Size pass = 0; pass < passes; ++pass) {
       std::copy_n(states.row(pass * tokens + first), count * width, chunk.states.row(pass * count));
     }
-    total += run_chunk(chunk, table, dtable, first ? 1 : 0, options);
+    total += run_chunk(chunk, table, dtable, first ? 1 : 0, options, arguments.in_bf16);
     for (Size pass = 0; pass < passes; ++pass) {
       std::copy_n(chunk.dstates.row(pass * count), count * width,
                   dstates.row(pass * tokens + first));

@@ -53,6 +53,7 @@ struct Arguments {
   void** data;
   int* ranks;
   int64_t** shapes;
+  bool in_bf16;  // for the operator's products
   int taken = 0;
 
   Tensor next() {
@@ -73,13 +74,14 @@ int run_operator(const char* name, void (*run)(Arguments), Arguments arguments,
                  const char** dtypes);
 
 // The signature is that of MindSpore's ahead-of-time operators. Python calls it directly too.
-#define OPERATOR(name)                                                                         \
-  static void run_##name(Arguments arguments);                                                 \
+#define ENTRY(name, run, in_bf16)                                                              \
+  static void run(Arguments arguments);                                                        \
   EXPORTED int name(int count, void** data, int* ranks, int64_t** shapes, const char** dtypes, \
                     void*, void*) {                                                            \
-    return run_operator(#name, run_##name, {count, data, ranks, shapes}, dtypes);              \
-  }                                                                                            \
-  static void run_##name(Arguments arguments)
+    return run_operator(#name, run, {count, data, ranks, shapes, in_bf16}, dtypes);            \
+  }
+#define OPERATOR(name) ENTRY(name, run_##name, false) static void run_##name(Arguments arguments)
+#define OPERATOR_ALSO_IN_BF16(name) ENTRY(name##InBf16, run_##name, true) OPERATOR(name)
 
 // Throws unless each of `ids` is one of `pieces`.
 void check_ids(const int32_t* ids, Size count, Size pieces);
@@ -114,8 +116,10 @@ struct Product {
   float scale = 1, kept = 0;
 };
 
-void multiply(const Product& product);                           // inside a task
-void multiply_on_threads(const std::vector<Product>& products);  // independent, and of like size
+void multiply(const Product& product, bool in_bf16 = false);  // inside a task
+void multiply_in_bf16(const Product& product);
+// The products are independent, and of like size.
+void multiply_on_threads(const std::vector<Product>& products, bool in_bf16);
 
 inline Size round_up(Size value, Size multiple) {
   return (value + multiple - 1) / multiple * multiple;

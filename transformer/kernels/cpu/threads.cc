@@ -195,10 +195,11 @@ static void multiply_by_blas(const Product& product) {
 
 // Rows that lie a power of two apart evict each other from the cache, which costs a weight's
 // gradient up to a third of its speed. So its factors are copied to other strides, block by block.
-void multiply(const Product& product) {
+void multiply(const Product& product, bool in_bf16) {
   constexpr Size kBlock = 256;
   const Matrix &a = product.left, &b = product.right, &c = product.result;
   if (c.rows == 0 || c.columns == 0) return;
+  if (in_bf16) return multiply_in_bf16(product);
   if (!a.is_transposed || b.is_transposed || a.rows < 64 || a.columns < 64)
     return multiply_by_blas(product);
   thread_local std::vector<float> left_room, right_room;
@@ -216,12 +217,13 @@ void multiply(const Product& product) {
   }
 }
 
-void multiply_on_threads(const std::vector<Product>& products) {
+void multiply_on_threads(const std::vector<Product>& products, bool in_bf16) {
   const Product& first = products.front();
   const Size count = products.size();
   const Size threads =
       parts_for(count * first.left.rows * first.left.columns * first.right.columns / 16);
   const Size parts = threads % count ? threads : threads / count;  // a whole product runs best
-  run_tasks(count * parts,
-            [&](Size task) { multiply(piece(products[task / parts], task % parts, parts)); });
+  run_tasks(count * parts, [&](Size task) {
+    multiply(piece(products[task / parts], task % parts, parts), in_bf16);
+  });
 }
