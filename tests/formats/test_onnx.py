@@ -11,7 +11,9 @@ from transformer import Translator
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["t5", "bart", "rotary", "alibi gpt"])
+@pytest.mark.parametrize(
+    "name", ["t5", "bart", "rotary", pytest.param("alibi gpt", marks=pytest.mark.exhaustive)]
+)
 def test_each_family_gives_the_models_results(translator, tmp_path, name):
     model = saved_variant(name, translator, tmp_path)
     folder = exported(model, "--format onnx")

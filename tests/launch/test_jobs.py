@@ -105,6 +105,7 @@ def cluster(port, node):
     ]
 
 
+@pytest.mark.exhaustive
 def test_two_launchers_with_accumulation_act_as_two_machines(start, one_rank, tmp_path):
     port = free_port()
     small = ["--set", "training.tokens_per_batch=192"]
