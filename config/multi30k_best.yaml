@@ -2,8 +2,6 @@
 # ingredients add.
 extends: multi30k_paper.yaml
 
-tokenizer: {vocab_size: 4000}
-
 model:
   dropout: 0.15
   norm_position: pre
@@ -13,7 +11,7 @@ model:
 training:
   tokens_per_update: 2048
   max_updates: null
-  max_epochs: 20
+  max_epochs: 24
   r_drop: 4
   optimizer: {name: muon, learning_rate: 0.005}
   schedule: {name: linear, warmup: 100, decay_fraction: 0.6}
