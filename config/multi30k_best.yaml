@@ -16,7 +16,6 @@ training:
   optimizer: {name: muon, learning_rate: 0.005}
   schedule: {name: linear, warmup: 100, decay_fraction: 0.6}
   clip: {name: global_norm}
-  checkpoint_every: 1ep
   validate_every: 2ep
   average_last: null
 
