@@ -38,6 +38,7 @@ class ModelCard:
     target_language: str | None
     tags: tuple[str, ...] = ()  # that stood before the sources in training
     bleu_tokenizer: BleuTokenizer | None = None  # in place of the language's
+    strips_text: bool = False  # whether training removed the white space around each sentence
 
     def save(self, index: Path, **details: Any) -> None:
         """Write the tokenizers, then the description `index`, which makes its folder valid."""
@@ -58,6 +59,7 @@ class ModelCard:
             "target_language": self.target_language,
             "tags": list(self.tags),
             "bleu_tokenizer": self.bleu_tokenizer,
+            "strips_text": self.strips_text,
             **details,
         }
 
@@ -146,7 +148,8 @@ def _described(
             )
     tags = tuple(description.get("tags", ()))
     language, bleu_tokenizer = map(description.get, ("target_language", "bleu_tokenizer"))
-    card = ModelCard(spec, tokenizers, decoding, language, tags, bleu_tokenizer)
+    strips_text = description.get("strips_text", False)
+    card = ModelCard(spec, tokenizers, decoding, language, tags, bleu_tokenizer, strips_text)
 
     def read_weights() -> LazyWeights:
         file = TensorFile(weights)

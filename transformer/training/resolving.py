@@ -39,4 +39,5 @@ def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
         config.data.target_language,
         tuple(sorted({*config.data.tags, *start_tags})),
         config.data.bleu_tokenizer,
+        config.data.clean.strip,
     )
