@@ -11,7 +11,7 @@ from pathlib import Path
 from transformer.compression import SUFFIXES
 from transformer.config.data import SPLITS, Corpus, DataConfig
 from transformer.config.paths import is_url
-from transformer.data.download import fetch
+from transformer.data.download import check_digest, fetch, split_digest
 from transformer.data.readers.mindrecord import files_with_prefix, shard_sets
 from transformer.errors import UserError
 
@@ -51,6 +51,13 @@ def _locate(location: str, root: str | None, key: str) -> list[Path]:
         return [fetch(location)]
     if root and is_url(root) and not path.is_absolute():
         return [fetch(f"{root.rstrip('/')}/{location}")]
+    name, digest = split_digest(location)
+    if digest:  # the same config must work when data.root is a folder of downloaded files
+        files = _locate(name, root, key)
+        if len(files) > 1:
+            raise UserError(f"{key}: {name} matches several files, and a digest is for one file.")
+        check_digest(files[0], digest)
+        return files
     path = Path(root or "") / path
     is_flag = key.startswith("--")  # then it is read once, so a pipe will do
     if path.is_file() or (is_flag and path.exists() and not path.is_dir()):
