@@ -75,7 +75,7 @@ def test_chinese_lengths_count_in_pieces_and_its_latin_names_are_no_wrong_script
     [
         ("copies", [(source, source) for source, _ in CLEAN], []),
         ("overlap", CLEAN, ["data.test.t.tsv=a.tsv"]),
-        ("length_ratio", [(source * 5, f"{at}") for at, (source, _) in enumerate(CLEAN)], []),
+        ("length_ratio", [(source * 5, f"{2 * at}") for at, (source, _) in enumerate(CLEAN)], []),
     ],
 )
 def test_a_step_that_would_drop_most_of_a_corpus_needs_asking_for(tmp_path, step, pairs, settings):

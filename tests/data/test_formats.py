@@ -206,6 +206,11 @@ def test_fields_are_told_from_many_records_and_no_language_stands_in(tmp_path):
     [
         ("a\tb\nName:\tJo\tName: Jo\nc\td\n", {}, "line 2: a third column"),
         ("1\ta\t5\tb\n2\tc\t6\td\n", {}, "column 1 is read as text"),
+        ("1\ta\n2\tb\n3\tc\n", {}, "column 1 is read as text, but holds only numbers"),
+        ("key\ttarget\nmenu.open\tAuf\n", {"header": True}, "is called 'key'"),
+        ('a\tb\n"c\td"\te\nf\tg\n', {}, "line 2: a cell in quotes holds a tab"),
+        ('a\tb\tx\n"c\td"\te\t\nf\tg\tx\n', {}, "line 2: a cell in quotes holds a tab"),
+        ("a\tb\tx\nc\td\te\tx\nf\tg\tx\n", {}, "line 2: 4 columns, where the table has 3"),
         ("a,b\nc,d\n", {}, "read as CSV"),
         ("Hi\t你好\n", {"encoding": "gb18030"}, "seems to be UTF-8"),
     ],
@@ -215,6 +220,34 @@ def test_a_likely_misread_is_warned_of(tmp_path, text, corpus, warning):
     warnings = []
     open_corpus(tmp_path, tsv="a", **corpus).examples(warnings.append)
     assert len(warnings) == 1 and warning in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "side"),
+    [
+        ("csv", "id,de\n1,eins\n2,zwei\n", "source"),
+        ("tsv", "ID\ttarget\nseg-7\teins\nseg-3\tzwei\n", "source"),
+        ("csv", ",text\n0,eins\n1,zwei\n", "source"),
+        ("csv", "en,id\none,10\ntwo,20\n", "target"),
+    ],
+)
+def test_ids_do_not_stand_in_for_a_missing_column(tmp_path, key, text, side):
+    (tmp_path / "a").write_text(text)
+    with pytest.raises(UserError, match=rf"no {side} column.*holds ids.*data\.train\.a\.columns"):
+        read(tmp_path, header=True, **{key: "a"})
+    assert len(read(tmp_path, header=True, columns=[1, 2], **{key: "a"})) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("id,de\nAda 2 anjing.,Da sind 2 Hunde.\n", ("Ada 2 anjing.", "Da sind 2 Hunde.")),
+        ("number,words\n17,seventeen\n3,three\n", ("17", "seventeen")),
+    ],
+)
+def test_indonesian_and_numbers_to_spell_are_sources(tmp_path, text, first):
+    (tmp_path / "a").write_text(text)
+    assert read(tmp_path, csv="a")[0] == first
 
 
 def test_a_pair_is_not_taken_for_a_header_in_silence(tmp_path):

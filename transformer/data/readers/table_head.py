@@ -23,6 +23,8 @@ Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 _MOST_TITLE_ROWS = 20
 _WORD = "|".join([*SOURCE_NAMES, *TARGET_NAMES, "text", "sentence", "segment", "language"])
 _LABEL = re.compile(rf"({_WORD})( ({_WORD}))? ?[0-9]?")
+_SHORT_NUMBER = re.compile(r"[0-9]{1,18}")
+_ID = re.compile(r"(?=.*[0-9])[!-~]+")  # such as 17, 17.0, seg-17 or a UUID
 
 
 class Layout(NamedTuple):
@@ -46,6 +48,8 @@ def find_layout(path: Path, head: list[Row], request: Request) -> Layout:
         return Layout(1, columns, max(columns) + 1)
     counters = _number_columns(wide[1:])
     header = None if corpus.header is False else _find_header(rows, request, is_named)
+    if header is None and corpus.header and _is_header_of_pandas(rows[0][1], wide):
+        header = rows[0]
     if header is None and _starts_with_header(wide[0][1], counters, request, is_named):
         header = wide[0]
     if header is None:
@@ -66,12 +70,51 @@ def find_layout(path: Path, head: list[Row], request: Request) -> Layout:
     columns = _columns(path, names, header is not None, request)
     if header:
         request.earlier_columns[len(names)] = columns
-    if not corpus.columns and len(names) > 2 and (numbers := counters.intersection(columns)):
-        request.warn(
-            f"{path}: column {min(numbers) + 1} is read as text, but holds only numbers. Name the "
-            f"source and target with {request.prefix}columns."
-        )
+    if not corpus.columns:
+        data_rows = [cells for line, cells in wide if line >= first_line]
+        _check_columns_hold_text(path, names, header is not None, data_rows, columns, request)
     return Layout(first_line, columns, len(names))
+
+
+def _check_columns_hold_text(
+    path: Path,
+    names: list[str],
+    has_header: bool,
+    rows: list[list[str]],
+    columns: list[int],
+    request: Request,
+) -> None:
+    """Refuse a column whose name and cells both show ids, and warn if only one of them does."""
+    for side, column in zip(("source", "target"), columns):
+        name = names[column]
+        cells = [row[column].strip() for row in rows if column < len(row) and row[column].strip()]
+        if not cells:
+            continue
+        are_numbers = all(map(str.isdigit, cells))
+        counts_up = len(cells) > 1 and all(
+            _SHORT_NUMBER.fullmatch(cell) and int(cell) == int(cells[0]) + index
+            for index, cell in enumerate(cells)
+        )
+        is_named_as_id = has_header and is_counter(name)
+        # A column called "number" may be the source of a model that spells numbers.
+        are_ids = counts_up if plain_name(name) == "number" else all(map(_ID.fullmatch, cells))
+        if is_named_as_id and are_ids:
+            raise UserError(
+                f"{path} has no {side} column: column {column + 1}, {name[:40]!r}, holds ids such "
+                f"as {cells[0][:40]!r}. Add the {side} text to the table. If that column is the "
+                f"{side}, name it with {request.prefix}columns."
+            )
+        if are_numbers and (len(names) > 2 or (counts_up and len(cells) > 2)):
+            doubt = "holds only numbers"
+        elif is_named_as_id and name.strip() and not any(" " in cell for cell in cells):
+            doubt = f"is called {name[:40]!r} and holds only single words"
+        else:
+            continue
+        request.warn(
+            f"{path}: column {column + 1} is read as text, but {doubt}. Name the source and target "
+            f"with {request.prefix}columns."
+        )
+        return
 
 
 def _starts_with_header(
@@ -82,6 +125,11 @@ def _starts_with_header(
     is_later_shard = is_named and request.earlier_columns
     names_a_counter = any(is_counter(first[at]) for at in counters if at < len(first))
     return (setting is True and not is_later_shard) or bool(setting and names_a_counter)
+
+
+def _is_header_of_pandas(first: list[str], wide: list[Row]) -> bool:
+    """pandas saves a single column of text with an unnamed column of row numbers before it."""
+    return len(first) == 2 and not first[0] and wide[0][1][0] == "0" and 0 in _number_columns(wide)
 
 
 def _last_title_line(above: list[Row], is_csv: bool) -> int:

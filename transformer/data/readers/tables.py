@@ -21,6 +21,8 @@ _DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}
 _HEAD = 100  # lines that show a file's form
 _Item = TypeVar("_Item")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+# A cell that a spreadsheet quoted because it holds a tab.
+_QUOTED_TAB = re.compile(r'(?:^|\t)"(?:[^"\t]|"")*\t(?:[^"]|"")*"(?:\t|$)')
 
 
 def read_tsv(path: Path, request: Request) -> Iterator[Record]:
@@ -47,16 +49,23 @@ def _tsv_records(path: Path, lines: Iterator[str], request: Request) -> Iterator
             f"{path} looks quoted by a spreadsheet, and in TSV quotes are text. To undo the "
             f"quoting, name the file under {request.prefix}csv."
         )
-    layout, is_warned = find_layout(path, head, request), False
+    layout = find_layout(path, head, request)
+    is_warned_of_width = is_warned_of_quotes = False
     for line, row in rows:
         if line < layout.first_line:
             continue
-        if len(row) > layout.width == 2 and filled(row[2:]) and not is_warned:
-            is_warned = True
-            request.warn(
-                f"{path}, line {line}: a third column, where most lines have two. Such lines are "
-                "cut at their second tab: check that it is no part of their text."
-            )
+        if len(row) > layout.width:
+            if _QUOTED_TAB.search("\t".join(row)):
+                if not is_warned_of_quotes:
+                    request.warn(
+                        f"{path}, line {line}: a cell in quotes holds a tab. In TSV quotes are "
+                        "text, so such a cell is split there and the pair may be wrong. To undo "
+                        f"the quoting, name the file under {request.prefix}csv."
+                    )
+                is_warned_of_quotes = True
+            elif filled(row[layout.width :]) and not is_warned_of_width:
+                is_warned_of_width = True
+                request.warn(f"{path}, line {line}: {_describe_extra_cells(row, layout.width)}")
         if len(row) > max(layout.columns):
             yield line, tuple([row[at] for at in layout.columns])
         elif any(BAD_BYTES in cell for cell in row):
@@ -69,6 +78,18 @@ def _tsv_records(path: Path, lines: Iterator[str], request: Request) -> Iterator
             )
         else:
             yield line, ("",) * len(layout.columns)
+
+
+def _describe_extra_cells(row: list[str], width: int) -> str:
+    if width == 2:
+        return (
+            "a third column, where most lines have two. Such lines are cut at their second tab: "
+            "check that it is no part of their text."
+        )
+    return (
+        f"{len(row)} columns, where the table has {width}. A tab inside a text moves the rest of "
+        "that text into the next column: check such lines."
+    )
 
 
 def _csv_records(path: Path, lines: Iterator[str], name: str, request: Request) -> Iterator[Record]:
