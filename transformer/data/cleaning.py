@@ -9,15 +9,15 @@ import numpy as np
 
 from transformer.config.schema import Config
 from transformer.data.corpus import CorpusReader
+from transformer.data.overlap import EvaluationKeys, is_among, pair_keys
 from transformer.data.packing import packed_lengths
-from transformer.data.survey import Survey, text_keys
+from transformer.data.survey import Survey
 from transformer.errors import UserError
 from transformer.text.scripts import is_other_script, usual_script
 from transformer.text.tokenizers import SIDES
 
 _MOST_HELD_OUT = 1000
 _SHORTEST_FOR_RATIO = 4  # pieces: "Hi." may well take ten in another language
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Verdict(enum.IntEnum):
@@ -31,20 +31,26 @@ class Verdict(enum.IntEnum):
     HELD_OUT_VALID = enum.auto()
     HELD_OUT_TEST = enum.auto()
     HELD_OUT_SOURCE = enum.auto()
+    HELD_OUT_REVERSED = enum.auto()
     TOO_SHORT = enum.auto()
     TOO_LONG = enum.auto()
     LENGTH_RATIO = enum.auto()
 
 
 class Cleaner:
-    """Judges by the text at once, and by length in pieces when those are known."""
+    """Judges by the text at once, and by length in pieces when those are known.
+
+    Without `drops_reversed`, the reverse of a validation or test pair is trained on. A run that
+    began so needs that to get its data again.
+    """
 
     def __init__(
         self,
         config: Config,
         corpora: Sequence[CorpusReader],
         survey: Survey,
-        evaluation_keys: np.ndarray,
+        evaluation_keys: EvaluationKeys,
+        drops_reversed: bool,
     ) -> None:
         self._data, self._clean = config.data, config.data.clean
         self._corpora, self._spans = corpora, survey.spans
@@ -55,11 +61,15 @@ class Cleaner:
         self.warnings: list[str] = []
         self._checks_ratio = [False] * len(corpora)
         keys = pair_keys(survey.facts["source_key"], survey.facts["target_key"])
+        if drops_reversed:
+            is_evaluated = is_among(survey.unordered_keys(), evaluation_keys.unordered)
+        else:
+            is_evaluated = is_among(keys, evaluation_keys.ordered)
         for corpus, span in enumerate(survey.spans):
-            self._judge_text(corpus, survey.facts[span], np.isin(keys[span], evaluation_keys))
+            self._judge_text(corpus, survey.facts[span], is_evaluated[span])
         if self._clean.duplicates:
             self._drop_duplicates(keys)
-        self._hold_out(survey.facts["source_key"])
+        self._hold_out(survey, drops_reversed)
 
     def calibrate_ratio(self, corpus: int, sample_lengths: np.ndarray) -> None:
         """From the lengths [2, pairs] of a sample of the corpus, in pieces."""
@@ -127,39 +137,39 @@ class Cleaner:
         in_order = keys[order]
         self.verdicts[order[1:][in_order[1:] == in_order[:-1]]] = Verdict.DUPLICATE
 
-    def _hold_out(self, source_keys: np.ndarray) -> None:
+    def _hold_out(self, survey: Survey, drops_reversed: bool) -> None:
         """The sources with the lowest hashes: a random choice that no order of the file changes."""
         asked = self._data.hold_out
         needs_valid = not (self._data.valid or self._data.is_sample)
-        (kept,) = np.nonzero(self.verdicts == Verdict.KEPT)
-        if not len(kept) or not (needs_valid or asked.test):
+        if not (self.verdicts == Verdict.KEPT).any() or not (needs_valid or asked.test):
             return
-        sources, firsts = np.unique(source_keys[kept], return_index=True)
-        valid = needs_valid * (asked.valid or min(max(len(sources) // 20, 1), _MOST_HELD_OUT))
-        total = asked.test + valid
-        if total >= len(sources):
-            raise UserError(
-                f"data.train has {len(sources)} different sources after cleaning, too few to hold "
-                f"{total} out and train on the rest. Check its files, name a data.valid, or lower "
-                "data.hold_out."
-            )
-        self.verdicts[kept[source_keys[kept] < sources[total]]] = Verdict.HELD_OUT_SOURCE
-        self.verdicts[kept[firsts[: asked.test]]] = Verdict.HELD_OUT_TEST
-        self.verdicts[kept[firsts[asked.test : total]]] = Verdict.HELD_OUT_VALID
+        source_keys = survey.facts["source_key"]
+        candidates = self._first_pairs_of_sources(source_keys)
+        source_count = len(candidates)
+        valid = needs_valid * (asked.valid or min(max(source_count // 20, 1), _MOST_HELD_OUT))
+        # The test slice goes first, with its reverses, so that validation holds none of them.
+        for verdict, size in ((Verdict.HELD_OUT_TEST, asked.test), (Verdict.HELD_OUT_VALID, valid)):
+            if not size:
+                continue
+            if verdict == Verdict.HELD_OUT_VALID and asked.test:
+                candidates = self._first_pairs_of_sources(source_keys)
+            chosen = candidates[:size]
+            has_chosen_source = is_among(source_keys, source_keys[chosen])
+            is_open = self.verdicts == Verdict.KEPT
+            if drops_reversed:
+                keys = survey.unordered_keys()
+                is_same_pair = is_among(keys, keys[has_chosen_source])
+                self.verdicts[is_open & is_same_pair] = Verdict.HELD_OUT_REVERSED
+            self.verdicts[is_open & has_chosen_source] = Verdict.HELD_OUT_SOURCE
+            self.verdicts[chosen] = verdict
+            if not (self.verdicts == Verdict.KEPT).any():
+                raise UserError(
+                    f"data.train has {source_count} different sources after cleaning, too few to "
+                    f"hold {asked.test + valid} out and train on the rest. Check its files, name a "
+                    "data.valid, or lower data.hold_out."
+                )
 
-
-def pair_keys(source_keys: np.ndarray, target_keys: np.ndarray) -> np.ndarray:
-    return source_keys * _ODD + target_keys
-
-
-def evaluation_keys(config: Config, corpora: Sequence[CorpusReader]) -> np.ndarray:
-    """The keys of the pairs in validation and test sets, each source with each reference."""
-    pairs = [
-        (source.strip(), reference.strip())
-        for reader in corpora
-        for shard in reader.shards
-        for _, (source, *references) in reader.records(shard)
-        for reference in references
-    ]
-    sides = [text_keys(config, side, [pair[at] for pair in pairs]) for at, side in enumerate(SIDES)]
-    return np.unique(pair_keys(*sides))
+    def _first_pairs_of_sources(self, source_keys: np.ndarray) -> np.ndarray:
+        """Return the index of each source's first kept pair, in the order of the sources' keys."""
+        (kept,) = np.nonzero(self.verdicts == Verdict.KEPT)
+        return np.asarray(kept[np.unique(source_keys[kept], return_index=True)[1]])

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import collections
-import hashlib
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -16,9 +14,10 @@ import numpy as np
 from transformer.data.chunks import Chunk, iter_chunks, shard_name
 from transformer.data.cleaning import Cleaner, Verdict
 from transformer.data.corpus import CorpusReader, Example, tagged
-from transformer.data.store import TokenStoreWriter
+from transformer.data.store import TokenStoreWriter, fingerprint_of
 from transformer.errors import UserError
 from transformer.progress import ProgressBar
+from transformer.text.coverage import count_characters
 from transformer.text.tokenizers import SIDES, Tokenizers
 from transformer.text_files import BAD_BYTES
 
@@ -34,6 +33,7 @@ class _Encoded(NamedTuple):
     chosen: np.ndarray  # the places in the chunk of the pairs that were tokenized
     ids: list[np.ndarray]  # for each side, sentence after sentence with end tokens
     lengths: np.ndarray  # [2, pairs]
+    characters: list[collections.Counter[str]]  # for each side
 
 
 class Encoder:
@@ -56,6 +56,8 @@ class Encoder:
         }
         self.examples: dict[tuple[int, int], list[dict[str, Any]]] = collections.defaultdict(list)
         self.unknown_tokens = 0
+        # Of each side. Pairs that are dropped for their length count, as lost text may be why.
+        self.characters = [collections.Counter(tokenizer.prefix) for tokenizer in tokenizers]
 
     def write(self, folder: Path) -> str:
         """Returns a fingerprint of all ids."""
@@ -73,12 +75,13 @@ class Encoder:
                     ids = ids[np.repeat(is_kept, lengths)]
                     writer.add(ids, lengths[is_kept])
                     self.unknown_tokens += int(np.count_nonzero(ids == tokenizer.unk_id))
+                for total_counts, counts in zip(self.characters, encoded.characters):
+                    total_counts.update(counts)
                 done += len(encoded.chunk.lines)
                 progress.advance(len(encoded.chunk.lines))
         if done != total:
             raise UserError(CHANGED_WHILE_READ)
-        digests = [*sources.digests(), *targets.digests()]
-        return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+        return fingerprint_of([sources, targets])
 
     def _encode_ahead(self) -> Iterator[_Encoded]:
         """The tokenizer's threads run outside Python's lock, while this one reads and writes."""
@@ -94,12 +97,14 @@ class Encoder:
     def _encode(self, chunk: Chunk) -> _Encoded:
         (chosen,) = np.nonzero(self._verdicts(chunk) == Verdict.KEPT)
         pairs = [self._pair(chunk, at) for at in chosen.tolist()]
-        ids, lengths = [], []
+        ids, lengths, characters = [], [], []
         for side, tokenizer in enumerate(self._tokenizers):
-            encoded = tokenizer.sentences([pair[side] for pair in pairs], self._threads)
+            texts = [pair[side] for pair in pairs]
+            characters.append(count_characters(texts))
+            encoded = tokenizer.sentences(texts, self._threads)
             lengths.append(list(map(len, encoded)))
             ids.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))
-        return _Encoded(chunk, chosen, ids, np.array(lengths, np.int32))
+        return _Encoded(chunk, chosen, ids, np.array(lengths, np.int32), characters)
 
     def _settle(self, encoded: _Encoded) -> np.ndarray:
         """Which of the tokenized pairs are kept."""

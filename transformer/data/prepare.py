@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,34 @@ import numpy as np
 
 from transformer.config.fields import flatten
 from transformer.config.schema import Config
-from transformer.data.cleaning import Cleaner, Verdict, evaluation_keys
+from transformer.data.cleaning import Cleaner, Verdict
 from transformer.data.corpus import open_split
 from transformer.data.encoding import CHANGED_WHILE_READ, Encoder
+from transformer.data.overlap import EvaluationKeys, evaluation_keys
 from transformer.data.prepared import (
     FORMAT_VERSION,
     INDEX,
     JOINED_KEY,
     REPORT,
     PreparedData,
+    index_checksums,
     named_validation_examples,
     read_index,
 )
-from transformer.data.report import count_verdicts, make_report, summarise
+from transformer.data.report import count_verdicts, make_report, summarise, warn_of_lost_characters
 from transformer.data.survey import Survey, survey_corpora
 from transformer.data.vocabulary import make_tokenizers, named_tokenizers, read_own_model
 from transformer.errors import UserError
 from transformer.files import staged_folder, write_json
-from transformer.text.tokenizers import Tokenizers
+from transformer.text.coverage import find_lost_characters
+from transformer.text.tokenizers import SIDES, Tokenizers
 
 logger = logging.getLogger(__name__)
 
 MIX_KEY = "data.train.*.weight and tag"
 GIVEN_TOKENIZER_KEY = "the digest of the tokenizer from finetune.model or tokenizer.vocab"
+# This key is only in a stored recipe, and so in checkpoints. The first release did not write it.
+_REVERSED_KEY = "whether the reverses of validation and test pairs are left out"
 _PAIRS_THAT_SHOW_RATIOS = 2000
 
 
@@ -76,14 +82,23 @@ class Preparation:
         self._config = config
         self.recipe.update(_settings(config, self._given))
 
-    def finish(self, is_trained_on: bool = False) -> PreparedData:
-        """Data that a run has trained on stays, even if the sets that it was cleaned of change."""
+    def finish(
+        self, is_trained_on: bool = False, trained_recipe: dict[str, Any] | None = None
+    ) -> PreparedData:
+        """Data that a run has trained on stays, even if the sets that it was cleaned of change.
+
+        `trained_recipe` is the recipe in the run's checkpoint. If the data must be prepared again,
+        it is cleaned by the rules of that recipe, so that the run gets the same pairs.
+        """
         stored = self._stored
         inputs = {
             "files": self._stamp,
-            "evaluation": hashlib.sha256(self._evaluation_keys.tobytes()).hexdigest(),
+            "evaluation": hashlib.sha256(self._evaluation_keys.ordered.tobytes()).hexdigest(),
         }
-        if stored and with_defaults(stored["recipe"]) == with_defaults(self.recipe):
+        if stored and self._has_same_recipe(stored["recipe"]):
+            drops_reversed = _REVERSED_KEY in stored["recipe"]
+            if is_trained_on and not drops_reversed:
+                self._warn_of_reversed_pairs()
             before = stored["inputs"]
             has_same_sets = before.get("evaluation") == inputs["evaluation"]
             if is_trained_on and not has_same_sets and self._config.data.clean.overlap:
@@ -91,14 +106,33 @@ class Preparation:
                     "The validation or test sets have changed. The training data stays as it is, "
                     "so it may hold some of their pairs."
                 )
-            if is_trained_on or (has_same_sets and self._has_same_report(before)):
+            if is_trained_on or (
+                drops_reversed and has_same_sets and self._has_same_report(before)
+            ):
                 if before.get("files") != self._stamp:  # so the next start need not read
                     before["files"] = self._stamp
                     write_json(self._folder / INDEX, stored)
                 return PreparedData(self._folder, stored)
+        drops_reversed = trained_recipe is None or _REVERSED_KEY in trained_recipe
+        if not drops_reversed:
+            self._warn_of_reversed_pairs()
         with staged_folder(self._folder, INDEX) as staging:
-            self._build(staging, inputs)
+            self._build(staging, inputs, drops_reversed)
         return PreparedData.open(self._folder)
+
+    def _has_same_recipe(self, stored_recipe: dict[str, Any]) -> bool:
+        settings = {key: value for key, value in stored_recipe.items() if key != _REVERSED_KEY}
+        return with_defaults(settings) == with_defaults(self.recipe)
+
+    def _warn_of_reversed_pairs(self) -> None:
+        """Several tags, or a file that is read twice, suggest training in both directions."""
+        files = [file for reader in self._corpora for file in reader.files]
+        if len(self._config.data.tags) > 1 or len(set(files)) < len(files):
+            logger.warning(
+                "This run began with an earlier release, and its training data stays as it was. "
+                "If it trains in both directions, that data may hold validation and test pairs in "
+                "reverse. A new run leaves them out."
+            )
 
     def _has_same_report(self, inputs: dict[str, Any]) -> bool:
         """The same pairs may have moved to other names or lines, or have lost their warnings."""
@@ -117,12 +151,13 @@ class Preparation:
             self._survey = survey_corpora(self._config, self._corpora)
         return self._survey
 
-    def _check_evaluation_sets(self) -> np.ndarray:
+    def _check_evaluation_sets(self) -> EvaluationKeys:
         """A fault in a test set is better found before days of training than after."""
         data = self._config.data
-        corpora = [*open_split(data, "valid", self._given), *open_split(data, "test", self._given)]
-        keys = evaluation_keys(self._config, corpora)
-        for warning in {warning: None for reader in corpora for warning in reader.warnings}:
+        valid, test = (open_split(data, split, self._given) for split in ("valid", "test"))
+        keys, shared = evaluation_keys(self._config, valid, test)
+        doubts = [warning for reader in (*valid, *test) for warning in reader.warnings]
+        for warning in dict.fromkeys([*doubts, *shared]):
             logger.warning("%s", warning)
         examples = named_validation_examples(data, self._given)
         if self._given and not self._given.target.has_text:  # which refuses anything but ids
@@ -143,9 +178,9 @@ class Preparation:
         ]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
-    def _build(self, folder: Path, inputs: dict[str, Any]) -> None:
+    def _build(self, folder: Path, inputs: dict[str, Any], drops_reversed: bool) -> None:
         config, survey = self._config, self._surveyed()
-        cleaner = Cleaner(config, self._corpora, survey, self._evaluation_keys)
+        cleaner = Cleaner(config, self._corpora, survey, self._evaluation_keys, drops_reversed)
         self._check_some_are_kept(cleaner, "Check its files and data.clean")
         tokenizers = self._learn_from_sample(survey, cleaner)
         tokenizers.save(folder)
@@ -156,30 +191,43 @@ class Preparation:
         if self._stamp_files() != self._stamp:
             raise UserError(CHANGED_WHILE_READ)
         key = "max_length" if cleaner.longest == config.data.max_length else "row_length"
-        self._check_some_are_kept(cleaner, f"Raise data.{key}, or check data.clean")
+        lost_characters = dict(
+            zip(SIDES, map(find_lost_characters, tokenizers, encoder.characters))
+        )
+        character_warnings = [
+            warn_of_lost_characters(side, lost, counts)
+            for (side, lost), counts in zip(lost_characters.items(), encoder.characters)
+            if lost
+        ]
+        self._check_some_are_kept(
+            cleaner, f"Raise data.{key}, or check data.clean", character_warnings
+        )
         mix = [
             (int(np.count_nonzero(cleaner.verdicts[span] == Verdict.KEPT)), reader.weight)
             for reader, span in zip(self._corpora, survey.spans)
         ]
         index = {
             "format_version": FORMAT_VERSION,
-            "recipe": self.recipe,
+            "recipe": {**self.recipe, _REVERSED_KEY: True} if drops_reversed else self.recipe,
             "inputs": {**inputs, "places": self._digest_places(survey)},
             "fingerprint": fingerprint,
             "tokenizers": tokenizers.describe(),
+            "checksums": index_checksums(folder, tokenizers),
             "mix": mix,
             "held_out": {
                 "valid": encoder.held_out[Verdict.HELD_OUT_VALID],
                 "test": encoder.held_out[Verdict.HELD_OUT_TEST],
             },
         }
-        warnings = [*survey.warnings, *cleaner.warnings] + [
+        warnings = [*survey.warnings, *cleaner.warnings, *character_warnings] + [
             f"no pair of {reader.name} is kept."
             for reader, (size, _) in zip(self._corpora, mix)
             if not size
         ]
         data = PreparedData(folder, index)
-        report = make_report(self._corpora, survey.spans, cleaner, encoder, data, warnings)
+        report = make_report(
+            self._corpora, survey.spans, cleaner, encoder, data, lost_characters, warnings
+        )
         write_json(folder / REPORT, report)
         write_json(folder / INDEX, index)
 
@@ -206,9 +254,13 @@ class Preparation:
         survey.sample.clear()
         return tokenizers.with_prefix(self._config.data.source_prefix)
 
-    def _check_some_are_kept(self, cleaner: Cleaner, way_out: str) -> None:
+    def _check_some_are_kept(
+        self, cleaner: Cleaner, way_out: str, warnings: Sequence[str] = ()
+    ) -> None:
         counts = count_verdicts(cleaner.verdicts)
         if not counts["kept"]:
+            for warning in warnings:  # there will be no report to hold them
+                logger.warning("%s", warning)
             raise UserError(
                 f"data.train leaves no pair to train on: {summarise(counts)}. {way_out}."
             )

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from transformer.config.data import ROW_ALIGNMENT, DataConfig
+from transformer.data.checksums import DamagedDataError, file_checksums, verify_files
 from transformer.data.corpus import Example, open_split
 from transformer.data.packing import packed_lengths, round_up
 from transformer.data.sampler import RowSampler
-from transformer.data.store import TokenStore
+from transformer.data.store import TokenStore, fingerprint_of
 from transformer.errors import UserError
 from transformer.files import read_versioned_json
 from transformer.text.lines import is_blank
@@ -33,8 +34,11 @@ class PreparedData:
     def __init__(self, folder: Path, index: dict[str, Any]) -> None:
         self.folder = folder
         with _explaining_damage(folder):
+            has_checksums = "checksums" in index
+            if has_checksums:
+                verify_files(folder, index["checksums"])
             self.tokenizers = Tokenizers.load(folder, index["tokenizers"])
-            self.sources, self.targets = (TokenStore(folder, side) for side in SIDES)
+            self.sources, self.targets = (TokenStore(folder, side, has_checksums) for side in SIDES)
             self.held_out: dict[str, list[Example]] = {
                 split: [tuple(pair) for pair in index["held_out"][split]]
                 for split in ("valid", "test")
@@ -45,6 +49,8 @@ class PreparedData:
             self._mix = [(size, weight) for size, weight in index["mix"]]
             if not len(self.sources) == len(self.targets) == sum(size for size, _ in self._mix):
                 raise ValueError("its sides differ in length")
+            if not has_checksums:
+                self._verify_without_checksums()
 
     @classmethod
     def open(cls, folder: Path) -> PreparedData:
@@ -71,6 +77,23 @@ class PreparedData:
         with _explaining_damage(self.folder):
             return dict(json.loads((self.folder / REPORT).read_bytes()))
 
+    def _verify_without_checksums(self) -> None:
+        """The fingerprint needs all ids, so a large store gets only a check of a sample."""
+        stores = (self.sources, self.targets)
+        if all(store.is_small for store in stores):
+            if fingerprint_of(stores) != self.fingerprint:
+                raise ValueError("its ids or lengths do not match their fingerprint")
+            return
+        for store, tokenizer in zip(stores, self.tokenizers):
+            if tokenizer.closing:
+                store.check_end_tokens(tokenizer.closing[-1])
+
+
+def index_checksums(folder: Path, tokenizers: Tokenizers) -> dict[str, int]:
+    """Return the checksums that the index holds. Those of the ids are in files of their own."""
+    names = [f"{side}.{suffix}" for side in SIDES for suffix in ("lengths", "checksums")]
+    return file_checksums(folder, [*names, *tokenizers.files()])
+
 
 def named_validation_examples(data: DataConfig, tokenizers: Tokenizers | None) -> list[Example]:
     return [
@@ -94,9 +117,8 @@ def _explaining_damage(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError) as error:
-        if isinstance(error, UserError) and "damaged" not in str(error):
+        if isinstance(error, UserError) and (
+            "damaged" not in str(error) or isinstance(error, DamagedDataError)
+        ):
             raise
-        raise UserError(
-            f"the prepared data in {folder} is damaged ({error}). Delete that folder, and it is "
-            "prepared again."
-        ) from error
+        raise DamagedDataError.of(folder, error) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,12 @@ from transformer.data.cleaning import Cleaner, Verdict
 from transformer.data.corpus import CorpusReader
 from transformer.data.encoding import Encoder
 from transformer.data.prepared import PreparedData
+from transformer.text.coverage import LostCharacter
 from transformer.text.tokenizers import SIDES
 
 Report = dict[str, Any]
 
+_MOST_CHARACTERS_NAMED = 20  # for each kind of loss
 _EXPLANATIONS = {
     Verdict.UNDECODABLE: "bytes that do not decode (data.bad_bytes)",
     Verdict.EMPTY: "an empty side (data.clean.empty)",
@@ -23,6 +26,7 @@ _EXPLANATIONS = {
     Verdict.OVERLAP: "also in a validation or test set (data.clean.overlap)",
     Verdict.DUPLICATE: "duplicate (data.clean.duplicates)",
     Verdict.HELD_OUT_SOURCE: "another translation of a held-out source",
+    Verdict.HELD_OUT_REVERSED: "the reverse of a held-out pair",
     Verdict.TOO_SHORT: "too short (data.clean.min_length)",
     Verdict.TOO_LONG: "too long (data.max_length, data.row_length)",
     Verdict.LENGTH_RATIO: "lengths too unequal (data.clean.max_ratio)",
@@ -48,6 +52,7 @@ def make_report(
     cleaner: Cleaner,
     encoder: Encoder,
     data: PreparedData,
+    lost_characters: dict[str, list[LostCharacter]],
     warnings: list[str],
 ) -> Report:
     sampler = data.sampler(seed=0)
@@ -71,10 +76,39 @@ def make_report(
         "lengths": {side: _summary(store.lengths) for side, store in zip(SIDES, stores)},
         "pieces": {side: one.vocab_size for side, one in zip(SIDES, data.tokenizers)},
         "unknown_rate": encoder.unknown_tokens / tokens,
+        "lost_characters": {
+            side: [character._asdict() for character in lost]
+            for side, lost in lost_characters.items()
+        },
         "row_length": data.row_length,
         "row_fill": dict(zip(SIDES, sampler.fill())),
         "warnings": warnings,
     }
+
+
+def warn_of_lost_characters(side: str, lost: list[LostCharacter], counts: Counter[str]) -> str:
+    """Characters are shown as literals, so that a corpus cannot steer the terminal."""
+    kinds = {
+        "become the unknown token": [repr(item.character) for item in lost if item.becomes is None],
+        "are dropped": [repr(item.character) for item in lost if item.becomes == ""],
+        "are changed": [f"{item.character!r} to {item.becomes!r}" for item in lost if item.becomes],
+    }
+    occurrences = sum(item.occurrences for item in lost)
+    verb = "read" if side == "source" else "write"
+    sentences = [
+        f"the tokenizer cannot {verb} {occurrences:,} of the {sum(counts.values()):,} characters "
+        f"on the {side} side of data.train."
+    ]
+    for kind, names in kinds.items():
+        if names:
+            unnamed = len(names) - _MOST_CHARACTERS_NAMED
+            rest = f" and {unnamed:,} more" if unnamed > 0 else ""
+            sentences.append(f"These {kind}: {', '.join(names[:_MOST_CHARACTERS_NAMED])}{rest}.")
+    sentences.append(
+        "Replace them in the corpus, or use a model or tokenizer that has them. A tokenizer that "
+        "is learnt with tokenizer.byte_fallback has every character."
+    )
+    return " ".join(sentences)
 
 
 def summarise(counts: Report) -> str:

@@ -4,29 +4,61 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from transformer.data.checksums import BlockChecksums, BlockVerifier
+
 _ID_TYPE = "<i4"
+_MOST_IDS_VERIFIED_AT_START = 1 << 24  # 64 MB, which takes less than a tenth of a second
+_SAMPLED_SENTENCES = 256
 
 
 class TokenStore:
     """One side of a corpus: sentence `i` is `store[i]`, with its end token."""
 
-    def __init__(self, folder: Path, side: str) -> None:
+    def __init__(self, folder: Path, side: str, has_checksums: bool = False) -> None:
+        self._ids_path = folder / f"{side}.ids"
         self.lengths: np.ndarray = np.fromfile(folder / f"{side}.lengths", _ID_TYPE)
         self._ends = np.cumsum(self.lengths, dtype=np.int64)
-        self._ids = np.asarray(np.memmap(folder / f"{side}.ids", _ID_TYPE, mode="r"))
+        self._ids = np.asarray(np.memmap(self._ids_path, _ID_TYPE, mode="r"))
         if not len(self._ends) or self._ends[-1] != len(self._ids):
             raise ValueError(f"{side}.ids does not match {side}.lengths")
+        self.is_small = len(self._ids) <= _MOST_IDS_VERIFIED_AT_START
+        self._verifier: BlockVerifier | None = None
+        if has_checksums:
+            verifier = BlockVerifier(self._ids, self._ids_path, folder / f"{side}.checksums")
+            if self.is_small:
+                verifier.verify(0, len(self._ids))
+            else:  # the sample shows wide damage before the model is compiled
+                for end in self._sampled_ends().tolist():
+                    verifier.verify(end - 1, end)
+                self._verifier = verifier
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        end = self._ends[index]
-        return self._ids[end - self.lengths[index] : end]
+        end = self._ends.item(index)
+        start = end - self.lengths.item(index)
+        if self._verifier:
+            self._verifier.verify(start, end)
+        return self._ids[start:end]
+
+    def digests(self) -> list[str]:
+        """Compute what the store's writer gave as its digests. This reads the whole store."""
+        return [hashlib.sha256(values.data).hexdigest() for values in (self._ids, self.lengths)]
+
+    def check_end_tokens(self, end_token: int) -> None:
+        """Raise ValueError unless each sentence of a sample ends with `end_token`."""
+        if (self._ids[self._sampled_ends() - 1] != end_token).any():
+            raise ValueError(f"sentences in {self._ids_path.name} lack their end token")
+
+    def _sampled_ends(self) -> np.ndarray:
+        return self._ends[np.linspace(0, len(self) - 1, _SAMPLED_SENTENCES).astype(np.int64)]
 
 
 class TokenStoreWriter(contextlib.ExitStack):
@@ -35,6 +67,8 @@ class TokenStoreWriter(contextlib.ExitStack):
         paths = (folder / f"{side}.ids", folder / f"{side}.lengths")
         self._streams = [self.enter_context(path.open("wb")) for path in paths]
         self._digests = [hashlib.sha256() for _ in paths]
+        self._checksums = BlockChecksums()
+        self.callback(self._checksums.save, folder / f"{side}.checksums")
 
     def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
         """Several sentences, one after the other in `ids`."""
@@ -42,6 +76,13 @@ class TokenStoreWriter(contextlib.ExitStack):
             content = values.astype(_ID_TYPE).tobytes()
             stream.write(content)
             digest.update(content)
+        self._checksums.update(ids.astype(_ID_TYPE))
 
     def digests(self) -> list[str]:
         return [digest.hexdigest() for digest in self._digests]
+
+
+def fingerprint_of(stores: Sequence[TokenStore | TokenStoreWriter]) -> str:
+    """Return one digest of all ids and lengths of the source and the target."""
+    digests = [digest for store in stores for digest in store.digests()]
+    return hashlib.sha256(json.dumps(digests).encode()).hexdigest()

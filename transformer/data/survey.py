@@ -50,12 +50,22 @@ class Survey:
     sample: list[Sampled]  # in the order of the text
     digest: str
     warnings: list[str]
+    # The unordered key of each pair. It is kept only if the sides' own keys do not give it.
+    folded_keys: np.ndarray | None = None
+
+    def unordered_keys(self) -> np.ndarray:
+        """Return a key for each pair that is the same for the reverse of that pair."""
+        if self.folded_keys is not None:
+            return self.folded_keys
+        return np.asarray(self.facts["source_key"] + self.facts["target_key"])
 
 
 def survey_corpora(config: Config, corpora: Sequence[CorpusReader]) -> Survey:
     """Any fault in the files shows here, before anything is written."""
     digest, sample = hashlib.sha256(), _Sample(config.tokenizer.sample_pairs)
     parts, sizes, warnings = [np.empty(0, FACTS)], [0] * len(corpora), []
+    folds_one_side = config.tokenizer.simplify_chinese in SIDES
+    folded_keys = []
     for (corpus, shard), chunks in itertools.groupby(
         iter_chunks(corpora), lambda chunk: (chunk.corpus, chunk.shard)
     ):
@@ -69,6 +79,8 @@ def survey_corpora(config: Config, corpora: Sequence[CorpusReader]) -> Survey:
             digest.update(text.encode())
             sample.offer(chunk, usable, corpora[corpus].weight)
             parts.append(facts)
+            if folds_one_side:
+                folded_keys.append(unordered_keys(config, (chunk.sources, chunk.targets)))
             shape.append(np.array([chunk.lines, *lengths], np.int32))
             sizes[corpus] += len(facts)
         lines, source_lengths, target_lengths = np.concatenate(shape, axis=1)
@@ -84,6 +96,7 @@ def survey_corpora(config: Config, corpora: Sequence[CorpusReader]) -> Survey:
         sample.finish(),
         digest.hexdigest(),
         [*(warning for reader in corpora for warning in reader.warnings), *warnings],
+        np.concatenate(folded_keys) if folded_keys else None,
     )
 
 
@@ -95,6 +108,13 @@ def text_keys(config: Config, side: str, texts: Sequence[str]) -> np.ndarray:
         for text in texts
     ]
     return np.frombuffer(b"".join(hashes), "<u8")
+
+
+def unordered_keys(config: Config, sides: Sequence[Sequence[str]]) -> np.ndarray:
+    """Return the keys of pairs, whatever their direction. If a side is folded, both are here."""
+    side = "source" if config.tokenizer.simplifies("source") else "target"
+    sources, targets = (text_keys(config, side, list(map(str.strip, texts))) for texts in sides)
+    return np.asarray(sources + targets)
 
 
 def _examine(config: Config, chunk: Chunk) -> tuple[np.ndarray, list[np.ndarray]]:
