@@ -86,7 +86,11 @@ def test_a_model_that_never_ends_stops_at_its_limit_and_cut_lines_are_named(tran
     lines = [" ".join(["am"] * count) for count in (15, 16, 5000)]
     with caplog.at_level(logging.WARNING):
         assert endless.translate(lines, max_length=128) == [" ".join(["am"] * 16)] * 3
-    assert [message.split(" has")[0] for message in caplog.messages] == ["line 2", "line 3"]
+    assert [message.split(" has")[0] for message in caplog.messages[:2]] == ["line 2", "line 3"]
+    assert caplog.messages[2:] == [
+        f"the output of line {number} is cut at 16 tokens. The model has no room for more."
+        for number in (1, 2, 3)
+    ]
     with pytest.raises(UserError, match="line 2 has 17 tokens"):
         endless.score(lines, lines)
 

@@ -21,6 +21,7 @@ from transformer.errors import UserError
 from transformer.extras import import_extra
 from transformer.formats.engines import shared_card
 from transformer.serving.limits import Limits
+from transformer.text.line_warnings import expecting_cut_outputs
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ def run(options: argparse.Namespace) -> None:
     with _bound(options) as listener:  # first, so that a taken port shows at once
         translator = load_translator(options, stored)
         translator.card = card
-        translator.translate(["0"])
+        with expecting_cut_outputs():  # this only warms the model up
+            translator.translate(["0"])
         app = make_app(translator, limits, api_key)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", backlog=_MOST_BUFFERED))
         # It takes both signals while it runs, and afterwards passes them on to these.

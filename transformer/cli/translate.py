@@ -18,6 +18,7 @@ from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.formats.engines import shared_card
 from transformer.progress import ProgressBar
+from transformer.text.line_warnings import line_warnings
 from transformer.text.lines import is_blank, on_one_line
 from transformer.text_files import iter_lines
 from transformer.translator import Translation
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
         translator = load_translator(options, stored)
         # On a screen, the translations show the progress themselves.
         shown = not (output.isatty() or source.is_terminal)
-        with ProgressBar("Translating", "lines", source.count, shown) as progress:
+        with line_warnings(), ProgressBar("Translating", "lines", source.count, shown) as progress:
             for number, lines in source.groups(_BATCHES_AT_A_TIME * batch_size):
                 found = translator.translate_n_best(
                     lines,

@@ -16,7 +16,7 @@ _SAMPLES_FOR_MBR = 16
 
 
 def search_options(
-    card: ModelCard, n_best: int = 1, beam: int | None = None, **others: Any
+    card: ModelCard, /, n_best: int = 1, beam: int | None = None, **others: Any
 ) -> SearchOptions:
     """The model's defaults with the given options over them, checked."""
     if n_best < 1:

@@ -45,10 +45,21 @@ class SearchOptions:
         measure = (5 + length) / 6 if self.length_measure == "gnmt" else length
         return log_prob / measure**self.length_penalty
 
+    def output_limit(self, source: Ids) -> int:
+        """The most tokens that the output for `source` may have, with its end token."""
+        if not self.prompt_window:
+            return self.max_length
+        return min(self.max_length, self.prompt_window + 1 - len(source))
+
+    def is_cut(self, source: Ids, output: Ids) -> bool:
+        """Whether the limit on length ended `output`. A forced end token is not the model's."""
+        is_full = len(output) >= self.output_limit(source)
+        return is_full and (self.forced_end or output[-1] != self.eos_id)
+
 
 class Request(NamedTuple):
     source: Ids
-    prefix: Ids = ()  # with which the output must start
+    prefix: Ids = ()  # with which the output must start; it includes any `forced_first_id`
     number: int = 0  # of its line, which seeds its samples
     cut_from: int = 0  # the source's tokens, if it had too many
 
@@ -66,8 +77,7 @@ class Rules:
         self._options, window = options, options.prompt_window
         # What the decoder has read before its first output, which counts for repeats.
         self._leads = [np.array(one.source if window else [options.bos_id]) for one in requests]
-        rooms = [window + 1 - len(lead) if window else options.max_length for lead in self._leads]
-        self.limits = np.minimum(rooms, options.max_length)
+        self.limits = np.array([options.output_limit(request.source) for request in requests])
         self._given = np.array([len(one.prefix) for one in requests])
         self._forced = np.full((len(requests), max(self._given.max(), 1)), _NO_TOKEN)
         if options.forced_first_id is not None:

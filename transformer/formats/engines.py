@@ -17,7 +17,10 @@ from transformer.runtime import native
 from transformer.runtime.chips import check_device_request, host_may_have_npu, is_sure_to_be_cpu
 
 
-def open_engine(models: Sequence[StoredModel], device: str, precision: str) -> Engine:
+def open_engine(
+    models: Sequence[StoredModel], device: str, precision: str, is_forked: bool = False
+) -> Engine:
+    """`is_forked` says that this process was forked from one that had loaded MindSpore."""
     check_device_request(device, precision)
     for stored in models:
         exported_as = stored.description.get("precision")
@@ -26,13 +29,16 @@ def open_engine(models: Sequence[StoredModel], device: str, precision: str) -> E
                 f"{stored.folder} was exported in {exported_as}, which is fixed. Leave out "
                 f"--precision, or export again with --precision {precision}."
             )
-    engines = [_open_one(stored, device, precision) for stored in models]
+    engines = [_open_one(stored, device, precision, is_forked) for stored in models]
     bos_id = models[0].card.tokenizers.target.bos_id
     return engines[0] if len(engines) == 1 else Ensemble(engines, bos_id)
 
 
 def shared_card(models: Sequence[StoredModel]) -> ModelCard:
-    """The first one's, with the limit on length that holds for all."""
+    """The first one's, with the limit on length that holds for all.
+
+    Text is stripped if any of the models was trained so, since that one never saw the white space.
+    """
     if not models:
         raise UserError("an ensemble needs at least one model.")
     first = models[0].card
@@ -48,10 +54,14 @@ def shared_card(models: Sequence[StoredModel]) -> ModelCard:
                 "same tokenizers and prefix, and both an encoder or neither."
             )
     longest = min(one.card.spec.max_positions for one in models)
-    return dataclasses.replace(first, spec=first.spec.model_copy(update={"max_positions": longest}))
+    return dataclasses.replace(
+        first,
+        spec=first.spec.model_copy(update={"max_positions": longest}),
+        strips_text=any(stored.card.strips_text for stored in models),
+    )
 
 
-def _open_one(stored: StoredModel, device: str, precision: str) -> Engine:
+def _open_one(stored: StoredModel, device: str, precision: str, is_forked: bool) -> Engine:
     kind = stored.description.get("format") if stored.is_export else None
     if kind == "onnx":
         if parse_device(device)[0] not in ("auto", "cpu"):
@@ -77,6 +87,11 @@ def _open_one(stored: StoredModel, device: str, precision: str) -> Engine:
         is_cpu = start_device(device).name == "cpu"
     if is_cpu and precision in ("auto", "fp32") and not stored.is_export and not native.obstacle():
         return CpuEngine(stored.card.spec, stored.read_weights(), bos_id)
+    if is_forked:  # a graph would wait for ever for MindSpore's threads, which a fork does not copy
+        raise UserError(
+            f"{stored.folder} runs on MindSpore, which does not work in a forked process. Start "
+            'the workers from multiprocessing.get_context("spawn").'
+        )
 
     from transformer.decoding.model_engine import ModelEngine, load_transformer
     from transformer.formats.mindir import load_mindir

@@ -104,11 +104,13 @@ def make_app(translator: Translator, limits: Limits, api_key: Optional[str]) -> 
         else:
             requests = await asyncio.to_thread(translator.requests, *asked)
         found = await batcher.answer(requests, body.n_best or 1, options)
-        answer: dict[str, Any] = {"translations": [best.text for best, *_ in found]}
+        answer: dict[str, Any] = {"translations": [line.translations[0].text for line in found]}
         if body.n_best:
-            answer["n_best"] = [[one._asdict() for one in own] for own in found]
+            answer["n_best"] = [[entry._asdict() for entry in line.translations] for line in found]
         if cut := [at for at, one in enumerate(requests) if one and one.cut_from]:
             answer["cut"] = cut
+        if cut_outputs := [index for index, line in enumerate(found) if line.is_cut]:
+            answer["cut_outputs"] = cut_outputs
         return JSONResponse(answer)
 
     @app.get("/health")

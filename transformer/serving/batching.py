@@ -11,9 +11,9 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from transformer.decoding.rules import Request, SearchOptions
-from transformer.translator import Translation, Translator
+from transformer.translator import Answer, Translator
 
-Answers = list[list[Translation]]
+Answers = list[Answer]
 
 _LONGEST_PAUSE = 0.05  # seconds
 
@@ -46,7 +46,7 @@ class Batcher:
         order = sorted(
             range(len(requests)), key=lambda at: len(getattr(requests[at], "source", ()))
         )
-        found: dict[int, list[Translation]] = {}
+        found: dict[int, Answer] = {}
         size = self._room(options)
         for start in range(0, len(order), size):
             places = order[start : start + size]

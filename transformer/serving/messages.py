@@ -47,6 +47,10 @@ class TranslationAnswer(BaseModel):
     cut: Optional[list[int]] = Field(
         None, description="The places, from 0, of texts that were too long."
     )
+    cut_outputs: Optional[list[int]] = Field(
+        None,
+        description="The places, from 0, of texts with a translation that the length limit cut.",
+    )
 
 
 class Problem(BaseModel):

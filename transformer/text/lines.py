@@ -14,9 +14,22 @@ from transformer.text_files import TextEncoding, iter_lines
 
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
+# White space, control characters, and Unicode's Default_Ignorable_Code_Point, such as U+200B.
+_INVISIBLE = re.compile(
+    r"[\s\x00-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200b-\u200f"
+    r"\u202a-\u202e\u2060-\u206f\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufff8"
+    r"\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff]*"
+)
+
 
 def is_blank(text: str) -> bool:
-    return not text or text.isspace()
+    """Whether `text` has no visible character."""
+    return _INVISIBLE.fullmatch(text) is not None
+
+
+def without_line_end(text: str) -> str:
+    """Remove what `open` leaves on a line and `iter_lines` does not: its end, a byte order mark."""
+    return text.rstrip("\r\n").removeprefix("\ufeff")
 
 
 def iter_parallel(
@@ -52,7 +65,7 @@ def iter_parallel(
 
 def _measured(lines: Iterator[str], lengths: array.array[int]) -> Iterator[str]:
     for line in lines:
-        lengths.append(0 if line.isspace() else len(line))
+        lengths.append(0 if is_blank(line) else len(line))
         yield line
 
 

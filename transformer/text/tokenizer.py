@@ -56,6 +56,11 @@ class Tokenizer(abc.ABC):
         before = self.encode((self.prefix + (tag or "")).rstrip())
         return len(self.opening) + len(before) + len(self.closing)
 
+    def keeps_nothing_of(self, text: str) -> bool:
+        """Whether at most spaces are left of `text`, as when normalisation removes all of it."""
+        ids, space = self.encode_many([text, " "])
+        return set(ids) <= set(space) - {self.unk_id}
+
     def with_prefix(self, prefix: str) -> Tokenizer:
         changed = copy.copy(self)
         changed.prefix = prefix

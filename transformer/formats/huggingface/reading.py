@@ -80,6 +80,7 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
         own.get("target_language"),
         tuple(own.get("tags", ())),
         own.get("bleu_tokenizer"),
+        own.get("strips_text") is True,
     )
     return StoredModel(folder, card, {}, False, lambda: weights)
 

@@ -52,6 +52,7 @@ def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folde
             **own,
             "target_language": card.target_language,
             "bleu_tokenizer": card.bleu_tokenizer,
+            "strips_text": card.strips_text,
         },
     }
     with staged_folder(folder, CONFIG) as staging:
