@@ -6,6 +6,7 @@ from hypothesis import settings
 
 os.environ.setdefault("GLOG_v", "3")
 
+from tests import skips
 from tests.helpers import ROOT, TINY_RUN
 from transformer import Translator, load_config, train
 from transformer.cli.main import main
@@ -22,6 +23,10 @@ LEARNING_RUN = [
     "training.optimizer={name: muon, learning_rate: 0.01}",
     "training.schedule.warmup=30",
 ]
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(skips)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import transformer
 from tests.helpers import ROOT, TINY_RUN, set_flags, snapshot, write_lines
 from transformer.extras import EXTRAS
 
@@ -22,6 +23,11 @@ def run(*command, **options):
     return done
 
 
+def project_table():
+    tomllib = pytest.importorskip("tomllib", reason="tomllib needs Python 3.11")
+    return tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
 @pytest.fixture
 def checkout(tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "wheels", "tests", "__pycache__")
@@ -32,14 +38,39 @@ def checkout(tmp_path):
     ("name", "extra"), [("requirements.txt", None), ("requirements-dev.txt", "dev")]
 )
 def test_requirements_are_those_of_the_project(name, extra):
-    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    project = project_table()
     listed = project["optional-dependencies"][extra] if extra else project["dependencies"]
     assert (ROOT / name).read_text().splitlines() == listed
 
 
 def test_the_extras_that_messages_name_are_those_of_the_project():
-    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    project = project_table()
     assert EXTRAS.items() <= project["optional-dependencies"].items()
+
+
+@pytest.mark.slow
+def test_a_type_checker_sees_the_public_names_of_the_wheel(checkout, tmp_path):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, checkout)
+    (wheel,) = tmp_path.glob(f"mindseq-{transformer.__version__}-*.whl")
+    # mypy needs py.typed only for a package in an environment. This one has no other package, so
+    # that mypy does not read MindSpore.
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(next((tmp_path / "venv").glob("lib/*/site-packages")))
+    uses = [f"reveal_type(transformer.{name})" for name in transformer.__all__]
+    write_lines(tmp_path / "program.py", ["import transformer", *uses, "transformer.Misspelt"])
+    python = tmp_path / "venv/bin/python"
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "program.py"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.count("Revealed type is") == len(uses), done.stdout + done.stderr
+    assert 'Revealed type is "Any"' not in done.stdout
+    (error,) = (line for line in done.stdout.splitlines() if ": error:" in line)
+    assert 'no attribute "Misspelt"' in error
 
 
 @pytest.mark.slow
