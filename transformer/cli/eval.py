@@ -24,12 +24,12 @@ from transformer.config.schema import Config
 from transformer.decoding.options import search_options
 from transformer.errors import UserError
 from transformer.evaluation.describing import describe_suite, describe_translation
+from transformer.evaluation.directions import scores_by_direction
 from transformer.evaluation.metrics import bootstrapped_scores, language_and_tokenizer
-from transformer.evaluation.outputs import run_model
+from transformer.evaluation.outputs import run_model, translations
 from transformer.evaluation.suite import Suite
 from transformer.formats.engines import shared_card
 from transformer.model.folder import StoredModel
-from transformer.text.lines import on_one_line
 from transformer.text.piece_list import NO_VOCABULARY
 from transformer.training.run_folder import RunFolder
 
@@ -127,32 +127,40 @@ def _run_test_sets(
 ) -> None:
     card, decoding = shared_card(models[0]), flags.decoding_options(options)
     run_folder = RunFolder(config.run_dir if config else options.model[0])
-    card.check_tag(options.tag)
+    if options.tag not in shared_card(models[-1]).tags:  # it may be a tag of the baseline alone
+        card.check_tag(options.tag)
     language, tokenizer = language_and_tokenizer(options, config and config.data, card)
     test_sets, files = find_test_sets(options, config, run_folder, language, card.tokenizers)
     if not (has_text := card.tokenizers.target.has_text):
+        if options.baseline or options.confidence:
+            raise UserError(
+                "--baseline and --confidence compare text, and this model has no vocabulary. "
+                "Leave them out, or import the model with --vocab."
+            )
         logger.warning("%s", NO_VOCABULARY)
 
     results = {}
     with contextlib.ExitStack() as stack:
         output = options.output and stack.enter_context(open_output(options.output, *files))
         translator, *baselines = (load_translator(options, stored, config) for stored in models)
-        for name, examples in test_sets.items():
-            outputs = run_model(translator, examples, **decoding)
-            results[name] = outputs.scores(language, tokenizer, has_text)
-            if has_text and (baselines or options.confidence):
-                sources = [example[0] for example in examples]
+        for name, (examples, tags) in test_sets.items():
+            outputs = run_model(translator, examples, tags=tags, **decoding)
+            directions = outputs.directions(language, tokenizer, bool(options.target_language))
+            results[name] = outputs.scores_of(directions, has_text)
+            if baselines or options.confidence:
                 others = [
-                    list(map(on_one_line, one.translate(sources, **decoding))) for one in baselines
+                    translations(other, outputs.sources, {*tags, *card.tags}, "baseline", decoding)
+                    for other in baselines
                 ]
-                results[name].update(
-                    bootstrapped_scores(
-                        [outputs.hypotheses, *others],
-                        outputs.references,
-                        language,
-                        tokenizer=tokenizer,
-                    )
+                tested = scores_by_direction(
+                    bootstrapped_scores,
+                    [outputs.hypotheses, *others],
+                    outputs.references,
+                    directions,
                 )
+                for direction, scores in tested.pop("directions", {}).items():
+                    results[name]["directions"][direction].update(scores)
+                results[name].update(tested)
             if card.tokenizers.target.simplify_chinese:
                 results[name]["references"] = "folded to simplified Chinese"
             if output:

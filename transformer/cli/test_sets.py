@@ -6,6 +6,7 @@ import argparse
 import logging
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -17,6 +18,7 @@ from transformer.config.schema import Config
 from transformer.data.corpus import CorpusReader, Example, open_split
 from transformer.data.prepared import PreparedData
 from transformer.errors import UserError
+from transformer.evaluation.references import warn_about_blank_references
 from transformer.text.tokenizers import Tokenizers
 from transformer.training.run_folder import RunFolder
 
@@ -25,15 +27,20 @@ logger = logging.getLogger(__name__)
 UNNAMED = ""
 
 
+class EvaluationSet(NamedTuple):
+    examples: list[Example]
+    tags: list[str]  # that its sources may start with
+
+
 def find_test_sets(
     options: argparse.Namespace,
     config: Config | None,
     run: RunFolder,
     language: str | None,
     tokenizers: Tokenizers,
-) -> tuple[dict[str, list[Example]], list[Path]]:
+) -> tuple[dict[str, EvaluationSet], list[Path]]:
     """The examples to score, by the name of their set, and the files that they come from."""
-    test_sets: dict[str, list[Example]] = {}
+    test_sets: dict[str, EvaluationSet] = {}
     if corpus := corpus_of_flags(options):
         source_language = config.data.source_language if config else None
         data = DataConfig(source_language=source_language, target_language=language)
@@ -47,14 +54,17 @@ def find_test_sets(
             logger.warning("data.test names no set, so the validation pairs are scored.")
         readers = open_split(data, split, tokenizers)
         if not readers:
-            test_sets[UNNAMED] = PreparedData.open(run.data).held_out[split]
+            held_out = PreparedData.open(run.data).held_out[split]
+            test_sets[UNNAMED] = EvaluationSet(held_out, data.tags)
     for reader in readers:
-        test_sets[reader.name if reader.files else UNNAMED] = reader.examples()
+        tags = [reader.tag] if reader.tag else []
+        test_sets[reader.name if reader.files else UNNAMED] = EvaluationSet(reader.examples(), tags)
     files = [file for reader in readers for file in reader.files]
-    for name, examples in test_sets.items():
+    for name, (examples, _) in test_sets.items():
         if not examples:
             origin = name or (files[0] if files else "the held-out set")
             raise UserError(f"{origin} is empty. Give a test set with some lines.")
+        warn_about_blank_references(name or "The test set", examples)
     return test_sets, files
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import Any
 
 from transformer.evaluation.metrics import signature_key
@@ -23,6 +24,8 @@ def describe_translation(name: str, scores: dict[str, Any]) -> str:
         lines.append(f"  {_TITLES[metric]} {scores[signature_key(metric)]}")
     if "references" in scores:
         lines.append(f"  References are {scores['references']}.")
+    for direction, part in scores.get("directions", {}).items():
+        lines.append(textwrap.indent(describe_translation(direction, part), "  "))
     return "\n".join(lines)
 
 

@@ -20,8 +20,9 @@ from transformer.config.data import Corpus, DataConfig
 from transformer.data.locate import find_shards
 from transformer.decoding.rules import SearchOptions
 from transformer.decoding.search import search
-from transformer.errors import RunError, UserError
+from transformer.errors import NotANumberError, UserError
 from transformer.evaluation import task_files
+from transformer.evaluation.tags import tag_of
 from transformer.evaluation.task import Outcome
 from transformer.model.folder import ModelCard
 from transformer.translator import Translator
@@ -40,6 +41,7 @@ class _Prompter:
     def __init__(self, translator: Translator, label: str, batch_size: int) -> None:
         self._engine, self._spec = translator.engine, translator.card.spec
         self._source, self.target = translator.card.tokenizers
+        self._tags = translator.card.tags
         self._label, self._batch_size, self.cut = label, batch_size, 0
         # Such a tokenizer takes a word's space as part of the word, and adds none by itself.
         self._adds_space = not self._spec.has_encoder and len(self.target.encode(" a")) == 1
@@ -48,17 +50,21 @@ class _Prompter:
         return [*self.target.opening, *self.target.encode(" " * self._adds_space + text)]
 
     def prompt(self, text: str, continuation: int) -> list[int]:
-        """One that is too long loses its start, which holds the solved examples."""
-        limit, opening = self._spec.max_positions, list(self._source.opening)
+        """A prompt that is too long loses the start of its text, where the solved examples are.
+
+        The start token, the model's prefix and a tag stay before what is left.
+        """
+        limit, overhead = self._spec.max_positions, self._source.overhead(tag_of(text, self._tags))
         room = limit if self._spec.has_encoder else limit + 1 - continuation
-        if continuation > limit or room <= len(opening):
+        if continuation > limit or room <= overhead:
             raise UserError(
                 f"evaluation.tasks.{self._label}: an answer has {continuation} tokens, and the "
                 f"model takes at most {limit}."
             )
         ids = self._source.sentences([text])[0]
         self.cut += len(ids) > room
-        return ids if len(ids) <= room else opening + ids[len(opening) - room :]
+        kept = overhead - len(self._source.closing)
+        return ids if len(ids) <= room else ids[:kept] + ids[kept - room :]
 
     def pair(self, prompt: str, continuation: str) -> Pair:
         ids = self.continuation(continuation) or [self.target.eos_id]
@@ -129,7 +135,9 @@ class _InContext:
         try:
             examples = self.judge(prompter, self._preambles(shots))
         except FloatingPointError as error:
-            raise RunError(f"{error}. If it runs in fp16, try another --precision.") from error
+            raise NotANumberError(
+                f"{error}. If it runs in fp16, try another --precision."
+            ) from error
         if prompter.cut:
             logger.warning(
                 "%s: %d prompts are too long, and lose their start.", self._label, prompter.cut

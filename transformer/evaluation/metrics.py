@@ -7,7 +7,7 @@ import itertools
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Union
 
 from transformer.text.languages import language_of
 
@@ -18,29 +18,33 @@ _KANA = re.compile("[\u3041-\u30fa]")
 _HANGUL = re.compile("[\uac00-\ud7af]")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai, Lao, Burmese, Khmer
 
+Tokenization = Union[str, Sequence[str], None]  # BLEU's tokenizer, or that of each sentence
+
 
 def corpus_scores(
     hypotheses: Sequence[str],
     references: Sequence[Sequence[str]],
     language: str | None = None,
-    tokenizer: str | None = None,
+    tokenizer: Tokenization = None,
 ) -> dict[str, Any]:
     """`references[n]` are those of sentence n. A blank one counts only if there is no other."""
     streams = _streams(references)
+    tokenizer = tokenizer or tokenizer_for(language, streams[0])
     scores: dict[str, Any] = {}
-    for name, metric in _metrics(("bleu", "chrf"), language, tokenizer, streams).items():
-        scores[name] = metric.corpus_score(list(hypotheses), streams).score
-        scores[signature_key(name)] = str(metric.get_signature())
+    for name in ("bleu", "chrf"):
+        metric, (lines, *expected) = _metric_and_texts(name, tokenizer, [hypotheses, *streams])
+        scores[name] = metric.corpus_score(lines, expected).score
+        scores[signature_key(name)] = _signature(name, metric.get_signature(), tokenizer)
     return {key: scores[key] for key in ("bleu", "chrf", "signature", "chrf_signature")}
 
 
 def bootstrapped_scores(
     outputs: Sequence[Sequence[str]],
     references: Sequence[Sequence[str]],
-    language: str | None,
+    language: str | None = None,
     names: Sequence[str] = ("bleu", "chrf", "ter"),
     resamples: int = 1000,
-    tokenizer: str | None = None,
+    tokenizer: Tokenization = None,
 ) -> dict[str, Any]:
     """The first output's scores, each with the half-width of its 95% interval under `confidence`.
 
@@ -53,12 +57,15 @@ def bootstrapped_scores(
     scores: dict[str, Any] = {"confidence": {}}
     if len(outputs) > 1:
         scores.update(baseline={"confidence": {}}, p_value={})
-    for name, metric in _metrics(names, language, tokenizer, streams).items():
+    tokenizer = tokenizer or tokenizer_for(language, streams[0])
+    for name in names:
+        metric, texts = _metric_and_texts(name, tokenizer, [*outputs, *streams])
+        found, expected = texts[: len(outputs)], texts[len(outputs) :]
         # It takes a baseline first. One that is alone gets its interval all the same.
-        systems = [(str(at), list(one)) for at, one in enumerate(reversed(outputs))]
-        signatures, results = PairedTest(systems, {name: metric}, streams, "bs", resamples)()
+        systems = [(str(index), lines) for index, lines in enumerate(reversed(found))]
+        signatures, results = PairedTest(systems, {name: metric}, expected, "bs", resamples)()
         ((key, signature),) = signatures.items()
-        scores[signature_key(name)] = str(signature)
+        scores[signature_key(name)] = _signature(name, signature, tokenizer)
         for holder, result in zip((scores, scores.get("baseline", {})), reversed(results[key])):
             holder[name], holder["confidence"][name] = result.score, float(result.ci)
         if len(outputs) > 1:  # its test takes no difference at all for a significant one
@@ -72,7 +79,7 @@ def _streams(references: Sequence[Sequence[str]]) -> list[list[str]]:
     return [list(stream) for stream in itertools.zip_longest(*usable)]
 
 
-def _tokenizer_for(language: str | None, references: list[str]) -> str:
+def tokenizer_for(language: str | None, references: list[str]) -> str:
     tokenizer, by_script = bleu_tokenizer(language), bleu_tokenizer(guess_language(references))
     if language and tokenizer == "13a" != by_script:
         logger.warning(
@@ -84,28 +91,66 @@ def _tokenizer_for(language: str | None, references: list[str]) -> str:
     return tokenizer if language else by_script
 
 
-def _metrics(
-    names: Sequence[str], language: str | None, tokenizer: str | None, streams: list[list[str]]
-) -> dict[str, Any]:
+def language_of_references(references: Sequence[str], usual: str, is_tagged: bool) -> str | None:
+    """The model's `usual` target language, unless the script shows that these are in another."""
+    guessed = guess_language(references)
+    if guessed is None:
+        texts = [text for text in references if text.strip()]
+        scripts = (_HAN, _KANA, _HANGUL, _UNSPACED)
+        in_script = sum(any(script.search(text) for script in scripts) for text in texts)
+        return usual if 2 * in_script >= len(texts) else None
+    # Japanese names and terms may have no kana. Only a tag makes Chinese the likelier reading.
+    may_be_kanji = guessed == "zh" and _code(usual) == "ja" and not is_tagged
+    return usual if may_be_kanji else guessed
+
+
+def _metric_and_texts(
+    name: str, tokenizer: str | Sequence[str], texts: Sequence[Sequence[str]]
+) -> tuple[Any, list[list[str]]]:
+    """sacreBLEU takes a single tokenizer, so sentences that need several are split beforehand."""
+    metrics = {kind: _metric(name, kind) for kind in _distinct(tokenizer)}
+    if len(metrics) == 1 or name == "chrf":
+        return next(iter(metrics.values())), [list(lines) for lines in texts]
+    return _metric(name, "none"), [
+        [line and metrics[kind].tokenizer(line.rstrip()) for line, kind in zip(lines, tokenizer)]
+        for lines in texts
+    ]
+
+
+def _signature(name: str, signature: Any, tokenizer: str | Sequence[str]) -> str:
+    kinds = _distinct(tokenizer)
+    if len(kinds) == 1 or name == "chrf":
+        return str(signature)
+    return re.sub(r"tok:[^|]*", f"tok:{'+'.join(kinds)}", str(signature))
+
+
+def _distinct(tokenizer: str | Sequence[str]) -> list[str]:
+    return [tokenizer] if isinstance(tokenizer, str) else sorted(set(tokenizer))
+
+
+def _metric(name: str, tokenizer: str) -> Any:
     from sacrebleu.metrics import BLEU, CHRF, TER
 
-    tokenizer = tokenizer or _tokenizer_for(language, streams[0])
     is_unspaced = tokenizer not in ("13a", "intl", "none")
-    makers = {
+    makers: dict[str, Any] = {
         # `force` only silences the advice to detokenize, which is not ours to follow.
         "bleu": lambda: BLEU(tokenize=tokenizer, force=True),
         "chrf": CHRF,
         "ter": lambda: TER(normalized=is_unspaced, asian_support=is_unspaced),
     }
-    return {name: makers[name]() for name in names}
+    return makers[name]()
 
 
 def signature_key(name: str) -> str:
     return "signature" if name == "bleu" else f"{name}_signature"
 
 
+def _code(language: str | None) -> str | None:
+    return language_of(re.split("[-_]", language or "")[0])
+
+
 def bleu_tokenizer(language: str | None) -> str:
-    code = language_of(re.split("[-_]", language or "")[0])
+    code = _code(language)
     if code == "ja":
         return "ja-mecab" if _has("MeCab") and _has("ipadic") else "char"
     if code == "ko":

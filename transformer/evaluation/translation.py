@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from transformer.config.data import DataConfig
 from transformer.config.evaluation import TranslationTaskConfig
 from transformer.data.corpus import CorpusReader
 from transformer.decoding.options import search_options
 from transformer.errors import UserError
+from transformer.evaluation.directions import find_directions, scores_by_direction
 from transformer.evaluation.metrics import bootstrapped_scores, language_and_tokenizer
-from transformer.evaluation.outputs import references_of
+from transformer.evaluation.outputs import references_of, translations
+from transformer.evaluation.references import warn_about_blank_references
+from transformer.evaluation.tags import tag_of
 from transformer.evaluation.task import Outcome
 from transformer.model.folder import ModelCard
-from transformer.text.lines import on_one_line
 from transformer.translator import Translator
 
 
@@ -26,18 +30,28 @@ class TranslationTask:
         self._examples, self.files = reader.examples(), reader.files
         if not self._examples:
             raise UserError(f"evaluation.tasks.{label}: {reader.files[0]} is empty.")
+        warn_about_blank_references(f"evaluation.tasks.{label}", self._examples)
         search_options(card, **options.decoding)  # only to check
 
     def run(self, shots: int, model: Translator, baseline: Translator | None) -> Outcome:
         options, sources = self._options, [example[0] for example in self._examples]
+        tags = {*model.card.tags, *filter(None, [options.tag])}
         outputs = [
-            list(map(on_one_line, one.translate(sources, **options.decoding)))
-            for one in filter(None, (model, baseline))
+            translations(translator, sources, tags, role, options.decoding)
+            for role, translator in (("model", model), ("baseline", baseline))
+            if translator
         ]
         references = references_of(model, self._examples)
-        scores = bootstrapped_scores(
-            outputs, references, self._language, options.metrics, options.resamples, self._tokenizer
+        directions = find_directions(
+            sources,
+            [tag_of(source, tags) for source in sources],
+            references,
+            self._language,
+            self._tokenizer,
+            is_language_stated=bool(options.target_language),
         )
+        score = partial(bootstrapped_scores, names=options.metrics, resamples=options.resamples)
+        scores = scores_by_direction(score, outputs, references, directions)
         firsts = [one[options.metrics[0]] / 100 for one in (scores, scores.get("baseline")) if one]
         keys = ("source", "references", "translation", "baseline")
         examples = [dict(zip(keys, one)) for one in zip(sources, references, *outputs)]

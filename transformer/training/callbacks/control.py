@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import logging
 import math
+import re
 from typing import TYPE_CHECKING, Any
 
 from transformer.config.registry import builder_of
@@ -16,6 +18,10 @@ from transformer.training.callbacks.base import Callback, Periodic, Row
 
 if TYPE_CHECKING:
     from transformer.training.live_run import Run
+
+logger = logging.getLogger(__name__)
+
+_DIRECTION_METRIC = re.compile("valid/.+/(bleu|chrf|loss)")
 
 
 class EarlyStopping(Callback):
@@ -34,7 +40,9 @@ class EarlyStopping(Callback):
         ]
         builders = map(builder_of, config.callbacks.values())
         may_be_added = any(not one.__module__.startswith("transformer.") for one in builders)
-        if self.options.monitor not in known and not may_be_added:
+        # The validation set decides which directions there are. `on_validation` checks the name.
+        is_of_a_direction = _DIRECTION_METRIC.fullmatch(self.options.monitor)
+        if self.options.monitor not in known and not (may_be_added or is_of_a_direction):
             raise UserError(
                 f"early_stopping.monitor should be one of {', '.join(known)}, "
                 f"not {self.options.monitor!r}."
@@ -42,6 +50,15 @@ class EarlyStopping(Callback):
 
     def on_validation(self, run: Run, row: Row) -> None:
         options, best = self.options, self._best
+        is_missing = options.monitor not in row and row.get("bleu") is not None
+        if is_missing and _DIRECTION_METRIC.fullmatch(options.monitor):
+            known = ["bleu", *filter(_DIRECTION_METRIC.fullmatch, row)]
+            logger.warning(
+                "early_stopping.monitor is %s, which the validation does not measure, so it cannot "
+                "stop the run. Choose among %s.",
+                options.monitor,
+                ", ".join(known),
+            )
         if (value := row.get(options.monitor)) is None or not math.isfinite(value):
             return
         what = [options.monitor, row.get("valid_set")]  # scores of anything else do not compare
