@@ -169,7 +169,8 @@ def test_eval_remembers_the_runs_root_only_where_the_config_has_none_at_hand(
     for name, count in (("trained", 2), ("edited", 3)):
         (tmp_path / name).mkdir()
         write_lines(tmp_path / name / "a.tsv", map("\t".join, zip(SOURCES, TARGETS[:count])))
-    write_lines(copy / "config.yaml", ["data: {root: ../trained, test: {a: {tsv: a.tsv}}}"])
+    trained = "data: {root: ../trained, test: {a: {tsv: a.tsv}}}"
+    write_lines(copy / "config.yaml", [trained, "model: {hidden_size: 64}"])
     for root, count in (("edited", 3), ("gone", 2)):
         config = write_lines(
             tmp_path / "c.yaml", [f"data: {{root: {root}, test: {{a: {{tsv: a.tsv}}}}}}"]

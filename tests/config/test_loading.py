@@ -165,3 +165,29 @@ def test_a_mistake_is_traced_to_its_origin(write):
         load_config(write(""), ["seed=x"])
     with pytest.raises(UserError, match="key=value"):
         load_config(write(""), ["seed"])
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "tokenizer.vocab_size",
+        "training.tokens_per_update",
+        "training.pairs_per_update",
+        "training.pairs_per_batch",
+    ],
+)
+def test_a_size_that_would_hang_is_refused(write, key):
+    with pytest.raises(UserError, match=f"{key} should be less than or equal to"):
+        load_config(write(""), [f"{key}=2e9"])
+
+
+@pytest.mark.parametrize("path", [None, 3, b"base.yaml", {"seed": 1}, "a\0b"])
+def test_a_path_of_a_wrong_type(path):
+    with pytest.raises(UserError, match="path of a YAML file"):
+        load_config(path)
+
+
+@pytest.mark.parametrize("overrides", [None, "seed=2", {"seed": 2}, [("seed", 2)], 3])
+def test_overrides_of_a_wrong_type(write, overrides):
+    with pytest.raises(UserError, match="list of strings"):
+        load_config(write(""), overrides)

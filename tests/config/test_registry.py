@@ -123,3 +123,18 @@ def test_a_users_tokenizer_is_stored_and_opened_under_its_name(tmp_path):
     unknown = {side: {**entry, "kind": "runes"} for side, entry in made.describe().items()}
     with pytest.raises(UserError, match="'runes', which is not registered"):
         Tokenizers.load(tmp_path / "model", unknown)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "named"),
+    [
+        (None, object, "should be a string"),
+        (["mine"], object, "should be a string"),
+        ("mine", 3, "should decorate a class"),
+        ("mine", type("Mine", (), {"Options": {"every": 3}}), "Mine.Options should be a subclass"),
+        ("mine", type("Mine", (), {"Options": dict}), "Mine.Options should be a subclass"),
+    ],
+)
+def test_arguments_of_a_wrong_type(name, part, named):
+    with pytest.raises(UserError, match=named):
+        register("callback", name)(part)

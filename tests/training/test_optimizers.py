@@ -12,6 +12,7 @@ from tests.helpers import (
     tiny_config,
 )
 from tests.reference import ReferenceMuon, ReferenceTransformer, reference_optimizers
+from transformer import UserError
 from transformer.config.lengths import Units
 from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
@@ -154,3 +155,10 @@ def test_the_reference_muon_is_pytorchs_but_for_its_bf16():
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize("name", ["lionw", "lion_8bit", "adafactor"])
+def test_a_fused_step_is_refused_for_an_optimizer_that_has_none(name):
+    config = tiny_config(f"training.optimizer={name}", "runtime.optimizer=fused")
+    with pytest.raises(UserError, match=f"{name} has no fused step"):
+        Trainer(config, 1, 20)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,14 @@ from transformer.config.paths import (
     with_final_paths,
 )
 from transformer.config.plugins import import_plugin
+from transformer.config.punctuation import find_lookalikes, first_lookalike
 from transformer.config.registry import KINDS, by_label
 from transformer.config.schema import Config
 from transformer.config.tokenizers import TokenizerConfig
 from transformer.config.yaml_files import MAX_DEPTH, parse_yaml, read_yaml
 from transformer.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = "config/base.yaml"
 RUN_INDEX = "run.json"  # marks a run folder
@@ -52,8 +57,44 @@ class _Replacement(Tree):
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Read the YAML file at `path`, then apply `overrides` of the form `key.path=value`."""
-    file = _find_config(Path(path), Path.cwd())
-    layers = _all_layers(file, overrides, reports=True)
+    file = _find_config(_checked_path(path), Path.cwd())
+    overrides = _checked_overrides(overrides)
+    doubts: list[str] = []  # about punctuation, which may explain an error or hide a wrong value
+    try:
+        config = _load(file, overrides, doubts)
+    except UserError as error:
+        if not doubts:
+            raise
+        raise UserError("\n".join([*doubts, str(error)])) from error
+    for doubt in doubts:
+        logger.warning("%s", doubt)
+    return config
+
+
+def _checked_path(path: Any) -> Path:
+    location = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(location, str) or "\0" in location:
+        raise UserError(f"load_config needs the path of a YAML file, not {reprlib.repr(path)}.")
+    return Path(location)
+
+
+def _checked_overrides(overrides: Any) -> list[str]:
+    is_collection = isinstance(overrides, Iterable) and not isinstance(overrides, (str, bytes))
+    texts = list(overrides) if is_collection else []
+    has_values = isinstance(overrides, dict) and overrides  # which would be lost
+    if not is_collection or has_values or not all(isinstance(text, str) for text in texts):
+        raise UserError(
+            'overrides should be a list of strings such as ["model.heads=8"], not '
+            f"{reprlib.repr(overrides)}."
+        )
+    return texts
+
+
+def _load(file: Path, overrides: Sequence[str], doubts: list[str]) -> Config:
+    layers = _all_layers(file, overrides, reports=True, doubts=doubts)
+    is_a_runs_own = file.name == RUN_CONFIG and file.with_name(RUN_INDEX).exists()
+    if is_a_runs_own and not any(layer for _, layer in layers[:-1]):  # the last is the overrides
+        raise _damaged_run_config(file)
     _check_nulls_remove_parts(layers)
     merged = _merge_layers(layers)
     try:
@@ -65,7 +106,6 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
                     del layer[section]
             merged = _merge_layers(layers)
         if merged.get("run_dir") is None:
-            is_a_runs_own = file.name == RUN_CONFIG and file.with_name(RUN_INDEX).exists()
             merged["run_dir"] = str(
                 file.parent if is_a_runs_own else Path.cwd() / "runs" / file.stem
             )
@@ -81,6 +121,8 @@ def load_run_config(file: Path) -> Config:
     """
     layers = _read_layers(file, ())
     tree = _merge_layers(layers)
+    if not (tree.get("data") and tree.get("model")):  # the defaults would describe another run
+        raise _damaged_run_config(file)
     tree = {
         key: tree[key]
         for key in ("data", "tokenizer", "model", "finetune", "decoding")
@@ -93,6 +135,13 @@ def load_run_config(file: Path) -> Config:
         return Config.model_validate(with_final_paths(tree))
     except ValidationError as error:
         raise UserError(explain_validation_error(error, tree, layers, str(file))) from None
+
+
+def _damaged_run_config(file: Path) -> UserError:
+    return UserError(
+        f"{file} is empty or incomplete, so it does not describe its run. Restore it from a copy. "
+        f"The run's model still works without it, as --model {file.with_name('model')}."
+    )
 
 
 def stated_keys(path: str | os.PathLike[str], overrides: Sequence[str], section: str) -> set[str]:
@@ -129,9 +178,12 @@ def _is_base(origin: str) -> bool:
     return Path(origin).resolve() == recipes_folder() / Path(DEFAULT_CONFIG).name
 
 
-def _all_layers(file: Path, overrides: Sequence[str], reports: bool) -> list[tuple[str, Tree]]:
+def _all_layers(
+    file: Path, overrides: Sequence[str], reports: bool, doubts: list[str] | None = None
+) -> list[tuple[str, Tree]]:
     """Where a file is ModelZoo's, the flat keys of all layers are merged, and put into ours."""
-    layers = [*_read_layers(file, ()), ("--set", _parse_overrides(overrides))]
+    doubts = [] if doubts is None else doubts
+    layers = [*_read_layers(file, (), doubts), ("--set", _parse_overrides(overrides, doubts))]
     first = next((at for at, (_, one) in enumerate(layers) if modelzoo.is_flat_config(one)), None)
     if first is None:
         return layers
@@ -163,7 +215,9 @@ def _merge_layers(layers: Sequence[tuple[str, Tree]]) -> Tree:
     return merged
 
 
-def _read_layers(file: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, Tree]]:
+def _read_layers(
+    file: Path, extended_by: tuple[Path, ...], doubts: list[str] | None = None
+) -> list[tuple[str, Tree]]:
     """The content of `file` and of the files that it extends, the most basic first."""
     if os.path.realpath(file) in map(os.path.realpath, extended_by):
         chain = " -> ".join(str(link) for link in (*extended_by, file))
@@ -172,7 +226,7 @@ def _read_layers(file: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, T
         raise UserError(f"{extended_by[-1]}: 'extends' names {file}, which does not exist.")
     if len(extended_by) >= _MAX_FILES:
         raise UserError(f"{extended_by[0]}: 'extends' chains over {_MAX_FILES} files. Join some.")
-    content, *others = read_yaml(file) or [None]
+    content, *others = read_yaml(file, doubts) or [None]
     if any(others) and not modelzoo.is_flat_config(content):  # whose others are help texts
         raise UserError(f"{file} holds several YAML documents. Remove the '---' between them.")
     if not isinstance(content, (dict, type(None))):
@@ -184,15 +238,18 @@ def _read_layers(file: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, T
     if not isinstance(parent, str):
         raise UserError(f"{file}: 'extends' should be the path of one file, not {parent!r}.")
     parent_file = _find_config(Path(parent), file.parent)
-    return [*_read_layers(parent_file, (*extended_by, file)), (str(file), layer)]
+    return [*_read_layers(parent_file, (*extended_by, file), doubts), (str(file), layer)]
 
 
-def _parse_overrides(overrides: Sequence[str]) -> Tree:
+def _parse_overrides(overrides: Sequence[str], doubts: list[str]) -> Tree:
     """All overrides as one layer, so that a changed `name` keeps the options set beside it."""
     layer: Tree = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         names = key.strip().split(".")
+        suspects = [first_lookalike(key), *find_lookalikes(f"key: {text}")]
+        if suspect := next(filter(None, suspects), None):
+            doubts.append(suspect.describe(f"--set {override}"))
         if not equals or not all(names) or len(names) > MAX_DEPTH:
             raise UserError(f"--set {override}: write it as key=value, such as model.heads=8.")
         names_a_file = key.strip() in (*OTHER_PATHS, *modelzoo.PATH_KEYS) or (

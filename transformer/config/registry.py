@@ -8,7 +8,7 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
-from pydantic import BeforeValidator, SerializeAsAny, create_model
+from pydantic import BaseModel, BeforeValidator, SerializeAsAny, create_model
 
 from transformer.config.fields import Section
 from transformer.errors import UserError
@@ -61,15 +61,23 @@ def built_by(builder: str, *other_names: str) -> Callable[[Class], Class]:
 
 def register(kind: str, name: str) -> Callable[[Class], Class]:
     """Let configs choose the decorated class by `name`. Its nested `Options` are its keys."""
-    if kind not in _OPEN_KINDS:
+    if not isinstance(kind, str) or kind not in _OPEN_KINDS:
         raise UserError(f"a part cannot be of the kind {kind!r}, only {', '.join(_OPEN_KINDS)}.")
+    if not isinstance(name, str) or not name.strip():
+        raise UserError(f"the name of a {kind} should be a string with some text, not {name!r}.")
 
     def enter(part: Any) -> Any:
+        if not callable(part) or not hasattr(part, "__qualname__"):
+            raise UserError(f"register({kind!r}, {name!r}) should decorate a class, not {part!r}.")
         base, _, entries = KINDS[kind]
         if name in entries and _origin(entries[name].builder) != _origin(part):
             raise UserError(f"there is a {kind} called {name!r} already. Choose another name.")
         own = getattr(part, "Options", None)
-        bases = (base,) if own is None else (own,) if issubclass(own, base) else (own, base)
+        if own is not None and not (isinstance(own, type) and issubclass(own, BaseModel)):
+            raise UserError(
+                f"{part.__qualname__}.Options should be a subclass of transformer.Options."
+            )
+        bases: Any = (base,) if own is None else (own,) if issubclass(own, base) else (own, base)
         if kind == "tokenizer":
             part.kind = name  # under which a model stores it
         entries[name] = Entry(create_model(name, __base__=bases, name=(str, name)), part)

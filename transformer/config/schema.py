@@ -22,6 +22,9 @@ from transformer.config.tokenizers import SentencePieceConfig, TokenizerConfig
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 ClipKind = Literal["global_norm", "norm", "value", "none"]
+# These limits are far above any real update. A larger one would fill the memory with batches.
+UpdateTokens = Annotated[Count, Field(le=2**28)]
+UpdatePairs = Annotated[Count, Field(le=2**22)]
 
 if TYPE_CHECKING:
     AnyOptimizer = OptimizerConfig
@@ -56,11 +59,11 @@ class LossScaleConfig(Section):
 
 
 class TrainingConfig(Section):
-    tokens_per_update: Count = 4096  # Target positions, over all devices and micro-batches.
+    tokens_per_update: UpdateTokens = 4096  # Target positions, over all devices and micro-batches.
     tokens_per_batch: Count = 4096  # The most that one device holds at a time.
     # In place of the tokens: this many pairs of the corpus's mean length, in whole rows.
-    pairs_per_update: Optional[Count] = None
-    pairs_per_batch: Optional[Count] = None  # The same for a batch.
+    pairs_per_update: Optional[UpdatePairs] = None
+    pairs_per_batch: Optional[UpdatePairs] = None  # The same for a batch.
     max_updates: Optional[Count] = None  # The first of the three limits ends the run.
     max_epochs: Optional[Count] = None  # Passes over the corpus.
     max_minutes: Optional[Positive] = None  # Wall clock, over all resumes.
@@ -107,7 +110,8 @@ class RuntimeConfig(Section):
     cpu_products: Literal["auto", "fp32", "bf16"] = "fp32"
     attention: Literal["auto", "portable", "flash"] = "auto"  # `flash` is an NPU's.
     norm: Literal["auto", "portable", "fused"] = "auto"  # The norms' kernel.
-    optimizer: Literal["auto", "portable", "fused"] = "auto"  # The optimizer's step.
+    # The optimizer's step. Only Adam, AdamW and Muon have a fused one.
+    optimizer: Literal["auto", "portable", "fused"] = "auto"
     # `native` is the NPU's generator. `hashed` replays: after a resume, in `training.recompute`.
     dropout: Literal["auto", "hashed", "native"] = "auto"
     loss_chunk: Optional[Count] = None  # Tokens with logits at a time; 512 on a CPU, else 2048.

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from transformer.config.fields import Count
 from transformer.config.registry import PartConfig, built_by, kind
 
-Size = Annotated[Count, Field(ge=5)]
+Size = Annotated[Count, Field(ge=5, le=2**24)]  # SentencePiece hangs near 2**31
 
 
 @kind("tokenizer", default="sentencepiece")

@@ -8,12 +8,14 @@ from typing import Any
 
 import yaml
 
+from transformer.config.punctuation import find_lookalikes, first_lookalike, in_ascii
 from transformer.errors import UserError
 from transformer.text_files import read_text
 
 MAX_CHARACTERS = 256_000
 MAX_DEPTH = 20  # the schema is five levels deep
 MAX_VALUES = 50_000  # with every alias spelt out
+_MOST_SHOWN = 5  # lines with suspect punctuation
 
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
@@ -75,19 +77,45 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     """Quotes the strings that either our loader or a stock one would take for something else."""
 
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_suspect = not data.isascii() and first_lookalike(data)
+        return self.represent_scalar(_TAG + "str", data, style='"' if is_suspect else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
 
 for _kind, _pattern in _SCALARS.items():
     for _side in (_Loader, _Dumper):
         _side.add_implicit_resolver(_TAG + _kind, re.compile(rf"(?:{_pattern})\Z"), None)
 
 
-def read_yaml(path: Path) -> list[Any]:
-    """Each document of the file."""
-    return _parse_documents(read_text(path, MAX_CHARACTERS), str(path))
+def read_yaml(path: Path, doubts: list[str] | None = None) -> list[Any]:
+    """Each document of the file. `doubts` gains a message for each suspect punctuation mark."""
+    text = read_text(path, MAX_CHARACTERS)
+    lookalikes = find_lookalikes(text)
+    messages = [found.describe(f"{path}, line {found.line}") for found in lookalikes[:_MOST_SHOWN]]
+    try:
+        documents = _parse_documents(text, str(path))
+    except UserError as error:
+        # The parser notices such a mark only lines later, and then blames something else.
+        is_explained = lookalikes and _is_valid(in_ascii(text, lookalikes))
+        raise UserError("\n".join(messages if is_explained else [*messages, str(error)])) from error
+    if doubts is not None:
+        doubts += messages
+    return documents
 
 
 def parse_yaml(text: str, origin: str) -> Any:
     return next(iter(_parse_documents(text, origin)), None)
+
+
+def _is_valid(text: str) -> bool:
+    try:
+        _parse_documents(text, "")
+    except UserError:
+        return False
+    return True
 
 
 def _parse_documents(text: str, origin: str) -> list[Any]:

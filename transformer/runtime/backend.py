@@ -7,6 +7,7 @@ from typing import Any
 
 import mindspore as ms
 
+from transformer.config.ignored_keys import check_optimizer_kernel
 from transformer.config.model import ModelConfig
 from transformer.config.schema import Config
 from transformer.errors import UserError
@@ -102,6 +103,7 @@ def most_rows_per_batch(config: Config) -> int | None:
 
 def optimizer_kernel(config: Config) -> str:
     """portable, stock (MindSpore's fused Adam step) or fused (our C++)."""
+    check_optimizer_kernel(config)
     chip = current_chip()
     obstacle = None if chip.has_fused_optimizer else f"{chip.title} is not known to have it"
     if not _use(config, "optimizer", "fused", obstacle):

@@ -74,9 +74,12 @@ def _summary(records: Sequence[Records]) -> str:
         last = run.training[-1] if run.training else {}
         cells = [
             "finished" if run.is_finished else "not finished",
-            _number(max(last.get("update", 0), *(row["update"] for row in run.validation), 0), ","),
+            _number(
+                max((row["update"] for row in [*run.training[-1:], *run.validation]), default=0),
+                ",",
+            ),
             _number(last.get("tokens"), ","),
-            _number(last and last["seconds"] / 60, ".1f"),
+            _number(last.get("seconds") and last["seconds"] / 60, ".1f"),
             _number(last.get("skipped"), ","),
             _number(best.get("bleu"), ".2f"),
             _number(best.get("valid_loss"), ".3f"),
