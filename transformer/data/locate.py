@@ -53,11 +53,11 @@ def _locate(location: str, root: str | None, key: str) -> list[Path]:
         return [fetch(f"{root.rstrip('/')}/{location}")]
     name, digest = split_digest(location)
     if digest:  # the same config must work when data.root is a folder of downloaded files
-        files = _locate(name, root, key)
-        if len(files) > 1:
+        found = _locate(name, root, key)
+        if len(found) > 1:
             raise UserError(f"{key}: {name} matches several files, and a digest is for one file.")
-        check_digest(files[0], digest)
-        return files
+        check_digest(found[0], digest)
+        return found
     path = Path(root or "") / path
     is_flag = key.startswith("--")  # then it is read once, so a pipe will do
     if path.is_file() or (is_flag and path.exists() and not path.is_dir()):
