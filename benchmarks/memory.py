@@ -1,4 +1,4 @@
-"""Peak memory of loading a model, and of a training step with and without recomputation.
+"""Peak memory of loading a model, of recomputation, and of saving and resuming a run.
 
     .venv/bin/python benchmarks/memory.py [MODEL...]
 
@@ -11,13 +11,14 @@ import math
 import multiprocessing
 import re
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from transformer import Translator, load_config
+from transformer import Callback, Translator, load_config, register, train
 from transformer.formats.opening import open_any
 
 MODELS = ["google-t5/t5-small", "openai-community/gpt2", "facebook/bart-large-cnn"]
@@ -26,6 +27,14 @@ STEP = [
     "tokenizer.vocab_size=1000",
 ]
 ROWS, LENGTH = 16, 512
+LARGE_RUN = [  # 100 million weights, with small batches so that they hide little of a save
+    "model={hidden_size: 768, ffn_size: 3072, heads: 12, encoder_layers: 6, decoder_layers: 6}",
+    "training={tokens_per_update: 512, log_every: 1, checkpoint_every: 3, validate_every: 3}",
+    "decoding.max_length=2",
+    "callbacks.peak_memory={}",
+]
+MOST_OVER_TRAINING = 1.15
+PEAKS: dict[int, float] = {}  # after each update, before its checkpoint
 
 
 def megabytes(field: str) -> float:
@@ -56,13 +65,39 @@ def training_step(recomputes: bool) -> float:
     return megabytes("VmHWM")
 
 
+@register("callback", "peak_memory")
+class PeakMemory(Callback):
+    def on_log(self, run: Any, row: dict[str, Any]) -> None:
+        PEAKS[run.update] = megabytes("VmHWM")
+
+
+def whole_run(overrides: list[str]) -> tuple[dict[int, float], float]:
+    """Return the peak after each update, and the peak of all of `train`."""
+    train(load_config("base.yaml", [*LARGE_RUN, *overrides]))
+    return PEAKS, megabytes("VmHWM")
+
+
+def saving_and_resuming() -> bool:
+    """Both runs write a checkpoint, validate, and write the best model."""
+    with tempfile.TemporaryDirectory() as folder:
+        peaks, saving = apart(whole_run, [f"run_dir={folder}", "training.max_updates=3"])
+        _, resuming = apart(whole_run, [f"run_dir={folder}", "training.max_updates=6"])
+        weights = sum(map(math.prod, open_any(folder).card.spec.weight_shapes().values()))
+    training = peaks[3]
+    print(
+        f"a run of {weights:,} weights: training {training:.0f} MB, saving "
+        f"{saving / training:.2f} times that, resuming {resuming / training:.2f} times that"
+    )
+    return max(saving, resuming) <= MOST_OVER_TRAINING * training
+
+
 def apart(work: Callable[[Any], Any], argument: Any) -> Any:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(work, (argument,))
 
 
 def main() -> int:
-    holds = True
+    holds = saving_and_resuming()
     for name in sys.argv[1:] or MODELS:
         weights = 4e-6 * sum(map(math.prod, open_any(name).card.spec.weight_shapes().values()))
         footprint, peak = apart(loading, name)

@@ -13,6 +13,10 @@ class RunError(RuntimeError):
     exit_status = 1
 
 
+class NotANumberError(RunError):
+    """A model's output is NaN, because its weights have diverged or its precision is too low."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A run that a signal ended in good order, with its state saved."""
 

@@ -11,6 +11,7 @@ import os
 import shutil
 import stat
 import uuid
+import weakref
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +21,43 @@ from transformer.errors import RunError, UserError
 PREVIOUS = ".previous"
 _PARTIAL = ".partial"
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+_BLOCK_BYTES = 1 << 20
+_UNRELEASED_FORMAT_VERSION = 2  # No release will use this number, so the next version is 3.
+
+
+class OpenFile:
+    """A file that is open for reading, from any thread, until this object is dropped.
+
+    It keeps its content when another file is renamed to its name.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        status = os.fstat(self._descriptor)
+        self.size, self._modified_at = status.st_size, status.st_mtime_ns
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        while len(buffer) and (count := os.preadv(self._descriptor, [buffer], start)):
+            buffer, start = buffer[count:], start + count
+        if len(buffer) or os.fstat(self._descriptor).st_mtime_ns != self._modified_at:
+            raise RunError(f"{self.path} was overwritten while it was being read. Try again.")
+
+    def read(self, start: int = 0, end: int | None = None) -> bytes:
+        content = bytearray((self.size if end is None else end) - start)
+        self.read_into(memoryview(content), start)
+        return bytes(content)
+
+    def blocks(self, start: int, end: int) -> Iterator[bytes]:
+        for offset in range(start, end, _BLOCK_BYTES):
+            yield self.read(offset, min(offset + _BLOCK_BYTES, end))
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for block in self.blocks(0, self.size):
+            digest.update(block)
+        return digest.hexdigest()
 
 
 @contextlib.contextmanager
@@ -115,7 +153,7 @@ def read_versioned_json(path: Path, newest_version: int) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = int(content["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise UserError(
             f"{path} is damaged or was not written by mindseq ({error}). Restore it from a copy."
         ) from error
@@ -124,6 +162,12 @@ def read_versioned_json(path: Path, newest_version: int) -> dict[str, Any]:
 
 
 def check_format_version(path: Path, version: int, newest_version: int) -> None:
+    if version == _UNRELEASED_FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, which only builds from before the first release "
+            "wrote. No release of mindseq reads it. Open it with the build that wrote it, or make "
+            "it again with this release."
+        )
     if version > newest_version:
         raise UserError(
             f"{path} has format version {version}, and this release reads up to version "
@@ -155,11 +199,7 @@ def has_appeared(path: Path) -> bool:
 
 
 def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+    return OpenFile(path).sha256()
 
 
 def _keep_as_previous(folder: Path, names: list[str]) -> None:

@@ -22,7 +22,7 @@ from transformer.decoding.options import search_options
 from transformer.decoding.rules import Hypothesis, Request, SearchOptions
 from transformer.decoding.search import search
 from transformer.decoding.whole_search import WholeSearch
-from transformer.errors import RunError, UserError
+from transformer.errors import NotANumberError, UserError
 from transformer.formats.opening import open_any
 from transformer.formats.reopening import LoadArguments, load_models, reload_models
 from transformer.model.folder import ModelCard, StoredModel
@@ -278,7 +278,9 @@ class Translator:
         try:
             found = iter(search(self.engine, list(filter(None, requests)), options))
         except FloatingPointError as error:
-            raise RunError(f"{error}. If it runs in fp16, try another --precision.") from error
+            raise NotANumberError(
+                f"{error}. If it runs in fp16, try another --precision."
+            ) from error
         return [
             self._ranked(request, next(found), n_best, options)
             if request

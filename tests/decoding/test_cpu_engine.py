@@ -33,6 +33,13 @@ def test_the_search_and_the_scorer_agree_with_the_portable_training_graph(name):
     assert engine.score(given, outputs) == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.parametrize("name", VARIANTS)
+def test_weights_that_are_read_in_place_give_the_scores_of_packed_ones(name):
+    packed, in_place = (CpuEngine(*variant(name), 2, packs) for packs in (True, False))
+    pairs = (sentences(9), sentences(9)[::-1])
+    assert in_place.score(*pairs) == pytest.approx(packed.score(*pairs), abs=1e-3)
+
+
 @pytest.mark.parametrize("count", [1, 5, 130])
 def test_the_best_few_are_the_best_of_all(count):
     engine, sources = CpuEngine(*variant("plain"), 2), sentences(3)

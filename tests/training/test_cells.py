@@ -102,7 +102,7 @@ def test_dropout_follows_a_row_wherever_it_is_dealt_and_changes_with_the_update(
 
 def learnt_state(trainer):
     state = trainer.state_dict()
-    return {**state["model"], **state["optimizer"]}
+    return {name: array.copy() for name, array in {**state["model"], **state["optimizer"]}.items()}
 
 
 @pytest.mark.parametrize("micro_batches", [pytest.param(1, marks=pytest.mark.slow), 3])

@@ -30,8 +30,9 @@ from transformer.config.monitoring import EarlyStoppingConfig
 from transformer.data.sample_task import sample_pairs
 from transformer.model.folder import open_model
 from transformer.training.callbacks.control import EarlyStopping
-from transformer.training.checkpoints import Checkpoint, CheckpointFolder
+from transformer.training.checkpoints import Checkpoint
 from transformer.training.loggers import guard
+from transformer.training.run_folder import RunFolder
 
 FROZEN = "encoder.layers.0.feed_forward.up.weight"
 CALLBACKS = """callbacks:
@@ -323,7 +324,7 @@ def test_a_part_that_cannot_work_is_refused_before_training(tmp_path, settings, 
 
 def test_averaging_takes_only_weights_and_changes_no_input(trained_run, tmp_path, capsys):
     run = shutil.copytree(trained_run, tmp_path / "run")
-    checkpoints = CheckpointFolder(run / "checkpoints")
+    checkpoints = RunFolder(run).checkpoints
     newest = checkpoints.load_newest()
     for update, value in ((500, 1), (600, 2), (700, 6)):
         model = {name: np.full_like(one, value) for name, one in newest.parts["model"].items()}

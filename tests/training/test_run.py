@@ -10,18 +10,25 @@ import sacrebleu
 import safetensors.numpy
 
 from tests.conftest import LEARNING_RUN
-from tests.helpers import TINY_RUN, assert_same_weights, read_metrics, snapshot, write_lines
+from tests.helpers import (
+    TINY_RUN,
+    assert_same_weights,
+    read_metrics,
+    set_flags,
+    snapshot,
+    write_lines,
+)
 from transformer import UserError, load_config, train
 from transformer.cli.main import main
 from transformer.data.prepared import PreparedData
 from transformer.data.sample_task import sample_pairs
+from transformer.decoding.cpu_engine import CpuEngine
 from transformer.errors import RunError
 from transformer.model.folder import open_model
 from transformer.training.checkpoints import Checkpoint, CheckpointFolder
 from transformer.training.run_folder import RunFolder
 from transformer.training.state import Progress
 from transformer.training.trainer import Trainer
-from transformer.training.validation import Validator
 
 SHORT = [*TINY_RUN, "training={log_every: 1, max_updates: 10, checkpoint_every: 4}"]
 
@@ -207,7 +214,7 @@ def test_a_schedule_in_minutes_keeps_its_end_over_a_resume(tmp_path, own_corpus)
         return [row["learning_rate"] for row in read_metrics(tmp_path / "run")]
 
     first = go(1e-4)
-    checkpoints = CheckpointFolder(tmp_path / "run/checkpoints")
+    checkpoints = RunFolder(tmp_path / "run").checkpoints
     parts, state = vars(checkpoints.load(1)).values()
     assert state["run_length"] > 10**6  # the pace was not known yet
     checkpoints.save(1, Checkpoint(parts, {**state, "run_length": 4}))
@@ -227,6 +234,52 @@ def test_a_run_that_keeps_overflowing_stops_and_keeps_its_last_good_checkpoint(c
         train(config_of(copied_run, *LEARNING_RUN, wild))
     assert (snapshot(copied_run / "checkpoints"), snapshot(copied_run / "model")) == good
     assert read_metrics(copied_run)[-1]["loss"] is None
+
+
+@pytest.mark.slow
+def test_a_resume_goes_back_from_a_checkpoint_that_has_diverged(copied_run, caplog, monkeypatch):
+    run, saved = RunFolder(copied_run), []
+    settings = [
+        *LEARNING_RUN,
+        "training={max_updates: 404, checkpoint_every: 1, keep_checkpoints: 1, log_every: 1}",
+        "training.max_skips_in_a_row=2",
+    ]
+    with pytest.raises(RunError, match=r"Lower training\.optimizer\.learning_rate"):
+        train(config_of(run.path, *settings, "training.optimizer.learning_rate=1e30"))
+    assert run.checkpoints.updates()[-2:] == [400, 401]  # The weights of 401 are finite, and huge.
+
+    def save(folder, update, checkpoint, original=CheckpointFolder.save):
+        saved.append(update)
+        original(folder, update, checkpoint)
+
+    monkeypatch.setattr(CheckpointFolder, "save", save)
+    train(config_of(run.path, *settings, "training.validate_every=2"))
+    assert "goes back to the checkpoint of update 400" in caplog.text
+    assert run.checkpoints.path(401).with_suffix(".diverged").exists()
+    assert all(row["loss"] < 3 and not row["skipped"] for row in read_metrics(run.path)[-4:])
+    assert saved == [401, 402, 403, 404]  # A validation does not write its checkpoint again.
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        RuntimeError("#umsg#Memory not enough:#umsg#Device(id:0) memory isn't enough"),
+        RuntimeError("Out of Memory!!! Request memory size: 1073741824"),
+        RuntimeError("Return value from CPU AOT kernel(a.so)'s function(Loss) is 12. Any return"),
+    ],
+)
+def test_running_out_of_memory_names_the_batch_size(copied_run, monkeypatch, capsys, error):
+    monkeypatch.setattr(Trainer, "__init__", Mock(side_effect=error))
+    flags = set_flags([*LEARNING_RUN, "training.max_updates=401"])
+    assert main(["train", f"--run-dir={copied_run}", *flags]) == 1
+    assert "not enough memory. Lower training.tokens_per_batch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("config", [None, 3, {"seed": 1}])
+def test_train_refuses_what_is_no_config(config):
+    with pytest.raises(UserError, match="the path of a config"):
+        train(config)
 
 
 @pytest.mark.slow
@@ -272,9 +325,9 @@ def test_a_failure_in_validation_loses_no_update_and_a_last_overflow_is_only_ski
     config = config_of(
         tmp_path / "a run", *settings, "runtime.profile={first_update: 2, updates: 1}"
     )
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Validator, "validate", Mock(side_effect=MemoryError))
-        train(config)
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="an operator failed"):
+        patch.setattr(CpuEngine, "start", Mock(side_effect=RunError("an operator failed")))
+        train(config)  # The failure is reported as it is, and not as a score that is NaN.
     assert RunFolder(config.run_dir).checkpoints.updates() == [4]
     assert any(path.is_file() for path in (tmp_path / "a run/profile").rglob("*"))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transformer.cli import flags
 from transformer.errors import UserError
-from transformer.files import is_taken, staged_folder
+from transformer.files import is_taken
 from transformer.model.folder import MODEL_INDEX, open_model, save_model
 from transformer.training.averaging import average_checkpoints
 from transformer.training.run_folder import RunFolder
@@ -36,7 +36,6 @@ def run(options: argparse.Namespace) -> None:
             f"{folder} exists and is not an average. Give --output a new or empty folder."
         )
     weights, updates = average_checkpoints(source, options.last)
-    with staged_folder(folder, MODEL_INDEX) as staging:
-        save_model(staging, card, weights, averaged=updates)
+    save_model(folder, card, weights, averaged=updates)
     logger.info("Averaged the checkpoints of updates %s.", ", ".join(map(str, updates)))
     print(folder)

@@ -9,10 +9,10 @@ from pathlib import Path
 from transformer.cli import flags
 from transformer.config.loading import load_config
 from transformer.errors import UserError
-from transformer.files import is_taken, staged_folder
+from transformer.files import is_taken
 from transformer.formats.modelzoo import open_checkpoint, with_vocabulary
 from transformer.formats.opening import open_any
-from transformer.model.folder import MODEL_INDEX, StoredModel, save_model
+from transformer.model.folder import StoredModel, save_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +35,7 @@ def run(options: argparse.Namespace) -> None:
     stored = _open_source(options).with_prefix(options.source_prefix)
     if not stored.card.tokenizers.target.has_text:
         raise UserError(f"{options.source} needs its vocabulary. Name it with --vocab.")
-    with staged_folder(folder, MODEL_INDEX) as staging:
-        save_model(staging, stored.card, stored.read_weights())
+    save_model(folder, stored.card, stored.read_weights())
     print(folder)
 
 

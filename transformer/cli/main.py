@@ -16,7 +16,9 @@ from tqdm import tqdm
 
 from transformer import __version__
 from transformer.errors import Interrupted, RunError, UserError
+from transformer.runtime.memory import explain_out_of_memory
 
+_MEMORY_ADVICE = "Lower --batch-size, --beam or --max-length, or use a smaller model."
 _COMMANDS = {
     "train": "train a model from raw text; run it again to resume",
     "launch": "train on several devices or machines",
@@ -70,7 +72,8 @@ def run_explained(work: Callable[[], tuple[int, str] | None]) -> tuple[int, str]
     logger.setLevel(logging.INFO)
     logger.handlers = [*(one for one in handlers if one is not _HANDLER), _HANDLER]
     try:
-        return work() or (0, "")
+        with explain_out_of_memory(_MEMORY_ADVICE):
+            return work() or (0, "")
     except (UserError, RunError) as error:
         return error.exit_status, f"error: {error}"
     except Interrupted as error:

@@ -36,8 +36,8 @@ class TranslationTaskConfig(TaskConfig, Corpus):
     @field_validator("decoding")
     @classmethod
     def _is_decoding(cls, given: dict[str, Any]) -> dict[str, Any]:
-        DecodingConfig.model_validate({"sample": True, **given})
-        return given
+        checked = DecodingConfig.model_validate({"sample": True, **given})
+        return {key: None if given[key] is None else getattr(checked, key) for key in given}
 
     @model_validator(mode="after")
     def _has_no_weight(self) -> "TranslationTaskConfig":

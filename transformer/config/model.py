@@ -7,6 +7,11 @@ from pydantic import Field, model_validator
 from transformer.config.data import MAX_LENGTH
 from transformer.config.fields import Count, Fraction, Integer, Positive, Section
 
+# These limits are far above any real model. A larger size is a mistake that would hang the process.
+Size = Annotated[Count, Field(le=2**20)]
+VocabularySize = Annotated[Count, Field(le=2**24)]
+_MAX_LAYERS = 1024
+
 # These leave the weights and their meaning as they are.
 FREE_MODEL_KEYS = (
     "dropout",
@@ -37,13 +42,14 @@ _SHORTHANDS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 class ModelConfig(Section):
-    hidden_size: Annotated[Count, Field(multiple_of=2)] = 128  # The width of the model.
-    ffn_size: Count = 256  # The width inside the feed-forward blocks.
+    hidden_size: Annotated[Size, Field(multiple_of=2)] = 128  # The width of the model.
+    ffn_size: Size = 256  # The width inside the feed-forward blocks.
     heads: Count = 4  # Of attention.
     kv_heads: Optional[Count] = None  # Fewer heads of keys and values, each shared by a group.
-    attention_size: Optional[Count] = None  # Of all heads together; by default `hidden_size`.
-    encoder_layers: Integer = 2  # With 0, the source is a prompt that the decoder continues.
-    decoder_layers: Count = 2  # The decoder's depth.
+    attention_size: Optional[Size] = None  # Of all heads together; by default `hidden_size`.
+    # With 0, the source is a prompt that the decoder continues.
+    encoder_layers: Annotated[Integer, Field(le=_MAX_LAYERS)] = 2
+    decoder_layers: Annotated[Count, Field(le=_MAX_LAYERS)] = 2  # The decoder's depth.
     dropout: Fraction = 0.1  # On embeddings and on each block's output.
     attention_dropout: Fraction = 0.0  # On attention weights.
     ffn_dropout: Fraction = 0.0  # After the activation.
@@ -63,7 +69,7 @@ class ModelConfig(Section):
     positions: Literal[
         "sinusoidal", "sinusoidal_inclusive", "learned", "relative", "alibi", "rotary"
     ] = "sinusoidal"
-    max_positions: Optional[Count] = None  # The most tokens it takes; else `data.max_length`.
+    max_positions: Optional[Size] = None  # The most tokens it takes; else `data.max_length`.
     relative_buckets: Annotated[Count, Field(ge=4)] = 32  # `relative`: the kinds of distance.
     relative_distance: Annotated[Count, Field(le=MAX_LENGTH)] = 128  # From which all are alike.
     rotary_base: Annotated[Positive, Field(gt=1)] = 10000.0  # `rotary`: θ of the wavelengths.

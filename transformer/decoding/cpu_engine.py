@@ -65,8 +65,11 @@ class _State:
 
 
 class CpuEngine:
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray], bos_id: int) -> None:
-        self._weights, self._spec, self._bos_id = CpuWeights(spec, weights), spec, bos_id
+    def __init__(
+        self, spec: ModelSpec, weights: Mapping[str, np.ndarray], bos_id: int, packs: bool = True
+    ) -> None:
+        """Unless it `packs` a copy of the weights, it reads them where they are."""
+        self._weights, self._spec, self._bos_id = CpuWeights(spec, weights, packs), spec, bos_id
         # A small model's operators are too short to share out, and its caches take little room.
         is_small = sum(map(math.prod, spec.weight_shapes().values())) <= _SMALL_MODEL
         self._threads = native.library().threads

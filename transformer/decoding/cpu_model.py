@@ -48,15 +48,26 @@ class Panels:
         return np.ascontiguousarray(self.panels[rows // _PANEL, :, rows % _PANEL])
 
 
+class UnpackedMatrix:
+    """A matrix [F, C] that is multiplied where it lies. This is slower, but needs no copy."""
+
+    def __init__(self, matrix: np.ndarray) -> None:
+        self.rows, self.panels = len(matrix), np.ascontiguousarray(matrix, np.float32)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self.panels[rows]
+
+
 class CpuWeights:
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray], packs: bool) -> None:
         self.spec = spec
-        self.matrices: dict[str, Panels] = {}
+        self.matrices: dict[str, Panels | UnpackedMatrix] = {}
         self.arrays: dict[str, np.ndarray] = {}
         # The largest first, while there is most room for what reading one needs.
         for name, shape in sorted(spec.weight_shapes().items(), key=lambda one: -math.prod(one[1])):
             if name.endswith("_embedding") or (".layers." in name and len(shape) == 2):
-                self.matrices[name.removesuffix(".weight")] = Panels(weights[name])
+                layout = Panels if packs else UnpackedMatrix
+                self.matrices[name.removesuffix(".weight")] = layout(weights[name])
             else:
                 self.arrays[name] = np.array(weights[name], np.float32, order="C")
         self.sinusoids = fixed_positions(spec, spec.max_positions)

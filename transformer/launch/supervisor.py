@@ -109,7 +109,8 @@ class _Watch:
         what = "failed" if rank in failed else "died or was killed, perhaps for lack of memory"
         is_shown = log == self._logs.log(self._ranks[0])
         excerpt = "" if is_shown or not tail(log) else f"--- the end of {log}\n{tail(log)}\n"
-        return Outcome(1, f"{excerpt}error: rank {rank} {what}. Its log is {log}")
+        advice = "" if rank in failed else " If so, lower training.tokens_per_batch."
+        return Outcome(1, f"{excerpt}error: rank {rank} {what}.{advice} Its log is {log}")
 
     def _let_ranks_exit(self) -> None:
         deadline = time.monotonic() + _EXIT_SECONDS

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import functools
+import hashlib
 import json
 import os
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 import numpy as np
+from pydantic import BaseModel, StrictBool, ValidationError
 
 from transformer.config.data import BleuTokenizer
 from transformer.config.decoding import DecodingConfig
 from transformer.config.loading import RUN_INDEX
-from transformer.errors import UserError
-from transformer.files import PREVIOUS, check_format_version, read_versioned_json, write_json
+from transformer.errors import RunError, UserError
+from transformer.files import (
+    PREVIOUS,
+    OpenFile,
+    check_format_version,
+    file_digest,
+    read_versioned_json,
+    staged_folder,
+    write_json,
+)
 from transformer.model.spec import ModelSpec
-from transformer.model.weights import LazyWeights, TensorFile, check_shapes, write_tensors
+from transformer.model.weights import check_shapes, write_tensors
+from transformer.tensor_files import LazyTensors, TensorFile
 from transformer.text.tokenizers import SIDES, Tokenizers
 
 FORMAT_VERSION = 1
@@ -26,6 +40,7 @@ MODEL_INDEX = "model.json"
 EXPORT_INDEX = "export.json"
 _WEIGHTS = "model.safetensors"
 _DESCRIPTION_KEY = "mindseq"  # in the metadata of a model that is one file, beside its tokenizers
+_OPEN_ATTEMPTS = 200
 
 
 @dataclass(frozen=True)
@@ -78,39 +93,133 @@ class StoredModel:
         return replace(self, card=card)
 
 
-def open_model(location: str | os.PathLike[str]) -> StoredModel:
-    """Open a model folder or file, an export folder, or the best model of a run folder."""
-    folder = Path(os.path.expanduser(location))
-    if folder.suffix == ".safetensors" and folder.is_file():
-        return _open_file(folder)
-    if (folder / RUN_INDEX).is_file():
-        if not (folder / "model" / MODEL_INDEX).is_file():
+class _Description(BaseModel):
+    """The fields of `model.json` and `export.json` that describe the model itself."""
+
+    model: ModelSpec
+    decoding: DecodingConfig
+    tokenizers: dict[str, dict[str, Any]]
+    target_language: Optional[str] = None  # noqa: UP045 (pydantic evaluates these on Python 3.9)
+    tags: Optional[list[str]] = None  # noqa: UP045
+    bleu_tokenizer: Optional[BleuTokenizer] = None  # noqa: UP045
+    strips_text: StrictBool = False
+    sha256: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """The description of a model, and its other files, which were opened at the same moment."""
+
+    index: Path
+    description: dict[str, Any]
+    files: dict[str, OpenFile]
+
+    def verified(self, path: Path) -> OpenFile:
+        file = self.files.get(path.name)
+        expected = self.description.get("sha256", {}).get(path.name)
+        if file is None:
+            raise UserError(f"{path} is missing or damaged. Restore it from a copy.")
+        if expected and file.sha256() != expected:
             raise UserError(
-                f"the run {folder} has no model yet: it gets one at its first validation. "
-                "Run its training command again."
+                f"{path} is damaged or belongs to another model: it does not match its checksum "
+                f"in {self.index.name}. Restore it from a copy. If you changed it on purpose, "
+                f'remove its line under "sha256" in {self.index}.'
             )
-        folder = folder / "model"
-    if not (folder / EXPORT_INDEX).exists() and (folder / PREVIOUS / EXPORT_INDEX).exists():
-        folder /= PREVIOUS  # an export was killed as it replaced this one
-    index = next(filter(Path.is_file, (folder / MODEL_INDEX, folder / EXPORT_INDEX)), None)
-    if index is None:
-        problem = (
-            f"holds no {MODEL_INDEX}, {EXPORT_INDEX} or config.json"
-            if folder.exists()
-            else "does not exist"
-        )
-        raise UserError(
-            f"{folder} is not a model: it {problem}. Name a model, run or export folder, or "
-            "train one first."
-        )
+        return file
+
+
+def open_model(location: str | os.PathLike[str]) -> StoredModel:
+    """Open a model folder or file, an export folder, or the best model of a run folder.
+
+    The result is one whole model, even while a running job replaces the folder's content.
+    """
+    path = Path(os.path.expanduser(location))
+    if path.suffix == ".safetensors" and path.is_file():
+        return _open_file(path)
+    snapshot = _take_snapshot(path)
+    folder, index = snapshot.index.parent, snapshot.index
+    card = _read_card(
+        folder, index, snapshot.description, lambda file: snapshot.verified(file).read()
+    )
+
+    @functools.cache
+    def read_weights() -> LazyTensors:
+        return _checked_weights(TensorFile(snapshot.verified(folder / _WEIGHTS)), card.spec)
+
+    return StoredModel(folder, card, snapshot.description, index.name == EXPORT_INDEX, read_weights)
+
+
+def _take_snapshot(path: Path) -> _Snapshot:
+    """Open the files again if a writer replaced any of them meanwhile."""
+    folder = path / "model" if (path / RUN_INDEX).is_file() else path
+    for _ in range(_OPEN_ATTEMPTS):
+        indexes = _find_indexes(folder)
+        try:
+            if not indexes:
+                raise _no_model_error(path)
+            snapshot = _open_files(next(iter(indexes)))
+        except UserError:
+            if _find_indexes(folder) == indexes:
+                raise
+        else:
+            # A writer removes the index before it touches another file.
+            if _find_indexes(folder) == indexes:
+                return snapshot
+        time.sleep(0.005)
+    raise RunError(f"{folder} changes too often to be read. Try again when its writer has ended.")
+
+
+def _find_indexes(folder: Path) -> dict[Path, tuple[int, ...]]:
+    """Return the descriptions that exist, the one to use first, each with its version on disk."""
+    found: dict[Path, tuple[int, ...]] = {}
+    # While a model is being replaced, or after a crash then, only the previous one is whole.
+    for parent in (folder, folder / PREVIOUS):
+        for index in (parent / MODEL_INDEX, parent / EXPORT_INDEX):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                status = index.stat()
+                found[index] = (status.st_ino, status.st_mtime_ns)
+    return found
+
+
+def _open_files(index: Path) -> _Snapshot:
     description = read_versioned_json(index, FORMAT_VERSION)
-    return _described(folder, index, description, folder / _WEIGHTS, Path.read_bytes)
+    files = {}
+    for path in (index.parent / _WEIGHTS, *_tokenizer_files(index, description)):
+        with contextlib.suppress(FileNotFoundError):  # It is reported when it is needed.
+            files[path.name] = OpenFile(path)
+    return _Snapshot(index, description, files)
+
+
+def _tokenizer_files(index: Path, description: dict[str, Any]) -> set[Path]:
+    try:
+        return {index.parent / Path(description["tokenizers"][side]["file"]).name for side in SIDES}
+    except (KeyError, TypeError) as error:
+        raise _damage_error(index, f"it names no tokenizer files: {error}") from error
+
+
+def _no_model_error(path: Path) -> UserError:
+    if (path / RUN_INDEX).is_file():
+        return UserError(
+            f"the run {path} has no model yet: it gets one at its first validation. "
+            "Run its training command again."
+        )
+    problem = "does not exist"
+    if path.exists():
+        problem = f"holds no {MODEL_INDEX}, {EXPORT_INDEX} or config.json"
+    return UserError(
+        f"{path} is not a model: it {problem}. Name a model, run or export folder, or "
+        "train one first."
+    )
+
+
+def _damage_error(index: Path, reason: object) -> UserError:
+    return UserError(f"{index} is damaged ({reason}). Restore it from a copy.")
 
 
 def _open_file(path: Path) -> StoredModel:
-    metadata = TensorFile(path).metadata
+    file = TensorFile(path)
     try:
-        description = json.loads(metadata[_DESCRIPTION_KEY])
+        description = json.loads(file.metadata[_DESCRIPTION_KEY])
         version = int(description["format_version"])
     except (KeyError, TypeError, ValueError):
         raise UserError(
@@ -118,27 +227,40 @@ def _open_file(path: Path) -> StoredModel:
             "run's checkpoints with `mindseq average`."
         ) from None
     check_format_version(path, version, FORMAT_VERSION)
-    return _described(
-        path, path, description, path, lambda file: base64.b64decode(metadata[file.name])
-    )
+
+    def read_tokenizer(name: Path) -> bytes:
+        content = base64.b64decode(file.metadata[name.name])
+        expected = description.get("sha256", {}).get(name.name)
+        if expected and hashlib.sha256(content).hexdigest() != expected:
+            raise _damage_error(path, "its tokenizer does not match its checksum")
+        return content
+
+    card = _read_card(path, path, description, read_tokenizer)
+
+    @functools.cache
+    def read_weights() -> LazyTensors:
+        if file.checksum:
+            file.verify(_DESCRIPTION_KEY)
+        return _checked_weights(file, card.spec)
+
+    return StoredModel(path, card, description, False, read_weights)
 
 
-def _described(
-    folder: Path,
-    index: Path,
-    description: dict[str, Any],
-    weights: Path,
-    read: Callable[[Path], bytes],
-) -> StoredModel:
+def _read_card(
+    folder: Path, index: Path, description: dict[str, Any], read: Callable[[Path], bytes]
+) -> ModelCard:
     try:
-        spec = ModelSpec.model_validate(description["model"])
-        decoding = DecodingConfig.model_validate(description["decoding"])
-        tokenizers = Tokenizers.load(folder, description["tokenizers"], read)
+        fields = _Description.model_validate(description)
+        tokenizers = Tokenizers.load(folder, fields.tokenizers, read)
     except UserError:
         raise
+    except ValidationError as error:
+        finding = error.errors()[0]
+        key = ".".join(map(str, finding["loc"]))
+        raise _damage_error(index, f"{key}: {finding['msg']}") from error
     except (KeyError, TypeError, ValueError) as error:
-        summary = " ".join(str(error).split("For further")[0].split())
-        raise UserError(f"{index} is damaged ({summary}). Restore it from a copy.") from error
+        raise _damage_error(index, error) from error
+    spec = fields.model
     sizes = (spec.source_vocab_size or spec.vocab_size, spec.vocab_size)
     for side, tokenizer, size in zip(SIDES, tokenizers, sizes):
         if tokenizer.vocab_size != size:
@@ -146,31 +268,59 @@ def _described(
                 f"the {side} tokenizer in {folder} has {tokenizer.vocab_size} pieces, but the "
                 f"model has {size}. Restore the tokenizer that it was trained with."
             )
-    tags = tuple(description.get("tags", ()))
-    language, bleu_tokenizer = map(description.get, ("target_language", "bleu_tokenizer"))
-    strips_text = description.get("strips_text", False)
-    card = ModelCard(spec, tokenizers, decoding, language, tags, bleu_tokenizer, strips_text)
+        if not isinstance(tokenizer.prefix, str):
+            raise _damage_error(index, f"the prefix of the {side} tokenizer is not text")
+        optional_ids = [
+            token for token in (tokenizer.pad_id, tokenizer.unk_id) if token is not None
+        ]
+        ends = (tokenizer.bos_id, tokenizer.eos_id, *tokenizer.opening, *tokenizer.closing)
+        for token in (*ends, *optional_ids):
+            if not (isinstance(token, int) and 0 <= token < size):
+                raise _damage_error(index, f"the special id {token} is not among its {size} ids")
+    return ModelCard(
+        spec,
+        tokenizers,
+        fields.decoding,
+        fields.target_language,
+        tuple(fields.tags or ()),
+        fields.bleu_tokenizer,
+        fields.strips_text,
+    )
 
-    def read_weights() -> LazyWeights:
-        file = TensorFile(weights)
-        check_shapes(folder, file.shapes, spec.weight_shapes(), "Restore the folder from a copy.")
-        return LazyWeights(file.shapes, file.read)
 
-    return StoredModel(folder, card, description, index.name == EXPORT_INDEX, read_weights)
+def _checked_weights(file: TensorFile, spec: ModelSpec) -> LazyTensors:
+    check_shapes(file.path, file.shapes, spec.weight_shapes(), "Restore the model from a copy.")
+    return LazyTensors(file.shapes, file.read)
 
 
 def save_model(
     folder: Path, card: ModelCard, weights: Mapping[str, np.ndarray], **details: Any
 ) -> None:
-    write_tensors(folder / _WEIGHTS, card.spec.weight_shapes(), weights)
-    card.save(folder / MODEL_INDEX, **details)
+    """Write a model folder. Readers, and a crash, see either the old model or the new one."""
+    old_files = []
+    if (folder / MODEL_INDEX).is_file():
+        old_files = [
+            name for name in (_WEIGHTS, *card.tokenizers.files()) if (folder / name).exists()
+        ]
+    with staged_folder(folder, MODEL_INDEX, old_files) as staging:
+        write_tensors(staging / _WEIGHTS, card.spec.weight_shapes(), weights)
+        checksums = {_WEIGHTS: file_digest(staging / _WEIGHTS), **_tokenizer_checksums(card)}
+        card.save(staging / MODEL_INDEX, **details, sha256=checksums)
 
 
 def save_model_file(
     path: Path, card: ModelCard, weights: Mapping[str, np.ndarray], **details: Any
 ) -> None:
+    """Write a whole model as one file, with its description and tokenizers in the metadata."""
     metadata = {
-        name: base64.b64encode(one).decode() for name, one in card.tokenizers.files().items()
+        name: base64.b64encode(content).decode()
+        for name, content in card.tokenizers.files().items()
     }
-    metadata[_DESCRIPTION_KEY] = json.dumps(card.describe(**details))
-    write_tensors(path, card.spec.weight_shapes(), weights, metadata)
+    description = card.describe(**details, sha256=_tokenizer_checksums(card))
+    metadata[_DESCRIPTION_KEY] = json.dumps(description)
+    write_tensors(path, card.spec.weight_shapes(), weights, metadata, _DESCRIPTION_KEY)
+
+
+def _tokenizer_checksums(card: ModelCard) -> dict[str, str]:
+    files = card.tokenizers.files()
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}

@@ -4,18 +4,16 @@ from typing import Optional
 
 import numpy as np
 
-from transformer.config.fields import Count
-from transformer.config.model import ModelConfig
+from transformer.config.model import ModelConfig, Size, VocabularySize
 from transformer.config.schema import Config
 from transformer.kernels.heads import Heads
-
-Shapes = dict[str, tuple[int, ...]]
+from transformer.tensor_files import Shapes
 
 
 class ModelSpec(ModelConfig):
-    vocab_size: Count
-    source_vocab_size: Optional[Count] = None  # if the source has a vocabulary of its own
-    max_positions: Count  # the longest sentence, with its end token
+    vocab_size: VocabularySize
+    source_vocab_size: Optional[VocabularySize] = None  # if the source has a vocabulary of its own
+    max_positions: Size  # the longest sentence, with its end token
 
     @classmethod
     def from_config(cls, config: Config) -> "ModelSpec":

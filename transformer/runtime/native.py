@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import functools
 import hashlib
@@ -65,6 +66,8 @@ class Library:
         status = self._functions.run_calls(ctypes.py_object(tuple(calls)), on_one_thread)
         if status < 0:
             raise TypeError("the CPU operators take arrays of fp32 and int32")
+        if status == errno.ENOMEM:
+            raise MemoryError("a CPU operator could not allocate memory")
         if status:
             raise RunError("a CPU operator failed, for the reason that it gave.")
 

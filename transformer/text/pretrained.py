@@ -147,6 +147,8 @@ class MarianTokenizer(_Pretrained):
         content = json.loads(self.serialized)
         self.sentence_piece = base64.b64decode(content["sentencepiece"])
         self.vocabulary: dict[str, int] = content["ids"]
+        if max(self.vocabulary.values()) >= self.vocab_size:
+            raise ValueError(f"it has more pieces than the {self.vocab_size} of the model's table")
         silent = (self.pad_id, self.unk_id, self.eos_id)
         self._pieces = {at: piece for piece, at in self.vocabulary.items() if at not in silent}
         try:

@@ -24,7 +24,11 @@ from transformer.training.checkpoints import Checkpoint
 from transformer.training.display import Display
 from transformer.training.journal import Journal
 from transformer.training.live_run import Run
-from transformer.training.publishing import publish_best_model, publish_final_model
+from transformer.training.publishing import (
+    check_model_is_whole,
+    publish_best_model,
+    publish_final_model,
+)
 from transformer.training.resolving import model_card, resolved
 from transformer.training.resume import run_identity
 from transformer.training.run_folder import RunFolder
@@ -40,17 +44,32 @@ _UNKNOWN_LENGTH = 2**30
 _NPU_READ_EVERY = 10  # a read drains the NPU's queue, but a stop must not wait for the next log
 
 
-def run_training(config: Config, run: RunFolder, group: Group, update: int, started: float) -> None:
+class _Divergence(RunError):
+    """Training cannot go on, because the model gives only overflows."""
+
+
+class CheckpointDiverged(Exception):
+    """A resumed checkpoint gave only overflows. It has been set aside, so resume once more."""
+
+
+def run_training(
+    config: Config, run: RunFolder, group: Group, update: int, started: float, may_go_back: bool
+) -> None:
     """Go on from the checkpoint of `update`, or from the start if that is 0."""
     job = TrainingJob(config, run, group, update, started)
     with StopSignal() as stop, job.watched():
-        if signal_number := job.train(stop):
-            raise Interrupted(
-                f"Stopped after update {job.progress.update}, which is saved. Run the same command "
-                "to go on.",
-                signal_number,
-            )
-        job.finish()
+        try:
+            if signal_number := job.train(stop):
+                raise Interrupted(
+                    f"Stopped after update {job.progress.update}, which is saved. Run the same "
+                    "command to go on.",
+                    signal_number,
+                )
+            job.finish()
+        except _Divergence:
+            if may_go_back and job.set_aside_diverged_checkpoints():
+                raise CheckpointDiverged from None
+            raise
 
 
 class TrainingJob:
@@ -87,9 +106,11 @@ class TrainingJob:
             group,
         )
         self.callbacks, self.journal = build_callbacks(self.config), Journal(run)
+        self._resumed_at, self._has_moved_to_fp16 = update, False
+        self._previous_checkpoint: int | None = None
         self.progress = self._restore(update) if update else Progress()
         self.progress.elapsed += time.monotonic() - started
-        self._saved_at = update
+        self._saved_at, self._is_prune_due = update, bool(update)
         self._profile = contextlib.ExitStack()
         self.view = Run(
             self.config, self.data, self.trainer, self.validator, self.progress, self.journal, group
@@ -133,6 +154,8 @@ class TrainingJob:
                 is_ended = report.stop_wished and not signal_number
                 self._log(report, is_last=is_ended or progress.is_out_of_data(training))
                 self._check_for_divergence(report)
+                if self._is_prune_due and not report.skips_in_a_row:
+                    self._prune()
                 if signal_number:
                     self._save()
                 if is_ended:
@@ -153,16 +176,43 @@ class TrainingJob:
             self._save()
         if progress.validated_at != progress.update and not is_sound(self._validate()):
             raise self._divergence("the model's output has overflowed")
-        self._save(again=True)
+        self._save_after_validation()
+        self._prune()
         self.group.lead(self._end_writing)
         self._has_finished = True
 
+    def set_aside_diverged_checkpoints(self) -> bool:
+        """If no update could be applied to the resumed weights, rename their checkpoints."""
+        last_applied = self.progress.update - self.trainer.cell.report().skips_in_a_row
+        if not 0 < last_applied <= self._resumed_at or self._has_moved_to_fp16:
+            return False
+
+        def set_aside() -> bool:
+            earlier = [update for update in self.run.checkpoints.updates() if update < last_applied]
+            if not earlier and self.run.model.exists():  # A new start would replace that model.
+                return False
+            self.run.checkpoints.set_aside_after(last_applied - 1, ".diverged")
+            logger.warning(
+                "The weights in the checkpoint of update %d have diverged and give only overflows, "
+                "so its file now ends in .diverged. Training goes back to %s.",
+                self._resumed_at,
+                f"the checkpoint of update {earlier[-1]}" if earlier else "the start",
+            )
+            return True
+
+        return bool(self.group.lead(set_aside))
+
     def _restore(self, update: int) -> Progress:
         checkpoint = self.run.checkpoints.load(update)
-        key = "training.loss_scale.initial"
-        if checkpoint.state["identity"]["config"][key] != self.identity["config"][key]:
-            checkpoint.parts["cell"].pop("loss_scale", None)
-        self.trainer.load_state_dict(checkpoint.parts)
+        before, now = checkpoint.state["identity"]["config"], self.identity["config"]
+        counters = dict(checkpoint.parts["cell"])
+        # Only a run in fp16 stores a loss scale.
+        is_fp16 = self.trainer.model.backend.precision == "fp16"
+        self._has_moved_to_fp16 = is_fp16 and "loss_scale" not in counters
+        if before["training.loss_scale.initial"] != now["training.loss_scale.initial"]:
+            counters.pop("loss_scale", None)
+        self.trainer.load_state_dict({**checkpoint.parts, "cell": counters})
+        self._previous_checkpoint = checkpoint.state.get("previous_checkpoint")
         logger.info("Resuming after update %d.", update)
         if self.planned_updates is None:  # until the pace is known again
             self.trainer.schedule.set_length(checkpoint.state["run_length"])
@@ -204,6 +254,7 @@ class TrainingJob:
         publish_final_model(
             self.run, self.config, self.data, self.progress, self.training.average_last
         )
+        check_model_is_whole(self.run)
         self.run.mark(finished=True)
         description = open_model(self.run.model).description
         if updates := description.get("averaged"):
@@ -281,8 +332,11 @@ class TrainingJob:
     def _divergence(self, cause: str) -> RunError:
         kept = "No checkpoint was written."
         if self._saved_at:
-            kept = f"The checkpoints up to update {self._saved_at} are kept."
-        return RunError(
+            kept = (
+                f"The checkpoints up to update {self._saved_at} are kept, and a resume takes the "
+                "last one that works."
+            )
+        return _Divergence(
             f"training stopped at update {self.progress.update}: {cause}. {kept} Lower "
             "training.optimizer.learning_rate, lengthen the warm-up, or leave fp16."
         )
@@ -301,7 +355,7 @@ class TrainingJob:
         if is_due(self.training.validate_every, progress.validated_at):
             row = self._validate()
             if row is progress.best or self._saved_at == progress.update:
-                self._save(again=True)
+                self._save_after_validation()
 
     def _validate(self) -> dict[str, Any]:
         self._tick()
@@ -322,32 +376,50 @@ class TrainingJob:
         self._tick(is_training=False)
         return row
 
-    def _save(self, again: bool = False) -> None:
-        progress = self.progress
-        if self._saved_at == progress.update and not again:
+    def _save(self) -> None:
+        update = self.progress.update
+        if self._saved_at == update:
             return
-        parts = self.trainer.state_dict() if self.group.is_leader else {}
+
+        self._previous_checkpoint = self._saved_at
 
         def write() -> None:
+            parts = self.trainer.state_dict()
             if not all(np.isfinite(weight).all() for weight in parts["model"].values()):
-                raise self._divergence("the weights are no longer finite")
-            if self._saved_at != progress.update:  # first, so that a resume leaves no gap
-                self._tell("on_checkpoint")
-            callbacks = {key: one.state_dict() for key, one in self.callbacks.items()}
-            state = {
-                "progress": progress.state_dict(),
-                "identity": self.identity,
-                "callbacks": callbacks,
-                "run_length": self.trainer.schedule.run_length,
-            }
-            self.run.checkpoints.save(progress.update, Checkpoint(parts, state))
-            publish_best_model(self.run, self.config, self.data, progress)
-            best = progress.best["update"] if progress.best else None
-            kept = max(self.training.keep_checkpoints, self.training.average_last or 0)
-            self.run.checkpoints.prune(kept, best)
+                raise RunError(str(self._divergence("the weights are no longer finite")))
+            self._tell("on_checkpoint")  # This comes first, so that a resume leaves no gap.
+            self.run.checkpoints.save(update, Checkpoint(parts, self._state()))
 
         self.group.lead(write)
-        self._saved_at = progress.update
+        self._saved_at, self._is_prune_due = update, True
+
+    def _save_after_validation(self) -> None:
+        """Store the validation's outcome. The tensors of one update are written only once."""
+        update, best = self.progress.update, self.progress.best
+        if self._saved_at == update:
+            self.group.lead(lambda: self.run.checkpoints.amend(update, self._state()))
+        else:
+            self._save()
+        if best and best["update"] == update:
+            self.group.lead(
+                lambda: publish_best_model(self.run, self.config, self.data, self.progress)
+            )
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "progress": self.progress.state_dict(),
+            "identity": self.identity,
+            "callbacks": {key: callback.state_dict() for key, callback in self.callbacks.items()},
+            "run_length": self.trainer.schedule.run_length,
+            "previous_checkpoint": self._previous_checkpoint,
+        }
+
+    def _prune(self) -> None:
+        """Old checkpoints go only once the newest is known to work, as a resume may need them."""
+        best = self.progress.best["update"] if self.progress.best else None
+        kept = max(self.training.keep_checkpoints, self.training.average_last or 0)
+        self.group.lead(lambda: self.run.checkpoints.prune(kept, best))
+        self._is_prune_due = False
 
     def _fit_schedule_to_minutes(self, report: UpdateReport) -> None:
         """With no other limit, the schedule ends where the minutes are expected to."""

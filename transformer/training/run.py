@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformer.config.ignored_keys import check_ignored_keys
 from transformer.config.loading import load_config, load_run_config
 from transformer.config.schema import Config
 from transformer.data.prepare import Preparation
@@ -17,18 +19,22 @@ from transformer.data.prepared import PreparedData
 from transformer.data.report import summarise
 from transformer.decoding.options import search_options
 from transformer.errors import UserError
-from transformer.files import staged_folder
 from transformer.formats.starting_model import fitted_to, open_starting_model
 from transformer.model.adapting import trainable_names
-from transformer.model.folder import MODEL_INDEX, ModelCard, StoredModel, save_model
+from transformer.model.folder import ModelCard, StoredModel, save_model
 from transformer.runtime.chips import check_device_request, cpu_threads
 from transformer.runtime.group import join_group
+from transformer.runtime.memory import explain_out_of_memory
 from transformer.text.piece_list import NO_VOCABULARY
 from transformer.training import resume
 from transformer.training.callbacks.assembly import build_callbacks
 from transformer.training.loggers.guard import GuardedLogger
 from transformer.training.optimizers.groups import groups_of
-from transformer.training.publishing import publish_best_model, publish_final_model
+from transformer.training.publishing import (
+    check_model_is_whole,
+    publish_best_model,
+    publish_final_model,
+)
 from transformer.training.resolving import model_card
 from transformer.training.run_folder import RunFolder
 from transformer.training.shared_folder import check_folder_is_shared
@@ -36,21 +42,38 @@ from transformer.training.state import Progress
 
 logger = logging.getLogger(__name__)
 
+_MEMORY_ADVICE = (
+    "Lower training.tokens_per_batch, which changes the speed but not the result. If it is already "
+    "one row, set training.recompute: true, lower data.max_length, or use a smaller model."
+)
+
 
 def train(config: Config | str | os.PathLike[str]) -> Path:
     """Train, or go on training, the run that `config` describes. Returns its model folder."""
     started = time.monotonic()
+    if not isinstance(config, (Config, str, os.PathLike)):
+        raise UserError(
+            f"train takes the path of a config or the result of load_config, not "
+            f"{type(config).__name__}."
+        )
     asked = config if isinstance(config, Config) else load_config(config)
     check_request(asked)
     run = RunFolder(asked.run_dir)
     # First of all: msrun runs this in its scheduler too, which must write nothing.
     group = join_group(asked.device, asked.runtime.deterministic)
-    with contextlib.ExitStack() as held:
-        check_folder_is_shared(run, group)
-        if plan := group.lead(lambda: _plan_training(asked, run, held)):
-            from transformer.training.loop import run_training
+    check_folder_is_shared(run, group)
+    for may_go_back in (True, False):
+        with contextlib.ExitStack() as held:
+            if plan := group.lead(functools.partial(_plan_training, asked, run, held)):
+                from transformer.training.loop import CheckpointDiverged, run_training
 
-            run_training(Config.model_validate(plan["config"]), run, group, plan["update"], started)
+                planned = Config.model_validate(plan["config"])
+                try:
+                    with explain_out_of_memory(_MEMORY_ADVICE):
+                        run_training(planned, run, group, plan["update"], started, may_go_back)
+                except CheckpointDiverged:
+                    continue
+        break
     return run.model
 
 
@@ -63,6 +86,7 @@ def check_request(config: Config) -> None:
             "training.max_minutes."
         )
     check_device_request(config.device, training.precision)
+    check_ignored_keys(config)
     RunFolder(config.run_dir).check_is_ours()
 
 
@@ -112,7 +136,7 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
     if start and config.finetune.model != identity["config"].get("finetune.model"):
         resume.check_same_start(config, start)
     resume.check_resumable(config, preparation.recipe, identity)
-    data = preparation.finish(is_trained_on=True)
+    data = preparation.finish(is_trained_on=True, trained_recipe=identity["recipe"])
     resume.check_same_tokens(data, identity)
     return _OpenRun(
         config, data, Progress.from_state_dict(checkpoint.state["progress"]), identity, start
@@ -137,13 +161,13 @@ def _plan_training(
     """The config to train with and the update to go on from, or None if the run is finished."""
     finished = f"The run in {run.path} is already finished. For a new one, pass --run-dir"
     if run.was_finished() and run.model.exists() and not run.checkpoints.updates():
+        check_model_is_whole(run)
         logger.info("%s.", finished)
         return None
     config, data, progress, identity, start = _open_run(asked, run, held)
     if start and start.folder != run.start:  # for the other machines, and for every resume
-        with staged_folder(run.start, MODEL_INDEX) as staging:
-            save_model(staging, start.card, start.read_weights())
-    run.checkpoints.set_aside_after(progress.update)
+        save_model(run.start, start.card, start.read_weights())
+    run.checkpoints.set_aside_after(progress.update, ".damaged")
     limits = progress.limits_reached(config.training)
     is_stopped = progress.stop_reason and identity and resume.has_same_callbacks(config, identity)
     if (limits or is_stopped) and progress.validated_at == progress.update:
@@ -153,6 +177,7 @@ def _plan_training(
         if average_last != config.training.average_last:
             logger.warning("training.average_last comes too late. Use `mindseq average`.")
         publish_final_model(run, trained_with, data, progress, average_last)
+        check_model_is_whole(run)
         raised = " ".join(f"--set training.{key}={2 * math.ceil(at)}" for key, at in limits.items())
         way_on = f"raise its limit, as in {raised}"
         if is_stopped:

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +19,14 @@ from transformer.config.schema import Config
 from transformer.config.yaml_files import dump_yaml
 from transformer.errors import UserError
 from transformer.files import (
+    PREVIOUS,
     explain_write_errors,
     read_versioned_json,
     remove_partial_files,
     write_bytes,
     write_json,
 )
+from transformer.model.folder import MODEL_INDEX
 from transformer.training.checkpoints import CheckpointFolder
 
 logger = logging.getLogger(__name__)
@@ -44,7 +47,7 @@ class RunFolder:
         self.model = self.path / "model"
         self.start = self.path / "start"  # a copy of the model that fine-tuning starts from
         self.logs = self.path / "logs"
-        self.checkpoints = CheckpointFolder(self.path / "checkpoints")
+        self.checkpoints = CheckpointFolder(self.path / "checkpoints", self.path / "progress.json")
         self._index = self.path / RUN_INDEX
         self._lock = self.path / ".lock"
 
@@ -73,6 +76,7 @@ class RunFolder:
             self.model,
             self.start,
             self.checkpoints.folder,
+            self.checkpoints.amendment,
         ):
             if entry.exists():
                 raise UserError(
@@ -95,6 +99,8 @@ class RunFolder:
                 lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             for folder in (self.path, self.data, self.model, self.start, self.checkpoints.folder):
                 remove_partial_files(folder)
+            if (self.model / MODEL_INDEX).exists():  # A crash may have left the previous model.
+                shutil.rmtree(self.model / PREVIOUS, ignore_errors=True)
             if not self._index.exists():
                 self.mark(finished=False)
             yield

@@ -13,9 +13,9 @@ from transformer.config.lengths import Units
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.model.adapting import merge_trained
-from transformer.model.weights import LazyWeights
 from transformer.runtime.backend import optimizer_kernel
 from transformer.runtime.device import overwrite, release_compiler_memory
+from transformer.tensor_files import LazyTensors
 from transformer.training.cells import (
     TransformerTrainAccumulationAllReducePostWithLossScaleCell,
     TransformerTrainOneStepCell,
@@ -45,6 +45,7 @@ class Trainer:
             self.optimizer.keep_average(training.moving_average, kernel)
         self.cell = self._build_cell(config, micro_batches)
         self._is_compiled, self._adapter_scale = False, config.finetune.lora.scale
+        self._holds_average = False  # While true, the weights and their averages are swapped.
 
     def update(self, micro_batches: list[Any]) -> None:
         """Start one update. On an NPU this returns before it is done."""
@@ -60,43 +61,50 @@ class Trainer:
         return float(self.optimizer.last_rate.asnumpy())
 
     def state_dict(self) -> dict[str, Arrays]:
-        return {
-            part: {name: np.array(parameter.asnumpy()) for name, parameter in named.items()}
-            for part, named in self._parameters().items()
-        }
+        """Each tensor is fetched when it is asked for, so read them before the next update."""
+        return {part: _as_arrays(named) for part, named in self._parameters().items()}
 
-    def load_state_dict(self, state: dict[str, Arrays]) -> None:
+    def load_state_dict(self, state: Mapping[str, Arrays]) -> None:
         state = {"average": state["model"], **state}  # one that is new starts at the weights
         for part, named in self._parameters().items():
             for name, parameter in named.items():
                 if name.startswith(("loss_scale", "average_age")) and name not in state[part]:
                     continue  # it starts afresh
-                if name not in state[part] or state[part][name].size != parameter.size:
+                array = state[part].get(name)
+                if array is None or array.size != parameter.size:
                     raise UserError(
                         f"cannot resume: the checkpoint has no {name} of the shape that the {part} "
                         "now needs. Undo the change, or start a new run with --run-dir."
                     )
-                overwrite(parameter, state[part][name])
+                overwrite(parameter, array)
 
     def validated_weights(self) -> Mapping[str, np.ndarray]:
         """The whole model, with the moving average if there is one. Arrays may be no copies."""
-        own = {**self.model.named_weights(), **self.optimizer.named_averages()}
-        current = LazyWeights(own, lambda name: own[name].asnumpy())
-        plain = LazyWeights(self.model.spec.weight_shapes(), current.__getitem__)
+        averages = {} if self._holds_average else self.optimizer.named_averages()
+        current = _as_arrays({**self.model.named_weights(), **averages})
+        plain = LazyTensors(self.model.spec.weight_shapes(), current.__getitem__)
         return merge_trained(plain, current, self._adapter_scale)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Within it the model holds the moving average, if there is one."""
-        weights, averages = self.model.trainable_weights(), self.optimizer.named_averages()
-        own = {name: np.array(weights[name].asnumpy()) for name in averages}
-        try:
-            for name, average in averages.items():
-                overwrite(weights[name], average.asnumpy())
+        if self._holds_average:
             yield
-        finally:
-            for name, array in own.items():
-                overwrite(weights[name], array)
+            return
+        weights, averages = self.model.trainable_weights(), self.optimizer.named_averages()
+
+        def swap(name: str) -> None:  # One tensor at a time, so that the model is never copied.
+            weight = np.array(weights[name].asnumpy())
+            overwrite(weights[name], averages[name].asnumpy())
+            overwrite(averages[name], weight)
+
+        with contextlib.ExitStack() as undo:
+            for name in averages:
+                swap(name)
+                undo.callback(swap, name)
+            self._holds_average = True
+            undo.callback(setattr, self, "_holds_average", False)
+            yield
 
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
         parts = {
@@ -126,3 +134,8 @@ class Trainer:
                 self.network, self.optimizer, scaler, **options
             )
         return TransformerTrainOneStepCell(self.network, self.optimizer, **options)
+
+
+def _as_arrays(parameters: Mapping[str, Parameter]) -> Arrays:
+    """On a CPU, the arrays share the parameters' memory."""
+    return LazyTensors(parameters, lambda name: parameters[name].asnumpy())

@@ -13,11 +13,13 @@ from typing import Any
 from transformer.data.corpus import Example
 from transformer.decoding.cpu_engine import CpuEngine
 from transformer.decoding.model_engine import ModelEngine
-from transformer.errors import RunError
+from transformer.errors import NotANumberError
+from transformer.evaluation.directions import direction_metrics, unusual_tokenizers
 from transformer.evaluation.outputs import Outputs, run_model
 from transformer.model.folder import ModelCard
 from transformer.runtime.device import release_compiler_memory
 from transformer.runtime.group import Group
+from transformer.text.line_warnings import expecting_cut_outputs
 from transformer.training.trainer import Trainer
 from transformer.translator import Translator
 
@@ -25,7 +27,9 @@ logger = logging.getLogger(__name__)
 
 
 _SAMPLES = 8
-_GREEDY = {"beam": 1, "sample": False, "mbr": False}
+# The CPU engine is faster on a packed copy of the weights. Beyond this many, memory matters more.
+_MOST_COPIED_WEIGHTS = 25_000_000
+_GREEDY: dict[str, Any] = {"beam": 1, "sample": False, "mbr": False}
 
 
 class Validator:
@@ -33,13 +37,14 @@ class Validator:
         self, trainer: Trainer, card: ModelCard, pairs: list[Example], group: Group
     ) -> None:
         self._trainer, self.card, self.examples = trainer, card, pairs
-        # The graphs read the weights where they are. The CPU's engine copies them each time.
+        # The graphs read the weights where they are. The CPU's engine is made anew each time.
         model, self._bos_id = trainer.model, card.tokenizers.target.bos_id
         self._graphs = None if model.backend.is_fused else ModelEngine(model, self._bos_id)
         self.samples: tuple[list[Example], list[str]] = ([], [])  # rank 0's, of the last validation
         self._share = pairs[group.rank :: group.size]
         self._group = group
         scoring = [card.target_language, *filter(None, [card.bleu_tokenizer])]
+        scoring += unusual_tokenizers(card, pairs)
         described = json.dumps([pairs, *scoring]).encode()
         self._digest = hashlib.sha256(described).hexdigest()[:8]
         # A young model may never end a sentence, which would make validation slow.
@@ -51,7 +56,9 @@ class Validator:
         """With the weights as they are now, or their moving average."""
         if self._graphs is None:
             weights = self._trainer.validated_weights()
-            yield Translator(CpuEngine(self.card.spec, weights, self._bos_id), self.card)
+            spec = self.card.spec
+            packs = sum(map(math.prod, spec.weight_shapes().values())) <= _MOST_COPIED_WEIGHTS
+            yield Translator(CpuEngine(spec, weights, self._bos_id, packs), self.card)
         else:
             with self._trainer.averaged():
                 yield Translator(self._graphs, self.card)
@@ -60,11 +67,11 @@ class Validator:
         """The row for metrics.jsonl, the same on every rank."""
         has_text = self.card.tokenizers.target.has_text
         try:
-            with self.translator() as translator:
+            with self.translator() as translator, expecting_cut_outputs():
                 outputs = run_model(
                     translator, self._share, has_text, max_length=self._max_length, **_GREEDY
                 )
-        except RunError:
+        except NotANumberError:
             outputs = Outputs([], [], math.nan, 0, 0)
         release_compiler_memory()
         stride = max(len(self._share) // _SAMPLES, 1)
@@ -76,4 +83,5 @@ class Validator:
         scores = joined.scores(self.card.target_language, self.card.bleu_tokenizer, has_text)
         loss = scores.pop("loss")
         del scores["chrf_signature"]
+        scores.update(direction_metrics(scores.pop("directions", {})))
         return {"update": update, "valid_loss": loss, **scores, "valid_set": self._digest}

@@ -1,5 +1,7 @@
 // Refusing what an operator would misread.
+#include <cerrno>
 #include <cstdio>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -17,6 +19,8 @@ int run_operator(const char* name, void (*run)(Arguments), Arguments arguments,
     }
     run(arguments);
     return 0;
+  } catch (const std::bad_alloc&) {
+    return ENOMEM;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "The CPU operator %s failed: %s.\n", name, error.what());
     return 1;

@@ -2,16 +2,20 @@
 //
 // A BLAS rearranges a weight [F, C] at every call, which for few rows costs as much as the product.
 // Narrow panels [F / W, C, W] it reads as they are, so weights are kept like that.
+// A weight that must not be copied comes as [F, C], and W of its rows then count as one panel.
 #include "vectors.h"
 
 namespace {
 
 constexpr Size kRowsAtATime = 192;  // which stay in the cache while the panels pass
-constexpr Size kGlance = 32;        // logits that are passed over together if none is good enough
+constexpr Size kUnpackedWidth = 64;
+constexpr Size kGlance = 32;  // logits that are passed over together if none is good enough
 
 // y = x * panels + bias + kept * y
 void multiply_panels(Matrix x, Tensor panels, Tensor bias, float kept, Matrix y) {
-  const Size count = panels.shape[0], width = panels.shape[2];
+  const bool is_packed = panels.rank == 3;
+  const Size width = is_packed ? panels.shape[2] : kUnpackedWidth;
+  const Size count = (y.columns + width - 1) / width;
   const Size groups = (x.rows + kRowsAtATime - 1) / kRowsAtATime;
   // Where the weight is the smaller, each thread keeps to the rows that it had in the last
   // operator.
@@ -24,8 +28,11 @@ void multiply_panels(Matrix x, Tensor panels, Tensor bias, float kept, Matrix y)
                    rows = x.rows * (group + 1) / row_groups - top;
         const Matrix out =
             y.some_rows(top, rows).some_columns(left, std::min(width, y.columns - left));
-        const Matrix weight = panels.matrix().some_rows(panel * x.columns, x.columns);
-        multiply({x.some_rows(top, rows), weight.some_columns(0, out.columns), out, 1, kept});
+        const Matrix stored = panels.matrix();
+        const Matrix weight =
+            is_packed ? stored.some_rows(panel * x.columns, x.columns).some_columns(0, out.columns)
+                      : stored.some_rows(left, out.columns).transposed();
+        multiply({x.some_rows(top, rows), weight, out, 1, kept});
         for (Size row = 0; bias && row < rows; ++row)
           add_scaled(out.row(row), bias.floats() + left, 1, out.columns);
       });

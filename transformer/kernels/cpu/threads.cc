@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <stdexcept>
 #include <system_error>
@@ -55,7 +56,8 @@ class Pool {
     }
   }
 
-  bool run(Size count, const std::function<void(Size)>& task) {
+  // Throws the first exception that a task threw, once all tasks have ended.
+  void run(Size count, const std::function<void(Size)>& task) {
     task_ = &task, count_ = count, failed_ = false, unfinished_ = count, unclaimed_ = count;
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(sleep_);
@@ -63,7 +65,7 @@ class Pool {
     }
     while (run_one()) continue;
     while (unfinished_ > 0) std::this_thread::yield();
-    return !failed_;
+    if (failed_) std::rethrow_exception(error_);
   }
 
  private:
@@ -75,7 +77,7 @@ class Pool {
         [[maybe_unused]] FlushedToZero flushed;
         (*task_)(count_ - left);
       } catch (const std::exception&) {
-        failed_ = true;
+        if (!failed_.exchange(true)) error_ = std::current_exception();
       }
       --unfinished_;
     }
@@ -103,6 +105,7 @@ class Pool {
   Size count_ = 0;
   std::atomic<Size> unclaimed_{0}, unfinished_{0}, sleepers_{0};
   std::atomic<bool> failed_{false};
+  std::exception_ptr error_;
   std::mutex sleep_;
   std::condition_variable wake_;
 };
@@ -179,8 +182,7 @@ void run_tasks(Size count, const std::function<void(Size)>& task) {
   }
   std::lock_guard<std::mutex> lock(one_caller);
   if (!pool) pool = new Pool(settings.threads - 1);
-  if (!pool->run(count, task))
-    throw std::runtime_error("a task failed, most likely for lack of memory");
+  pool->run(count, task);
 }
 
 static void multiply_by_blas(const Product& product) {

@@ -14,6 +14,7 @@ from transformer.evaluation.suite import Suite
 from transformer.files import remove_partial_files
 from transformer.formats.huggingface.writing import choose_family, export_huggingface
 from transformer.model.folder import ModelCard, save_model_file
+from transformer.text.line_warnings import expecting_cut_outputs
 from transformer.training.callbacks.base import Callback, Periodic, Row
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class SampleTranslations(Periodic):
         )
         sources = [example[0] for example in examples]
         try:
-            with run.translator() as translator:
+            with run.translator() as translator, expecting_cut_outputs():
                 outputs = translator.translate(sources, max_length=self.options.max_length)
         except RunError as error:
             logger.warning("There are no sample translations: %s", error)
@@ -62,7 +63,7 @@ class SuiteRunner(Periodic):
     def _metrics(self, run: Run) -> dict[str, float]:
         assert self._suite is not None
         try:
-            with run.translator() as translator:
+            with run.translator() as translator, expecting_cut_outputs():
                 metrics = self._suite.run(translator).metrics()
         except RunError as error:
             logger.warning("The suite has no result: %s", error)
