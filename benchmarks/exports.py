@@ -22,8 +22,8 @@ from typing import Any
 import sacrebleu
 
 from transformer import Translator
-from transformer.formats.opening import open_any
-from transformer.text_files import iter_lines
+from transformer.convert.open_model import open_any
+from transformer.utils.text_files import iter_lines
 
 FORMS = {
     "steps": "",

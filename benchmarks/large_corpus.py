@@ -30,7 +30,7 @@ WORDS, PHRASES = 60_000, 300_000
 TRAIN = """
 import sys, time
 from transformer.cli.main import main
-from transformer.training.trainer import Trainer
+from transformer.training.step.train_step import Trainer
 update = Trainer.update
 def announce(*arguments):
     print(time.time(), flush=True)

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from transformer import Callback, Translator, load_config, register, train
-from transformer.formats.opening import open_any
+from transformer.convert.open_model import open_any
 
 MODELS = ["google-t5/t5-small", "openai-community/gpt2", "facebook/bart-large-cnn"]
 STEP = [
@@ -53,7 +53,7 @@ def training_step(recomputes: bool) -> float:
     from mindspore import Tensor
 
     from transformer.runtime.device import start_device
-    from transformer.training.trainer import Trainer
+    from transformer.training.step.train_step import Trainer
 
     start_device("cpu")
     config = load_config("base.yaml", [*STEP, f"training.recompute={recomputes}"])

@@ -18,14 +18,14 @@ import sacrebleu
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.formats.hub_models import Theirs, largest_logit_difference
-from transformer.decoding.model_engine import ModelEngine, load_transformer
-from transformer.formats.huggingface.writing import export_huggingface
-from transformer.formats.opening import open_any
+from tests.convert.hub_models import Theirs, largest_logit_difference
+from transformer.convert.huggingface.writing import export_huggingface
+from transformer.convert.open_model import open_any
+from transformer.decoding.engines.model_engine import ModelEngine, load_transformer
 from transformer.runtime.backend import Backend
 from transformer.runtime.device import start_device
-from transformer.text_files import iter_lines
-from transformer.translator import Translator
+from transformer.translation.translator import Translator
+from transformer.utils.text_files import iter_lines
 
 MODELS = [
     "google-t5/t5-small",

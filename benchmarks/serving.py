@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from transformer import Translator
-from transformer.text_files import iter_lines
+from transformer.utils.text_files import iter_lines
 
 CLIENTS, ROUNDS, SOAK = 32, 5, 10_000
 OVERSIZED = b" " * 1_100_000

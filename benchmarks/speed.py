@@ -27,15 +27,15 @@ from benchmarks.contest import trainers
 from benchmarks.contest.turns import Side
 from transformer import load_config, train
 from transformer.config.schema import Config
-from transformer.data.locate import find_shards
-from transformer.data.prepare import Preparation
-from transformer.files import cache_folder
-from transformer.formats.huggingface.writing import export_huggingface
-from transformer.formats.opening import open_any
+from transformer.convert.huggingface.writing import export_huggingface
+from transformer.convert.open_model import open_any
+from transformer.data.find_files import find_shards
+from transformer.data.prepare.preparation import Preparation
 from transformer.model.spec import ModelSpec
 from transformer.runtime.chips import cpu_threads
-from transformer.text_files import iter_lines
-from transformer.training.resolving import resolved
+from transformer.training.resolved_config import resolved
+from transformer.utils.files import cache_folder
+from transformer.utils.text_files import iter_lines
 
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = "torch==2.13.0 ctranslate2==4.9.4 transformers==5.27.1 sentencepiece sacrebleu setuptools"

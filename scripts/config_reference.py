@@ -20,10 +20,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from transformer.config.data import Corpus
-from transformer.config.messages import section_in
+from transformer.config.error_messages import section_in
 from transformer.config.registry import KINDS, PartConfig
 from transformer.config.schema import Config
+from transformer.config.sections.data import Corpus
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference.md"
 

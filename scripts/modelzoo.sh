@@ -4,5 +4,5 @@ set -euo pipefail
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
 bash "$root/scripts/setup.sh"
 # The working folder, which may be ModelZoo's own, stays off the module path.
-start='import sys; del sys.path[0]; from transformer.cli.modelzoo import main; sys.exit(main())'
+start='import sys; del sys.path[0]; from transformer.cli.modelzoo_scripts import main; sys.exit(main())'
 exec "$root/.venv/bin/python" -c "$start" "$@"

@@ -14,7 +14,7 @@ esac
 
 .venv/bin/python -m ruff check .
 .venv/bin/python -m ruff format --check .
-PATH="$PWD/.venv/bin:$PATH" clang-format --dry-run --Werror transformer/kernels/cpu/*
+PATH="$PWD/.venv/bin:$PATH" clang-format --dry-run --Werror transformer/kernels/csrc/*
 .venv/bin/python -m mypy
 .venv/bin/python -c 'from importlinter.cli import lint_imports_command as lint; lint()'
 # A compile uses one core, so two files run at a time. Each gets one thread, as MindSpore's spin.

@@ -10,7 +10,7 @@ from tests import skips
 from tests.helpers import ROOT, TINY_RUN
 from transformer import Translator, load_config, train
 from transformer.cli.main import main
-from transformer.runtime import native
+from transformer.runtime import cpu_library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -34,7 +34,7 @@ def _cpu():
     from transformer.runtime.device import start_device
 
     start_device("cpu")
-    native.library()
+    cpu_library.library()
     gc.freeze()  # each compile runs the collector, which need not walk PyTorch every time
 
 
@@ -42,18 +42,18 @@ def _cpu():
 def _private_cache(monkeypatch, tmp_path_factory):
     """Only the compiled operators are shared."""
     cache = tmp_path_factory.mktemp("cache")
-    (cache / "kernels").symlink_to(native.library().path.parent)
+    (cache / "kernels").symlink_to(cpu_library.library().path.parent)
     monkeypatch.setenv("MINDSEQ_CACHE", str(cache))
 
 
 @pytest.fixture
 def three_threads():
     """So that the CPU operators split their work, and unevenly."""
-    library = native.library()
+    library = cpu_library.library()
     before = library.threads
-    library.configure(native.find_blas(), 3)
+    library.configure(cpu_library.find_blas(), 3)
     yield
-    library.configure(native.find_blas(), before)
+    library.configure(cpu_library.find_blas(), before)
 
 
 @pytest.fixture(scope="session")

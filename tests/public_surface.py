@@ -28,7 +28,7 @@ from transformer.cli.main import main
 from transformer.config.registry import KINDS
 from transformer.serving.app import make_app
 from transformer.serving.limits import Limits
-from transformer.training.live_run import Run
+from transformer.training.callbacks.run_view import Run
 
 PIN = ROOT / "tests/fixtures/public_api.txt"
 

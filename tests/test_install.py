@@ -11,7 +11,7 @@ import pytest
 
 import transformer
 from tests.helpers import ROOT, TINY_RUN, set_flags, snapshot, write_lines
-from transformer.extras import EXTRAS
+from transformer.utils.extras import EXTRAS
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]

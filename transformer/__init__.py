@@ -8,44 +8,44 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from transformer.config.loading import load_config
     from transformer.config.plugins import Options, register
-    from transformer.errors import RunError, UserError
-    from transformer.text.tokenizer import Tokenizer
+    from transformer.text.tokenizers.base import Tokenizer
     from transformer.training.callbacks.base import Callback
-    from transformer.training.cells import (
+    from transformer.training.logging.base_logger import Logger, MemoryLogger
+    from transformer.training.optimizers.lr_schedules import Schedule
+    from transformer.training.optimizers.update_rule import UpdateRule
+    from transformer.training.step.cells import (
         TransformerTrainAccumulationAllReducePostWithLossScaleCell,
         TransformerTrainOneStepCell,
         TransformerTrainOneStepWithLossScaleCell,
     )
-    from transformer.training.loggers.base import Logger, MemoryLogger
-    from transformer.training.loss import TransformerNetworkWithLoss, TransformerTrainingLoss
-    from transformer.training.optimizers.rule import UpdateRule
-    from transformer.training.run import train
-    from transformer.training.schedules import Schedule
-    from transformer.translator import Translation, Translator
+    from transformer.training.step.loss import TransformerNetworkWithLoss, TransformerTrainingLoss
+    from transformer.training.train import train
+    from transformer.translation.translator import Translation, Translator
+    from transformer.utils.errors import RunError, UserError
 
 __version__ = "0.2.0"
 
 # Imported on first use: MindSpore takes seconds to load, and most mistakes show without it.
 _MODULE_OF = {
-    "UserError": "errors",
-    "RunError": "errors",
+    "UserError": "utils.errors",
+    "RunError": "utils.errors",
     "load_config": "config.loading",
-    "Translator": "translator",
-    "Translation": "translator",
-    "train": "training.run",
+    "Translator": "translation.translator",
+    "Translation": "translation.translator",
+    "train": "training.train",
     "register": "config.plugins",
     "Options": "config.plugins",
     "Callback": "training.callbacks.base",
-    "Logger": "training.loggers.base",
-    "MemoryLogger": "training.loggers.base",
-    "Schedule": "training.schedules",
-    "Tokenizer": "text.tokenizer",
-    "UpdateRule": "training.optimizers.rule",
-    "TransformerTrainingLoss": "training.loss",
-    "TransformerNetworkWithLoss": "training.loss",
-    "TransformerTrainOneStepCell": "training.cells",
-    "TransformerTrainOneStepWithLossScaleCell": "training.cells",
-    "TransformerTrainAccumulationAllReducePostWithLossScaleCell": "training.cells",
+    "Logger": "training.logging.base_logger",
+    "MemoryLogger": "training.logging.base_logger",
+    "Schedule": "training.optimizers.lr_schedules",
+    "Tokenizer": "text.tokenizers.base",
+    "UpdateRule": "training.optimizers.update_rule",
+    "TransformerTrainingLoss": "training.step.loss",
+    "TransformerNetworkWithLoss": "training.step.loss",
+    "TransformerTrainOneStepCell": "training.step.cells",
+    "TransformerTrainOneStepWithLossScaleCell": "training.step.cells",
+    "TransformerTrainAccumulationAllReducePostWithLossScaleCell": "training.step.cells",
 }
 
 # Type checkers understand only a literal list.

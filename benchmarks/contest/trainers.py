@@ -23,7 +23,7 @@ def mindseq(job: Any, turns: Turns) -> None:
     from transformer.data.sampler import Cursor
     from transformer.runtime.device import start_device
     from transformer.training.batches import BatchSource
-    from transformer.training.trainer import Trainer
+    from transformer.training.step.train_step import Trainer
 
     start_device("cpu")
     config = Config.model_validate(job.config)
@@ -109,9 +109,9 @@ def sockeye(job: Any, turns: Turns) -> None:
 def limit(job: Any, turns: Turns) -> None:
     """Large square products by the faster of two BLAS libraries, counted in tokens' worth."""
     from transformer.model.spec import ModelSpec
-    from transformer.runtime import native
+    from transformer.runtime import cpu_library
 
-    library, (square, product) = native.library(), np.ones((2, 2048, 2048), np.float32)
+    library, (square, product) = cpu_library.library(), np.ones((2, 2048, 2048), np.float32)
     call = (library.address("LinearInputGrad"), square, square, product)
     ways = (partial(np.matmul, square, square, out=product), partial(library.run, [call]))
     multiply = min(ways, key=lambda way: min(timeit.repeat(way, number=1, repeat=8)))

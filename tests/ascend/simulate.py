@@ -10,19 +10,19 @@ import mindspore as ms
 from mindspore import nn
 from mindspore.train import anf_ir_pb2
 
-import transformer.training.update
+import transformer.training.step.update
 from tests.helpers import tiny_config
 from transformer import TransformerTrainOneStepCell, TransformerTrainOneStepWithLossScaleCell
 from transformer.config.registry import builder_of
-from transformer.decoding.device_engine import placeholder
+from transformer.decoding.engines.device_engine import placeholder
+from transformer.decoding.graph_signatures import signatures
 from transformer.decoding.graphs import EncoderGraph, ScoreGraph, StepGraph
-from transformer.decoding.signature import signatures
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import inference_backend
 from transformer.runtime.device import assume_chip, start_device, zeros
-from transformer.training.optimizers.assembly import Optimizer
-from transformer.training.schedules import build_schedule
-from transformer.training.trainer import Trainer
+from transformer.training.optimizers.lr_schedules import build_schedule
+from transformer.training.optimizers.optimizer import Optimizer
+from transformer.training.step.train_step import Trainer
 
 FLOATS = {"DT_FLOAT32": "fp32", "DT_FLOAT16": "fp16", "DT_BFLOAT16": "bf16"}
 
@@ -93,7 +93,7 @@ def families(chip, precision):
 
 def main(chip, precision):
     start_device("cpu")
-    transformer.training.update.data_parallel_position = lambda: (1, 8)
+    transformer.training.step.update.data_parallel_position = lambda: (1, 8)
     batch = [zeros((4, 32), ms.int32)] * 6
     graphs = {}
     with assume_chip(chip):

@@ -16,7 +16,7 @@ from tests.helpers import (
     tiny_config,
 )
 from tests.reference import ReferenceTransformer
-from tests.training.test_loss import LossAndGradients
+from tests.training.step.test_loss import LossAndGradients
 from transformer import TransformerNetworkWithLoss, Translator, UserError, load_config, train
 from transformer.data.sample_task import sample_pairs
 from transformer.decoding.graphs import StepGraph
@@ -137,7 +137,7 @@ def test_an_inverted_mask_would_be_noticed():
             return ms.ops.expand_dims(visible.astype(ms.uint8), 1)
 
     with pretend_to_be("ascend910b") as patch:
-        patch.setattr("transformer.model.parts.FlashAttention", Inverted)
+        patch.setattr("transformer.model.layer_factory.FlashAttention", Inverted)
         assert not largest_error_against_pytorch() < 0.1
 
 
@@ -165,8 +165,8 @@ def test_translation_on_an_npu_uses_few_shapes_and_gives_the_same_text(
 @pytest.mark.slow
 @pytest.mark.parametrize("encoder_layers", [1, 0])
 def test_a_cache_of_fixed_length_grows_into_the_next(translator, encoder_layers):
-    from transformer.decoding.graph_engine import GraphEngine
-    from transformer.decoding.model_engine import ModelEngine
+    from transformer.decoding.engines.graph_engine import GraphEngine
+    from transformer.decoding.engines.model_engine import ModelEngine
     from transformer.model.transformer import Transformer
     from transformer.runtime.backend import inference_backend
 

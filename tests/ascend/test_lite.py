@@ -4,10 +4,11 @@ import sys
 import pytest
 
 from tests.ascend import lite_standin
-from tests.formats.variants import SENTENCES
+from tests.export.variants import SENTENCES
 from transformer import Translator, UserError
-from transformer.formats import engines, lite
-from transformer.model.folder import open_model
+from transformer.export import lite
+from transformer.model.saved_model import open_model
+from transformer.translation import open_engine
 
 pytestmark = pytest.mark.slow
 
@@ -19,8 +20,8 @@ def converted(export_folder, tmp_path, monkeypatch):
         lite_standin.convert(command)
     monkeypatch.setitem(sys.modules, "mindspore_lite", lite_standin)
     monkeypatch.setattr(lite_standin.Model, "cards", ())
-    monkeypatch.setattr(engines, "host_may_have_npu", lambda: True)
-    monkeypatch.setattr(engines, "check_device_request", lambda *_: None)
+    monkeypatch.setattr(open_engine, "host_may_have_npu", lambda: True)
+    monkeypatch.setattr(open_engine, "check_device_request", lambda *_: None)
     return folder
 
 

@@ -20,8 +20,8 @@ from transformer.cli.main import main
 from transformer.cli.models import open_as_asked, stated_decoding
 from transformer.cli.output import open_output
 from transformer.data.sample_task import sample_pairs
-from transformer.text_files import UTF_8
-from transformer.translator import Translation
+from transformer.translation.translator import Translation
+from transformer.utils.text_files import UTF_8
 
 SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:30]))
 

@@ -5,8 +5,8 @@ import pytest
 from tests.helpers import tiny_config
 from transformer import Callback, Options, Tokenizer, UserError, load_config, register
 from transformer.config.registry import builder_of
-from transformer.data.vocabulary import named_tokenizers
-from transformer.text.tokenizers import Tokenizers
+from transformer.data.prepare.vocabulary import named_tokenizers
+from transformer.text.tokenizers.pair import Tokenizers
 
 
 @pytest.mark.parametrize(

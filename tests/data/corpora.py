@@ -9,9 +9,9 @@ import pyarrow
 import pyarrow.parquet
 
 from transformer import load_config
-from transformer.config.data import DataConfig
+from transformer.config.sections.data import DataConfig
 from transformer.data.corpus import open_split
-from transformer.data.prepare import Preparation
+from transformer.data.prepare.preparation import Preparation
 
 
 def as_lines(lines):

@@ -10,7 +10,8 @@ import pytest
 
 from tests.data.corpora import config_for, prepare_pairs, stored_pairs
 from transformer import UserError
-from transformer.data import chunks, store
+from transformer.data import token_store
+from transformer.data.prepare import chunks
 from transformer.data.prepared import PreparedData
 from transformer.data.sample_task import sample_pairs
 from transformer.data.sampler import Cursor
@@ -34,8 +35,8 @@ def folder(prepared, tmp_path):
 @pytest.fixture
 def as_large(monkeypatch):
     """Treat every store as a large one, of which two sentences are sampled."""
-    monkeypatch.setattr(store, "_MOST_IDS_VERIFIED_AT_START", 0, raising=False)
-    monkeypatch.setattr(store, "_SAMPLED_SENTENCES", 2, raising=False)
+    monkeypatch.setattr(token_store, "_MOST_IDS_VERIFIED_AT_START", 0, raising=False)
+    monkeypatch.setattr(token_store, "_SAMPLED_SENTENCES", 2, raising=False)
 
 
 def zero(path, part=slice(None)):

@@ -10,9 +10,10 @@ import time
 import pytest
 
 from tests.data.corpora import read
-from transformer import UserError, progress
+from transformer import UserError
 from transformer.data.download import cache_folder
 from transformer.data.sample_task import sample_pairs
+from transformer.utils import progress_bar
 
 TABLE = b"one\teins\n"
 DIGEST = hashlib.sha256(TABLE).hexdigest()
@@ -77,7 +78,7 @@ def test_a_download_is_retried(server, failures):
 
 
 def test_a_download_shows_its_progress(server, monkeypatch, caplog):
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr(progress_bar, "_SECONDS_BETWEEN_LINES", -1)
     with caplog.at_level(logging.INFO):
         read(server.root, tsv="a.tsv")
     assert "Downloading: 9 of 9 bytes" in caplog.messages

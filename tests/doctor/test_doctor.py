@@ -10,7 +10,7 @@ from tests.reference import ReferenceTransformer, reference_optimizers
 from transformer import TransformerNetworkWithLoss
 from transformer.cli.main import main
 from transformer.config.schema import RuntimeConfig
-from transformer.doctor import examination, model_checks
+from transformer.doctor import model_checks, run_checks
 from transformer.kernels import attention, norm
 
 
@@ -26,9 +26,9 @@ def named(checks, status):
 def only(monkeypatch):
     """Leaves out the other checks, for their compile time. The run on two ranks has them all."""
 
-    def only(*names, checks=examination._checks):
+    def only(*names, checks=run_checks._checks):
         monkeypatch.setattr(
-            examination, "_checks", lambda *inputs: {name: checks(*inputs)[name] for name in names}
+            run_checks, "_checks", lambda *inputs: {name: checks(*inputs)[name] for name in names}
         )
 
     return only

@@ -12,8 +12,8 @@ from tests.helpers import ROOT, tiny_config, write_lines
 from transformer import Translator
 from transformer.cli.main import main
 from transformer.evaluation.in_context import _Prompter
-from transformer.evaluation.outputs import Outputs, run_model
-from transformer.model.folder import open_model, save_model
+from transformer.evaluation.model_outputs import Outputs, run_model
+from transformer.model.saved_model import open_model, save_model
 from transformer.training.callbacks.control import EarlyStopping
 
 STORED_RUN = ROOT / "tests/fixtures/format_1/run"

@@ -1,14 +1,14 @@
 import pytest
 import sacrebleu
 
-from transformer.config.data import DataConfig
+from transformer.config.sections.data import DataConfig
 from transformer.evaluation.metrics import (
     bleu_tokenizer,
     corpus_scores,
     guess_language,
     language_and_tokenizer,
 )
-from transformer.text.sentence_piece import train_sentence_piece
+from transformer.text.tokenizers.sentence_piece import train_sentence_piece
 
 
 def test_scores_are_sacrebleus():

@@ -8,7 +8,7 @@ import sacrebleu
 import torch
 from sacrebleu.significance import PairedTest
 
-from tests.formats.hub_models import Theirs
+from tests.convert.hub_models import Theirs
 from tests.helpers import write_lines
 from transformer import Translator, load_config
 from transformer.cli.main import main

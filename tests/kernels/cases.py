@@ -7,12 +7,12 @@ import itertools
 
 import numpy as np
 
-from transformer.decoding.cpu_engine import CpuEngine
-from transformer.decoding.rules import SearchOptions
-from transformer.decoding.search import search
+from transformer.decoding.engines.cpu_engine import CpuEngine
+from transformer.decoding.search.batching import search
+from transformer.decoding.search.logits_processors import SearchOptions
 from transformer.model.spec import ModelSpec
-from transformer.runtime import native
-from transformer.runtime.native import ABSENT
+from transformer.runtime import cpu_library
+from transformer.runtime.cpu_library import ABSENT
 
 # Rows, inputs, outputs. The last two are split between threads, by rows and by products.
 SIZES = [(1, 1, 1), (7, 5, 3), (601, 70, 131), (150, 256, 512)]
@@ -102,7 +102,7 @@ def search_options(spec, beam=3, batch_size=4):
 
 def run_everything(in_bf16=False):
     """Each operator's outputs, in a fixed order."""
-    library, results = native.library(), []
+    library, results = cpu_library.library(), []
 
     def run(operator, inputs, shapes):
         outputs = [np.full(shape, np.nan, np.float32) for shape in shapes]
@@ -123,7 +123,7 @@ def run_everything(in_bf16=False):
         both_ways("Linear", [x, weight, bias], (rows, outputs), 3)
         run("LinearInputGrad", [weight, random(rows, outputs)], [x.shape])
         both_ways("Norm", [x, random(inputs), beta, np.float32([1e-3])], x.shape, 3)
-        for kind in range(len(native.ACTIVATIONS)):
+        for kind in range(len(cpu_library.ACTIVATIONS)):
             both_ways("Activate", [x, np.int32([kind])], x.shape, 1)
         run("DropAndAdd", [x, x if has_bias else ABSENT, keys(rows), keys(inputs + 1)], [x.shape])
         labels, states = np.abs(keys(rows)) % outputs, np.vstack([x, x * 0.9][: 1 + has_bias])
@@ -171,5 +171,5 @@ def run_everything(in_bf16=False):
 
 
 if __name__ == "__main__":
-    everything = run_everything(native.library().has_bf16)
-    print(native.library().path, all(np.isfinite(one).all() for one in everything))
+    everything = run_everything(cpu_library.library().has_bf16)
+    print(cpu_library.library().path, all(np.isfinite(one).all() for one in everything))

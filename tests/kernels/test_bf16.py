@@ -6,14 +6,14 @@ import torch
 
 from tests.helpers import tiny_config
 from tests.kernels.cases import SIZES, random
-from transformer.errors import UserError
-from transformer.runtime import native
+from transformer.runtime import cpu_library
 from transformer.runtime.backend import training_backend
+from transformer.utils.errors import UserError
 
 
 @pytest.fixture
 def run(three_threads):
-    library = native.library()
+    library = cpu_library.library()
     if not library.has_bf16:
         pytest.skip("this processor has no products in bf16")
 
@@ -48,7 +48,7 @@ def test_only_the_factors_are_rounded(run, rows, inputs, outputs):
 def test_rounding_hides_no_overflow(run, column, bits):
     x = random(2, 40)
     x.view(np.uint32)[0, column] = bits
-    (y,) = run("LinearInBf16", [x, random(3, 40), native.ABSENT], (2, 3))
+    (y,) = run("LinearInBf16", [x, random(3, 40), cpu_library.ABSENT], (2, 3))
     assert np.isfinite(y).tolist() == [[False] * 3, [True] * 3]
 
 
@@ -69,7 +69,7 @@ def test_the_loss_is_that_of_the_rounded_factors(run):
 
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_they_are_used_only_if_asked_for_and_possible(monkeypatch, has_bf16):
-    monkeypatch.setattr(native.library(), "has_bf16", has_bf16)
+    monkeypatch.setattr(cpu_library.library(), "has_bf16", has_bf16)
     assert not training_backend(tiny_config()).has_bf16_products
     fastest = ["runtime.cpu_products=auto"]
     assert training_backend(tiny_config(*fastest)).has_bf16_products == has_bf16

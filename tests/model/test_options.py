@@ -16,12 +16,12 @@ from tests.helpers import (
 from tests.kernels.cases import random, variant
 from transformer import Translator, UserError
 from transformer.cli.main import main
-from transformer.config.decoding import DecodingConfig
+from transformer.config.sections.decoding import DecodingConfig
 from transformer.kernels.norm import Norm
-from transformer.model.folder import ModelCard, save_model
-from transformer.text.piece_list import PieceList
-from transformer.text.tokenizers import Tokenizers
-from transformer.training.trainer import Trainer
+from transformer.model.saved_model import ModelCard, save_model
+from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.pair import Tokenizers
+from transformer.training.step.train_step import Trainer
 
 
 @pytest.mark.slow

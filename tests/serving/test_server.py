@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.formats.variants import SENTENCES
+from tests.export.variants import SENTENCES
 from tests.helpers import Job
 from transformer.cli.main import main
 

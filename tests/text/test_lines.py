@@ -9,9 +9,10 @@ from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer import UserError, text_files
+from transformer import UserError
 from transformer.text.lines import iter_parallel, on_one_line
-from transformer.text_files import (
+from transformer.utils import text_files
+from transformer.utils.text_files import (
     BAD_BYTES,
     UTF_8,
     TextEncoding,

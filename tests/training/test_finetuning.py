@@ -10,7 +10,7 @@ import torch
 from mindspore import Tensor
 
 from tests.ascend.standins import pretend_to_be
-from tests.formats.hub_models import LogitFactors, Theirs, build
+from tests.convert.hub_models import LogitFactors, Theirs, build
 from tests.helpers import (
     assert_same_weights,
     lay_out,
@@ -21,19 +21,19 @@ from tests.helpers import (
     tiny_config,
     write_lines,
 )
-from tests.training.test_loss import LossAndGradients
+from tests.training.step.test_loss import LossAndGradients
 from transformer import TransformerNetworkWithLoss, UserError, load_config, train
 from transformer.cli.main import main
+from transformer.convert.open_model import open_any
 from transformer.data.packing import build_batch
 from transformer.data.prepared import PreparedData
 from transformer.data.sample_task import sample_pairs
-from transformer.formats.opening import open_any
-from transformer.model.adapting import merge_trained, plan_adaptation
+from transformer.model.lora import merge_trained, plan_adaptation
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
-from transformer.training.recompute import RecomputedGradients
-from transformer.training.run import prepare_run
 from transformer.training.run_folder import RunFolder
+from transformer.training.step.recompute import RecomputedGradients
+from transformer.training.train import prepare_run
 
 PAIRS = [(en, f" {de}") for en, de in sample_pairs("train") if len(de) < 42][:60]
 

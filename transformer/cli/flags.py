@@ -9,8 +9,8 @@ from typing import Any
 
 from transformer.config.loading import DEFAULT_CONFIG, load_config
 from transformer.config.schema import Config, Precision
-from transformer.errors import UserError
-from transformer.text_files import TextEncoding, check_encoding
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import TextEncoding, check_encoding
 
 _DECODING = {
     "beam": (int, "N", "1 is greedy search"),

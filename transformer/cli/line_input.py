@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from transformer.errors import UserError
-from transformer.text_files import TextEncoding, iter_stream_line_groups, open_input
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import TextEncoding, iter_stream_line_groups, open_input
 
 _MOST_LINES = 16384
 _MOST_CHARACTERS = 2_000_000

@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from tqdm import tqdm
 
 from transformer import __version__
-from transformer.errors import Interrupted, RunError, UserError
-from transformer.runtime.memory import explain_out_of_memory
+from transformer.utils.errors import Interrupted, RunError, UserError
+from transformer.utils.out_of_memory import explain_out_of_memory
 
 _MEMORY_ADVICE = "Lower --batch-size, --beam or --max-length, or use a smaller model."
 _COMMANDS = {
@@ -103,7 +103,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in arguments[:1]:
             module = importlib.import_module(
-                f"transformer.cli.{name}{'_' * keyword.iskeyword(name)}"
+                f"transformer.cli.commands.{name}{'_' * keyword.iskeyword(name)}"
             )
             module.add_arguments(command)
             command.set_defaults(run=module.run)

@@ -10,11 +10,11 @@ from typing import Any
 from transformer.cli.flags import decoding_options
 from transformer.config.loading import DEFAULT_CONFIG, stated_keys
 from transformer.config.schema import Config
+from transformer.convert.open_model import open_any
 from transformer.decoding.options import search_options
-from transformer.formats.opening import open_any
-from transformer.model.folder import ModelCard, StoredModel
+from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.training.run_folder import RunFolder
-from transformer.translator import Translator
+from transformer.translation.translator import Translator
 
 
 def with_decoding_flags(card: ModelCard, options: argparse.Namespace) -> ModelCard:

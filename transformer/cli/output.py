@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from transformer.errors import UserError
-from transformer.files import atomic_file, explain_write_errors
+from transformer.utils.errors import UserError
+from transformer.utils.files import atomic_file, explain_write_errors
 
 
 @contextlib.contextmanager

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from transformer.config.evaluation import InContextConfig, TranslationTaskConfig
 from transformer.config.lengths import parse_length
-from transformer.config.optimizers import AdamConfig
 from transformer.config.schema import Config
-from transformer.errors import UserError
+from transformer.config.sections.evaluation import InContextConfig, TranslationTaskConfig
+from transformer.config.sections.optimizers import AdamConfig
+from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 

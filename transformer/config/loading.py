@@ -13,8 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from transformer.config import modelzoo
-from transformer.config.data import PATH_KEYS
-from transformer.config.messages import explain_validation_error
+from transformer.config.error_messages import explain_validation_error
 from transformer.config.paths import (
     OTHER_PATHS,
     Tree,
@@ -28,9 +27,10 @@ from transformer.config.plugins import import_plugin
 from transformer.config.punctuation import find_lookalikes, first_lookalike
 from transformer.config.registry import KINDS, by_label
 from transformer.config.schema import Config
-from transformer.config.tokenizers import TokenizerConfig
+from transformer.config.sections.data import PATH_KEYS
+from transformer.config.sections.tokenizers import TokenizerConfig
 from transformer.config.yaml_files import MAX_DEPTH, parse_yaml, read_yaml
-from transformer.errors import UserError
+from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 

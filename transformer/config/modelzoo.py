@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Optional
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from transformer.config.error_messages import complaint
 from transformer.config.fields import Count, Fraction, Integer, Number, Positive, Section
-from transformer.config.messages import complaint
-from transformer.errors import UserError
+from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformer.config.data import PATH_KEYS, SPLITS, as_list
+from transformer.config.sections.data import PATH_KEYS, SPLITS, as_list
 
 OTHER_PATHS = (
     "run_dir",

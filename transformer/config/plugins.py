@@ -11,7 +11,7 @@ from typing import Any
 from transformer.config import schema  # noqa: F401 (which enters every kind in the registry)
 from transformer.config.fields import Section
 from transformer.config.registry import register
-from transformer.errors import UserError
+from transformer.utils.errors import UserError
 
 __all__ = ["Options", "import_plugin", "register"]
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, create_model
 
 from transformer.config.fields import Section
-from transformer.errors import UserError
+from transformer.utils.errors import UserError
 
 Class = TypeVar("Class", bound=type)
 

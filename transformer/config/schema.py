@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Literal, Optional
 
 from pydantic import Field, field_validator, model_validator
 
-from transformer.config.data import DataConfig
-from transformer.config.decoding import DecodingConfig
-from transformer.config.evaluation import EvaluationConfig
 from transformer.config.fields import Count, Fraction, Integer, Number, Positive, Section
 from transformer.config.lengths import PositiveLength
-from transformer.config.model import FinetuneConfig, ModelConfig
-from transformer.config.monitoring import CallbackConfig, LoggerConfig
-from transformer.config.optimizers import AdamWConfig, OptimizerConfig
 from transformer.config.registry import one_of, several_of
-from transformer.config.schedules import LinearConfig, ScheduleConfig
-from transformer.config.tokenizers import SentencePieceConfig, TokenizerConfig
+from transformer.config.sections.data import DataConfig
+from transformer.config.sections.decoding import DecodingConfig
+from transformer.config.sections.evaluation import EvaluationConfig
+from transformer.config.sections.model import FinetuneConfig, ModelConfig
+from transformer.config.sections.monitoring import CallbackConfig, LoggerConfig
+from transformer.config.sections.optimizers import AdamWConfig, OptimizerConfig
+from transformer.config.sections.schedules import LinearConfig, ScheduleConfig
+from transformer.config.sections.tokenizers import SentencePieceConfig, TokenizerConfig
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 ClipKind = Literal["global_norm", "norm", "value", "none"]

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from transformer.config.punctuation import find_lookalikes, first_lookalike, in_ascii
-from transformer.errors import UserError
-from transformer.text_files import read_text
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import read_text
 
 MAX_CHARACTERS = 256_000
 MAX_DEPTH = 20  # the schema is five levels deep

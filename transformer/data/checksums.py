@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from transformer.errors import UserError
+from transformer.utils.errors import UserError
 
 # A batch reads sentences from all over a store, and each costs the check of one block. A block
 # is therefore small. Its size is part of the stored format.

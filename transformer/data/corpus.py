@@ -8,19 +8,19 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from transformer.config.data import Corpus, DataConfig
-from transformer.data.locate import Shard, find_shards
+from transformer.config.sections.data import Corpus, DataConfig
+from transformer.data.find_files import Shard, find_shards
+from transformer.data.readers.columns import Record, Request
 from transformer.data.readers.mindrecord import other_buckets, read_mindrecord
 from transformer.data.readers.records import read_jsonl, read_parquet
-from transformer.data.readers.request import Record, Request
 from transformer.data.readers.tables import read_csv, read_tsv
 from transformer.data.readers.tmx import read_tmx
 from transformer.data.sample_task import sample_pairs
-from transformer.errors import UserError
 from transformer.text.lines import is_blank, iter_parallel
-from transformer.text.piece_list import PieceList
-from transformer.text.tokenizers import Tokenizers
-from transformer.text_files import seems_to_be_utf_8_instead
+from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.pair import Tokenizers
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import seems_to_be_utf_8_instead
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import pooch  # type: ignore[import-untyped]
 
-from transformer.errors import UserError
-from transformer.files import cache_folder, explain_write_errors
-from transformer.progress import ProgressBar
+from transformer.utils.errors import UserError
+from transformer.utils.files import cache_folder, explain_write_errors
+from transformer.utils.progress_bar import ProgressBar
 
 logger = logging.getLogger(__name__)
 

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from transformer.config.data import ROW_ALIGNMENT, DataConfig
+from transformer.config.sections.data import ROW_ALIGNMENT, DataConfig
 from transformer.data.checksums import DamagedDataError, file_checksums, verify_files
 from transformer.data.corpus import Example, open_split
 from transformer.data.packing import packed_lengths, round_up
 from transformer.data.sampler import RowSampler
-from transformer.data.store import TokenStore, fingerprint_of
-from transformer.errors import UserError
-from transformer.files import read_versioned_json
+from transformer.data.token_store import TokenStore, fingerprint_of
 from transformer.text.lines import is_blank
-from transformer.text.tokenizers import SIDES, Tokenizers
+from transformer.text.tokenizers.pair import SIDES, Tokenizers
+from transformer.utils.errors import UserError
+from transformer.utils.files import read_versioned_json
 
 FORMAT_VERSION = 1
 INDEX = "data.json"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic import cast, reshape, row_sums
+from transformer.kernels.basic_ops import cast, reshape, row_sums
 from transformer.kernels.losses import Objective, TokenLosses
 from transformer.kernels.projection import OutputProjection
 from transformer.model.transformer import Transformer

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from transformer.config.decoding import DecodingConfig
-from transformer.config.messages import complaint
-from transformer.decoding.rules import SearchOptions
-from transformer.errors import UserError
-from transformer.model.folder import ModelCard
+from transformer.config.error_messages import complaint
+from transformer.config.sections.decoding import DecodingConfig
+from transformer.decoding.search.logits_processors import SearchOptions
+from transformer.model.saved_model import ModelCard
+from transformer.utils.errors import UserError
 
 _SAMPLES_FOR_MBR = 16
 

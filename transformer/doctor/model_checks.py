@@ -10,23 +10,23 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from transformer.config.decoding import DecodingConfig
 from transformer.config.schema import Config, RuntimeConfig
+from transformer.config.sections.decoding import DecodingConfig
 from transformer.data.packing import build_batch
 from transformer.data.sample_task import sample_pairs
+from transformer.distributed.all_reduce import SumOverRanks
+from transformer.distributed.group import Group
 from transformer.doctor.kernel_checks import TOLERANCE, compare
 from transformer.doctor.report import Mismatch, Skipped
-from transformer.formats.mindir import export_mindir
-from transformer.model.folder import ModelCard
+from transformer.export.mindir import export_mindir
+from transformer.model.saved_model import ModelCard
 from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import inference_backend
-from transformer.runtime.collectives import SumOverRanks
 from transformer.runtime.device import current_chip, overwrite, to_device
-from transformer.runtime.group import Group
-from transformer.text.sentence_piece import train_sentence_piece
-from transformer.text.tokenizers import Tokenizers
-from transformer.training.trainer import Trainer
+from transformer.text.tokenizers.pair import Tokenizers
+from transformer.text.tokenizers.sentence_piece import train_sentence_piece
+from transformer.training.step.train_step import Trainer
 
 # The losses of `check_updates` on a CPU in fp32. A test derives them with PyTorch.
 CPU_LOSSES = (4.53007, 3.41596, 2.83774, 2.49555, 2.27759)

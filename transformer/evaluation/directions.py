@@ -14,7 +14,7 @@ from transformer.evaluation.metrics import (
     tokenizer_for,
 )
 from transformer.evaluation.tags import tag_of
-from transformer.model.folder import ModelCard
+from transformer.model.saved_model import ModelCard
 from transformer.text.lines import is_blank
 from transformer.text.scripts import script_marks, usual_script
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from transformer.config.evaluation import Benchmark, GauntletConfig
+from transformer.config.sections.evaluation import Benchmark, GauntletConfig
 from transformer.evaluation.task import Outcome
 
 

@@ -16,16 +16,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from transformer.config.data import Corpus, DataConfig
-from transformer.data.locate import find_shards
-from transformer.decoding.rules import SearchOptions
-from transformer.decoding.search import search
-from transformer.errors import NotANumberError, UserError
+from transformer.config.sections.data import Corpus, DataConfig
+from transformer.data.find_files import find_shards
+from transformer.decoding.search.batching import search
+from transformer.decoding.search.logits_processors import SearchOptions
 from transformer.evaluation import task_files
 from transformer.evaluation.tags import tag_of
 from transformer.evaluation.task import Outcome
-from transformer.model.folder import ModelCard
-from transformer.translator import Translator
+from transformer.model.saved_model import ModelCard
+from transformer.translation.translator import Translator
+from transformer.utils.errors import NotANumberError, UserError
 
 logger = logging.getLogger(__name__)
 

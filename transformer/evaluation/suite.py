@@ -6,13 +6,13 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from transformer.config.evaluation import EvaluationConfig, InContextConfig, TaskConfig
 from transformer.config.registry import builder_of
 from transformer.config.schema import Config
+from transformer.config.sections.evaluation import EvaluationConfig, InContextConfig, TaskConfig
 from transformer.evaluation.gauntlet import gauntlet_scores
 from transformer.evaluation.task import Outcome, Task
-from transformer.model.folder import ModelCard
-from transformer.translator import Translator
+from transformer.model.saved_model import ModelCard
+from transformer.translation.translator import Translator
 
 logger = logging.getLogger(__name__)
 

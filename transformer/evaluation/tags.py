@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from transformer.model.folder import ModelCard
+from transformer.model.saved_model import ModelCard
 
 logger = logging.getLogger(__name__)
 

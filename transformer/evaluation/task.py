@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from transformer.translator import Translator
+from transformer.translation.translator import Translator
 
 
 class Outcome(NamedTuple):

@@ -16,10 +16,10 @@ from pydantic import (
     model_validator,
 )
 
+from transformer.config.error_messages import complaint
 from transformer.config.fields import Integer
-from transformer.config.messages import complaint
-from transformer.errors import UserError
-from transformer.text_files import iter_lines
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import iter_lines
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True)]
 Answer = Annotated[Text, StringConstraints(min_length=1)]

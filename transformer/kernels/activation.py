@@ -5,8 +5,8 @@ from __future__ import annotations
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels import fused
-from transformer.runtime.native import ACTIVATIONS
+from transformer.kernels import cpu_operators
+from transformer.runtime.cpu_library import ACTIVATIONS
 
 
 class PortableActivation(nn.Cell):
@@ -29,7 +29,7 @@ class PortableActivation(nn.Cell):
 class FusedActivation(nn.Cell):
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.activate = fused.activate(kind == "relu")
+        self.activate = cpu_operators.activate(kind == "relu")
         self.kind = Tensor([ACTIVATIONS.index(kind)], ms.int32)
 
     def construct(self, x: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels import fused
-from transformer.kernels.basic import (
+from transformer.kernels import cpu_operators
+from transformer.kernels.basic_ops import (
     batch_matmul,
     batch_matmul_nt,
     cast,
@@ -165,7 +165,7 @@ class FusedAttention(nn.Cell):
         super().__init__()
         self.heads, self.dropout = heads.count, dropout
         self.drops = isinstance(dropout, HashedDropout)
-        self.attention = fused.attention(heads.count * heads.size)
+        self.attention = cpu_operators.attention(heads.count * heads.size)
         self.options = Tensor(heads.options, ms.float32)
 
     def mask(self, query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
@@ -176,17 +176,19 @@ class FusedAttention(nn.Cell):
         self, qkv: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
     ) -> Tensor:
         return self.construct(
-            qkv, fused.ABSENT, fused.ABSENT if bias is None else bias, mask, noise
+            qkv, cpu_operators.ABSENT, cpu_operators.ABSENT if bias is None else bias, mask, noise
         )
 
     def across(self, query: Tensor, kv: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
-        return self.construct(query, kv, fused.ABSENT, mask, noise)
+        return self.construct(query, kv, cpu_operators.ABSENT, mask, noise)
 
     def construct(
         self, own: Tensor, memory: Tensor, bias: Tensor, mask: Tensor, noise: Tensor | None
     ) -> Tensor:
         if noise is None or not self.drops:
-            return self.attention(own, memory, bias, mask, fused.ABSENT, fused.ABSENT, self.options)
+            return self.attention(
+                own, memory, bias, mask, cpu_operators.ABSENT, cpu_operators.ABSENT, self.options
+            )
         key_length = (memory if memory.ndim else own).shape[0] // mask.shape[0]
         keys = self.dropout.keys(self.heads * key_length)
         return self.attention(own, memory, bias, mask, noise, keys, self.options)

@@ -9,8 +9,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
-from transformer.kernels import fused
-from transformer.kernels.basic import cast, reshape
+from transformer.kernels import cpu_operators
+from transformer.kernels.basic_ops import cast, reshape
 
 ascend_dropout = mint.nn.Dropout
 
@@ -94,10 +94,10 @@ class FusedDropout(HashedDropout):
 
     def __init__(self, rate: float, seed: int, site: int) -> None:
         super().__init__(rate, seed, site)
-        self.drop_and_add = fused.drop_and_add()
+        self.drop_and_add = cpu_operators.drop_and_add()
 
     def construct(self, x: Tensor, noise: Tensor | None) -> Tensor:
-        return x if noise is None else self.added_to(fused.ABSENT, x, noise)
+        return x if noise is None else self.added_to(cpu_operators.ABSENT, x, noise)
 
     def added_to(self, residual: Tensor, x: Tensor, noise: Tensor | None) -> Tensor:
         if noise is None:

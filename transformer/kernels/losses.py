@@ -11,8 +11,16 @@ from typing import Any, NamedTuple
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels import fused
-from transformer.kernels.basic import cast, column_sums, matmul, matmul_tn, reshape, row_sums, total
+from transformer.kernels import cpu_operators
+from transformer.kernels.basic_ops import (
+    cast,
+    column_sums,
+    matmul,
+    matmul_tn,
+    reshape,
+    row_sums,
+    total,
+)
 from transformer.kernels.projection import OutputProjection
 from transformer.runtime.backend import Backend
 
@@ -199,7 +207,7 @@ class CpuLoss(nn.Cell):
 class FusedLoss(_Chunked):
     def __init__(self, objective: Objective, backend: Backend) -> None:
         super().__init__(objective, backend)
-        self.loss_with_gradients = fused.loss(backend.has_bf16_products)
+        self.loss_with_gradients = cpu_operators.loss(backend.has_bf16_products)
         self.options = Tensor(
             [self.on_label, self.everywhere, *objective[2:], self.chunk], ms.float32
         )

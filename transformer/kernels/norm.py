@@ -8,8 +8,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
-from transformer.kernels import fused
-from transformer.kernels.basic import cast, column_sums, matmul, row_sums
+from transformer.kernels import cpu_operators
+from transformer.kernels.basic_ops import cast, column_sums, matmul, row_sums
 
 ascend_layer_norm = mint.nn.functional.layer_norm
 ascend_rms_norm = ops.rms_norm
@@ -67,10 +67,10 @@ class CpuLayerNorm(_Kernel):
 class FusedNorm(_Kernel):
     def __init__(self, width: int, epsilon: float) -> None:
         super().__init__(width, epsilon)
-        self.norm, self.options = fused.norm(), Tensor(np.array([epsilon], np.float32))
+        self.norm, self.options = cpu_operators.norm(), Tensor(np.array([epsilon], np.float32))
 
     def construct(self, x: Tensor, gamma: Tensor, beta: Tensor | None = None) -> Tensor:
-        return self.norm(x, gamma, fused.ABSENT if beta is None else beta, self.options)
+        return self.norm(x, gamma, cpu_operators.ABSENT if beta is None else beta, self.options)
 
 
 class AscendLayerNorm(_Kernel):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic import cast, matmul_nt
+from transformer.kernels.basic_ops import cast, matmul_nt
 from transformer.runtime.backend import Backend
 
 

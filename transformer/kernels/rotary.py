@@ -9,8 +9,8 @@ from __future__ import annotations
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels import fused
-from transformer.kernels.basic import cast, reshape
+from transformer.kernels import cpu_operators
+from transformer.kernels.basic_ops import cast, reshape
 from transformer.kernels.heads import Heads
 
 
@@ -34,7 +34,7 @@ class PortableRotation(nn.Cell):
 class FusedRotation(nn.Cell):
     def __init__(self, heads: Heads) -> None:
         super().__init__()
-        self.rotate = fused.rotate()
+        self.rotate = cpu_operators.rotate()
         self.options = Tensor([heads.count + heads.of_keys, 1], ms.float32)
 
     def construct(self, qkv: Tensor, turns: Tensor) -> Tensor:

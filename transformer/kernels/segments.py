@@ -5,7 +5,7 @@ from __future__ import annotations
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from transformer.kernels.basic import cast, reshape
+from transformer.kernels.basic_ops import cast, reshape
 
 _sum = ops.ReduceSum()
 

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from transformer.errors import RunError, UserError
-from transformer.files import explain_write_errors, write_json
+from transformer.utils.errors import RunError, UserError
+from transformer.utils.files import explain_write_errors, write_json
 
 LOGS_VARIABLE = "MINDSEQ_LAUNCH_LOGS"
 _TAIL_LINES = 40

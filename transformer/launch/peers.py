@@ -10,9 +10,9 @@ import json
 import time
 from pathlib import Path
 
-from transformer.errors import RunError, UserError
-from transformer.files import has_appeared, write_json
 from transformer.launch.logs import Outcome
+from transformer.utils.errors import RunError, UserError
+from transformer.utils.files import has_appeared, write_json
 
 _BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 45.0

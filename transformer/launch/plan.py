@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformer.config.schema import parse_device
-from transformer.errors import UserError
 from transformer.launch.rank_table import read_rank_table
 from transformer.runtime import chips
+from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformer.errors import UserError
-from transformer.text_files import read_text
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import read_text
 
 
 class Server(NamedTuple):

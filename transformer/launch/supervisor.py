@@ -13,7 +13,7 @@ from transformer.launch.logs import JobLogs, Outcome, tail
 from transformer.launch.peers import Peers
 from transformer.launch.plan import Plan
 from transformer.launch.processes import Msrun
-from transformer.training.signals import StopSignal
+from transformer.training.stop_signal import StopSignal
 
 logger = logging.getLogger(__name__)
 

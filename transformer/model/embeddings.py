@@ -6,8 +6,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.kernels.basic import cast, matmul, transpose
-from transformer.model.parts import Parts
+from transformer.kernels.basic_ops import cast, matmul, transpose
+from transformer.model.layer_factory import Parts
 from transformer.model.positions import (
     alibi_slopes,
     fixed_positions,

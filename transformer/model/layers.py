@@ -9,9 +9,9 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from transformer.kernels.attention import PortableAttention
-from transformer.kernels.basic import cast, reshape
+from transformer.kernels.basic_ops import cast, reshape
 from transformer.kernels.dropout import NoDropout
-from transformer.model.parts import Parts
+from transformer.model.layer_factory import Parts
 
 
 class _Block(nn.Cell):

@@ -4,10 +4,10 @@ from typing import Optional
 
 import numpy as np
 
-from transformer.config.model import ModelConfig, Size, VocabularySize
 from transformer.config.schema import Config
+from transformer.config.sections.model import ModelConfig, Size, VocabularySize
 from transformer.kernels.heads import Heads
-from transformer.tensor_files import Shapes
+from transformer.utils.tensor_files import Shapes
 
 
 class ModelSpec(ModelConfig):

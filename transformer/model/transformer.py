@@ -8,13 +8,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.config.model import FinetuneConfig
+from transformer.config.sections.model import FinetuneConfig
 from transformer.kernels import segments
-from transformer.kernels.basic import cast, reshape
-from transformer.model.adapting import plan_adaptation
+from transformer.kernels.basic_ops import cast, reshape
 from transformer.model.embeddings import DISTANCES, Embedding
+from transformer.model.layer_factory import Linear, Parts
 from transformer.model.layers import DecoderLayer, SelfAttentionLayer
-from transformer.model.parts import Linear, Parts
+from transformer.model.lora import plan_adaptation
 from transformer.model.spec import ModelSpec
 from transformer.runtime.backend import Backend
 

@@ -8,12 +8,12 @@ from typing import Any
 import mindspore as ms
 
 from transformer.config.ignored_keys import check_optimizer_kernel
-from transformer.config.model import ModelConfig
 from transformer.config.schema import Config
-from transformer.errors import UserError
-from transformer.runtime import native
+from transformer.config.sections.model import ModelConfig
+from transformer.runtime import cpu_library
 from transformer.runtime.chips import Chip
 from transformer.runtime.device import current_chip
+from transformer.utils.errors import UserError
 
 _DTYPES = {"fp32": ms.float32, "fp16": ms.float16, "bf16": ms.bfloat16}
 
@@ -92,7 +92,7 @@ def uses_cpu_kernels(config: Config) -> bool:
         return False
     chip = current_chip()
     is_for_them = chip.name == "cpu" and chip.resolve_precision(config.training.precision) == "fp32"
-    obstacle = native.obstacle() if is_for_them else "they are for fp32 on a CPU"
+    obstacle = cpu_library.obstacle() if is_for_them else "they are for fp32 on a CPU"
     return _use(config, "cpu_kernels", "fused", obstacle)
 
 
@@ -142,7 +142,7 @@ def _flash_obstacle(chip: Chip, precision: str, model: ModelConfig) -> str | Non
 def _bf16_obstacle(is_fused: bool) -> str | None:
     if not is_fused:
         return "it needs the C++ operators, which are for fp32 on a CPU"
-    if not native.library().has_bf16:
+    if not cpu_library.library().has_bf16:
         return "it needs a processor with AVX-512 BF16, and MindSpore's oneDNN"
     return None
 

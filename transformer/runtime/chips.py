@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from transformer.config.schema import parse_device
-from transformer.errors import UserError
+from transformer.utils.errors import UserError
 
 THREADS_VARIABLE = "MINDSEQ_THREADS"
 

@@ -13,9 +13,9 @@ import mindspore as ms
 import numpy as np
 
 from transformer.config.schema import parse_device
-from transformer.errors import UserError
 from transformer.runtime import chips
 from transformer.runtime.chips import Chip
+from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -17,15 +17,15 @@ from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 
 from transformer import __version__
-from transformer.config.messages import complaint
+from transformer.config.error_messages import complaint
 from transformer.decoding.options import search_options
-from transformer.decoding.rules import SearchOptions
-from transformer.errors import RunError, UserError
+from transformer.decoding.search.logits_processors import SearchOptions
+from transformer.serving.admission import Gate
 from transformer.serving.batching import Batcher
-from transformer.serving.gate import Gate
 from transformer.serving.limits import Limits
-from transformer.serving.messages import Problem, TranslationAnswer, TranslationRequest
-from transformer.translator import Translator
+from transformer.serving.schemas import Problem, TranslationAnswer, TranslationRequest
+from transformer.translation.translator import Translator
+from transformer.utils.errors import RunError, UserError
 
 _PAGE = Path(__file__).with_name("page.html")
 _PAGE_POLICY = (

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from transformer.decoding.rules import Request, SearchOptions
-from transformer.translator import Answer, Translator
+from transformer.decoding.search.logits_processors import Request, SearchOptions
+from transformer.translation.translator import Answer, Translator
 
 Answers = list[Answer]
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from transformer.errors import UserError
-from transformer.text.alignment import find_shift
-from transformer.text_files import TextEncoding, iter_lines
+from transformer.text.line_shift import find_shift
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import TextEncoding, iter_lines
 
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 

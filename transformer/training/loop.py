@@ -13,30 +13,30 @@ import numpy as np
 
 from transformer.config.schema import Config
 from transformer.data.prepared import PreparedData
-from transformer.errors import Interrupted, RunError, UserError
-from transformer.model.folder import open_model
+from transformer.distributed.group import Group
+from transformer.model.saved_model import open_model
 from transformer.runtime import device
 from transformer.runtime.backend import most_rows_per_batch
-from transformer.runtime.group import Group
 from transformer.training.batches import BatchSource, UpdateBatches
-from transformer.training.callbacks.assembly import build_callbacks
-from transformer.training.checkpoints import Checkpoint
-from transformer.training.display import Display
-from transformer.training.journal import Journal
-from transformer.training.live_run import Run
-from transformer.training.publishing import (
+from transformer.training.callbacks.building import build_callbacks
+from transformer.training.callbacks.run_view import Run
+from transformer.training.checkpoint.best_model import (
     check_model_is_whole,
     publish_best_model,
     publish_final_model,
 )
-from transformer.training.resolving import model_card, resolved
-from transformer.training.resume import run_identity
+from transformer.training.checkpoint.folder import Checkpoint
+from transformer.training.checkpoint.resume_checks import run_identity
+from transformer.training.logging.metrics_writer import Journal
+from transformer.training.logging.progress_bar import Display
+from transformer.training.resolved_config import model_card, resolved
 from transformer.training.run_folder import RunFolder
-from transformer.training.signals import StopSignal
-from transformer.training.state import Progress, is_sound
-from transformer.training.trainer import Trainer
-from transformer.training.update import UpdateReport
+from transformer.training.run_progress import Progress, is_sound
+from transformer.training.step.train_step import Trainer
+from transformer.training.step.update import UpdateReport
+from transformer.training.stop_signal import StopSignal
 from transformer.training.validation import Validator
+from transformer.utils.errors import Interrupted, RunError, UserError
 
 logger = logging.getLogger(__name__)
 

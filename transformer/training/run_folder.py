@@ -17,8 +17,10 @@ from typing import IO, Any
 from transformer.config.loading import RUN_CONFIG, RUN_INDEX
 from transformer.config.schema import Config
 from transformer.config.yaml_files import dump_yaml
-from transformer.errors import UserError
-from transformer.files import (
+from transformer.model.saved_model import MODEL_INDEX
+from transformer.training.checkpoint.folder import CheckpointFolder
+from transformer.utils.errors import UserError
+from transformer.utils.files import (
     PREVIOUS,
     explain_write_errors,
     read_versioned_json,
@@ -26,8 +28,6 @@ from transformer.files import (
     write_bytes,
     write_json,
 )
-from transformer.model.folder import MODEL_INDEX
-from transformer.training.checkpoints import CheckpointFolder
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 import uuid
 
-from transformer.errors import UserError
-from transformer.files import has_appeared, write_bytes
-from transformer.runtime.group import Group
+from transformer.distributed.group import Group
 from transformer.training.run_folder import RunFolder
+from transformer.utils.errors import UserError
+from transformer.utils.files import has_appeared, write_bytes
 
 _PATIENCE_SECONDS = 20  # a network file system shows new files with a delay
 

@@ -11,17 +11,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from transformer.data.corpus import Example
-from transformer.decoding.cpu_engine import CpuEngine
-from transformer.decoding.model_engine import ModelEngine
-from transformer.errors import NotANumberError
+from transformer.decoding.engines.cpu_engine import CpuEngine
+from transformer.decoding.engines.model_engine import ModelEngine
+from transformer.distributed.group import Group
 from transformer.evaluation.directions import direction_metrics, unusual_tokenizers
-from transformer.evaluation.outputs import Outputs, run_model
-from transformer.model.folder import ModelCard
+from transformer.evaluation.model_outputs import Outputs, run_model
+from transformer.model.saved_model import ModelCard
 from transformer.runtime.device import release_compiler_memory
-from transformer.runtime.group import Group
 from transformer.text.line_warnings import expecting_cut_outputs
-from transformer.training.trainer import Trainer
-from transformer.translator import Translator
+from transformer.training.step.train_step import Trainer
+from transformer.translation.translator import Translator
+from transformer.utils.errors import NotANumberError
 
 logger = logging.getLogger(__name__)
 

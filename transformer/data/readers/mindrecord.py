@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from transformer.data.download import cache_folder
-from transformer.data.readers.request import Record
-from transformer.errors import UserError
-from transformer.files import explain_write_errors
-from transformer.text.piece_list import PieceList
+from transformer.data.readers.columns import Record
+from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.utils.errors import UserError
+from transformer.utils.files import explain_write_errors
 
 _LARGEST_HEADER = 1 << 27
 _EXTRACTOR = Path(__file__).with_name("mindrecord_ids.py")

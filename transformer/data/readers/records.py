@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformer.data.readers.request import Record, Request
-from transformer.errors import UserError
-from transformer.extras import import_extra
-from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, TextEncoding, iter_lines
+from transformer.data.readers.columns import Record, Request
+from transformer.utils.errors import UserError
+from transformer.utils.extras import import_extra
+from transformer.utils.text_files import BAD_BYTES, MAX_LINE_LENGTH, TextEncoding, iter_lines
 
 FieldPath = tuple[str, ...]
 

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from transformer.data.readers.request import Record, Request
-from transformer.data.readers.table_head import Row, filled, find_layout
-from transformer.errors import UserError
-from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, iter_lines
+from transformer.data.readers.columns import Record, Request
+from transformer.data.readers.table_header import Row, filled, find_layout
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import BAD_BYTES, MAX_LINE_LENGTH, iter_lines
 
 # A tie goes to the earlier one: text is likelier to hold a comma on every line than a tab.
 _DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}

@@ -10,10 +10,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 from xml.parsers import expat
 
-from transformer.compression import iter_bytes
-from transformer.data.readers.request import Record, Request, find_name, matching_names
-from transformer.errors import UserError
-from transformer.text_files import BAD_BYTES, MAX_LINE_LENGTH, check_encoding, iter_text, open_input
+from transformer.data.readers.columns import Record, Request, find_name, matching_names
+from transformer.utils.compression import iter_bytes
+from transformer.utils.errors import UserError
+from transformer.utils.text_files import (
+    BAD_BYTES,
+    MAX_LINE_LENGTH,
+    check_encoding,
+    iter_text,
+    open_input,
+)
 
 MAX_ENTITIES = 1000
 MAX_ENTITY_LENGTH = 256

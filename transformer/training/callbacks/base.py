@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from transformer.config.schema import Config
-from transformer.model.folder import ModelCard
+from transformer.model.saved_model import ModelCard
 
 if TYPE_CHECKING:
-    from transformer.training.live_run import Run
+    from transformer.training.callbacks.run_view import Run
 
 Row = dict[str, Any]
 

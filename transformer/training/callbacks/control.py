@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from transformer.config.registry import builder_of
 from transformer.config.schema import Config
-from transformer.errors import UserError
 from transformer.evaluation.suite import metric_names
-from transformer.model.adapting import matching, trainable_names
-from transformer.model.folder import ModelCard
+from transformer.model.lora import matching, trainable_names
+from transformer.model.saved_model import ModelCard
 from transformer.training.callbacks.base import Callback, Periodic, Row
+from transformer.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from transformer.training.live_run import Run
+    from transformer.training.callbacks.run_view import Run
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from transformer.training.callbacks.base import Callback, Periodic, Row
 from transformer.training.optimizers.groups import groups_of
 
 if TYPE_CHECKING:
-    from transformer.training.live_run import Run
+    from transformer.training.callbacks.run_view import Run
 
 
 class RateMonitor(Callback):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from mindspore import Parameter, Tensor, ops
 
-from transformer.config.optimizers import AdafactorConfig
-from transformer.kernels.basic import column_sums, row_sums, total
-from transformer.training.optimizers.rule import UpdateRule
+from transformer.config.sections.optimizers import AdafactorConfig
+from transformer.kernels.basic_ops import column_sums, row_sums, total
+from transformer.training.optimizers.update_rule import UpdateRule
 
 
 class Adafactor(UpdateRule):

@@ -7,10 +7,10 @@ import math
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.config.optimizers import AdamConfig
-from transformer.kernels import fused
-from transformer.training.clipping import Gradients, scaled
-from transformer.training.optimizers.rule import UpdateRule
+from transformer.config.sections.optimizers import AdamConfig
+from transformer.kernels import cpu_operators
+from transformer.training.optimizers.update_rule import UpdateRule
+from transformer.training.step.clipping import Gradients, scaled
 
 
 class PortableAdamStep(nn.Cell):
@@ -43,7 +43,7 @@ class Adam(UpdateRule):
         self.log_beta1, self.log_beta2 = (math.log(max(beta, 1e-30)) for beta in config.betas)
         self.epsilon, self.is_fused = config.epsilon, kernel == "fused"
         if self.is_fused:
-            self.operator = fused.optimizer_step("AdamStep")
+            self.operator = cpu_operators.optimizer_step("AdamStep")
         else:
             self.operator = ops.AdamWeightDecay() if kernel == "stock" else PortableAdamStep()
         self.means, self.squares = self.new_state("mean"), self.new_state("square")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from transformer.config.optimizers import OptimizerConfig, WeightGroup
-from transformer.errors import UserError
-from transformer.model.adapting import matching
+from transformer.config.sections.optimizers import OptimizerConfig, WeightGroup
+from transformer.model.lora import matching
+from transformer.utils.errors import UserError
 
 
 def groups_of(names: list[str], config: OptimizerConfig) -> dict[str, WeightGroup]:

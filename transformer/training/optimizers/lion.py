@@ -7,10 +7,14 @@ import math
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from transformer.config.optimizers import AdaptiveRateLionConfig, ClipLionConfig, LionConfig
-from transformer.kernels.basic import cast, column_sums, reshape
-from transformer.training.clipping import Gradients, scaled, squared_norms
-from transformer.training.optimizers.rule import UpdateRule
+from transformer.config.sections.optimizers import (
+    AdaptiveRateLionConfig,
+    ClipLionConfig,
+    LionConfig,
+)
+from transformer.kernels.basic_ops import cast, column_sums, reshape
+from transformer.training.optimizers.update_rule import UpdateRule
+from transformer.training.step.clipping import Gradients, scaled, squared_norms
 
 _BLOCK = 64  # values that share a scale
 

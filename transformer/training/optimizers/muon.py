@@ -8,9 +8,9 @@ from collections import defaultdict
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from transformer.config.optimizers import MuonConfig
-from transformer.kernels import fused
-from transformer.kernels.basic import (
+from transformer.config.sections.optimizers import MuonConfig
+from transformer.kernels import cpu_operators
+from transformer.kernels.basic_ops import (
     batch_matmul,
     batch_matmul_nt,
     cast,
@@ -19,8 +19,8 @@ from transformer.kernels.basic import (
     transpose,
 )
 from transformer.runtime.backend import widest_matmul_dtype
-from transformer.training.clipping import Gradients, scaled
-from transformer.training.optimizers.rule import UpdateRule
+from transformer.training.optimizers.update_rule import UpdateRule
+from transformer.training.step.clipping import Gradients, scaled
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic
 
@@ -46,7 +46,7 @@ class Muon(UpdateRule):
         ]
         if self.is_fused:
             self.operator, self.matrices = (
-                fused.optimizer_step("MuonStep"),
+                cpu_operators.optimizer_step("MuonStep"),
                 Tensor(matrices, ms.int32),
             )
             self.options = Tensor([self.momentum, self.iterations], ms.float32)

@@ -1,0 +1,169 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from mindspore import Tensor
+from mindspore.train import mind_ir_pb2, serialization
+
+from tests.export.variants import assert_same_results, exported, saved_variant
+from tests.helpers import mindseq, snapshot
+from transformer import Translator, UserError
+from transformer.cli.main import main
+from transformer.data.sample_task import sample_pairs
+from transformer.export import mindir
+from transformer.export.folder import Export, checked_graphs
+from transformer.model.saved_model import open_model
+
+SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:200]))
+
+
+def test_an_export_holds_graphs_and_no_checkpoint(export_folder):
+    names = {path.name for path in export_folder.iterdir()}
+    graphs = {
+        f"{name}.{kind}" for name in ("encoder", "decoder_step") for kind in ("mindir", "cfg")
+    }
+    assert names == {*graphs, "tokenizer.model", "export.json"}
+    step = json.loads((export_folder / "export.json").read_text())["graphs"]["decoder_step"]
+    described = [port["name"] for port in step["inputs"]]
+    assert described[:3] == ["tokens", "parents", "position"] and len(described) == 4 + 2 * 2 * 2
+    stored = mind_ir_pb2.ModelProto.FromString((export_folder / step["file"]).read_bytes())
+    assert [one.name for one in stored.graph.input] == described
+    for graph in export_folder.glob("*.mindir"):
+        content = graph.read_bytes()
+        assert b"MatMul" in content and b"Custom" not in content
+
+
+@pytest.mark.slow
+def test_a_moved_export_translates_as_the_model_in_a_fresh_process(export_folder, translator):
+    done = mindseq(
+        "translate", "--model", export_folder, "--jsonl", stdin="\n".join(SOURCES).encode()
+    )
+    assert done.returncode == 0, done.stderr
+    exported = [json.loads(line) for line in done.stdout.splitlines()]
+    expected = [best for (best,) in translator.translate_n_best(SOURCES, 1)]
+    assert sum(one["text"] == to.text for one, to in zip(exported, expected)) >= 199
+    assert [one["score"] for one in exported] == pytest.approx(
+        [to.score for to in expected], abs=1e-3
+    )
+
+
+def test_an_export_scores_as_the_training_graph(export_folder, translator):
+    sources, targets = SOURCES[:40], TARGETS[:20] + TARGETS[100:120]
+    expected = translator.score(sources, targets)
+    assert Translator.load(export_folder).score(sources, targets) == pytest.approx(
+        expected, abs=1e-3
+    )
+
+
+@pytest.mark.slow
+def test_graphs_that_disagree_with_the_model_replace_nothing(
+    trained_run, export_folder, tmp_path, monkeypatch, capsys
+):
+    folder = shutil.copytree(export_folder, tmp_path / "export")
+    before = snapshot(folder)
+
+    original = mindir.save_graph
+
+    def write_then_change_the_model(cell, signature, folder, name):
+        described = original(cell, signature, folder, name)
+        weight = cell.model.decoder.norm.gamma
+        weight.set_data(Tensor(weight.asnumpy() * 1.01))
+        return described
+
+    monkeypatch.setattr(mindir, "save_graph", write_then_change_the_model)
+    assert main(["export", "--model", str(trained_run), "--output", str(folder)]) == 1
+    assert "differ from the model" in capsys.readouterr().err
+    assert snapshot(folder) == before
+
+
+@pytest.mark.slow
+def test_split_files_in_fp16_with_fixed_sizes(translator, tmp_path, monkeypatch):
+    monkeypatch.setattr(serialization, "TOTAL_SAVE", 1)  # kB, from which on MindSpore splits
+    model = saved_variant("gpt", translator, tmp_path, in_fp16=True)
+    folder = exported(
+        model, "--weights fp16 --samples 2 --seed 1 --batch-sizes 1 4 --lengths 16 32"
+    )
+    assert (folder / "decoder_step_variables").is_dir()
+    size = sum(path.stat().st_size for path in (folder / "decoder_step_variables").iterdir())
+    assert size < 0.6 * (model / "model.safetensors").stat().st_size
+    export = assert_same_results(folder, model, beam=2, sample=False)
+    with pytest.raises(UserError, match="largest beam is 2, and 3 is asked for"):
+        export.translate(["a"], samples=3)
+
+
+def test_whenever_an_export_is_killed_one_is_whole(export_folder, tmp_path, monkeypatch):
+    folder, moments = shutil.copytree(export_folder, tmp_path / "export"), []
+    for name in ("encoder_lite.cpp", "encoder_lite_0123abcd.mindir", ".new.0123abcd.partial"):
+        (folder / name).touch()
+
+    def then_look(change):
+        def changed(*arguments, **keywords):
+            result = change(*arguments, **keywords)
+            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+            return result
+
+        return changed
+
+    with Export(folder, open_model(folder).card) as export:
+        (export.staging / "search.mindir").write_text("new")
+        export.describe(form="search", graphs={"search": {"file": "search.mindir"}})
+        for name in ("unlink", "replace"):
+            monkeypatch.setattr(Path, name, then_look(getattr(Path, name)))
+    monkeypatch.undo()
+    counts = [len(checked_graphs(open_model(moment))) for moment in moments]
+    assert len(counts) > 5 and counts == [2] * (len(counts) - 1) + [1]
+    left = {path.name for path in folder.iterdir()}
+    assert left == {"search.mindir", "tokenizer.model", "export.json", "encoder_lite.cpp"}
+
+
+def test_a_damaged_graph_is_named(export_folder, tmp_path):
+    folder = shutil.copytree(export_folder, tmp_path / "export")
+    (folder / "encoder.mindir").write_bytes((folder / "encoder.mindir").read_bytes()[:-9])
+    with pytest.raises(UserError, match=r"encoder\.mindir is missing or damaged"):
+        Translator.load(folder)
+
+
+def test_a_tokenizer_that_still_loads_is_checked_too(export_folder, tmp_path):
+    file = shutil.copytree(export_folder, tmp_path / "export") / "tokenizer.model"
+    file.write_bytes(file.read_bytes().replace(b"Montag", b"Mantog"))
+    with pytest.raises(UserError, match=r"tokenizer\.model is missing or damaged"):
+        Translator.load(file.parent)
+
+
+def test_an_export_in_another_format_is_not_replaced(trained_run, export_folder, capsys):
+    assert main(["export", f"--model={trained_run}", "--format=onnx", f"--output={export_folder}"])
+    assert "not an export in this format" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 99}, "version 99.*Upgrade"),
+        ({"format": "air"}, "format 'air'.*Upgrade"),
+        ({"form": "sampling"}, "form 'sampling'.*Upgrade"),
+        ({"graphs": {}}, "lacks 'encoder'"),
+        ({"sizes": {"beam": 1}}, "lacks 'batches'"),
+    ],
+)
+def test_a_newer_or_damaged_description_is_explained(export_folder, tmp_path, change, message):
+    index = shutil.copytree(export_folder, tmp_path / "export") / "export.json"
+    index.write_text(json.dumps({**json.loads(index.read_text()), **change}))
+    with pytest.raises(UserError, match=message):
+        Translator.load(index.parent)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--weights int8", "takes --weights fp32 or fp16"),
+        ("--format onnx --form search", "for --format mindir"),
+        ("--lengths 32", "go together"),
+        ("--lengths 32 --batch-sizes 0", "batch sizes go from 1"),
+        ("--form search --temperature 2", "holds a beam search"),
+    ],
+)
+def test_flags_that_do_not_fit(trained_run, tmp_path, capsys, flags, message):
+    command = ["export", "--model", str(trained_run), "--output", str(tmp_path / "export")]
+    assert main([*command, *flags.split()]) == 2
+    assert message in capsys.readouterr().err and not any(tmp_path.iterdir())

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.export.variants import SENTENCES, assert_same_results, exported, saved_variant
+from tests.helpers import blocks
+from transformer import UserError
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folder(trained_run, tmp_path_factory):
+    return exported(trained_run, "--form search", tmp_path_factory.mktemp("search"))
+
+
+def test_it_finds_what_our_search_finds_and_refuses_what_it_cannot_do(folder, trained_run):
+    export = assert_same_results(folder, trained_run, SENTENCES)
+    with pytest.raises(UserError, match="has beam 4, not 2"):
+        export.translate(["a"], beam=2)
+    for call in (
+        lambda: export.translate_n_best(["a"], 2),
+        lambda: export.translate(["a"], target_prefix="b"),
+        lambda: export.score(["a"], ["b"]),
+    ):
+        with pytest.raises(UserError, match="--form steps"):
+            call()
+
+
+def test_the_manuals_example_needs_nothing_of_ours(folder, translator):
+    (example,) = blocks("deploy.md", "python")
+    example = example.replace("runs/mine/export-search", str(folder))
+    example = example.replace("Good morning.", SENTENCES[0])
+    barred = "import sys; sys.modules['transformer'] = None\n"
+    done = subprocess.run([sys.executable, "-c", barred + example], capture_output=True, text=True)
+    assert done.stdout.splitlines() == translator.translate(SENTENCES[:1]), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "decoding"),
+    [
+        (
+            "bart",
+            "--batch-sizes 8 --lengths 32",
+            {"beam": 3, "min_length": 3, "no_repeat_ngram": 2, "repetition_penalty": 1.1}
+            | {"forced_first_id": 7, "forced_end": True, "early_stopping": True},
+        ),
+        ("gpt", "", {"beam": 1, "repetition_penalty": 1.3, "no_repeat_ngram": 3}),
+    ],
+)
+def test_other_families_and_rules(translator, tmp_path, name, flags, decoding):
+    model = saved_variant(name, translator, tmp_path, **decoding)
+    assert_same_results(exported(model, f"--form search {flags}"), model)

@@ -1,0 +1,122 @@
+"""Building the CPU operators, doing without them, and their soundness."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, environment, mindseq
+from tests.kernels.cases import run_everything
+from transformer.runtime import cpu_library
+from transformer.utils.errors import UserError
+
+LOAD = """
+from transformer.runtime import cpu_library
+print(cpu_library.obstacle() or cpu_library.library().path)
+"""
+
+
+def python(*arguments, **variables):
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, cwd=ROOT, env=environment(**variables), capture_output=True, text=True, timeout=600
+    )
+
+
+@pytest.mark.slow
+def test_threads_and_the_other_blas_change_only_the_rounding(three_threads):
+    library, expected = cpu_library.library(), run_everything()
+    for again, first in zip(run_everything(), expected):
+        np.testing.assert_array_equal(again, first)
+    library.configure(cpu_library.find_openblas(), threads=1)
+    for found, first in zip(run_everything(), expected):
+        np.testing.assert_allclose(found, first, 0, 2e-4 * np.abs(first).max())
+
+
+@pytest.mark.slow
+def test_the_sanitizers_find_nothing(tmp_path):
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    variables = {
+        "CXX": "g++ -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS",
+        "MINDSEQ_CACHE": str(tmp_path / "own"),
+        "MINDSEQ_THREADS": "3",
+    }
+    build = "from transformer.runtime import native; print(cpu_library.build())"
+    built = python("-c", build, **variables).stdout.strip()
+    assert b"__asan_report" in Path(built).read_bytes()
+    watched = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    done = python("-m", "tests.kernels.cases", **variables, **watched)
+    assert (done.returncode, done.stdout, done.stderr) == (0, f"{built} True\n", "")
+
+
+@pytest.mark.slow
+def test_ranks_that_start_together_build_once_and_a_damaged_library_is_built_again(tmp_path):
+    compiler, calls = tmp_path / "compiler", tmp_path / "calls"
+    script = f"""\
+        #!/bin/bash
+        echo >> '{calls}'
+        sleep 1
+        cp '{cpu_library.library().path}' "${{@: -1}}"
+    """
+    compiler.write_text(textwrap.dedent(script))
+    compiler.chmod(0o755)
+    variables = {"CXX": str(compiler), "MINDSEQ_CACHE": str(tmp_path / "für 你")}
+    with ThreadPoolExecutor(4) as ranks:
+        found = set(ranks.map(lambda _: python("-c", LOAD, **variables).stdout.strip(), range(4)))
+    (library,) = map(Path, found)
+    assert library.parent == tmp_path / "für 你/kernels" and calls.read_text() == "\n"
+    library.write_bytes(library.read_bytes()[:5000])
+    assert python("-c", LOAD, **variables).stdout.strip() == str(library)
+    assert calls.read_text() == "\n\n"
+    for unusable in (calls / "under a file", tmp_path / "a:b"):
+        elsewhere = python("-c", LOAD, **{**variables, "MINDSEQ_CACHE": str(unusable)}).stdout
+        assert "mindseq-kernels-" in elsewhere and not os.path.exists(elsewhere.strip())
+
+
+@pytest.mark.slow
+def test_without_a_compiler_the_portable_path_runs_and_says_so_once(trained_run, translator):
+    lines = ["We meet on Monday.", "twenty-one"]
+    given = "\n".join(lines).encode()
+    done = mindseq("translate", "--model", trained_run, stdin=given, CXX="no-such-compiler")
+    assert done.stdout.splitlines() == translator.translate(lines)
+    assert done.stderr.count("portable operators") == 1 and "no-such-compiler" in done.stderr
+
+
+def test_a_failed_build_gives_the_compilers_reason():
+    assert "--no-such-flag" in python("-c", LOAD, CXX="g++ --no-such-flag").stdout
+
+
+def test_the_variable_is_checked(monkeypatch):
+    monkeypatch.setenv("MINDSEQ_KERNELS", "portable")
+    assert cpu_library.obstacle() == "MINDSEQ_KERNELS is portable"
+    monkeypatch.setenv("MINDSEQ_KERNELS", "off")
+    with pytest.raises(UserError, match="auto or portable"):
+        cpu_library.obstacle()
+
+
+def test_arrays_of_the_wrong_kind_are_refused():
+    library, fine = cpu_library.library(), np.ones((4, 4), np.float32)
+    for wrong, error in ((fine.astype(np.float64), TypeError), (fine[:, :2], ValueError)):
+        with pytest.raises(error):
+            library.run([(library.address("Gate"), wrong, fine)])
+
+
+@pytest.mark.slow
+def test_the_child_of_a_fork_has_threads_of_its_own():
+    script = """
+        import os
+        from tests.kernels.cases import run_everything
+        expected = run_everything()[-1]
+        if os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        os._exit(7 if (run_everything()[-1] == expected).all() else 1)
+    """
+    assert python("-c", textwrap.dedent(script), MINDSEQ_THREADS="2").returncode == 7

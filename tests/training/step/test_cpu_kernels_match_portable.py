@@ -1,0 +1,72 @@
+"""Whole updates on the fused operators, against the same on the portable ones."""
+
+import numpy as np
+import pytest
+
+from tests.helpers import (
+    assert_same_weights,
+    lay_out,
+    packed_rows,
+    random_pairs,
+    tensors,
+    tiny_config,
+)
+from tests.kernels.cases import VARIANTS
+from transformer.runtime import cpu_library
+from transformer.runtime.backend import training_backend
+from transformer.training.step.train_step import Trainer
+from transformer.utils.errors import UserError
+
+DROPOUT = "model={dropout: 0.1, attention_dropout: 0.2, ffn_dropout: 0.1}"
+
+
+def train(kernels, settings):
+    config = tiny_config(f"runtime.cpu_kernels={kernels}", DROPOUT, *settings)
+    trainer, reports = Trainer(config, 1, 10), []
+    assert trainer.model.backend.is_fused == (kernels == "fused")
+    for seed in range(4):
+        pairs = random_pairs(6, seed)
+        trainer.update([tensors(lay_out(pairs, packed_rows(pairs), (4, 16)))])
+        reports.append(trainer.cell.report()[:2])
+    return np.array(reports), trainer.model.export_weights()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "optimizer"),
+    [
+        ("t5", "muon"),
+        ("bart", "adamw"),
+        pytest.param("rotary", "muon", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_both_paths_train_alike_and_a_seeded_run_repeats(name, optimizer, three_threads):
+    settings = [
+        *(f"model.{key}={value}" for key, value in VARIANTS[name].items()),
+        f"training.optimizer={{name: {optimizer}, epsilon: 1e-3}}",
+        "training.schedule.warmup=1",
+        *["training={r_drop: 3, z_loss: 0.01}"] * (name == "rotary"),
+    ]
+    fused, portable = train("fused", settings), train("portable", settings)
+    if name == "t5":
+        again = train("fused", settings)
+        np.testing.assert_array_equal(fused[0], again[0])
+        assert_same_weights(fused[1], again[1])
+    np.testing.assert_allclose(fused[0], portable[0], 1e-4)
+    assert_same_weights(fused[1], portable[1], 2e-5)
+
+
+@pytest.mark.slow
+def test_products_in_bf16_train_nearly_alike():
+    if not cpu_library.library().has_bf16:
+        pytest.skip("this processor has no products in bf16")
+    exact, rounded = (
+        train("fused", [f"runtime.cpu_products={one}"])[0] for one in ("fp32", "bf16")
+    )
+    np.testing.assert_allclose(rounded, exact, 1e-2)
+    assert not np.allclose(rounded, exact, 1e-5)
+
+
+def test_asking_for_what_cannot_run_is_refused():
+    with pytest.raises(UserError, match="for fp32 on a CPU"):
+        training_backend(tiny_config("runtime.cpu_kernels=fused", "training.precision=fp16"))

@@ -1,0 +1,41 @@
+"""`mindseq average`"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+from pathlib import Path
+
+from transformer.cli import flags
+from transformer.model.saved_model import MODEL_INDEX, open_model, save_model
+from transformer.training.checkpoint.averaging import average_checkpoints
+from transformer.training.run_folder import RunFolder
+from transformer.utils.errors import UserError
+from transformer.utils.files import is_taken
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_config_flags(parser)
+    parser.add_argument(
+        "--last", type=int, required=True, metavar="N", help="the newest checkpoints"
+    )
+    parser.add_argument("--output", metavar="D", help="default: the run's average/")
+
+
+def run(options: argparse.Namespace) -> None:
+    source = RunFolder.existing(flags.config_from(options).run_dir)
+    card = open_model(source.path).card
+    folder = Path(os.path.expanduser(options.output or source.path / "average"))
+    if is_taken(folder) and not (
+        (folder / MODEL_INDEX).is_file() and "averaged" in open_model(folder).description
+    ):
+        raise UserError(
+            f"{folder} exists and is not an average. Give --output a new or empty folder."
+        )
+    weights, updates = average_checkpoints(source, options.last)
+    save_model(folder, card, weights, averaged=updates)
+    logger.info("Averaged the checkpoints of updates %s.", ", ".join(map(str, updates)))
+    print(folder)

@@ -1,0 +1,70 @@
+"""`mindseq doctor`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from transformer.cli.commands import launch
+from transformer.cli.flags import add_device_flags
+from transformer.config.loading import load_config, recipes_folder
+from transformer.distributed.group import join_group
+from transformer.doctor.report import environment_as_text
+from transformer.launch.plan import Request, make_plan
+from transformer.launch.supervisor import run_job
+from transformer.runtime.chips import check_device_request
+from transformer.utils.errors import RunError, UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_flags(parser)
+    parser.add_argument("--json", action="store_true", help="a report to attach to a bug")
+    parser.add_argument(
+        "--set",
+        metavar="runtime.KEY=VALUE",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="check with this setting, such as runtime.attention=portable",
+    )
+    launch.add_rank_flags(parser)
+
+
+def run(options: argparse.Namespace) -> tuple[int, str]:
+    for override in options.set:
+        if not override.startswith("runtime"):
+            raise UserError(
+                f"--set {override}: doctor has a model of its own. Only runtime keys apply."
+            )
+    device, precision = options.device or "auto", options.precision or "auto"
+    settings = load_config(recipes_folder() / "base.yaml", options.set).runtime
+    check_device_request(device, precision)
+    request = launch.launch_request(options, device)
+    if request != Request(device):
+        plan = make_plan(request)
+        flags = [f"--set={override}" for override in options.set] + ["--json"] * options.json
+        arguments = ["doctor", f"--device={plan.device}", f"--precision={precision}", *flags]
+        return run_job(plan, Path(tempfile.mkdtemp(prefix="mindseq-doctor-")), arguments)[:2]
+
+    group = join_group(device, settings.deterministic)
+    from transformer.doctor.model_checks import doctor_config
+    from transformer.doctor.run_checks import describe_environment, examine
+    from transformer.runtime.device import start_device
+
+    start_device(device, settings.deterministic)
+    config = doctor_config(precision, settings)
+    environment = describe_environment(config, group)
+    if group.is_leader and not options.json:  # first, in case a kernel takes the process down
+        print(environment_as_text(environment), flush=True)
+    report = examine(config, group, environment)
+    if group.is_leader:
+        print(
+            json.dumps(report.as_json(), indent=2) if options.json else report.checks_as_text(),
+            flush=True,
+        )
+    group.gather(None)  # no rank ends the job before the report is out
+    if report.failures:
+        raise RunError(f"{len(report.failures)} of {len(report.checks)} checks failed.")
+    return 0, ""

@@ -1,0 +1,51 @@
+"""`mindseq import`"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from transformer.cli import flags
+from transformer.config.loading import load_config
+from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
+from transformer.convert.open_model import open_any
+from transformer.model.saved_model import StoredModel, save_model
+from transformer.utils.errors import UserError
+from transformer.utils.files import is_taken
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a Hugging Face name or folder, or a ModelZoo checkpoint"
+    )
+    parser.add_argument("--output", metavar="D", help="default: <name>-model in the working folder")
+    flags.add_prefix_flag(parser)
+    group = parser.add_argument_group("ModelZoo")
+    group.add_argument("--modelzoo-config", metavar="F", help="the YAML that it was trained with")
+    group.add_argument("--vocab", metavar="F", help="one piece a line; default: its vocab_file")
+    group.add_argument("--codes", metavar="F", help="the BPE codes, so that it takes whole words")
+
+
+def run(options: argparse.Namespace) -> None:
+    name = Path(os.path.abspath(options.source)).name.removesuffix(".ckpt")
+    folder = Path(os.path.expanduser(options.output or f"{name}-model"))
+    if is_taken(folder):
+        raise UserError(f"{folder} exists already. Give --output a new or empty folder.")
+    stored = _open_source(options).with_prefix(options.source_prefix)
+    if not stored.card.tokenizers.target.has_text:
+        raise UserError(f"{options.source} needs its vocabulary. Name it with --vocab.")
+    save_model(folder, stored.card, stored.read_weights())
+    print(folder)
+
+
+def _open_source(options: argparse.Namespace) -> StoredModel:
+    if options.modelzoo_config:
+        given = {"vocab": options.vocab, "codes": options.codes}
+        overrides = flags.as_overrides({f"tokenizer.{key}": path for key, path in given.items()})
+        config = load_config(options.modelzoo_config, overrides)
+        return open_checkpoint(Path(os.path.expanduser(options.source)), config)
+    stored = open_any(options.source)
+    if stored.is_export:
+        raise UserError(f"{options.source} is an export, whose weights are inside its graphs.")
+    return with_vocabulary(stored, options.vocab, options.codes)

@@ -1,0 +1,55 @@
+"""`mindseq launch`, which `scripts/run_distribute_train_ascend.sh` runs."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+
+from transformer.cli.commands import train
+from transformer.data.find_files import check_local_files
+from transformer.launch.plan import Request, make_plan
+from transformer.launch.supervisor import run_job
+from transformer.runtime.chips import check_device_request
+from transformer.training.run_folder import RunFolder
+from transformer.training.train import check_request
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    train.add_arguments(parser)
+    add_rank_flags(parser)
+
+
+def add_rank_flags(parser: argparse.ArgumentParser) -> None:
+    one = parser.add_argument_group("this machine")
+    one.add_argument("--ranks", type=int, metavar="N", help="default: every NPU, or 2 on a CPU")
+    one.add_argument("--devices", metavar="LIST", help="the NPUs to use, such as 0,1,2,3 or 4-7")
+    one.add_argument("--rank-table", metavar="F", help="an HCCL rank table; none is needed")
+    many = parser.add_argument_group("several machines: run the same command on each")
+    many.add_argument("--nodes", type=int, metavar="N", help="how many machines")
+    many.add_argument("--node-rank", type=int, metavar="K", help="this one's number, from 0")
+    many.add_argument("--master-addr", metavar="HOST", help="the address of machine 0")
+    many.add_argument(
+        "--master-port", type=int, metavar="P", help="default: 8118, or a free port on one machine"
+    )
+
+
+def launch_request(options: argparse.Namespace, device: str) -> Request:
+    names = [field.name for field in dataclasses.fields(Request) if field.name != "device"]
+    return Request(device, **{name: getattr(options, name) for name in names})
+
+
+def run(options: argparse.Namespace) -> tuple[int, str]:
+    config = train.training_config(options)
+    check_request(config)
+    plan = make_plan(launch_request(options, config.device))
+    check_device_request(plan.device, config.training.precision)
+    folder = RunFolder(config.run_dir)
+    folder.check_is_idle()
+    if plan.node_rank == 0:  # the others never read the corpus
+        check_local_files(config.data)
+    flags = {"config": options.config, "run-dir": config.run_dir, "precision": options.precision}
+    arguments = [
+        *(f"--{name}={value}" for name, value in flags.items() if value),
+        *(f"--set={override}" for override in options.set),
+    ]
+    return run_job(plan, folder.logs, ["train", f"--device={plan.device}", *arguments])[:2]

@@ -1,0 +1,1 @@
+"""Preparing a corpus: surveying, cleaning and tokenizing it, and reporting on it."""

@@ -1,0 +1,163 @@
+"""The report on prepared data: what was read, what was dropped and why, and what is left."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from transformer.data.corpus import CorpusReader
+from transformer.data.prepare.cleaning import Cleaner, Verdict
+from transformer.data.prepare.tokenizing import Encoder
+from transformer.data.prepared import PreparedData
+from transformer.text.tokenizers.coverage import LostCharacter
+from transformer.text.tokenizers.pair import SIDES
+
+Report = dict[str, Any]
+
+_MOST_CHARACTERS_NAMED = 20  # for each kind of loss
+_EXPLANATIONS = {
+    Verdict.UNDECODABLE: "bytes that do not decode (data.bad_bytes)",
+    Verdict.EMPTY: "an empty side (data.clean.empty)",
+    Verdict.COPY: "the target is a copy of the source (data.clean.copies)",
+    Verdict.WRONG_SCRIPT: "a side in the wrong script (data.clean.wrong_script)",
+    Verdict.OVERLAP: "also in a validation or test set (data.clean.overlap)",
+    Verdict.DUPLICATE: "duplicate (data.clean.duplicates)",
+    Verdict.HELD_OUT_SOURCE: "another translation of a held-out source",
+    Verdict.HELD_OUT_REVERSED: "the reverse of a held-out pair",
+    Verdict.TOO_SHORT: "too short (data.clean.min_length)",
+    Verdict.TOO_LONG: "too long (data.max_length, data.row_length)",
+    Verdict.LENGTH_RATIO: "lengths too unequal (data.clean.max_ratio)",
+}
+
+
+def count_verdicts(verdicts: np.ndarray) -> dict[str, Any]:
+    counts = np.bincount(verdicts, minlength=len(Verdict)).tolist()
+    return {
+        "read": len(verdicts),
+        "kept": counts[Verdict.KEPT],
+        "held_out": {
+            "valid": counts[Verdict.HELD_OUT_VALID],
+            "test": counts[Verdict.HELD_OUT_TEST],
+        },
+        "dropped": {one.name.lower(): counts[one] for one in _EXPLANATIONS if counts[one]},
+    }
+
+
+def make_report(
+    corpora: Sequence[CorpusReader],
+    spans: Sequence[slice],
+    cleaner: Cleaner,
+    encoder: Encoder,
+    data: PreparedData,
+    lost_characters: dict[str, list[LostCharacter]],
+    warnings: list[str],
+) -> Report:
+    sampler = data.sampler(seed=0)
+    stores = (data.sources, data.targets)
+    tokens = sum(int(store.lengths.sum()) for store in stores)
+    return {
+        **count_verdicts(cleaner.verdicts),
+        "corpora": {
+            reader.name: {
+                **count_verdicts(cleaner.verdicts[span]),
+                "share": draws / sum(sampler.draws),
+                "scripts": dict(zip(SIDES, cleaner.scripts[index])),
+                "examples": {
+                    Verdict(verdict).name.lower(): examples
+                    for (corpus, verdict), examples in encoder.examples.items()
+                    if corpus == index
+                },
+            }
+            for index, (reader, span, draws) in enumerate(zip(corpora, spans, sampler.draws))
+        },
+        "lengths": {side: _summary(store.lengths) for side, store in zip(SIDES, stores)},
+        "pieces": {side: one.vocab_size for side, one in zip(SIDES, data.tokenizers)},
+        "unknown_rate": encoder.unknown_tokens / tokens,
+        "lost_characters": {
+            side: [character._asdict() for character in lost]
+            for side, lost in lost_characters.items()
+        },
+        "row_length": data.row_length,
+        "row_fill": dict(zip(SIDES, sampler.fill())),
+        "warnings": warnings,
+    }
+
+
+def warn_of_lost_characters(side: str, lost: list[LostCharacter], counts: Counter[str]) -> str:
+    """Characters are shown as literals, so that a corpus cannot steer the terminal."""
+    kinds = {
+        "become the unknown token": [repr(item.character) for item in lost if item.becomes is None],
+        "are dropped": [repr(item.character) for item in lost if item.becomes == ""],
+        "are changed": [f"{item.character!r} to {item.becomes!r}" for item in lost if item.becomes],
+    }
+    occurrences = sum(item.occurrences for item in lost)
+    verb = "read" if side == "source" else "write"
+    sentences = [
+        f"the tokenizer cannot {verb} {occurrences:,} of the {sum(counts.values()):,} characters "
+        f"on the {side} side of data.train."
+    ]
+    for kind, names in kinds.items():
+        if names:
+            unnamed = len(names) - _MOST_CHARACTERS_NAMED
+            rest = f" and {unnamed:,} more" if unnamed > 0 else ""
+            sentences.append(f"These {kind}: {', '.join(names[:_MOST_CHARACTERS_NAMED])}{rest}.")
+    sentences.append(
+        "Replace them in the corpus, or use a model or tokenizer that has them. A tokenizer that "
+        "is learnt with tokenizer.byte_fallback has every character."
+    )
+    return " ".join(sentences)
+
+
+def summarise(counts: Report) -> str:
+    """One line, for a corpus or for all."""
+    parts = [f"{counts['read']:,} pairs read", f"{counts['kept']:,} kept"]
+    parts += [
+        f"{count:,} held out as {name}" for name, count in counts["held_out"].items() if count
+    ]
+    if dropped := counts["dropped"]:
+        reasons = ", ".join(
+            f"{count:,} {name.replace('_', ' ')}" for name, count in dropped.items()
+        )
+        parts.append(f"{sum(dropped.values()):,} dropped ({reasons})")
+    return ", ".join(parts)
+
+
+def describe(report: Report) -> str:
+    lines = [summarise(report)]
+    for name, corpus in report["corpora"].items():
+        lines += [
+            "",
+            f"{name}: {corpus['read']:,} read, {corpus['kept']:,} kept, {corpus['share']:.1%} "
+            f"of an epoch; {' to '.join(corpus['scripts'].values())} script",
+        ]
+        for reason, count in corpus["dropped"].items():
+            lines.append(f"  {count:,} dropped: {_EXPLANATIONS[Verdict[reason.upper()]]}")
+            lines += [  # as literals, so that a corpus cannot steer the terminal
+                f"      {one['file']}, line {one['line']}: {one['source']!r} -> {one['target']!r}"
+                for one in corpus["examples"][reason]
+            ]
+    lines += ["", "        pieces       tokens    mean  median     95%  longest  rows full"]
+    for side, lengths in report["lengths"].items():
+        lines.append(
+            f"{side} {report['pieces'][side]:7,} {lengths['tokens']:12,} {lengths['mean']:7.1f} "
+            f"{lengths['median']:7} {lengths['95th_percentile']:7} {lengths['longest']:8} "
+            f"{report['row_fill'][side]:10.1%}"
+        )
+    lines.append(f"Rows are {report['row_length']} tokens long.")
+    if report["unknown_rate"]:
+        lines.append(f"{report['unknown_rate']:.3%} of tokens are unknown.")
+    return "\n".join(lines)
+
+
+def _summary(lengths: np.ndarray) -> dict[str, Any]:
+    median, high = np.percentile(lengths, [50, 95], method="lower").tolist()
+    return {
+        "tokens": int(lengths.sum()),
+        "mean": float(lengths.mean()),
+        "median": median,
+        "95th_percentile": high,
+        "longest": int(lengths.max()),
+    }

@@ -1,0 +1,1 @@
+"""Beam search, sampling, logits processors and minimum Bayes risk decoding."""

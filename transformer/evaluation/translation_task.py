@@ -1,0 +1,59 @@
+"""A test set's BLEU, chrF and TER, with confidence intervals and a paired test of two models."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from transformer.config.sections.data import DataConfig
+from transformer.config.sections.evaluation import TranslationTaskConfig
+from transformer.data.corpus import CorpusReader
+from transformer.decoding.options import search_options
+from transformer.evaluation.directions import find_directions, scores_by_direction
+from transformer.evaluation.metrics import bootstrapped_scores, language_and_tokenizer
+from transformer.evaluation.model_outputs import references_of, translations
+from transformer.evaluation.references import warn_about_blank_references
+from transformer.evaluation.tags import tag_of
+from transformer.evaluation.task import Outcome
+from transformer.model.saved_model import ModelCard
+from transformer.translation.translator import Translator
+from transformer.utils.errors import UserError
+
+
+class TranslationTask:
+    def __init__(
+        self, label: str, options: TranslationTaskConfig, card: ModelCard, data: DataConfig
+    ) -> None:
+        self._options = options
+        self._language, self._tokenizer = language_and_tokenizer(options, data, card)
+        data = data.model_copy(update={"target_language": self._language})
+        reader = CorpusReader(label, options, data, f"evaluation.tasks.{label}.", card.tokenizers)
+        self._examples, self.files = reader.examples(), reader.files
+        if not self._examples:
+            raise UserError(f"evaluation.tasks.{label}: {reader.files[0]} is empty.")
+        warn_about_blank_references(f"evaluation.tasks.{label}", self._examples)
+        search_options(card, **options.decoding)  # only to check
+
+    def run(self, shots: int, model: Translator, baseline: Translator | None) -> Outcome:
+        options, sources = self._options, [example[0] for example in self._examples]
+        tags = {*model.card.tags, *filter(None, [options.tag])}
+        outputs = [
+            translations(translator, sources, tags, role, options.decoding)
+            for role, translator in (("model", model), ("baseline", baseline))
+            if translator
+        ]
+        references = references_of(model, self._examples)
+        directions = find_directions(
+            sources,
+            [tag_of(source, tags) for source in sources],
+            references,
+            self._language,
+            self._tokenizer,
+            is_language_stated=bool(options.target_language),
+        )
+        score = partial(bootstrapped_scores, names=options.metrics, resamples=options.resamples)
+        scores = scores_by_direction(score, outputs, references, directions)
+        firsts = [one[options.metrics[0]] / 100 for one in (scores, scores.get("baseline")) if one]
+        keys = ("source", "references", "translation", "baseline")
+        examples = [dict(zip(keys, one)) for one in zip(sources, references, *outputs)]
+        merits = [max(1 - one, 0) if options.metrics[0] == "ter" else one for one in firsts]
+        return Outcome({**scores, "sentences": len(sources)}, merits, 0.0, examples)

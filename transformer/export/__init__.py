@@ -1,0 +1,1 @@
+"""Writing, verifying and running exports: MINDIR, MindSpore Lite and ONNX."""

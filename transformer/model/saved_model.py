@@ -1,0 +1,326 @@
+"""Model folders and export folders: finding, describing, reading and writing. No MindSpore."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Optional
+
+import numpy as np
+from pydantic import BaseModel, StrictBool, ValidationError
+
+from transformer.config.loading import RUN_INDEX
+from transformer.config.sections.data import BleuTokenizer
+from transformer.config.sections.decoding import DecodingConfig
+from transformer.model.spec import ModelSpec
+from transformer.model.weight_table import check_shapes, write_tensors
+from transformer.text.tokenizers.pair import SIDES, Tokenizers
+from transformer.utils.errors import RunError, UserError
+from transformer.utils.files import (
+    PREVIOUS,
+    OpenFile,
+    check_format_version,
+    file_digest,
+    read_versioned_json,
+    staged_folder,
+    write_json,
+)
+from transformer.utils.tensor_files import LazyTensors, TensorFile
+
+FORMAT_VERSION = 1
+MODEL_INDEX = "model.json"
+EXPORT_INDEX = "export.json"
+_WEIGHTS = "model.safetensors"
+_DESCRIPTION_KEY = "mindseq"  # in the metadata of a model that is one file, beside its tokenizers
+_OPEN_ATTEMPTS = 200
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """Everything about a model but its weights."""
+
+    spec: ModelSpec
+    tokenizers: Tokenizers
+    decoding: DecodingConfig
+    target_language: str | None
+    tags: tuple[str, ...] = ()  # that stood before the sources in training
+    bleu_tokenizer: BleuTokenizer | None = None  # in place of the language's
+    strips_text: bool = False  # whether training removed the white space around each sentence
+
+    def save(self, index: Path, **details: Any) -> None:
+        """Write the tokenizers, then the description `index`, which makes its folder valid."""
+        self.tokenizers.save(index.parent)
+        write_json(index, self.describe(**details))
+
+    def check_tag(self, tag: str | None) -> None:
+        if tag and tag not in self.tags:
+            known = f"Its tags are: {', '.join(self.tags)}" if self.tags else "It has none"
+            raise UserError(f"the model was not trained with the tag {tag[:100]!r}. {known}.")
+
+    def describe(self, **details: Any) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "model": self.spec.model_dump(),
+            "tokenizers": self.tokenizers.describe(),
+            "decoding": self.decoding.model_dump(),
+            "target_language": self.target_language,
+            "tags": list(self.tags),
+            "bleu_tokenizer": self.bleu_tokenizer,
+            "strips_text": self.strips_text,
+            **details,
+        }
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    folder: Path
+    card: ModelCard
+    description: dict[str, Any]
+    is_export: bool
+    # Checks names and shapes, and reads nothing more until a weight is asked for.
+    read_weights: Callable[[], Mapping[str, np.ndarray]]
+
+    def with_prefix(self, prefix: str | None) -> StoredModel:
+        card = replace(self.card, tokenizers=self.card.tokenizers.with_prefix(prefix))
+        return replace(self, card=card)
+
+
+class _Description(BaseModel):
+    """The fields of `model.json` and `export.json` that describe the model itself."""
+
+    model: ModelSpec
+    decoding: DecodingConfig
+    tokenizers: dict[str, dict[str, Any]]
+    target_language: Optional[str] = None  # noqa: UP045 (pydantic evaluates these on Python 3.9)
+    tags: Optional[list[str]] = None  # noqa: UP045
+    bleu_tokenizer: Optional[BleuTokenizer] = None  # noqa: UP045
+    strips_text: StrictBool = False
+    sha256: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """The description of a model, and its other files, which were opened at the same moment."""
+
+    index: Path
+    description: dict[str, Any]
+    files: dict[str, OpenFile]
+
+    def verified(self, path: Path) -> OpenFile:
+        file = self.files.get(path.name)
+        expected = self.description.get("sha256", {}).get(path.name)
+        if file is None:
+            raise UserError(f"{path} is missing or damaged. Restore it from a copy.")
+        if expected and file.sha256() != expected:
+            raise UserError(
+                f"{path} is damaged or belongs to another model: it does not match its checksum "
+                f"in {self.index.name}. Restore it from a copy. If you changed it on purpose, "
+                f'remove its line under "sha256" in {self.index}.'
+            )
+        return file
+
+
+def open_model(location: str | os.PathLike[str]) -> StoredModel:
+    """Open a model folder or file, an export folder, or the best model of a run folder.
+
+    The result is one whole model, even while a running job replaces the folder's content.
+    """
+    path = Path(os.path.expanduser(location))
+    if path.suffix == ".safetensors" and path.is_file():
+        return _open_file(path)
+    snapshot = _take_snapshot(path)
+    folder, index = snapshot.index.parent, snapshot.index
+    card = _read_card(
+        folder, index, snapshot.description, lambda file: snapshot.verified(file).read()
+    )
+
+    @functools.cache
+    def read_weights() -> LazyTensors:
+        return _checked_weights(TensorFile(snapshot.verified(folder / _WEIGHTS)), card.spec)
+
+    return StoredModel(folder, card, snapshot.description, index.name == EXPORT_INDEX, read_weights)
+
+
+def _take_snapshot(path: Path) -> _Snapshot:
+    """Open the files again if a writer replaced any of them meanwhile."""
+    folder = path / "model" if (path / RUN_INDEX).is_file() else path
+    for _ in range(_OPEN_ATTEMPTS):
+        indexes = _find_indexes(folder)
+        try:
+            if not indexes:
+                raise _no_model_error(path)
+            snapshot = _open_files(next(iter(indexes)))
+        except UserError:
+            if _find_indexes(folder) == indexes:
+                raise
+        else:
+            # A writer removes the index before it touches another file.
+            if _find_indexes(folder) == indexes:
+                return snapshot
+        time.sleep(0.005)
+    raise RunError(f"{folder} changes too often to be read. Try again when its writer has ended.")
+
+
+def _find_indexes(folder: Path) -> dict[Path, tuple[int, ...]]:
+    """Return the descriptions that exist, the one to use first, each with its version on disk."""
+    found: dict[Path, tuple[int, ...]] = {}
+    # While a model is being replaced, or after a crash then, only the previous one is whole.
+    for parent in (folder, folder / PREVIOUS):
+        for index in (parent / MODEL_INDEX, parent / EXPORT_INDEX):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                status = index.stat()
+                found[index] = (status.st_ino, status.st_mtime_ns)
+    return found
+
+
+def _open_files(index: Path) -> _Snapshot:
+    description = read_versioned_json(index, FORMAT_VERSION)
+    files = {}
+    for path in (index.parent / _WEIGHTS, *_tokenizer_files(index, description)):
+        with contextlib.suppress(FileNotFoundError):  # It is reported when it is needed.
+            files[path.name] = OpenFile(path)
+    return _Snapshot(index, description, files)
+
+
+def _tokenizer_files(index: Path, description: dict[str, Any]) -> set[Path]:
+    try:
+        return {index.parent / Path(description["tokenizers"][side]["file"]).name for side in SIDES}
+    except (KeyError, TypeError) as error:
+        raise _damage_error(index, f"it names no tokenizer files: {error}") from error
+
+
+def _no_model_error(path: Path) -> UserError:
+    if (path / RUN_INDEX).is_file():
+        return UserError(
+            f"the run {path} has no model yet: it gets one at its first validation. "
+            "Run its training command again."
+        )
+    problem = "does not exist"
+    if path.exists():
+        problem = f"holds no {MODEL_INDEX}, {EXPORT_INDEX} or config.json"
+    return UserError(
+        f"{path} is not a model: it {problem}. Name a model, run or export folder, or "
+        "train one first."
+    )
+
+
+def _damage_error(index: Path, reason: object) -> UserError:
+    return UserError(f"{index} is damaged ({reason}). Restore it from a copy.")
+
+
+def _open_file(path: Path) -> StoredModel:
+    file = TensorFile(path)
+    try:
+        description = json.loads(file.metadata[_DESCRIPTION_KEY])
+        version = int(description["format_version"])
+    except (KeyError, TypeError, ValueError):
+        raise UserError(
+            f"{path} holds weights, but not a whole model. Name its folder, or make a model of a "
+            "run's checkpoints with `mindseq average`."
+        ) from None
+    check_format_version(path, version, FORMAT_VERSION)
+
+    def read_tokenizer(name: Path) -> bytes:
+        content = base64.b64decode(file.metadata[name.name])
+        expected = description.get("sha256", {}).get(name.name)
+        if expected and hashlib.sha256(content).hexdigest() != expected:
+            raise _damage_error(path, "its tokenizer does not match its checksum")
+        return content
+
+    card = _read_card(path, path, description, read_tokenizer)
+
+    @functools.cache
+    def read_weights() -> LazyTensors:
+        if file.checksum:
+            file.verify(_DESCRIPTION_KEY)
+        return _checked_weights(file, card.spec)
+
+    return StoredModel(path, card, description, False, read_weights)
+
+
+def _read_card(
+    folder: Path, index: Path, description: dict[str, Any], read: Callable[[Path], bytes]
+) -> ModelCard:
+    try:
+        fields = _Description.model_validate(description)
+        tokenizers = Tokenizers.load(folder, fields.tokenizers, read)
+    except UserError:
+        raise
+    except ValidationError as error:
+        finding = error.errors()[0]
+        key = ".".join(map(str, finding["loc"]))
+        raise _damage_error(index, f"{key}: {finding['msg']}") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damage_error(index, error) from error
+    spec = fields.model
+    sizes = (spec.source_vocab_size or spec.vocab_size, spec.vocab_size)
+    for side, tokenizer, size in zip(SIDES, tokenizers, sizes):
+        if tokenizer.vocab_size != size:
+            raise UserError(
+                f"the {side} tokenizer in {folder} has {tokenizer.vocab_size} pieces, but the "
+                f"model has {size}. Restore the tokenizer that it was trained with."
+            )
+        if not isinstance(tokenizer.prefix, str):
+            raise _damage_error(index, f"the prefix of the {side} tokenizer is not text")
+        optional_ids = [
+            token for token in (tokenizer.pad_id, tokenizer.unk_id) if token is not None
+        ]
+        ends = (tokenizer.bos_id, tokenizer.eos_id, *tokenizer.opening, *tokenizer.closing)
+        for token in (*ends, *optional_ids):
+            if not (isinstance(token, int) and 0 <= token < size):
+                raise _damage_error(index, f"the special id {token} is not among its {size} ids")
+    return ModelCard(
+        spec,
+        tokenizers,
+        fields.decoding,
+        fields.target_language,
+        tuple(fields.tags or ()),
+        fields.bleu_tokenizer,
+        fields.strips_text,
+    )
+
+
+def _checked_weights(file: TensorFile, spec: ModelSpec) -> LazyTensors:
+    check_shapes(file.path, file.shapes, spec.weight_shapes(), "Restore the model from a copy.")
+    return LazyTensors(file.shapes, file.read)
+
+
+def save_model(
+    folder: Path, card: ModelCard, weights: Mapping[str, np.ndarray], **details: Any
+) -> None:
+    """Write a model folder. Readers, and a crash, see either the old model or the new one."""
+    old_files = []
+    if (folder / MODEL_INDEX).is_file():
+        old_files = [
+            name for name in (_WEIGHTS, *card.tokenizers.files()) if (folder / name).exists()
+        ]
+    with staged_folder(folder, MODEL_INDEX, old_files) as staging:
+        write_tensors(staging / _WEIGHTS, card.spec.weight_shapes(), weights)
+        checksums = {_WEIGHTS: file_digest(staging / _WEIGHTS), **_tokenizer_checksums(card)}
+        card.save(staging / MODEL_INDEX, **details, sha256=checksums)
+
+
+def save_model_file(
+    path: Path, card: ModelCard, weights: Mapping[str, np.ndarray], **details: Any
+) -> None:
+    """Write a whole model as one file, with its description and tokenizers in the metadata."""
+    metadata = {
+        name: base64.b64encode(content).decode()
+        for name, content in card.tokenizers.files().items()
+    }
+    description = card.describe(**details, sha256=_tokenizer_checksums(card))
+    metadata[_DESCRIPTION_KEY] = json.dumps(description)
+    write_tensors(path, card.spec.weight_shapes(), weights, metadata, _DESCRIPTION_KEY)
+
+
+def _tokenizer_checksums(card: ModelCard) -> dict[str, str]:
+    files = card.tokenizers.files()
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}

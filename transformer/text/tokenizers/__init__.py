@@ -1,0 +1,1 @@
+"""The tokenizers, with one module for each kind."""

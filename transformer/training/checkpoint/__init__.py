@@ -1,0 +1,1 @@
+"""Saving, resuming from and averaging checkpoints, and writing the best model."""

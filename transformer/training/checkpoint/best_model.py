@@ -1,0 +1,82 @@
+"""Keeping a run's `model/` equal to its best checkpoint, or to their mean. No MindSpore."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from dataclasses import replace
+
+from transformer.config.schema import Config
+from transformer.data.prepared import PreparedData
+from transformer.model.saved_model import StoredModel, open_model, save_model
+from transformer.training.checkpoint.averaging import (
+    average_checkpoints,
+    recent_checkpoints,
+    whole_weights,
+)
+from transformer.training.checkpoint.folder import DamagedCheckpoint
+from transformer.training.resolved_config import model_card
+from transformer.training.run_folder import RunFolder
+from transformer.training.run_progress import Progress, outranks
+from transformer.utils.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def publish_best_model(
+    run: RunFolder, config: Config, data: PreparedData, progress: Progress
+) -> None:
+    """Write the best checkpoint to `model/`, unless that folder already holds it, undamaged."""
+    if progress.best is None:
+        return
+    card = model_card(run, config, data)
+    with contextlib.suppress(UserError, KeyError):
+        stored = open_model(run.model)
+        validation = stored.description["validation"]
+        # A model of the first release lacks `strips_text`, which is no reason to replace it.
+        stored_card = replace(stored.card, strips_text=card.strips_text)
+        is_same = validation == progress.best and stored_card.describe() == card.describe()
+        # A better one stays: its checkpoint was lost, so it is the only copy of those weights.
+        if (is_same or outranks(validation, progress.best)) and _is_whole(stored):
+            return
+    try:
+        parts = run.checkpoints.load(progress.best["update"]).parts
+    except DamagedCheckpoint as error:
+        logger.warning("%s, so %s stays as it is.", error, run.model)
+        return
+    (weights,) = whole_weights(run, config.finetune, parts.get("average", parts["model"]))
+    save_model(run.model, card, weights, validation=progress.best)
+
+
+def publish_final_model(
+    run: RunFolder, config: Config, data: PreparedData, progress: Progress, average_last: int | None
+) -> None:
+    """Write the model that a finished run leaves. This also mends a missing or damaged one."""
+    if not average_last:
+        publish_best_model(run, config, data, progress)
+        return
+    updates = recent_checkpoints(run)[-average_last:]
+    with contextlib.suppress(UserError):
+        stored = open_model(run.model)
+        # Checkpoints may have been removed since, to save room.
+        if set(updates) <= set(stored.description.get("averaged", ())) and _is_whole(stored):
+            return
+    weights, _ = average_checkpoints(run, len(updates))
+    save_model(run.model, model_card(run, config, data), weights, averaged=updates)
+
+
+def check_model_is_whole(run: RunFolder) -> None:
+    """Refuse to call a run finished whose model is damaged and could not be written again."""
+    try:
+        open_model(run.model).read_weights()
+    except UserError as error:
+        raise UserError(f"{error} The run has no checkpoint from which to mend it.") from error
+
+
+def _is_whole(stored: StoredModel) -> bool:
+    try:
+        stored.read_weights()
+    except UserError:
+        logger.warning("%s is damaged, so it is written again from the checkpoints.", stored.folder)
+        return False
+    return True

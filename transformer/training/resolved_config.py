@@ -1,0 +1,43 @@
+"""What the data decides of a run's config and of its model. No MindSpore."""
+
+from __future__ import annotations
+
+from transformer.config.schema import Config
+from transformer.data.prepared import PreparedData
+from transformer.model.saved_model import ModelCard, open_model
+from transformer.model.spec import ModelSpec
+from transformer.training.run_folder import RunFolder
+
+
+def resolved(config: Config, data: PreparedData) -> Config:
+    """`config` with the values that the data decides."""
+    config = config.model_copy(deep=True)
+    config.tokenizer.vocab_size = data.tokenizers.target.vocab_size
+    if not config.tokenizer.joint:
+        config.tokenizer.source_vocab_size = data.tokenizers.source.vocab_size
+    config.data.row_length = row_length = data.row_length
+    training = config.training
+    if pairs := training.pairs_per_batch or training.pairs_per_update:
+        # In whole rows a batch, so that an update is a whole number of batches.
+        mean = max(float(side.mean()) for side in data.packed_lengths())
+        tokens = max(round(pairs * mean / row_length), 1) * row_length
+        if training.pairs_per_batch:
+            training.tokens_per_batch = tokens
+        if training.pairs_per_update:
+            training.tokens_per_update = tokens * training.pairs_per_update // pairs
+        training.pairs_per_batch = training.pairs_per_update = None
+    return config
+
+
+def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
+    start_tags = open_model(run.start).card.tags if config.finetune.model else ()
+    spec = ModelSpec.from_config(resolved(config, data))
+    return ModelCard(
+        spec,
+        data.tokenizers,
+        config.decoding,
+        config.data.target_language,
+        tuple(sorted({*config.data.tags, *start_tags})),
+        config.data.bleu_tokenizer,
+        config.data.clean.strip,
+    )

@@ -1,0 +1,1 @@
+"""One training step: the loss, the training cells, clipping and the update."""

@@ -1,0 +1,129 @@
+"""The label-smoothed, masked loss, and the network that ends in it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+
+from transformer.config.schema import Config
+from transformer.convert.starting_model import fitted_to, open_starting_model
+from transformer.kernels.basic_ops import cast, reshape, total
+from transformer.kernels.dropout import DropoutClock, NoClock
+from transformer.kernels.losses import Objective, loss_kernel
+from transformer.kernels.segments import is_real
+from transformer.model.spec import ModelSpec
+from transformer.model.transformer import Transformer
+from transformer.runtime.backend import training_backend
+
+
+class TransformerTrainingLoss(nn.Cell):
+    """The mean cross-entropy of the real tokens, with ε / (V - 1) on each wrong piece.
+
+    It takes decoder states and the output table, not logits, so that all logits never exist at
+    once. A batch with no real token has loss 0. With `training.r_drop`, there may be twice as many
+    states as labels: those of one pass, then those of the other.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        training = config.training
+        objective = Objective(
+            config.tokenizer.vocab_size,
+            training.label_smoothing,
+            *config.model.logit_shape,
+            training.z_loss,
+            training.r_drop,
+        )
+        self.weighted_sum = loss_kernel(objective, training_backend(config))
+        self.passes, self.pieces = (1, 2) if training.r_drop else (1,), objective.vocab_size
+
+    @ms.jit
+    def construct(
+        self, states: Tensor, table: Tensor, label_ids: Tensor, label_mask: Tensor
+    ) -> Tensor:
+        # states [rows, length, C] or [rows * length, C]; table [V, C]; the others [rows, length]
+        states = cast(reshape(states, (-1, table.shape[1])), ms.float32)
+        real = is_real(reshape(label_mask, (-1, 1)))
+        _check_counts(states.shape[0], real.shape[0], self.passes, table.shape[0], self.pieces)
+        labels = cast(reshape(label_ids, (-1, 1)), ms.int32) * real
+        weights = cast(real, ms.float32)
+        weights = weights / ops.maximum(total(weights), 1.0)
+        return self.weighted_sum(states, cast(table, ms.float32), labels, weights)
+
+
+@ops.constexpr
+def _check_counts(
+    states: int, labels: int, passes: tuple[int, ...], rows: int, pieces: int
+) -> None:
+    if rows != pieces:
+        raise ValueError(f"the table has {rows} rows, but tokenizer.vocab_size is {pieces}")
+    if states / labels not in passes:
+        raise ValueError(f"there are {states} states for {labels} labels")
+
+
+class TransformerNetworkWithLoss(nn.Cell):
+    """The Transformer of `config`, giving the mean loss per real target token.
+
+    Inputs are int32 [rows, length]. A mask holds segment numbers: 0 is padding, and 1, 2, 3...
+    are the pairs packed into that row. Dropout is on if `is_training`, until `set_train(False)`.
+    With `finetune.model`, it starts as that model.
+    """
+
+    def __init__(
+        self, config: Config, is_training: bool = True, use_one_hot_embeddings: bool = False
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        weights = None
+        if config.finetune.model:
+            start = open_starting_model(config)
+            config, weights = fitted_to(config, start.card), start.read_weights()
+        self.transformer = Transformer(
+            ModelSpec.from_config(config),
+            training_backend(config),
+            config.seed,
+            use_one_hot_embeddings,
+            weights,
+        )
+        self.transformer.adapt(config.finetune, config.seed)
+        self.loss = TransformerTrainingLoss(config)
+        if config.model.has_dropout and self.transformer.backend.dropout == "hashed":
+            self.dropout_clock: nn.Cell = DropoutClock(config.seed)
+        else:
+            self.dropout_clock = NoClock()
+        self.tokens_per_update = config.training.tokens_per_update
+        self.is_training, self.recomputes = is_training, config.training.recompute
+        self.passes_twice = config.training.r_drop > 0
+        self.set_train(is_training)
+
+    @ms.jit
+    def construct(
+        self,
+        source_eos_ids: Tensor,
+        source_eos_mask: Tensor,
+        target_sos_ids: Tensor,
+        target_sos_mask: Tensor,
+        target_eos_ids: Tensor,
+        target_eos_mask: Tensor,
+    ) -> Tensor:
+        source = (source_eos_ids, source_eos_mask)
+        target = (target_sos_ids, target_sos_mask, target_eos_ids, target_eos_mask)
+        batch, source_noise, target_noise = self.with_noise(source + target)
+        states = self.transformer(*batch[:4], source_noise, target_noise)
+        states, table = self.transformer.logit_factors(states)
+        return self.loss(states, table, target_eos_ids, target_eos_mask)
+
+    def with_noise(self, batch: tuple[Tensor, ...]) -> Any:
+        """The batch, and what seeds the dropout of each side, or None where dropout is off.
+
+        For R-Drop, all but the labels come twice.
+        """
+        if not (self.is_training and self.training):
+            return batch, None, None
+        clock = self.dropout_clock
+        source, target = clock(batch[0].shape[0], batch[0].shape[1], batch[2].shape[1])
+        if not self.passes_twice:
+            return batch, source, target
+        twice = tuple([ops.concat((one, one)) for one in batch[:4]])
+        return twice + batch[4:], clock.with_second_pass(source), clock.with_second_pass(target)

@@ -1,0 +1,1 @@
+"""The `Translator`, which takes text and returns text."""

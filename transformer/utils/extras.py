@@ -1,0 +1,40 @@
+"""Optional packages, imported when a feature needs them."""
+
+from __future__ import annotations
+
+import importlib
+import shlex
+import sys
+from typing import Any
+
+from transformer.utils.errors import UserError
+
+# As in pyproject.toml. The message names packages, which works wherever mindseq came from.
+EXTRAS = {
+    "hub": ["huggingface_hub>=0.23", "tokenizers>=0.20"],
+    "mlflow": ["alembic", "mlflow-skinny>=2.9", "sqlalchemy"],
+    "onnx": ["onnx>=1.15", "onnxruntime>=1.17"],
+    "opencc": ["opencc>=1.1.9"],
+    "parquet": ["pyarrow>=14"],
+    "serve": [
+        "fastapi>=0.110",
+        "fastapi-offline>=1.7",
+        "prometheus-client>=0.20",
+        "uvicorn[standard]>=0.29",
+    ],
+    "tensorboard": ["tensorboard>=2.14"],
+    "tiktoken": ["tiktoken>=0.7"],
+    "wandb": ["wandb>=0.17"],
+    "zstd": ["backports.zstd>=1"],
+}
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """`purpose` is the subject of the message, such as "reading a.parquet"."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        command = shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
+        raise UserError(
+            f"{purpose} needs mindseq's extra [{extra}] ({error}). Install it with: {command}"
+        ) from error
