@@ -22,7 +22,7 @@ from typing import Any
 import sacrebleu
 
 from transformer import Translator
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.utils.text_files import iter_lines
 
 FORMS = {
@@ -75,7 +75,7 @@ def main() -> int:
         decoding = json.loads((folders[options.forms[0]] / "export.json").read_text())["decoding"]
         asked = {key: decoding[key] for key in ("beam", "max_length", "batch_size")}
         print("| form | MB | start, s | lines/s | BLEU | lines as the model's |")
-        for form, folder in {"model": open_any(options.model).folder, **folders}.items():
+        for form, folder in {"model": open_any_model(options.model).folder, **folders}.items():
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 found, start, rate = pool.apply(translate, (str(folder), lines, asked))
             bleu = sacrebleu.corpus_bleu(found, references).score if references else 0.0

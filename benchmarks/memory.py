@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from transformer import Callback, Translator, load_config, register, train
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 
 MODELS = ["google-t5/t5-small", "openai-community/gpt2", "facebook/bart-large-cnn"]
 STEP = [
@@ -53,12 +53,12 @@ def training_step(recomputes: bool) -> float:
     from mindspore import Tensor
 
     from transformer.runtime.device import start_device
-    from transformer.training.step.train_step import Trainer
+    from transformer.training.step.train_step import TrainStep
 
     start_device("cpu")
     config = load_config("base.yaml", [*STEP, f"training.recompute={recomputes}"])
     ids, mask = np.random.RandomState(0).randint(1000, size=(ROWS, LENGTH)), np.ones((ROWS, LENGTH))
-    trainer = Trainer(config, micro_batches=1, planned_updates=2)
+    trainer = TrainStep(config, micro_batches=1, planned_updates=2)
     for _ in range(2):
         trainer.update([[Tensor(one.astype(np.int32)) for one in (ids, mask) * 3]])
         trainer.cell.report()  # waits for the update to finish
@@ -82,7 +82,7 @@ def saving_and_resuming() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         peaks, saving = apart(whole_run, [f"run_dir={folder}", "training.max_updates=3"])
         _, resuming = apart(whole_run, [f"run_dir={folder}", "training.max_updates=6"])
-        weights = sum(map(math.prod, open_any(folder).card.spec.weight_shapes().values()))
+        weights = sum(map(math.prod, open_any_model(folder).card.spec.weight_shapes().values()))
     training = peaks[3]
     print(
         f"a run of {weights:,} weights: training {training:.0f} MB, saving "
@@ -99,7 +99,9 @@ def apart(work: Callable[[Any], Any], argument: Any) -> Any:
 def main() -> int:
     holds = saving_and_resuming()
     for name in sys.argv[1:] or MODELS:
-        weights = 4e-6 * sum(map(math.prod, open_any(name).card.spec.weight_shapes().values()))
+        weights = 4e-6 * sum(
+            map(math.prod, open_any_model(name).card.spec.weight_shapes().values())
+        )
         footprint, peak = apart(loading, name)
         ratio = (peak - footprint) / weights
         print(

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.convert.hub_models import Theirs, largest_logit_difference
 from transformer.convert.huggingface.writing import export_huggingface
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.decoding.engines.model_engine import ModelEngine, load_transformer
 from transformer.runtime.backend import Backend
 from transformer.runtime.device import start_device
@@ -37,7 +37,7 @@ TO_GERMAN = "translate English to German: "
 
 
 def compare(name: str, sources: list[str], references: list[str]) -> bool:
-    stored = open_any(name).with_prefix(TO_GERMAN if name in MODELS[:2] else None)
+    stored = open_any_model(name).with_prefix(TO_GERMAN if name in MODELS[:2] else None)
     with tempfile.TemporaryDirectory() as scratch:
         if stored.description:  # one of ours
             export_huggingface(stored.card, stored.read_weights(), Path(scratch))

@@ -28,7 +28,7 @@ from benchmarks.contest.turns import Side
 from transformer import load_config, train
 from transformer.config.schema import Config
 from transformer.convert.huggingface.writing import export_huggingface
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.data.find_files import find_shards
 from transformer.data.prepare.preparation import Preparation
 from transformer.model.spec import ModelSpec
@@ -121,7 +121,7 @@ def translation_job(name: str, options: argparse.Namespace, scratch: Path) -> di
         (files,) = find_shards(config.data.test["test2016"], config.data.root, "data.test.")
         lines, references = (list(iter_lines(file)) for file in files)
         ours, theirs = str(options.model or train(config)), str(scratch / "hf")
-        stored = open_any(ours)
+        stored = open_any_model(ours)
         export_huggingface(stored.card, stored.read_weights(), Path(theirs))
     models = {"model": ours, "their_model": theirs, "scratch": str(scratch)}
     return {**models, "lines": lines, "references": references}

@@ -27,7 +27,7 @@ from tests.helpers import ROOT, blocks, read_metrics
 from transformer.cli.main import main
 from transformer.config.registry import KINDS
 from transformer.serving.app import make_app
-from transformer.serving.limits import Limits
+from transformer.serving.limits import ServerLimits
 from transformer.training.callbacks.run_view import Run
 
 PIN = ROOT / "tests/fixtures/public_api.txt"
@@ -182,7 +182,7 @@ def _members(annotation):
 
 
 def server_app():
-    return make_app(None, Limits(), None)
+    return make_app(None, ServerLimits(), None)
 
 
 def route_lines():

@@ -59,8 +59,8 @@ class Attention(nn.Module):
             options = {"attn_mask": torch.where(visible, bias, -math.inf)}
         if self.spec.kv_heads:
             options["enable_gqa"] = True
-        mixed = F.scaled_dot_product_attention(query, key, value, **options)
-        return self.output(mixed.transpose(1, 2).flatten(2))
+        context = F.scaled_dot_product_attention(query, key, value, **options)
+        return self.output(context.transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):

@@ -12,30 +12,30 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contest.turns import Turns
+from benchmarks.contest.turns import RotaryCosSin
 
 SMOOTHING, RATE, BETAS = 0.1, 3e-4, (0.9, 0.98)
 
 
-def mindseq(job: Any, turns: Turns) -> None:
+def mindseq(job: Any, turns: RotaryCosSin) -> None:
     from transformer.config.schema import Config
     from transformer.data.prepared import PreparedData
     from transformer.data.sampler import Cursor
     from transformer.runtime.device import start_device
     from transformer.training.batches import BatchSource
-    from transformer.training.step.train_step import Trainer
+    from transformer.training.step.train_step import TrainStep
 
     start_device("cpu")
     config = Config.model_validate(job.config)
     source = BatchSource(config, PreparedData.open(Path(job.data)), 0, 1, most_rows=None)
-    trainer = Trainer(config, source.layout.micro_batches, planned_updates=10**6)
+    trainer = TrainStep(config, source.layout.micro_batches, planned_updates=10**6)
     for batches in source.updates_from(Cursor()):
         trainer.update(batches.micro_batches)
         trainer.cell.report()  # waits for the update to finish
         turns.record(batches.tokens)
 
 
-def pytorch(job: Any, turns: Turns, compiles: bool = False) -> None:
+def pytorch(job: Any, turns: RotaryCosSin, compiles: bool = False) -> None:
     """Batches of like length made beforehand, fused attention and fused AdamW."""
     import torch
     from torch.nn import functional
@@ -71,7 +71,7 @@ def pytorch(job: Any, turns: Turns, compiles: bool = False) -> None:
         turns.record(tokens)
 
 
-def sockeye(job: Any, turns: Turns) -> None:
+def sockeye(job: Any, turns: RotaryCosSin) -> None:
     """Its own command, on our pieces written as words."""
     from sockeye import train, training
 
@@ -106,7 +106,7 @@ def sockeye(job: Any, turns: Turns) -> None:
     train.main()
 
 
-def limit(job: Any, turns: Turns) -> None:
+def limit(job: Any, turns: RotaryCosSin) -> None:
     """Large square products by the faster of two BLAS libraries, counted in tokens' worth."""
     from transformer.model.spec import ModelSpec
     from transformer.runtime import cpu_library
@@ -132,4 +132,4 @@ SIDES = {
 
 if __name__ == "__main__":
     given = SimpleNamespace(**json.loads(Path(sys.argv[2]).read_text()))
-    SIDES[sys.argv[1]](given, Turns(given.warm_up, given.seconds))
+    SIDES[sys.argv[1]](given, RotaryCosSin(given.warm_up, given.seconds))

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from benchmarks.contest.turns import Turns
+from benchmarks.contest.turns import RotaryCosSin
 
 BEAM, BATCH, LONGEST = 4, 32, 128
 
@@ -86,7 +86,7 @@ SIDES = {
 }
 
 if __name__ == "__main__":
-    turns = Turns(warm_up=1, seconds=0)
+    turns = RotaryCosSin(warm_up=1, seconds=0)
     given = SimpleNamespace(**json.loads(Path(sys.argv[2]).read_text()))
     translate_lines = SIDES[sys.argv[1]](given)
     translate_lines(given.lines[:8])

@@ -49,7 +49,7 @@ class Side:
         self._process.send_signal(signal.SIGSTOP)
 
 
-class Turns:
+class RotaryCosSin:
     """A side calls `record` after each piece of work. The first `warm_up` are not timed."""
 
     def __init__(self, warm_up: int, seconds: float) -> None:

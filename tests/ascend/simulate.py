@@ -22,7 +22,7 @@ from transformer.runtime.backend import inference_backend
 from transformer.runtime.device import assume_chip, start_device, zeros
 from transformer.training.optimizers.lr_schedules import build_schedule
 from transformer.training.optimizers.optimizer import Optimizer
-from transformer.training.step.train_step import Trainer
+from transformer.training.step.train_step import TrainStep
 
 FLOATS = {"DT_FLOAT32": "fp32", "DT_FLOAT16": "fp16", "DT_BFLOAT16": "bf16"}
 
@@ -71,7 +71,9 @@ def families(chip, precision):
     graphs = {}
     with assume_chip(chip):
         for name, shape in shapes.items():
-            trainer = Trainer(tiny_config(f"training.precision={precision}", shape, *usual), 1, 10)
+            trainer = TrainStep(
+                tiny_config(f"training.precision={precision}", shape, *usual), 1, 10
+            )
             graphs[name] = compiled(trainer.cell, [zeros((4, 32), ms.int32)] * 6)
             inputs = decoding_inputs(trainer.model.spec, precision)
             for graph, own in zip((EncoderGraph, StepGraph), inputs):
@@ -107,7 +109,7 @@ def main(chip, precision):
         }
         for name, overrides in variants.items():
             config = tiny_config(f"training.precision={precision}", "model.dropout=0.1", *overrides)
-            trainer = Trainer(config, micro_batches=2, planned_updates=10)
+            trainer = TrainStep(config, micro_batches=2, planned_updates=10)
             network, optimizer, cell = trainer.network, trainer.optimizer, trainer.cell
             if name == "one step":
                 cell = TransformerTrainOneStepCell(network, optimizer)

@@ -21,7 +21,7 @@ from transformer import TransformerNetworkWithLoss, Translator, UserError, load_
 from transformer.data.sample_task import sample_pairs
 from transformer.decoding.graphs import StepGraph
 from transformer.kernels import attention
-from transformer.kernels.heads import Heads
+from transformer.kernels.heads import AttentionHeads
 from transformer.runtime.backend import optimizer_kernel, training_backend
 from transformer.runtime.chips import ascend_chip
 from transformer.runtime.device import assume_chip
@@ -99,7 +99,7 @@ def test_our_code_and_the_stand_in_both_reject_what_flash_attention_does(
     query = ms.Tensor(np.zeros((2, 2, 8, head_size)), dtype)
     mask = ms.Tensor(np.zeros(mask_shape), mask_dtype)
     with pretend_to_be("ascend910b"), pytest.raises(ValueError, match=named):
-        attention.FlashAttention(Heads(2, head_size))(query, query, query, mask, None)
+        attention.FlashAttention(AttentionHeads(2, head_size))(query, query, query, mask, None)
     with pytest.raises(AssertionError):
         standins.flash_attention_score(query, query, query, 2, mask, input_layout="BNSD")
 

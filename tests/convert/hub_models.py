@@ -155,14 +155,14 @@ class LogitFactors(nn.Cell):
 
 def largest_logit_difference(model, bos_id, theirs, pairs, row_length):
     """Between our training graph and transformers, with pairs of ids packed and one a row."""
-    is_joined = not model.spec.has_encoder
+    is_decoder_only = not model.spec.has_encoder
     lengths = np.array([[len(side) for side in pair] for pair in pairs]).T
-    packed = pack(*packed_lengths(*lengths, is_joined), row_length)
+    packed = pack(*packed_lengths(*lengths, is_decoder_only), row_length)
     assert len(packed) < len(pairs)
     graph, differences = LogitFactors(model), []
     expected = [theirs.logits(*pair) for pair in pairs]
     for rows in (packed, [[pair] for pair in range(len(pairs))]):
-        batch = build_batch(rows, *zip(*pairs), (len(pairs), row_length), bos_id, is_joined)
+        batch = build_batch(rows, *zip(*pairs), (len(pairs), row_length), bos_id, is_decoder_only)
         states, table = (one.asnumpy() for one in graph(*map(Tensor, batch[:4])))
         for row, own, segments in zip(rows, np.split(states, len(pairs)), batch.target_eos_mask):
             for segment, pair in enumerate(row, start=1):

@@ -15,7 +15,7 @@ from transformer import Translator, UserError
 from transformer.cli.main import main
 from transformer.convert.huggingface.tokenizer_json import from_sentence_piece
 from transformer.convert.huggingface.writing import choose_family
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.data.sample_task import sample_pairs
 from transformer.decoding.engines.model_engine import ModelEngine, load_transformer
 from transformer.model.saved_model import ModelCard
@@ -36,7 +36,7 @@ def folders(tmp_path_factory):
 
 
 def check_against_transformers(name, sources, pairs, **options):
-    stored, theirs = open_any(name), Theirs(name)
+    stored, theirs = open_any_model(name), Theirs(name)
     model, bos_id = load_transformer(stored, Backend()), stored.card.tokenizers.target.bos_id
     assert {
         key: one.shape for key, one in model.named_weights().items()
@@ -110,7 +110,7 @@ def test_the_way_back_is_the_same_model_and_converts(folders, family, tmp_path):
     assert after.ids(*PAIRS[0]) == ids
     np.testing.assert_allclose(after.logits(*ids), before.logits(*ids), atol=1e-5)
     assert after.generate(SOURCES[0]) == before.generate(SOURCES[0])
-    assert open_any(back).card.describe() == open_any(ours).card.describe()
+    assert open_any_model(back).card.describe() == open_any_model(ours).card.describe()
     assert ctranslate2.contains_model(convert(back, tmp_path))
 
 
@@ -155,7 +155,7 @@ def test_our_tokenizer_gives_the_same_ids_in_their_form(algorithm):
     ],
 )
 def test_a_model_that_nothing_fits_names_the_field(trained_run, change, named):
-    card = open_any(trained_run).card
+    card = open_any_model(trained_run).card
     with pytest.raises(UserError, match=named):
         choose_family(
             ModelCard(card.spec.model_copy(update=change), card.tokenizers, card.decoding, None)
@@ -166,15 +166,15 @@ def test_a_model_that_nothing_fits_names_the_field(trained_run, change, named):
 def test_sharded_and_narrow_weights(folders, tmp_path, dtype):
     sharded = build("gpt2", tmp_path / "a", dtype, max_shard_size="20KB")
     assert len(list(sharded.glob("model-*.safetensors"))) > 2
-    whole = open_any(folders["gpt2"]).read_weights()
+    whole = open_any_model(folders["gpt2"]).read_weights()
     rounded = {name: torch.tensor(whole[name]).to(dtype).float().numpy() for name in whole}
-    assert_same_weights(dict(open_any(sharded).read_weights()), rounded)
+    assert_same_weights(dict(open_any_model(sharded).read_weights()), rounded)
 
 
 def test_a_language_code_is_one_token_of_marian(folders):
     text = ">>de<< We meet ☃."
     expected = Theirs(folders["marian"]).tokenizer(text).input_ids
-    assert open_any(folders["marian"]).card.tokenizers.source.sentences([text]) == [expected]
+    assert open_any_model(folders["marian"]).card.tokenizers.source.sentences([text]) == [expected]
 
 
 def edit_tensors(change):
@@ -217,22 +217,22 @@ def test_faults_are_named(folders, tmp_path, edit, named):
     folder = shutil.copytree(folders["bart"], tmp_path / "model")
     edit(folder)
     with pytest.raises(UserError, match=named):
-        open_any(folder)
+        open_any_model(folder)
 
 
 def test_older_folders(folders, tmp_path):
     """A bare model's label, generation keys that a newer file has replaced, and added tokens."""
     folder = shutil.copytree(folders["bart"], tmp_path / "bart")
     edit_config(architectures=["BartModel"], num_beams=7, suppress_tokens=[9])(folder)
-    assert open_any(folder).card.decoding == open_any(folders["bart"]).card.decoding
+    assert open_any_model(folder).card.decoding == open_any_model(folders["bart"]).card.decoding
     (folder / "generation_config.json").unlink()
-    assert open_any(folder).card.decoding.beam == 7
+    assert open_any_model(folder).card.decoding.beam == 7
 
     folder = shutil.copytree(folders["t5"], tmp_path / "t5")
     (folder / "added_tokens.json").write_text('{"<sep>": 220}')
     text = "two<sep>one <extra_id_0> at. "
     expected = Theirs(folder).tokenizer(text).input_ids
-    assert open_any(folder).card.tokenizers.source.sentences([text]) == [expected]
+    assert open_any_model(folder).card.tokenizers.source.sentences([text]) == [expected]
 
 
 def test_an_export_replaces_an_earlier_one_whole_but_never_a_users_model(folders, tmp_path):
@@ -240,7 +240,9 @@ def test_an_export_replaces_an_earlier_one_whole_but_never_a_users_model(folders
         return main(["export", f"--model={folders[family]}", "--format=hf", f"--output={tmp_path}"])
 
     assert [export("marian"), export("gpt2")] == [0, 0]
-    assert open_any(tmp_path).card.describe() == open_any(folders["gpt2"]).card.describe()
+    assert (
+        open_any_model(tmp_path).card.describe() == open_any_model(folders["gpt2"]).card.describe()
+    )
     Theirs(tmp_path).model.config.save_pretrained(tmp_path)
     assert export("gpt2") == 2
     before, folder = snapshot(folders["bart"]), str(folders["bart"])
@@ -255,7 +257,7 @@ def test_a_name_that_the_hub_lacks(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(UserError, match=r"nobody/nothing is not a model.*404"):
-        open_any("nobody/nothing")
+        open_any_model("nobody/nothing")
     assert not any(pattern.endswith((".py", ".bin", "*")) for pattern in hub.WEIGHTS_AND_TOKENIZER)
 
 

@@ -20,9 +20,9 @@ from transformer import Translator, UserError, load_config
 from transformer.cli import modelzoo as scripts
 from transformer.cli.main import main
 from transformer.config.lengths import Units
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.data.sample_task import sample_pairs
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.training.optimizers.lr_schedules import build_schedule
 from transformer.training.resolved_config import resolved
 from transformer.training.train import prepare_run
@@ -85,14 +85,14 @@ def records(tmp_path_factory):
 
 def test_pieces_are_taken_as_they_are_and_come_out_joined(tmp_path):
     (tmp_path / "vocab").write_bytes("\r\n".join(PIECES).encode("utf-8-sig"))
-    tokenizer = PieceList.read(str(tmp_path / "vocab"), None, 13)
+    tokenizer = ModelZooTokenizer.read(str(tmp_path / "vocab"), None, 13)
     assert tokenizer.sentences(["a@@ b@@  c\u200b\td x </s>"]) == [[3, 4, 5, 6, 0, 0, 2]]
     assert tokenizer.decode([3, 4, 5, 6, 12, 3, 2]) == "abc d <unk> a"
-    assert tokenizer.as_output("un@@ believ@@ ab@@ le story") == "unbelievable story"
+    assert tokenizer.normalise_reference("un@@ believ@@ ab@@ le story") == "unbelievable story"
     with pytest.raises(UserError, match="11 pieces, but the model has 9"):
-        PieceList.read(str(tmp_path / "vocab"), None, 9)
+        ModelZooTokenizer.read(str(tmp_path / "vocab"), None, 9)
     with pytest.raises(UserError, match="starts with <unk>"):
-        PieceList.read(str(write_lines(tmp_path / "other", PIECES[1:])), None, None)
+        ModelZooTokenizer.read(str(write_lines(tmp_path / "other", PIECES[1:])), None, None)
 
 
 @pytest.mark.parametrize("version", ["0.2", "0.1"])
@@ -109,7 +109,7 @@ def test_whole_words_are_split_as_subword_nmt_does(tmp_path, version):
     split = list(map(BPE(io.StringIO(codes)).process_line, lines))
     vocab = write_lines(tmp_path / "vocab", [*PIECES[:3], *sorted(set(" ".join(split).split()))])
     (tmp_path / "codes").write_text(codes)
-    tokenizer = PieceList.read(str(vocab), str(tmp_path / "codes"), None)
+    tokenizer = ModelZooTokenizer.read(str(vocab), str(tmp_path / "codes"), None)
     assert list(map(tokenizer.spell, tokenizer.encode_many(lines))) == split
     assert tokenizer.encode_many(split) == tokenizer.encode_many(lines)
 
@@ -146,7 +146,7 @@ def test_a_file_that_extends_a_flat_config_takes_both_kinds_of_key(records, tmp_
 
 
 def test_a_model_of_bare_ids_refuses_text():
-    tokenizer = PieceList.read(None, None, 11)
+    tokenizer = ModelZooTokenizer.read(None, None, 11)
     assert tokenizer.sentences(["3 0 10"]) == [[3, 0, 10, 2]]
     with pytest.raises(UserError, match="'two' is not an id"):
         tokenizer.encode("3 two")
@@ -208,7 +208,7 @@ def test_the_launcher_takes_the_five_arguments_and_trains_on_ids(
         )
         == 0
     )
-    assert open_any(tmp_path / "m").card.tokenizers.target.decode([3, 5]) == "ac"
+    assert open_any_model(tmp_path / "m").card.tokenizers.target.decode([3, 5]) == "ac"
     monkeypatch.chdir(tmp_path)
     arguments = [
         "CPU",
@@ -299,7 +299,7 @@ def log_probs_in_pytorch(reference, source, target, sees_padding):
 @pytest.mark.slow
 def test_the_imported_checkpoint_gives_modelzoos_results(samples, tmp_path):
     assert main(import_command(samples, tmp_path / "model")) == 0
-    stored = open_any(tmp_path / "model")
+    stored = open_any_model(tmp_path / "model")
     translator = Translator.load(stored)
     rows = list(map(json.loads, (samples / "expected.jsonl").read_text().splitlines()))
     sources, targets = ([row[side] for row in rows] for side in ("source", "target"))

@@ -33,7 +33,7 @@ def record(values):
     return values
 
 
-class RecordedSum(all_reduce.SumOverRanks):
+class RecordedSum(all_reduce.AllReduceSum):
     """Notes each all-reduce when it has really run."""
 
     def __init__(self):
@@ -117,10 +117,10 @@ def talk():
 
     seen = {
         "gathered": group.gather("鹰" * 3000 * group.rank),
-        "led": group.lead(lambda: time.sleep(0.5) or os.environ["RANK_ID"]),
+        "led": group.run_on_leader(lambda: time.sleep(0.5) or os.environ["RANK_ID"]),
     }
     try:
-        group.lead(refuse)
+        group.run_on_leader(refuse)
     except UserError as error:
         seen["error"] = str(error)
     return seen

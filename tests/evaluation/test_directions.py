@@ -12,7 +12,7 @@ from tests.helpers import ROOT, tiny_config, write_lines
 from transformer import Translator
 from transformer.cli.main import main
 from transformer.evaluation.in_context import _Prompter
-from transformer.evaluation.model_outputs import Outputs, run_model
+from transformer.evaluation.model_outputs import ModelOutputs, run_model
 from transformer.model.saved_model import open_model, save_model
 from transformer.training.callbacks.control import EarlyStopping
 
@@ -125,7 +125,7 @@ def test_a_set_in_another_language_than_the_models_gets_its_tokenizer(
 def test_validation_joins_the_shares_of_ranks_and_scores_each_direction(given, tmp_path):
     translator = Translator.load(model_with(tmp_path / "model", ("<2en>", "<2zh>")))
     shares = [json.dumps(run_model(translator, two_way()[rank::3])) for rank in range(3)]
-    scores = Outputs.join([Outputs(*json.loads(share)) for share in shares]).scores(
+    scores = ModelOutputs.join([ModelOutputs(*json.loads(share)) for share in shares]).scores(
         "en", None, True
     )
     assert scores["directions"]["<2zh>"]["bleu"] == CHINESE_BLEU.score

@@ -11,7 +11,7 @@ from transformer.kernels import cpu_operators
 from transformer.kernels.activation import FusedActivation, PortableActivation
 from transformer.kernels.attention import FusedAttention, PortableAttention
 from transformer.kernels.dropout import FusedDropout, HashedDropout, NoDropout
-from transformer.kernels.heads import Heads
+from transformer.kernels.heads import AttentionHeads
 from transformer.kernels.losses import FusedLoss, Objective, PortableLoss
 from transformer.kernels.norm import Norm
 from transformer.kernels.rotary import FusedRotation, PortableRotation
@@ -65,7 +65,7 @@ def check(fast, portable, inputs, constants=()):
             assert not np.isfinite(run(graphs[0], spoilt)[0]).all(), (at, poison)
 
 
-def noise(count):
+def dropout_seed(count):
     return np.random.RandomState(1).randint(-(2**31), 2**31, (count, 1)).astype(np.int32)
 
 
@@ -103,43 +103,48 @@ def test_activation(kind):
 
 
 def test_dropout_with_and_without_a_residual():
-    def both(kernel, x, residual, noise):
-        return ops.concat((kernel.added_to(residual, x, noise), kernel(x, noise)))
+    def both(kernel, x, residual, dropout_seed):
+        return ops.concat(
+            (kernel.add_to_residual(residual, x, dropout_seed), kernel(x, dropout_seed))
+        )
 
     kernels = [Calling(kind(0.3, 1, 2), both) for kind in (FusedDropout, HashedDropout)]
-    check(*kernels, list(random(2, 301, 61)), [noise(301)])
+    check(*kernels, list(random(2, 301, 61)), [dropout_seed(301)])
 
 
 @pytest.mark.parametrize(("kind", "rate"), [("self", 0), ("causal", 0.3), ("cross", 0.3)])
 def test_attention(kind, rate):
-    causal, heads = kind == "causal", Heads(3, 5, group=3 if rate else 1)
+    causal, heads = kind == "causal", AttentionHeads(3, 5, group=3 if rate else 1)
 
     distances = Tensor((np.arange(37) - np.arange(37)[:, None]) % 73)
 
-    def within(kernel, qkv, by_distance, queries, keys, noise):
+    def attend_self(kernel, qkv, by_distance, queries, keys, dropout_seed):
         bias = ops.gather(by_distance, distances, 2)
-        return kernel.within(qkv, kernel.mask(queries, queries, causal), bias, noise)
+        return kernel.attend_self(qkv, kernel.mask(queries, queries, causal), bias, dropout_seed)
 
-    def across(kernel, query, kv, queries, keys, noise):
-        return kernel.across(query, kv, kernel.mask(queries, keys, False), noise)
+    def attend_cross(kernel, query, kv, queries, keys, dropout_seed):
+        return kernel.attend_cross(query, kv, kernel.mask(queries, keys, False), dropout_seed)
 
     dropout = HashedDropout(rate, 1, 2) if rate else NoDropout()
-    method, arrays = within, [random(QUERIES.size, sum(heads.widths)), random(1, 3, 73)]
+    method, arrays = attend_self, [random(QUERIES.size, sum(heads.widths)), random(1, 3, 73)]
     if kind == "cross":
-        method, arrays = across, [random(QUERIES.size, 15), random(KEYS.size, 2 * heads.widths[1])]
+        method, arrays = (
+            attend_cross,
+            [random(QUERIES.size, 15), random(KEYS.size, 2 * heads.widths[1])],
+        )
     arrays[0][0, 0] = arrays[1].flat[0] = 1  # so that an inf in the other gives +inf
     kernels = [Calling(one(heads, dropout), method) for one in (FusedAttention, PortableAttention)]
-    check(*kernels, arrays, [QUERIES, KEYS, noise(QUERIES.size)])
+    check(*kernels, arrays, [QUERIES, KEYS, dropout_seed(QUERIES.size)])
 
 
 def test_rotation():
-    kernels = [kind(Heads(4, 6, group=2)) for kind in (FusedRotation, PortableRotation)]
+    kernels = [kind(AttentionHeads(4, 6, group=2)) for kind in (FusedRotation, PortableRotation)]
     check(*kernels, [random(QUERIES.size, 48)], [random(37, 6)])
 
 
 @pytest.mark.parametrize(("tokens", "pieces", "smoothing"), [(1, 2, 0.0), (301, 1003, 0.1)])
 def test_loss(tokens, pieces, smoothing):
-    labels = np.abs(noise(tokens)) % pieces
+    labels = np.abs(dropout_seed(tokens)) % pieces
     labels[-1], weights = pieces - 1, np.float32(np.arange(tokens)[:, None] % 3 != 1)
     states = random(tokens, 7)
     states[0, 0] = 1

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from mindspore import Tensor, nn
 
-from transformer.kernels.dropout import DropoutClock, DropoutSites
+from transformer.kernels.dropout import DropoutSeedGenerator, DropoutSites
 
 ROWS, LENGTH, WIDTH = 16, 32, 128
 
@@ -12,11 +12,15 @@ class TwoSites(nn.Cell):
     def __init__(self, seed):
         super().__init__()
         sites = DropoutSites("hashed", seed)
-        self.clock, self.first, self.second = DropoutClock(seed), sites.new(0.25), sites.new(0.25)
+        self.clock, self.first, self.second = (
+            DropoutSeedGenerator(seed),
+            sites.new(0.25),
+            sites.new(0.25),
+        )
 
     def construct(self, x):
-        noise, _ = self.clock(ROWS, LENGTH, LENGTH)
-        return self.first(x, noise), self.second(x, noise)
+        dropout_seed, _ = self.clock(ROWS, LENGTH, LENGTH)
+        return self.first(x, dropout_seed), self.second(x, dropout_seed)
 
     def at(self, update, hand=0, hands=1):
         self.clock.state.set_data(Tensor([update, hand, hands], ms.int32))

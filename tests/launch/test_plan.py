@@ -6,7 +6,7 @@ import pytest
 
 from transformer import UserError
 from transformer.launch import plan, processes
-from transformer.launch.plan import Request, make_plan
+from transformer.launch.plan import LaunchRequest, make_plan
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def card(table, server, at):
 
 
 def test_no_flags_means_every_npu_and_a_free_port():
-    planned = make_plan(Request())
+    planned = make_plan(LaunchRequest())
     assert (planned.device, planned.local_ranks, planned.master_addr) == (
         "ascend",
         range(8),
@@ -72,17 +72,17 @@ def test_no_flags_means_every_npu_and_a_free_port():
 def test_with_no_npu_it_says_so_and_takes_two_cpu_ranks(npus, caplog):
     npus["count"] = 0
     with caplog.at_level(logging.WARNING):
-        planned = make_plan(Request())
+        planned = make_plan(LaunchRequest())
     assert (planned.device, planned.total_ranks) == ("cpu", 2)
     assert "No NPU" in caplog.text
     with pytest.raises(UserError, match="no NPU"):
-        make_plan(Request(devices="0,1"))
+        make_plan(LaunchRequest(devices="0,1"))
 
 
 def test_a_device_list_reaches_the_ranks_with_their_share_of_the_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(processes, "usable_cores", lambda: 96)
     monkeypatch.delenv("MINDSEQ_THREADS", raising=False)
-    environment = processes.rank_environment(make_plan(Request(devices="6, 1-3")), tmp_path)
+    environment = processes.rank_environment(make_plan(LaunchRequest(devices="6, 1-3")), tmp_path)
     assert (environment["ASCEND_RT_VISIBLE_DEVICES"], environment["MINDSEQ_THREADS"]) == (
         "1,2,3,6",
         "24",
@@ -91,7 +91,7 @@ def test_a_device_list_reaches_the_ranks_with_their_share_of_the_cores(tmp_path,
 
 def test_a_rank_table_gives_msrun_the_whole_cluster(table, tmp_path):
     planned = make_plan(
-        Request(rank_table=table(lambda one: one["server_list"].reverse()), node_rank=1)
+        LaunchRequest(rank_table=table(lambda one: one["server_list"].reverse()), node_rank=1)
     )
     assert (planned.local_ranks, planned.npus) == (range(2, 4), [4, 5])
     assert set(processes.msrun_command(planned, tmp_path, [])) >= {
@@ -122,7 +122,7 @@ def test_a_rank_table_gives_msrun_the_whole_cluster(table, tmp_path):
 )
 def test_a_bad_rank_table_is_refused(table, change, named):
     with pytest.raises(UserError, match=rf"table\.json.*{named}"):
-        make_plan(Request(rank_table=table(change), node_rank=1))
+        make_plan(LaunchRequest(rank_table=table(change), node_rank=1))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_bad_rank_table_is_refused(table, change, named):
 )
 def test_bad_flags_are_refused(flags, named):
     with pytest.raises(UserError, match=named):
-        make_plan(Request(**flags))
+        make_plan(LaunchRequest(**flags))
 
 
 def test_a_taken_port_is_refused():
@@ -151,4 +151,4 @@ def test_a_taken_port_is_refused():
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(UserError, match="cannot listen"),
     ):
-        make_plan(Request(master_port=taken.getsockname()[1]))
+        make_plan(LaunchRequest(master_port=taken.getsockname()[1]))

@@ -19,9 +19,9 @@ from transformer.cli.main import main
 from transformer.config.sections.decoding import DecodingConfig
 from transformer.kernels.norm import Norm
 from transformer.model.saved_model import ModelCard, save_model
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.pair import Tokenizers
-from transformer.training.step.train_step import Trainer
+from transformer.training.step.train_step import TrainStep
 
 
 @pytest.mark.slow
@@ -36,7 +36,7 @@ from transformer.training.step.train_step import Trainer
 def test_an_export_gives_the_models_scores(name, precision, tmp_path):
     spec, weights = variant(name)
     spec = spec.model_copy(update={"low_precision_norm": True})
-    ids = PieceList.read(None, None, spec.vocab_size)
+    ids = ModelZooTokenizer.read(None, None, spec.vocab_size)
     save_model(
         tmp_path / "model", ModelCard(spec, Tokenizers(ids, ids), DecodingConfig(), None), weights
     )
@@ -66,7 +66,7 @@ def test_r_drop_does_not_depend_on_micro_batches_or_recomputation():
     for micro_batches, recomputes in ((1, False), (2, True)):
         settings = ["model={dropout: 0.3, positions: rotary}", "training.optimizer.epsilon=1"]
         settings += [f"training={{r_drop: 5, recompute: {recomputes}, schedule: {{warmup: 0}}}}"]
-        trainer = Trainer(tiny_config(*settings), micro_batches, 9)
+        trainer = TrainStep(tiny_config(*settings), micro_batches, 9)
         shares = [rows[at::micro_batches] for at in range(micro_batches)]
         trainer.update(
             [tensors(lay_out(pairs, share, (4 // micro_batches, 16))) for share in shares]

@@ -17,7 +17,7 @@ from transformer.utils.errors import UserError
 
 LOAD = """
 from transformer.runtime import cpu_library
-print(cpu_library.obstacle() or cpu_library.library().path)
+print(cpu_library.unavailable_reason() or cpu_library.library().path)
 """
 
 
@@ -49,7 +49,7 @@ def test_the_sanitizers_find_nothing(tmp_path):
         "MINDSEQ_CACHE": str(tmp_path / "own"),
         "MINDSEQ_THREADS": "3",
     }
-    build = "from transformer.runtime import native; print(cpu_library.build())"
+    build = "from transformer.runtime import cpu_library; print(cpu_library.build())"
     built = python("-c", build, **variables).stdout.strip()
     assert b"__asan_report" in Path(built).read_bytes()
     watched = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
@@ -96,10 +96,10 @@ def test_a_failed_build_gives_the_compilers_reason():
 
 def test_the_variable_is_checked(monkeypatch):
     monkeypatch.setenv("MINDSEQ_KERNELS", "portable")
-    assert cpu_library.obstacle() == "MINDSEQ_KERNELS is portable"
+    assert cpu_library.unavailable_reason() == "MINDSEQ_KERNELS is portable"
     monkeypatch.setenv("MINDSEQ_KERNELS", "off")
     with pytest.raises(UserError, match="auto or portable"):
-        cpu_library.obstacle()
+        cpu_library.unavailable_reason()
 
 
 def test_arrays_of_the_wrong_kind_are_refused():

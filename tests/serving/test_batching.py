@@ -11,7 +11,7 @@ from transformer.serving.batching import Batcher
 class Echo:
     """A translator that waits to be let go, and notes its batches."""
 
-    engine = SimpleNamespace(batches_at_once=1)
+    engine = SimpleNamespace(parallel_batches=1)
 
     def __init__(self):
         self.batches, self.is_busy, self.may_go = [], threading.Event(), threading.Event()

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer import UserError
-from transformer.text.lines import iter_parallel, on_one_line
+from transformer.text.lines import iter_parallel, replace_line_breaks
 from transformer.utils import text_files
 from transformer.utils.text_files import (
     BAD_BYTES,
@@ -144,5 +144,5 @@ def test_a_broken_character_does_not_swallow_its_line_end(tmp_path, broken, afte
 
 def test_every_kind_of_line_break_becomes_a_space():
     everything = "".join(map(chr, range(0x3000)))
-    assert len(on_one_line(everything).splitlines()) == 1
-    assert on_one_line("a\r\nb\u2028c\td") == "a b c\td"
+    assert len(replace_line_breaks(everything).splitlines()) == 1
+    assert replace_line_breaks("a\r\nb\u2028c\td") == "a b c\td"

@@ -24,11 +24,11 @@ from tests.helpers import (
 from tests.training.step.test_loss import LossAndGradients
 from transformer import TransformerNetworkWithLoss, UserError, load_config, train
 from transformer.cli.main import main
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.data.packing import build_batch
 from transformer.data.prepared import PreparedData
 from transformer.data.sample_task import sample_pairs
-from transformer.model.lora import merge_trained, plan_adaptation
+from transformer.model.lora import merge_trained, plan_finetuning
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
 from transformer.training.run_folder import RunFolder
@@ -63,7 +63,7 @@ def test_the_loss_of_packed_prompts_and_its_lora_gradients_match_pytorch(tmp_pat
         Tensor(np.random.RandomState(0).randn(96, 2).astype("f") / 9)
     )
     trained = {name: one.asnumpy() for name, one in adapters.items()}
-    merged = merge_trained(open_any(folder).read_weights(), trained, 3.0)
+    merged = merge_trained(open_any_model(folder).read_weights(), trained, 3.0)
 
     theirs = Theirs(folder)
     matrix = theirs.model.transformer.h[1].attn.c_attn.weight
@@ -75,7 +75,7 @@ def test_the_loss_of_packed_prompts_and_its_lora_gradients_match_pytorch(tmp_pat
     )
     expected.backward()
 
-    batch = build_batch([[0, 2], [3, 1]], *zip(*ids), (3, 64), 0, is_joined=True)
+    batch = build_batch([[0, 2], [3, 1]], *zip(*ids), (3, 64), 0, is_decoder_only=True)
     loss, gradients = LossAndGradients(network)(*tensors(batch))
     assert loss.asnumpy() == pytest.approx(expected.item(), abs=1e-4)
     wanted = 3.0 * matrix.grad.numpy().T @ trained[f"{stem}.lora_a"].T
@@ -86,7 +86,7 @@ def test_the_loss_of_packed_prompts_and_its_lora_gradients_match_pytorch(tmp_pat
 @pytest.mark.slow
 def test_lora_with_a_prefix_resumes_without_its_origin_and_is_merged(tmp_path):
     start = build("t5", tmp_path / "t5")
-    before = dict(open_any(start).read_weights())
+    before = dict(open_any_model(start).read_weights())
     settings = ["finetune={lora: {rank: 2}, freeze: [encoder]}", "data.source_prefix=We: "]
     settings += ["training={recompute: true, optimizer: {name: muon, learning_rate: 0.03}}"]
     train(config_from(start, tmp_path, *settings, "training.max_updates=4"))
@@ -99,7 +99,7 @@ def test_lora_with_a_prefix_resumes_without_its_origin_and_is_merged(tmp_path):
     first, last = read_metrics(run.path, "valid_loss")
     assert last["valid_loss"] < first["valid_loss"]
     assert all(".lora_" in name for name in run.checkpoints.load(8).parts["model"])
-    after = open_any(run.path).read_weights()
+    after = open_any_model(run.path).read_weights()
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
     assert changed == {
         name for name in before if "decoder.layers" in name and name.endswith("weight")
@@ -107,7 +107,7 @@ def test_lora_with_a_prefix_resumes_without_its_origin_and_is_merged(tmp_path):
 
     assert main(["export", "--model", str(run.path), "--format", "hf"]) == 0
     theirs = Theirs(run.path / "export-hf")
-    best = open_any(run.path).description["validation"]
+    best = open_any_model(run.path).description["validation"]
     ids = [theirs.ids(f"We: {en}", de) for en, de in PreparedData.open(run.data).held_out["valid"]]
     logits = torch.cat([theirs.forward(*pair) for pair in ids])
     loss = torch.nn.functional.cross_entropy(
@@ -125,7 +125,7 @@ def test_gpt2_learns_completions_with_its_frozen_parts_unchanged(tmp_path):
     run = train(
         config_from(start, tmp_path, *settings, "training.max_epochs=1", "training.max_updates=99")
     ).parent
-    before, after = (open_any(model).read_weights() for model in (start, run))
+    before, after = (open_any_model(model).read_weights() for model in (start, run))
     same = {name for name in before if np.array_equal(before[name], after[name])}
     assert same == {name for name in before if "embedding" in name or "layers.0" in name}
     rows, data = read_metrics(run), PreparedData.open(run / "data")
@@ -134,12 +134,12 @@ def test_gpt2_learns_completions_with_its_frozen_parts_unchanged(tmp_path):
 
 
 def test_a_model_of_ours_brings_its_shape_tokenizer_and_defaults(trained_run, tmp_path):
-    card = open_any(trained_run).card
+    card = open_any_model(trained_run).card
     config = config_from(trained_run, tmp_path, "model.dropout=0.3", "decoding.beam=2")
     assert prepare_run(config).tokenizers.target.serialized == card.tokenizers.target.serialized
     model = TransformerNetworkWithLoss(config).transformer
     assert model.spec == card.spec.model_copy(update={"dropout": 0.3})
-    assert_same_weights(model.export_weights(), dict(open_any(trained_run).read_weights()))
+    assert_same_weights(model.export_weights(), dict(open_any_model(trained_run).read_weights()))
 
 
 @pytest.mark.parametrize(
@@ -160,9 +160,9 @@ def test_mistakes_are_named(trained_run, tmp_path, setting, named):
 
 
 def test_a_pattern_matches_whole_parts_of_a_name(trained_run, tmp_path):
-    spec = open_any(trained_run).card.spec.model_copy(update={"decoder_layers": 12})
+    spec = open_any_model(trained_run).card.spec.model_copy(update={"decoder_layers": 12})
     finetune = config_from(trained_run, tmp_path, "finetune.freeze=[decoder.layers.1]").finetune
-    assert {name.split(".")[2] for name in plan_adaptation(spec, finetune).frozen} == {"1"}
+    assert {name.split(".")[2] for name in plan_finetuning(spec, finetune).frozen} == {"1"}
 
 
 @pytest.mark.slow
@@ -189,7 +189,7 @@ def test_recomputation_changes_no_gradient_with_dropout_on(chip, shape):
         network = TransformerNetworkWithLoss(tiny_config(shape, *settings))
         weights = ms.ParameterTuple(network.transformer.trainable_weights().values())
         loss, expected = LossAndGradients(network)(*batch)
-        network.dropout_clock.state.set_data(Tensor([0, 0, 1], ms.int32))
+        network.dropout_seeds.state.set_data(Tensor([0, 0, 1], ms.int32))
         (_, again), found = RecomputedGradients(network, weights)(Tensor(1.0, ms.float32), *batch)
     for plain, recomputed in zip((loss, *expected), (again, *found)):
         np.testing.assert_allclose(recomputed.asnumpy(), plain.asnumpy(), 1e-4, 1e-6)
@@ -197,7 +197,7 @@ def test_recomputation_changes_no_gradient_with_dropout_on(chip, shape):
 
 @pytest.mark.slow
 def test_t5_keeps_its_large_activations_out_of_fp16(tmp_path):
-    stored = open_any(build("t5", tmp_path / "t5"))
+    stored = open_any_model(build("t5", tmp_path / "t5"))
     spec = stored.card.spec.model_copy(update={"encoder_layers": 1, "decoder_layers": 1})
     weights = {name: stored.read_weights()[name] for name in spec.weight_shapes()}
     for name in weights:

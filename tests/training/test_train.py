@@ -26,8 +26,8 @@ from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.model.saved_model import open_model
 from transformer.training.checkpoint.folder import Checkpoint, CheckpointFolder
 from transformer.training.run_folder import RunFolder
-from transformer.training.run_progress import Progress
-from transformer.training.step.train_step import Trainer
+from transformer.training.run_progress import RunProgress
+from transformer.training.step.train_step import TrainStep
 from transformer.utils.errors import RunError
 
 SHORT = [*TINY_RUN, "training={log_every: 1, max_updates: 10, checkpoint_every: 4}"]
@@ -270,7 +270,7 @@ def test_a_resume_goes_back_from_a_checkpoint_that_has_diverged(copied_run, capl
     ],
 )
 def test_running_out_of_memory_names_the_batch_size(copied_run, monkeypatch, capsys, error):
-    monkeypatch.setattr(Trainer, "__init__", Mock(side_effect=error))
+    monkeypatch.setattr(TrainStep, "__init__", Mock(side_effect=error))
     flags = set_flags([*LEARNING_RUN, "training.max_updates=401"])
     assert main(["train", f"--run-dir={copied_run}", *flags]) == 1
     assert "not enough memory. Lower training.tokens_per_batch" in capsys.readouterr().err
@@ -311,7 +311,7 @@ def test_two_vocabularies_a_tag_and_a_held_out_test_set_from_text_to_export(tmp_
 
 
 def test_scores_on_another_validation_set_start_the_ranking_afresh():
-    progress = Progress()
+    progress = RunProgress()
     scores = [(50, 1.0, "a"), (40, 0.5, "a"), (50, 0.9, "a"), (None, None, "a"), (10, 3.0, "b")]
     rows = [dict(zip(("bleu", "valid_loss", "valid_set"), one)) for one in scores]
     assert [progress.record_validation(row) for row in rows] == [True, False, True, False, True]
@@ -331,11 +331,11 @@ def test_a_failure_in_validation_loses_no_update_and_a_last_overflow_is_only_ski
     assert RunFolder(config.run_dir).checkpoints.updates() == [4]
     assert any(path.is_file() for path in (tmp_path / "a run/profile").rglob("*"))
 
-    def overflow_in_the_last(trainer, batches, update=Trainer.update):
+    def overflow_in_the_last(trainer, batches, update=TrainStep.update):
         trainer.cell.set_sens(3e38 if trainer.cell.updates.asnumpy() == 5 else 1.0)
         update(trainer, batches)
 
-    monkeypatch.setattr(Trainer, "update", overflow_in_the_last)
+    monkeypatch.setattr(TrainStep, "update", overflow_in_the_last)
     train(config)
     assert [row["update"] for row in read_metrics(config.run_dir, "bleu")] == [4, 6]
     assert [row["skipped"] for row in read_metrics(config.run_dir)] == [0] * 5 + [1]

@@ -22,14 +22,14 @@ from tests.translation.tiny_models import (
 )
 from transformer import Translator, UserError
 from transformer.cli.main import main
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.data.sample_task import sample_pairs
 from transformer.decoding.engines.graph_engine import HostArrays
 from transformer.decoding.options import search_options
 from transformer.evaluation.model_outputs import run_model
 from transformer.export.whole_search import WholeSearch
 from transformer.serving.app import make_app
-from transformer.serving.limits import Limits
+from transformer.serving.limits import ServerLimits
 from transformer.text.lines import is_blank
 from transformer.text.tokenizers.sentence_piece import SentencePiece
 
@@ -47,7 +47,7 @@ def results(translator, source, target, **options):
 
 
 def post(translator, **body):
-    with TestClient(make_app(translator, Limits(), None)) as client:
+    with TestClient(make_app(translator, ServerLimits(), None)) as client:
         return client.post("/translate", json=body).json()
 
 
@@ -100,7 +100,7 @@ def test_stripping_survives_the_way_to_hugging_face_and_back(tmp_path, strips_te
     ours, theirs, back = save_tiny_model(tmp_path, strips_text=strips_text), "hf", "back"
     assert main(["export", f"--model={ours}", "--format=hf", f"--output={tmp_path / theirs}"]) == 0
     assert main(["import", str(tmp_path / theirs), f"--output={tmp_path / back}"]) == 0
-    assert open_any(tmp_path / back).card.strips_text is strips_text
+    assert open_any_model(tmp_path / back).card.strips_text is strips_text
 
 
 def test_a_line_is_blank_if_unicode_says_that_nothing_of_it_shows():

@@ -44,7 +44,7 @@ def save_tiny_model(folder, family="plain", strips_text=False, scale=1.0):
 class RecordingEngine:
     """Writes the word "am" `length` times and then ends. It keeps the sources that it gets."""
 
-    batches_at_once = 1
+    parallel_batches = 1
 
     def __init__(self, tokenizer, length):
         self.sources, self._tokenizer, self._length = [], tokenizer, length

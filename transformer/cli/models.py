@@ -10,7 +10,7 @@ from typing import Any
 from transformer.cli.flags import decoding_options
 from transformer.config.loading import DEFAULT_CONFIG, stated_keys
 from transformer.config.schema import Config
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.decoding.options import search_options
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.training.run_folder import RunFolder
@@ -50,7 +50,7 @@ def open_chosen_models(
 def open_as_asked(
     location: str | Path, options: argparse.Namespace, config: Config | None
 ) -> StoredModel:
-    stored = open_any(location)
+    stored = open_any_model(location)
     decoding = stored.card.decoding.with_keys(stated_decoding(options, config))
     stored = dataclasses.replace(stored, card=dataclasses.replace(stored.card, decoding=decoding))
     return stored.with_prefix(config.data.source_prefix if config else None).with_prefix(

@@ -14,7 +14,7 @@ from transformer.cli import flags
 from transformer.cli.main import run_command, run_explained
 from transformer.config.loading import load_config, read_flat_keys
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.launch.plan import count_cards
 from transformer.launch.rank_table import read_rank_table
 from transformer.model.saved_model import save_model
@@ -88,7 +88,9 @@ def _evaluate(given: argparse.Namespace, others: list[str]) -> tuple[int, str]:
     overrides = [*given.set, *flags.as_overrides({"tokenizer.vocab": given.vocab})]
     config = load_config(given.CONFIG_PATH, overrides)
     if location.is_dir():  # which is what training leaves here
-        stored = with_vocabulary(open_any(location), config.tokenizer.vocab, config.tokenizer.codes)
+        stored = with_vocabulary(
+            open_any_model(location), config.tokenizer.vocab, config.tokenizer.codes
+        )
     else:
         stored = open_checkpoint(location, config)
     data = Path(given.MINDRECORD_DATA)

@@ -13,10 +13,11 @@ from transformer.config.schema import Config
 from transformer.convert.weight_names import stacked_names
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.model.spec import ModelSpec
-from transformer.model.weight_table import LazyWeights, check_shapes
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.model.weight_table import check_shapes
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.pair import Tokenizers
 from transformer.utils.errors import UserError
+from transformer.utils.tensor_files import LazyTensors
 
 _RENAMES = (
     (r"^target_embedding", "embedding_lookup.embedding_table"),
@@ -41,7 +42,7 @@ def open_checkpoint(path: Path, config: Config) -> StoredModel:
             f"first: mindseq import {path} --modelzoo-config F --vocab F --output D"
         )
     spec, options = ModelSpec.from_config(config), config.tokenizer
-    tokenizer = PieceList.read(options.vocab, options.codes, spec.vocab_size)
+    tokenizer = ModelZooTokenizer.read(options.vocab, options.codes, spec.vocab_size)
     card = ModelCard(
         spec,
         Tokenizers(tokenizer, tokenizer),
@@ -50,7 +51,7 @@ def open_checkpoint(path: Path, config: Config) -> StoredModel:
         bleu_tokenizer=config.data.bleu_tokenizer,
     )
 
-    def read_weights() -> LazyWeights:
+    def read_weights() -> LazyTensors:
         arrays, shapes = _load(path), spec.weight_shapes()
         sources = {ours: stacked_names(ours, _RENAMES) for ours in shapes}
         expected = {
@@ -60,7 +61,7 @@ def open_checkpoint(path: Path, config: Config) -> StoredModel:
         }
         found = {name: array.shape for name, array in arrays.items()}
         check_shapes(path, found, expected, "Name the config that it was trained with.")
-        return LazyWeights(
+        return LazyTensors(
             shapes, lambda ours: np.concatenate([arrays[one] for one in sources[ours]])
         )
 
@@ -72,9 +73,9 @@ def with_vocabulary(stored: StoredModel, vocab: str | None, codes: str | None) -
     if not (vocab or codes):
         return stored
     source, target = stored.card.tokenizers
-    if not (vocab and isinstance(target, PieceList)):
+    if not (vocab and isinstance(target, ModelZooTokenizer)):
         raise UserError("a vocabulary, with or without codes, is for a model of ModelZoo's ids.")
-    tokenizer = PieceList.read(vocab, codes, stored.card.spec.vocab_size)
+    tokenizer = ModelZooTokenizer.read(vocab, codes, stored.card.spec.vocab_size)
     tokenizers = Tokenizers(tokenizer.with_prefix(source.prefix), tokenizer)
     return replace(stored, card=replace(stored.card, tokenizers=tokenizers))
 

@@ -11,7 +11,7 @@ from transformer.model.saved_model import MODEL_INDEX, StoredModel, open_model
 from transformer.utils.errors import UserError
 
 
-def open_any(location: str | os.PathLike[str]) -> StoredModel:
+def open_any_model(location: str | os.PathLike[str]) -> StoredModel:
     """A model, run or export folder of ours, or a Hugging Face folder or name."""
     path = Path(os.path.expanduser(location))
     if isinstance(location, str) and is_hub_name(location, Path.cwd()):

@@ -8,8 +8,8 @@ from typing import Any
 from transformer.config.schema import Config
 from transformer.config.sections.model import FREE_MODEL_KEYS, ModelConfig
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
-from transformer.convert.open_model import open_any
-from transformer.model.lora import plan_adaptation
+from transformer.convert.open_model import open_any_model
+from transformer.model.lora import plan_finetuning
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.utils.errors import UserError
 
@@ -24,7 +24,7 @@ def open_starting_model(config: Config, location: str | Path | None = None) -> S
             start = open_checkpoint(Path(location), config)
         else:
             start = with_vocabulary(
-                open_any(location), config.tokenizer.vocab, config.tokenizer.codes
+                open_any_model(location), config.tokenizer.vocab, config.tokenizer.codes
             )
     except UserError as error:
         raise UserError(f"finetune.model: {error}") from error
@@ -33,7 +33,7 @@ def open_starting_model(config: Config, location: str | Path | None = None) -> S
     return start.with_prefix(config.data.source_prefix)
 
 
-def fitted_to(config: Config, card: ModelCard) -> Config:
+def adopt_starting_model(config: Config, card: ModelCard) -> Config:
     """`config` with the starting model's shape, tokenizer and defaults. It may only repeat them."""
     spec, config = card.spec, config.model_copy(deep=True)
     own = spec.model_dump(include=set(ModelConfig.model_fields))
@@ -60,7 +60,7 @@ def fitted_to(config: Config, card: ModelCard) -> Config:
     config.data.max_length = min(config.data.max_length, spec.max_positions)
     config.data.target_language = config.data.target_language or card.target_language
     config.data.bleu_tokenizer = config.data.bleu_tokenizer or card.bleu_tokenizer
-    plan_adaptation(spec, config.finetune)  # only to check
+    plan_finetuning(spec, config.finetune)  # only to check
     return config
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from transformer.config.sections.data import Corpus, DataConfig
 from transformer.data.find_files import Shard, find_shards
-from transformer.data.readers.columns import Record, Request
+from transformer.data.readers.columns import ColumnSelection, Record
 from transformer.data.readers.mindrecord import other_buckets, read_mindrecord
 from transformer.data.readers.records import read_jsonl, read_parquet
 from transformer.data.readers.tables import read_csv, read_tsv
 from transformer.data.readers.tmx import read_tmx
 from transformer.data.sample_task import sample_pairs
 from transformer.text.lines import is_blank, iter_parallel
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.pair import Tokenizers
 from transformer.utils.errors import UserError
 from transformer.utils.text_files import seems_to_be_utf_8_instead
@@ -50,7 +50,7 @@ class CorpusReader:
         self.name, self.tag, self.weight = name, corpus.tag, corpus.weight
         self.shards = find_shards(corpus, data.root, prefix)
         self._pieces = tokenizers.target if tokenizers else None
-        if corpus.mindrecord and not isinstance(self._pieces, PieceList):
+        if corpus.mindrecord and not isinstance(self._pieces, ModelZooTokenizer):
             raise UserError(
                 f"{prefix}mindrecord holds ids, which only ModelZoo's vocabulary can read. Use a "
                 "model or a tokenizer.vocab that has it, or name the text."
@@ -58,7 +58,7 @@ class CorpusReader:
         self.warnings: dict[str, None] = {}  # each once, however often the files are read
         if corpus.mindrecord and may_drop and (others := other_buckets(self.files)):
             self.warnings[f"{prefix}mindrecord leaves out {others[0]}. Name their prefix."] = None
-        self._request = Request(
+        self._request = ColumnSelection(
             corpus,
             prefix,
             (data.source_language, data.target_language),
@@ -73,7 +73,7 @@ class CorpusReader:
     def records(self, shard: Shard) -> Iterator[Record]:
         """Without the tag, and without the blank lines at the end."""
         request = self._request
-        if request.corpus.mindrecord and isinstance(self._pieces, PieceList):
+        if request.corpus.mindrecord and isinstance(self._pieces, ModelZooTokenizer):
             return read_mindrecord(shard, self._pieces)
         if shard == self.shards[0]:
             request.earlier_columns.clear()

@@ -61,10 +61,10 @@ def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, row_length: int
 
 
 def packed_lengths(
-    source_lengths: np.ndarray, target_lengths: np.ndarray, is_joined: bool
+    source_lengths: np.ndarray, target_lengths: np.ndarray, is_decoder_only: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The room that pairs take on each side of a row. A joined one's last token is no input."""
-    if is_joined:
+    if is_decoder_only:
         source_lengths = target_lengths = source_lengths + target_lengths - 1
     return source_lengths, target_lengths
 
@@ -75,7 +75,7 @@ def build_batch(
     targets: Any,
     shape: tuple[int, int],
     bos_id: int,
-    is_joined: bool = False,
+    is_decoder_only: bool = False,
 ) -> Batch:
     """Lay `rows` out in arrays of `shape`. Sources and targets are ids with their end token.
 
@@ -87,8 +87,8 @@ def build_batch(
         source_start = target_start = 0
         for segment, pair in enumerate(row, start=1):
             source, target = sources[pair], targets[pair]
-            lead = source if is_joined else [bos_id]
-            if not is_joined:
+            lead = source if is_decoder_only else [bos_id]
+            if not is_decoder_only:
                 span = index, slice(source_start, source_start + len(source))
                 batch.source_eos_ids[span], batch.source_eos_mask[span] = source, segment
                 source_start += len(source)

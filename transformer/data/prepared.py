@@ -44,7 +44,7 @@ class PreparedData:
                 for split in ("valid", "test")
             }
             self.recipe: dict[str, Any] = index["recipe"]
-            self.is_joined = bool(self.recipe.get(JOINED_KEY))
+            self.is_decoder_only = bool(self.recipe.get(JOINED_KEY))
             self.fingerprint: str = index["fingerprint"]
             self._mix = [(size, weight) for size, weight in index["mix"]]
             if not len(self.sources) == len(self.targets) == sum(size for size, _ in self._mix):
@@ -65,7 +65,7 @@ class PreparedData:
         return int(self.recipe["data.row_length"] or fitting)
 
     def packed_lengths(self) -> tuple[np.ndarray, np.ndarray]:
-        return packed_lengths(self.sources.lengths, self.targets.lengths, self.is_joined)
+        return packed_lengths(self.sources.lengths, self.targets.lengths, self.is_decoder_only)
 
     def sampler(self, seed: int) -> RowSampler:
         return RowSampler(*self.packed_lengths(), self.row_length, seed, self._mix)

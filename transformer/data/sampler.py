@@ -30,9 +30,9 @@ class UpdateLayout:
     rows_per_batch: int
 
     @classmethod
-    def plan(cls, rows: int, ranks: int, most_rows_per_batch: int) -> UpdateLayout:
+    def plan(cls, rows: int, ranks: int, max_rows_per_batch: int) -> UpdateLayout:
         per_rank = round_up(rows, ranks) // ranks
-        micro_batches = round_up(per_rank, most_rows_per_batch) // most_rows_per_batch
+        micro_batches = round_up(per_rank, max_rows_per_batch) // max_rows_per_batch
         return cls(rows, ranks, micro_batches, round_up(per_rank, micro_batches) // micro_batches)
 
     def share(self, rows: list[Row], rank: int) -> list[list[Row]]:

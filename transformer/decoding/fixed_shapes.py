@@ -14,7 +14,7 @@ def fixed_length(length: int) -> int:
     return max(_SHORTEST_LENGTH, 1 << (length - 1).bit_length())
 
 
-class Sizes(NamedTuple):
+class FixedShapes(NamedTuple):
     """Source and cache share one length. What is left empty follows from the request."""
 
     batches: tuple[int, ...] = ()
@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
     beam: int = 0
 
     @classmethod
-    def read(cls, stored: dict[str, Any]) -> Sizes:
+    def read(cls, stored: dict[str, Any]) -> FixedShapes:
         return cls(tuple(stored["batches"]), tuple(stored["lengths"]), int(stored["beam"]))
 
     def rows(self, sentences: int, batch_size: int) -> int:

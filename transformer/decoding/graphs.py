@@ -102,10 +102,8 @@ class StepGraph(nn.Cell):
             states = layer.feed_forward(states, None)
         table = self.projection.narrow_table(self.model.output_table())
         bias = self.model.output_bias if self.model.has_output_bias else None
-        log_probs, log_totals = self.projection(
-            self.model.scaled(decoder.norm(states)), table, bias
-        )
-        return (log_probs,) + new_cache + (log_totals,)
+        log_probs, logsumexp = self.projection(self.model.scaled(decoder.norm(states)), table, bias)
+        return (log_probs,) + new_cache + (logsumexp,)
 
     def _prompt_starts(self, source_mask: Tensor, tokens: Tensor) -> Tensor:
         """[N, 1]: the slot of each hypothesis's first token, after its prompt's padding."""

@@ -38,7 +38,7 @@ def search_options(
     tokenizer, limit = card.tokenizers.target, card.spec.max_positions
     if (options.forced_first_id or 0) >= tokenizer.vocab_size:
         raise UserError(f"forced_first_id should be below {tokenizer.vocab_size}.")
-    banned = {*tokenizer.never_written(), *options.banned_ids}
+    banned = {*tokenizer.suppressed_ids(), *options.banned_ids}
     return SearchOptions(
         **options.model_dump(exclude={"max_length", "banned_ids", "samples"}),
         max_length=min(options.max_length or limit, limit),

@@ -19,7 +19,7 @@ def data_parallel_position() -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def each_rank_alone() -> Iterator[None]:
+def without_data_parallel() -> Iterator[None]:
     """Cells that are built and run in this block do not reduce, even in a data parallel job."""
     mode = ms.get_auto_parallel_context("parallel_mode")
     ms.set_auto_parallel_context(parallel_mode=ms.ParallelMode.STAND_ALONE)
@@ -29,7 +29,7 @@ def each_rank_alone() -> Iterator[None]:
         ms.set_auto_parallel_context(parallel_mode=mode)
 
 
-class SumOverRanks(nn.Cell):
+class AllReduceSum(nn.Cell):
     """Every collective of ours goes through this cell."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class GradientReducer(nn.Cell):
 
     def __init__(self, weights: Sequence[Parameter], bucket_megabytes: float) -> None:
         super().__init__()
-        self.sum_over_ranks = SumOverRanks()
+        self.sum_over_ranks = AllReduceSum()
         self.sizes = tuple(int(weight.size) for weight in weights)
         buckets, stop, size = [], len(weights), 0
         for index in reversed(range(len(weights))):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Group:
+class ProcessGroup:
     """A job of one process. Every rank of a larger job must make the same calls in one order."""
 
     rank = 0
@@ -21,15 +21,15 @@ class Group:
         """Every rank's `value`, by rank. Values are what JSON can hold."""
         return [value]
 
-    def lead(self, work: Callable[[], Any]) -> Any:
+    def run_on_leader(self, work: Callable[[], Any]) -> Any:
         """Have rank 0 alone do `work`, however long it takes. All get its result or its error."""
         return work()
 
 
-def join_group(device: str, deterministic: bool) -> Group:
+def join_group(device: str, deterministic: bool) -> ProcessGroup:
     """The job that `msrun` started this process in, or else a job of one."""
     if "MS_ROLE" not in os.environ:
-        return Group()
+        return ProcessGroup()
     from transformer.distributed.rank_group import RankGroup
 
     return RankGroup.join(device, deterministic)

@@ -13,8 +13,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import communication
 
-from transformer.distributed.all_reduce import SumOverRanks
-from transformer.distributed.group import Group
+from transformer.distributed.all_reduce import AllReduceSum
+from transformer.distributed.group import ProcessGroup
 from transformer.runtime.device import start_device
 from transformer.utils.errors import RunError, UserError
 
@@ -22,13 +22,13 @@ _BLOCK = 4096  # bytes a rank and round; one shape, so one compile
 _BEAT_SECONDS = 5.0
 
 
-class RankGroup(Group):
+class RankGroup(ProcessGroup):
     def __init__(self) -> None:
         self.rank, self.size = communication.get_rank(), communication.get_group_size()
-        self._sum_over_ranks = SumOverRanks()
+        self._sum_over_ranks = AllReduceSum()
 
     @classmethod
-    def join(cls, device: str, deterministic: bool) -> Group:
+    def join(cls, device: str, deterministic: bool) -> ProcessGroup:
         """In msrun's scheduler, which only brings the ranks together, this does not return."""
         start_device(device, deterministic)
         if not communication.GlobalComm.INITED:
@@ -36,7 +36,7 @@ class RankGroup(Group):
         if os.environ["MS_ROLE"] == "MS_SCHED":
             sys.exit(0)  # MindSpore holds the exit until the ranks have left
         if communication.get_group_size() == 1:
-            return Group()
+            return ProcessGroup()
         ms.set_auto_parallel_context(parallel_mode=ms.ParallelMode.DATA_PARALLEL)
         return cls()
 
@@ -52,7 +52,7 @@ class RankGroup(Group):
             blocks.append(self._sum_over_ranks(ms.Tensor(rows)).asnumpy().astype(np.uint8))
         return [json.loads(row.tobytes().rstrip(b"\0")) for row in np.concatenate(blocks, axis=1)]
 
-    def lead(self, work: Callable[[], Any]) -> Any:
+    def run_on_leader(self, work: Callable[[], Any]) -> Any:
         # The work goes on in a thread while the ranks keep meeting, so no collective times out.
         outcome: dict[str, Any] = {}
         worker = threading.Thread(target=_record, args=(work, outcome), daemon=True)

@@ -13,8 +13,8 @@ from mindspore import Parameter, Tensor, nn, ops
 from transformer.config.schema import Config
 from transformer.doctor.report import Mismatch, Skipped
 from transformer.kernels.attention import FlashAttention, PortableAttention
-from transformer.kernels.dropout import DropoutClock, DropoutSites, NoDropout
-from transformer.kernels.heads import Heads
+from transformer.kernels.dropout import DropoutSeedGenerator, DropoutSites, NoDropout
+from transformer.kernels.heads import AttentionHeads
 from transformer.kernels.losses import Objective, loss_kernel
 from transformer.kernels.norm import Norm
 from transformer.runtime.backend import optimizer_kernel, training_backend
@@ -48,19 +48,23 @@ class _PackedAttention(nn.Cell):
 
     def construct(self, qkv: Tensor, mask: Tensor) -> Tensor:
         prepared = self.kernel.mask(mask, mask, True)
-        return self.kernel.within(ops.cast(qkv, self.dtype), prepared, None, None)
+        return self.kernel.attend_self(ops.cast(qkv, self.dtype), prepared, None, None)
 
 
 class _Dropped(nn.Cell):
     def __init__(self, kernel: str) -> None:
         super().__init__()
         sites = DropoutSites(kernel, seed=1)
-        self.clock, self.first, self.second = DropoutClock(seed=1), sites.new(0.25), sites.new(0.25)
+        self.clock, self.first, self.second = (
+            DropoutSeedGenerator(seed=1),
+            sites.new(0.25),
+            sites.new(0.25),
+        )
         self.set_train()
 
     def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        noise = self.clock(4, 32, 32)[0]
-        return self.first(x, noise), self.second(x, noise)
+        dropout_seed = self.clock(4, 32, 32)[0]
+        return self.first(x, dropout_seed), self.second(x, dropout_seed)
 
 
 class _AdamSteps(nn.Cell):
@@ -81,7 +85,7 @@ def check_attention(config: Config) -> str:
         raise Skipped(
             f"the {backend.attention} attention is in use, and the updates below check it"
         )
-    qkv, probe, heads = _random(64, 96), _random(64, 32), Heads(2, 16)
+    qkv, probe, heads = _random(64, 96), _random(64, 32), AttentionHeads(2, 16)
     mask = np.array([[1] * 9 + [2] * 14 + [3] * 5 + [0] * 4, [1] * 32], np.int32)
     found, expected = (
         _run(_PackedAttention(kernel, backend.dtype), probe, [qkv], [mask])

@@ -14,8 +14,8 @@ from transformer.config.schema import Config, RuntimeConfig
 from transformer.config.sections.decoding import DecodingConfig
 from transformer.data.packing import build_batch
 from transformer.data.sample_task import sample_pairs
-from transformer.distributed.all_reduce import SumOverRanks
-from transformer.distributed.group import Group
+from transformer.distributed.all_reduce import AllReduceSum
+from transformer.distributed.group import ProcessGroup
 from transformer.doctor.kernel_checks import TOLERANCE, compare
 from transformer.doctor.report import Mismatch, Skipped
 from transformer.export.mindir import export_mindir
@@ -26,7 +26,7 @@ from transformer.runtime.backend import inference_backend
 from transformer.runtime.device import current_chip, overwrite, to_device
 from transformer.text.tokenizers.pair import Tokenizers
 from transformer.text.tokenizers.sentence_piece import train_sentence_piece
-from transformer.training.step.train_step import Trainer
+from transformer.training.step.train_step import TrainStep
 
 # The losses of `check_updates` on a CPU in fp32. A test derives them with PyTorch.
 CPU_LOSSES = (4.53007, 3.41596, 2.83774, 2.49555, 2.27759)
@@ -63,7 +63,7 @@ def doctor_config(precision: str, settings: RuntimeConfig) -> Config:
 
 def check_updates(config: Config, micro_batches: int = 1) -> str:
     _need_training()
-    trainer, losses = Trainer(config, micro_batches, planned_updates=5), []
+    trainer, losses = TrainStep(config, micro_batches, planned_updates=5), []
     for _ in CPU_LOSSES:
         trainer.update([_batch()] * micro_batches)
         losses.append(trainer.cell.report().loss)
@@ -71,9 +71,9 @@ def check_updates(config: Config, micro_batches: int = 1) -> str:
     return f"{len(losses)} losses {compare([np.array(losses)], [np.array(CPU_LOSSES)], tolerance)}"
 
 
-def check_updates_together(config: Config, group: Group, is_sound: bool) -> str:
+def check_updates_together(config: Config, group: ProcessGroup, has_finite_scores: bool) -> str:
     """Every rank and micro-batch has the same pairs, so the losses are those of one alone."""
-    if group.size == 1 or not is_sound:
+    if group.size == 1 or not has_finite_scores:
         raise Skipped("one rank" if group.size == 1 else "another check has failed")
     return check_updates(config, micro_batches=2)
 
@@ -96,7 +96,7 @@ def check_overflow(config: Config, micro_batches: int) -> str:
     config = config.model_copy(deep=True)
     config.training.precision = "fp16"
     config.model.dropout = 0.1  # whose integer arithmetic must not count as an overflow
-    trainer = Trainer(config, micro_batches, planned_updates=5)
+    trainer = TrainStep(config, micro_batches, planned_updates=5)
     cell, weights = trainer.cell, trainer.model.export_weights()
 
     def is_unchanged() -> bool:
@@ -128,11 +128,11 @@ def check_overflow(config: Config, micro_batches: int) -> str:
     )
 
 
-def check_all_reduce(group: Group) -> str:
+def check_all_reduce(group: ProcessGroup) -> str:
     if group.size == 1:
         raise Skipped("one rank; pass --ranks N to check several")
     values = np.arange(1, 2**16 + 1, dtype=np.float32)
-    found = SumOverRanks()(Tensor(values * (group.rank + 1))).asnumpy()
+    found = AllReduceSum()(Tensor(values * (group.rank + 1))).asnumpy()
     return f"{group.size} ranks, {compare([found], [values * sum(range(group.size + 1))], 1e-6)}"
 
 

@@ -17,8 +17,8 @@ import mindspore as ms
 
 import transformer
 from transformer.config.schema import Config
-from transformer.distributed.all_reduce import each_rank_alone
-from transformer.distributed.group import Group
+from transformer.distributed.all_reduce import without_data_parallel
+from transformer.distributed.group import ProcessGroup
 from transformer.doctor import kernel_checks, model_checks
 from transformer.doctor.report import Finding, Mismatch, Report, Skipped
 from transformer.runtime import device
@@ -31,7 +31,7 @@ _WITHOUT_HCCL = "--ranks 1; docs/ascend.md covers HCCL's set-up"
 _VARIABLE_PREFIXES = ("ASCEND_RT_", "MS_ASCEND_", "MS_DEV_", "HCCL_")
 
 
-def examine(config: Config, group: Group, environment: dict[str, Any]) -> Report:
+def examine(config: Config, group: ProcessGroup, environment: dict[str, Any]) -> Report:
     findings: list[Finding] = []
 
     def run(name: str, check: Callable[[], str], remedy: str) -> None:
@@ -40,16 +40,16 @@ def examine(config: Config, group: Group, environment: dict[str, Any]) -> Report
         logger.info("%s: %s", name, findings[-1].status)
 
     # Each rank alone, so that a card that fails halfway leaves no other waiting in a collective.
-    with each_rank_alone():
+    with without_data_parallel():
         for name, (check, remedy) in _checks(config, group).items():
             run(name, check, remedy)
-    is_sound = not Report(environment, findings).failures
-    together = partial(model_checks.check_updates_together, config, group, is_sound)
+    has_finite_scores = not Report(environment, findings).failures
+    together = partial(model_checks.check_updates_together, config, group, has_finite_scores)
     run("data parallel updates", together, _WITHOUT_HCCL)
     return Report(environment, findings)
 
 
-def _checks(config: Config, group: Group) -> dict[str, tuple[Callable[[], str], str]]:
+def _checks(config: Config, group: ProcessGroup) -> dict[str, tuple[Callable[[], str], str]]:
     chip, backend = device.current_chip(), training_backend(config)
     others = [one for one in chip.precisions if one != backend.precision]
     elsewhere = "--device cpu" if chip.name != "cpu" else "another version of MindSpore"
@@ -116,7 +116,7 @@ def _attempt(name: str, check: Callable[[], str], remedy: str) -> Finding:
         return Finding(name, "failed", f"{type(error).__name__}: {detail}", remedy)
 
 
-def describe_environment(config: Config, group: Group) -> dict[str, Any]:
+def describe_environment(config: Config, group: ProcessGroup) -> dict[str, Any]:
     chip = device.current_chip()
     home = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest"))
     return {

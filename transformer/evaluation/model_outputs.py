@@ -11,13 +11,13 @@ from transformer.evaluation.directions import Direction, find_directions, scores
 from transformer.evaluation.metrics import Tokenization, corpus_scores
 from transformer.evaluation.tags import tag_of, without_unknown_tags
 from transformer.export.whole_search import WholeSearch
-from transformer.text.lines import on_one_line
+from transformer.text.lines import replace_line_breaks
 from transformer.translation.translator import Translator
 
 logger = logging.getLogger(__name__)
 
 
-class Outputs(NamedTuple):
+class ModelOutputs(NamedTuple):
     """What a model makes of some pairs. The outputs of the parts of a set add up."""
 
     hypotheses: list[str]
@@ -30,7 +30,7 @@ class Outputs(NamedTuple):
     losses: Sequence[tuple[float, int]] = ()  # of each sentence: its sum and its tokens
 
     @classmethod
-    def join(cls, parts: Sequence[Outputs]) -> Outputs:
+    def join(cls, parts: Sequence[ModelOutputs]) -> ModelOutputs:
         return cls(
             [line for part in parts for line in part.hypotheses],
             [line for part in parts for line in part.references],
@@ -78,7 +78,10 @@ def _scores(
 
 def references_of(translator: Translator, examples: Sequence[Example]) -> list[list[str]]:
     """In the form of the model's output."""
-    return [list(map(translator.card.tokenizers.target.as_output, one[1:])) for one in examples]
+    return [
+        list(map(translator.card.tokenizers.target.normalise_reference, one[1:]))
+        for one in examples
+    ]
 
 
 def run_model(
@@ -87,7 +90,7 @@ def run_model(
     translates: bool = True,
     tags: Collection[str] = (),
     **decoding: Any,
-) -> Outputs:
+) -> ModelOutputs:
     """The loss is that of the first references. Sources may start with `tags` or the model's."""
     tags = {*tags, *translator.card.tags}
     tagged_sources = [example[0] for example in examples]
@@ -96,8 +99,8 @@ def run_model(
     hypotheses = translator.translate(sources, **decoding) if translates else []
     has_loss = not isinstance(translator.engine, WholeSearch)
     losses = _losses(translator, sources, targets) if has_loss else {}
-    return Outputs(
-        [on_one_line(hypothesis) for hypothesis in hypotheses],
+    return ModelOutputs(
+        [replace_line_breaks(hypothesis) for hypothesis in hypotheses],
         references_of(translator, examples),
         sum(loss for loss, _ in losses.values()),
         sum(tokens for _, tokens in losses.values()),
@@ -137,4 +140,4 @@ def translations(
 ) -> list[str]:
     """Each on a single line. `role` names the model in a warning about a tag."""
     given = without_unknown_tags(sources, tags, translator.card, role)
-    return list(map(on_one_line, translator.translate(given, **decoding)))
+    return list(map(replace_line_breaks, translator.translate(given, **decoding)))

@@ -13,7 +13,7 @@ from typing import Any
 from transformer.config.sections.decoding import DecodingConfig
 from transformer.decoding.engines.base import Engine
 from transformer.decoding.engines.graph_engine import Graph, GraphEngine, HostArrays
-from transformer.decoding.fixed_shapes import Sizes
+from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.decoding.options import search_options
 from transformer.export.verify import difference_of_searches, largest_difference
 from transformer.export.whole_search import WholeSearch
@@ -100,7 +100,10 @@ def graph_names(stored: StoredModel) -> tuple[str, ...]:
 
 
 def engine_over(
-    graphs: Sequence[Graph], stored: StoredModel, arrays: HostArrays, sizes: Sizes | None = None
+    graphs: Sequence[Graph],
+    stored: StoredModel,
+    arrays: HostArrays,
+    sizes: FixedShapes | None = None,
 ) -> Engine:
     card = stored.card
     if len(graphs) == 1:

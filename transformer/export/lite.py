@@ -15,7 +15,7 @@ import numpy as np
 from transformer.config.schema import parse_device
 from transformer.decoding.engines.base import Engine
 from transformer.decoding.engines.graph_engine import HostArrays
-from transformer.decoding.fixed_shapes import Sizes, fixed_length
+from transformer.decoding.fixed_shapes import FixedShapes, fixed_length
 from transformer.decoding.graph_signatures import Signature
 from transformer.decoding.options import search_options
 from transformer.export.folder import checked_graphs, engine_over, graph_names
@@ -28,17 +28,17 @@ MOST_GEARS, MOST_ROWS = 100, 2048
 _PRECISION_MODES = {"fp32": "preferred_fp32", "fp16": "enforce_origin"}
 
 
-def usual_sizes(card: ModelCard) -> Sizes:
+def usual_sizes(card: ModelCard) -> FixedShapes:
     """Enough for all that the model takes."""
     longest = fixed_length(card.spec.max_positions) * (1 if card.spec.has_encoder else 2)
     lengths = sorted({min(fixed_length(1) << power, longest) for power in range(16)})
     batches = sorted(
         {1, min(8, card.decoding.batch_size), min(card.decoding.batch_size, MOST_ROWS)}
     )
-    return Sizes(tuple(batches), tuple(lengths), search_options(card).beam)
+    return FixedShapes(tuple(batches), tuple(lengths), search_options(card).beam)
 
 
-def converter_config(signature: Signature, sizes: Sizes, precision: str) -> str:
+def converter_config(signature: Signature, sizes: FixedShapes, precision: str) -> str:
     """Lite compiles one *gear* for each batch and length, and takes no other shape."""
     gears = []
     for rows, length in itertools.product(sizes.batches, sizes.lengths):
@@ -106,7 +106,9 @@ def load_lite(stored: StoredModel, device: str) -> Engine:
     checked_graphs(stored)
     card = parse_device(device)[1] or 0
     graphs = [_Converted(path, card) for path in converted_files(stored)]
-    return engine_over(graphs, stored, HostArrays(), Sizes.read(stored.description["lite_sizes"]))
+    return engine_over(
+        graphs, stored, HostArrays(), FixedShapes.read(stored.description["lite_sizes"])
+    )
 
 
 def _converted_name(stored: StoredModel, graph: str) -> str:

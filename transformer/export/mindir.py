@@ -17,7 +17,7 @@ from mindspore.train import mind_ir_pb2
 from transformer.decoding.engines.base import Engine
 from transformer.decoding.engines.device_engine import DeviceArrays, DeviceEngine, placeholders
 from transformer.decoding.engines.model_engine import ModelEngine
-from transformer.decoding.fixed_shapes import Sizes
+from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.decoding.graph_signatures import Signature, search_signature, signatures
 from transformer.decoding.graphs import EncoderGraph, StepGraph
 from transformer.decoding.options import search_options
@@ -38,7 +38,7 @@ def export_mindir(
     card: ModelCard,
     folder: Path,
     form: str = "steps",
-    sizes: Sizes | None = None,
+    sizes: FixedShapes | None = None,
     **details: Any,
 ) -> float:
     """Returns how far it is from `model` on a token. If too far, `folder` stays as it was."""
@@ -81,7 +81,7 @@ def export_mindir(
 def load_mindir(stored: StoredModel) -> Engine:
     try:
         precision = current_chip().resolve_precision(stored.description["precision"])
-        sizes = stored.description.get("sizes") and Sizes.read(stored.description["sizes"])
+        sizes = stored.description.get("sizes") and FixedShapes.read(stored.description["sizes"])
     except UserError as error:
         raise UserError(f"{stored.folder} must be exported again for this chip: {error}") from None
     except (KeyError, TypeError, ValueError) as error:
@@ -102,7 +102,7 @@ def load_mindir(stored: StoredModel) -> Engine:
             graphs[0], graphs[1], card.spec, precision, card.tokenizers.target.bos_id, sizes
         )
     if current_chip().is_ascend:
-        sizes = sizes or Sizes()
+        sizes = sizes or FixedShapes()
     else:
         graphs[0].set_inputs(*placeholders(search_signature(1)))
     return engine_over(graphs, stored, DeviceArrays(), sizes)

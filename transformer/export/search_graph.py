@@ -55,7 +55,7 @@ class _Rules(nn.Cell):
     def construct(
         self,
         log_probs: Tensor,
-        log_totals: Tensor,
+        logsumexp: Tensor,
         read: Tensor,
         newest: Tensor,
         length: Tensor,
@@ -64,7 +64,7 @@ class _Rules(nn.Cell):
         # read [N, any] ends in column newest [1]; length [1] counts the next token; limits [N, 1]
         if self.penalty != 1:
             log_probs = _where(
-                self._marked(read, log_probs) > 0, self._penalised(log_probs, log_totals), log_probs
+                self._marked(read, log_probs) > 0, self._penalised(log_probs, logsumexp), log_probs
             )
         log_probs = log_probs + (
             self.bans + self.end_ban * cast(length <= self.min_length, ms.float32)
@@ -75,11 +75,11 @@ class _Rules(nn.Cell):
             log_probs = _where(length <= 1, self.only_first, log_probs)
         return _where(limits <= length, self.only_end, log_probs) if self.forces_end else log_probs
 
-    def _penalised(self, log_probs: Tensor, log_totals: Tensor) -> Tensor:
+    def _penalised(self, log_probs: Tensor, logsumexp: Tensor) -> Tensor:
         if not self.is_greedy:
             return log_probs * self.penalty
-        logits = log_probs + log_totals
-        return _where(logits <= 0, logits * self.penalty, logits * (1 / self.penalty)) - log_totals
+        logits = log_probs + logsumexp
+        return _where(logits <= 0, logits * self.penalty, logits * (1 / self.penalty)) - logsumexp
 
     def _repeats(self, read: Tensor, newest: Tensor) -> Tensor:
         """Each token of `read` that follows the tokens with which `read` ends."""
@@ -132,14 +132,23 @@ class SearchGraph(nn.Cell):
             # The compiler wants a length that the loop will change to be unknown from the start.
             slots = self.more_slots if self.has_fixed_shapes else _count(zeros.sum() + 1)
         else:
-            memory, lead = (), _where(source_mask > 0, source_ids, source_ids * 0 + _NO_TOKEN)
+            memory, lead = (
+                (),
+                _where(source_mask > 0, source_ids, source_ids * 0 + _NO_TOKEN),
+            )
             lengths = cast(row_sums(cast(source_mask > 0, ms.float32)), ms.int32)
             limits = ops.minimum(self.window + 1 - lengths, self.longest)
             slots = ops.concat((_count(source_ids.shape[1]), self.more_slots))
         # One tensor, as a loop cannot carry a tuple. A slot is not seen until a step has filled it.
         cache = ops.gather(ops.gather(ops.concat(encoded, 1), slots, 2), owners, 0)
-        lead, own_limits = ops.gather(lead, owners, 0), ops.gather(limits, owners, 0)
-        position, tokens = _count(lead.shape[1]).max(0, True), reshape(lead[:, -1:], (-1,))
+        lead, own_limits = (
+            ops.gather(lead, owners, 0),
+            ops.gather(limits, owners, 0),
+        )
+        position, tokens = (
+            _count(lead.shape[1]).max(0, True),
+            reshape(lead[:, -1:], (-1,)),
+        )
         parents = reshape(sentences * self.beam + self.beams, (-1,))
         outputs = lead[:, :1] * 0 + self.columns * 0 + _NO_TOKEN  # [N, L]
         # The beams start out identical, so only one of them counts.

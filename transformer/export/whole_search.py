@@ -9,18 +9,18 @@ from typing import Any, NoReturn
 import numpy as np
 
 from transformer.decoding.engines.graph_engine import Graph, HostArrays, padded_sources
-from transformer.decoding.fixed_shapes import Sizes
-from transformer.decoding.search.logits_processors import Hypothesis, Request, SearchOptions
+from transformer.decoding.fixed_shapes import FixedShapes
+from transformer.decoding.search.logits_processors import Hypothesis, SearchOptions, SearchRequest
 from transformer.utils.errors import UserError
 
 _WAY_OUT = "Use the model itself, or an export with --form steps."
 
 
 class WholeSearch:
-    batches_at_once = 1
+    parallel_batches = 1
 
     def __init__(
-        self, graph: Graph, options: SearchOptions, arrays: HostArrays, sizes: Sizes | None
+        self, graph: Graph, options: SearchOptions, arrays: HostArrays, sizes: FixedShapes | None
     ) -> None:
         self._graph, self.options, self._arrays, self._sizes = graph, options, arrays, sizes
 
@@ -34,7 +34,9 @@ class WholeSearch:
         if n_best > 1:
             self._refuse()
 
-    def search(self, requests: Sequence[Request], options: SearchOptions) -> list[list[Hypothesis]]:
+    def search(
+        self, requests: Sequence[SearchRequest], options: SearchOptions
+    ) -> list[list[Hypothesis]]:
         if any(one.prefix for one in requests):
             self._refuse()
         sources = [one.source for one in requests]

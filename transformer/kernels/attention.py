@@ -1,7 +1,7 @@
 """Attention. B rows, H heads, T queries, S keys, D head size.
 
-A kernel's `mask` turns segment numbers into its own form of mask, once for all layers. `within` and
-`across` take the projections as their matmuls leave them, and give [B * T, H * D].
+A kernel turns segment numbers into its own form of `mask`, once for all layers. `attend_self` and
+`attend_cross` take the projections as their matmuls leave them, and give [B * T, H * D].
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from transformer.kernels.basic_ops import (
     transpose,
 )
 from transformer.kernels.dropout import HashedDropout
-from transformer.kernels.heads import Heads
+from transformer.kernels.heads import AttentionHeads
 from transformer.kernels.segments import visible_keys
 from transformer.runtime.backend import FLASH_MAX_HEAD_SIZE, FLASH_MAX_HEADS, FLASH_MAX_ROWS
 
@@ -38,30 +38,32 @@ class _ByHeads(nn.Cell):
     that at least once for each query.
     """
 
-    def __init__(self, heads: Heads) -> None:
+    def __init__(self, heads: AttentionHeads) -> None:
         super().__init__()
         self.heads, self.head_size, self.scale = heads.count, heads.size, heads.scale
-        self.key_heads, self.halves, self.thirds = heads.of_keys, ops.Split(1, 2), ops.Split(1, 3)
+        self.key_heads, self.halves, self.thirds = heads.kv_count, ops.Split(1, 2), ops.Split(1, 3)
         self.key_head_of = Tensor([head // heads.group for head in range(heads.count)], ms.int32)
 
     def mask(self, query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
         return self.prepare(visible_keys(query_segments, key_segments, causal))
 
-    def within(
-        self, qkv: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
+    def attend_self(
+        self, qkv: Tensor, mask: Tensor, bias: Tensor | None, dropout_seed: Tensor | None
     ) -> Tensor:
         # bias [1, H, T, T]
         query, key, value = self.split_qkv(qkv, mask.shape[0])
         mask = mask if bias is None else mask + bias
-        return self.joined(self.grouped(query, key, value, mask, noise))
+        return self.joined(self.grouped(query, key, value, mask, dropout_seed))
 
-    def across(self, query: Tensor, kv: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
+    def attend_cross(
+        self, query: Tensor, kv: Tensor, mask: Tensor, dropout_seed: Tensor | None
+    ) -> Tensor:
         key, value = self.split_kv(kv, mask.shape[0])
         query = self.by_heads(query, mask.shape[0], self.heads)
-        return self.joined(self.grouped(query, key, value, mask, noise))
+        return self.joined(self.grouped(query, key, value, mask, dropout_seed))
 
     def grouped(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, noise: Tensor | None
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
         """For keys and values that may have fewer heads."""
         if self.key_heads < self.heads:
@@ -69,7 +71,7 @@ class _ByHeads(nn.Cell):
                 ops.gather(key, self.key_head_of, 1),
                 ops.gather(value, self.key_head_of, 1),
             )
-        return self.construct(query, key, value, mask, noise)
+        return self.construct(query, key, value, mask, dropout_seed)
 
     def split_qkv(self, qkv: Tensor, rows: int) -> Any:
         return self.apart(self.by_heads(qkv, rows, self.heads + 2 * self.key_heads))
@@ -86,8 +88,8 @@ class _ByHeads(nn.Cell):
         """[B * T, heads * D] to [B, heads, T, D]."""
         return transpose(reshape(x, (rows, -1, heads, self.head_size)), (0, 2, 1, 3))
 
-    def joined(self, mixed: Tensor) -> Tensor:
-        return reshape(transpose(mixed, (0, 2, 1, 3)), (-1, self.heads * self.head_size))
+    def joined(self, context: Tensor) -> Tensor:
+        return reshape(transpose(context, (0, 2, 1, 3)), (-1, self.heads * self.head_size))
 
 
 class _CpuSoftmax(nn.Cell):
@@ -108,7 +110,7 @@ class _CpuSoftmax(nn.Cell):
 class PortableAttention(_ByHeads):
     """`mask_heads` is 1, or H where a copy of the mask for each head beats broadcasting it."""
 
-    def __init__(self, heads: Heads, dropout: nn.Cell, mask_heads: int = 1) -> None:
+    def __init__(self, heads: AttentionHeads, dropout: nn.Cell, mask_heads: int = 1) -> None:
         super().__init__(heads)
         self.mask_heads = mask_heads
         self.dropout = dropout
@@ -120,16 +122,16 @@ class PortableAttention(_ByHeads):
         return ops.concat((mask,) * self.mask_heads, 1) if self.mask_heads > 1 else mask
 
     def construct(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, noise: Tensor | None
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
         # query [B, H, T, D]; key, value [B, H, S, D]; noise [B * T, 1]
         scores = cast(batch_matmul_nt(query * self.scale, key), ms.float32) + mask
-        if noise is None:
+        if dropout_seed is None:
             return batch_matmul(cast(self.softmax(scores), value.dtype), value)
         # The gradient of a softmax sums over rows, which a CPU does fast only with two axes.
         weights = self.training_softmax(reshape(scores, (-1, scores.shape[-1])))
         weights = reshape(weights, scores.shape)  # [B, H, T, S]
-        weights = self.dropout(weights, reshape(noise, (query.shape[0], 1, -1, 1)))
+        weights = self.dropout(weights, reshape(dropout_seed, (query.shape[0], 1, -1, 1)))
         return batch_matmul(cast(weights, value.dtype), value)
 
 
@@ -140,7 +142,7 @@ class FlashAttention(_ByHeads):
         return ops.expand_dims(cast(1.0 - visible, ms.uint8), 1)  # [B, 1, T, S], 1 = discard
 
     def construct(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, noise: Tensor | None
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
         check_flash_contract(
             (query.shape, key.shape, value.shape, mask.shape),
@@ -161,7 +163,7 @@ class FlashAttention(_ByHeads):
 class FusedAttention(nn.Cell):
     """Ours for a CPU. It works a sentence at a time, so the rest of a row costs nothing."""
 
-    def __init__(self, heads: Heads, dropout: nn.Cell) -> None:
+    def __init__(self, heads: AttentionHeads, dropout: nn.Cell) -> None:
         super().__init__()
         self.heads, self.dropout = heads.count, dropout
         self.drops = isinstance(dropout, HashedDropout)
@@ -172,26 +174,32 @@ class FusedAttention(nn.Cell):
         flag = ops.full((key_segments.shape[0], 1), int(causal), dtype=ms.int32)
         return ops.concat((cast(query_segments, ms.int32), cast(key_segments, ms.int32), flag), 1)
 
-    def within(
-        self, qkv: Tensor, mask: Tensor, bias: Tensor | None, noise: Tensor | None
+    def attend_self(
+        self, qkv: Tensor, mask: Tensor, bias: Tensor | None, dropout_seed: Tensor | None
     ) -> Tensor:
         return self.construct(
-            qkv, cpu_operators.ABSENT, cpu_operators.ABSENT if bias is None else bias, mask, noise
+            qkv,
+            cpu_operators.ABSENT,
+            cpu_operators.ABSENT if bias is None else bias,
+            mask,
+            dropout_seed,
         )
 
-    def across(self, query: Tensor, kv: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
-        return self.construct(query, kv, cpu_operators.ABSENT, mask, noise)
+    def attend_cross(
+        self, query: Tensor, kv: Tensor, mask: Tensor, dropout_seed: Tensor | None
+    ) -> Tensor:
+        return self.construct(query, kv, cpu_operators.ABSENT, mask, dropout_seed)
 
     def construct(
-        self, own: Tensor, memory: Tensor, bias: Tensor, mask: Tensor, noise: Tensor | None
+        self, own: Tensor, memory: Tensor, bias: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        if noise is None or not self.drops:
+        if dropout_seed is None or not self.drops:
             return self.attention(
                 own, memory, bias, mask, cpu_operators.ABSENT, cpu_operators.ABSENT, self.options
             )
         key_length = (memory if memory.ndim else own).shape[0] // mask.shape[0]
         keys = self.dropout.keys(self.heads * key_length)
-        return self.attention(own, memory, bias, mask, noise, keys, self.options)
+        return self.attention(own, memory, bias, mask, dropout_seed, keys, self.options)
 
 
 @ops.constexpr

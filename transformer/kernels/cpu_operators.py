@@ -93,9 +93,11 @@ def activate(is_relu: bool) -> Any:
 def drop_and_add() -> Any:
     drop = _operator("DropAndAdd", _first)
 
-    def bprop(x: Tensor, residual: Tensor, noise: Tensor, keys: Tensor, out: Any, dout: Any) -> Any:
+    def bprop(
+        x: Tensor, residual: Tensor, dropout_seed: Tensor, keys: Tensor, out: Any, dout: Any
+    ) -> Any:
         of_residual = dout if residual.ndim else residual
-        return drop(dout, ABSENT, noise, keys), of_residual, _zeros_like(noise), keys
+        return drop(dout, ABSENT, dropout_seed, keys), of_residual, _zeros_like(dropout_seed), keys
 
     return _operator("DropAndAdd", _first, bprop=bprop)
 
@@ -109,14 +111,14 @@ def attention(width: int) -> Any:
         memory: Tensor,
         bias: Tensor,
         segments: Tensor,
-        noise: Tensor,
+        dropout_seed: Tensor,
         keys: Tensor,
         options: Tensor,
         out: Tensor,
         dout: Tensor,
     ) -> Any:
-        found = gradients(own, memory, bias, segments, noise, keys, options, dout)
-        return found + (_zeros_like(segments), _zeros_like(noise), keys, options)
+        found = gradients(own, memory, bias, segments, dropout_seed, keys, options, dout)
+        return found + (_zeros_like(segments), _zeros_like(dropout_seed), keys, options)
 
     primitive = _operator("Attention", lambda own, *others: [own[0], width], bprop=bprop)
     return primitive.add_prim_attr("width", width)

@@ -15,7 +15,7 @@ from transformer.kernels.basic_ops import cast, reshape
 ascend_dropout = mint.nn.Dropout
 
 
-class DropoutClock(nn.Cell):
+class DropoutSeedGenerator(nn.Cell):
     """Gives every token one random int32, its noise, from which all its masks follow.
 
     The noise depends on the seed, the update, the row's index in the whole update and the column.
@@ -35,15 +35,15 @@ class DropoutClock(nn.Cell):
     def construct(self, rows: int, source_length: int, target_length: int) -> tuple[Tensor, Tensor]:
         """The noise of the source and of the target, each [rows * length, 1]."""
         update, hand, hands = ops.split(self.state * 1, 1)
-        row_noise = self._mix(self._mix(self.salt + update) + _count(rows) * hands + hand)
-        row_noise = reshape(row_noise, (rows, 1))
-        source = self._mix(reshape(row_noise + _count(source_length), (-1,)))
-        target = self._mix(reshape(row_noise + _count(target_length), (-1,)))
-        ops.assign_add(self.state, ops.depend(self.one_update, row_noise))
+        row_seed = self._mix(self._mix(self.salt + update) + _count(rows) * hands + hand)
+        row_seed = reshape(row_seed, (rows, 1))
+        source = self._mix(reshape(row_seed + _count(source_length), (-1,)))
+        target = self._mix(reshape(row_seed + _count(target_length), (-1,)))
+        ops.assign_add(self.state, ops.depend(self.one_update, row_seed))
         return reshape(source, (-1, 1)), reshape(target, (-1, 1))
 
-    def with_second_pass(self, noise: Tensor) -> Tensor:
-        return ops.concat((noise, self._mix(noise + self.odd)))
+    def with_second_pass(self, dropout_seed: Tensor) -> Tensor:
+        return ops.concat((dropout_seed, self._mix(dropout_seed + self.odd)))
 
     def _mix(self, x: Tensor) -> Tensor:
         """A bijection of int32 in which every bit depends on every other; products wrap."""
@@ -54,7 +54,7 @@ class DropoutClock(nn.Cell):
         return ops.bitwise_xor(x, high_bits)
 
 
-class NoClock(nn.Cell):
+class NoDropoutSeeds(nn.Cell):
     """Where no mask is hashed, noise only says "in training", and no hash enters the graph."""
 
     def construct(self, rows: int, source_length: int, target_length: int) -> tuple[Tensor, Tensor]:
@@ -63,8 +63,8 @@ class NoClock(nn.Cell):
 
 
 class _Dropout(nn.Cell):
-    def added_to(self, residual: Tensor, x: Tensor, noise: Tensor | None) -> Tensor:
-        return residual + self.construct(x, noise)
+    def add_to_residual(self, residual: Tensor, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        return residual + self.construct(x, dropout_seed)
 
 
 class HashedDropout(_Dropout):
@@ -77,11 +77,11 @@ class HashedDropout(_Dropout):
         self.threshold = Tensor(self.lowest_kept, ms.int32)
         self.scale = 1.0 / (1.0 - rate)
 
-    def construct(self, x: Tensor, noise: Tensor | None) -> Tensor:
+    def construct(self, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
         # noise has the shape of x, with 1 on the axes that are not the token's
-        if noise is None:
+        if dropout_seed is None:
             return x
-        hashed = noise * _odd_numbers(self.seed, self.site, x.shape, noise.shape)
+        hashed = dropout_seed * _odd_numbers(self.seed, self.site, x.shape, dropout_seed.shape)
         return x * (cast(hashed >= self.threshold, x.dtype) * self.scale)
 
     def keys(self, columns: int) -> Tensor:
@@ -96,13 +96,17 @@ class FusedDropout(HashedDropout):
         super().__init__(rate, seed, site)
         self.drop_and_add = cpu_operators.drop_and_add()
 
-    def construct(self, x: Tensor, noise: Tensor | None) -> Tensor:
-        return x if noise is None else self.added_to(cpu_operators.ABSENT, x, noise)
+    def construct(self, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        return (
+            x
+            if dropout_seed is None
+            else self.add_to_residual(cpu_operators.ABSENT, x, dropout_seed)
+        )
 
-    def added_to(self, residual: Tensor, x: Tensor, noise: Tensor | None) -> Tensor:
-        if noise is None:
+    def add_to_residual(self, residual: Tensor, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        if dropout_seed is None:
             return residual + x
-        return self.drop_and_add(x, residual, noise, self.keys(x.shape[1]))
+        return self.drop_and_add(x, residual, dropout_seed, self.keys(x.shape[1]))
 
 
 class NativeDropout(_Dropout):
@@ -112,12 +116,12 @@ class NativeDropout(_Dropout):
         super().__init__()
         self.dropout = ascend_dropout(p=rate)
 
-    def construct(self, x: Tensor, noise: Tensor | None) -> Tensor:
-        return x if noise is None else self.dropout(x)
+    def construct(self, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        return x if dropout_seed is None else self.dropout(x)
 
 
 class NoDropout(_Dropout):
-    def construct(self, x: Tensor, noise: Tensor | None) -> Tensor:
+    def construct(self, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
         return x
 
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionHeads:
     count: int
     size: int
     scaled: bool = True
     group: int = 1  # neighbouring heads that share one head of keys and values
 
     @property
-    def of_keys(self) -> int:
+    def kv_count(self) -> int:
         return self.count // self.group
 
     @property
     def widths(self) -> tuple[int, int, int]:
         """Of the queries, the keys and the values."""
-        return self.count * self.size, self.of_keys * self.size, self.of_keys * self.size
+        return self.count * self.size, self.kv_count * self.size, self.kv_count * self.size
 
     @property
     def scale(self) -> float:
@@ -28,4 +28,4 @@ class Heads:
     @property
     def options(self) -> list[float]:
         """As the fused operators take them."""
-        return [self.count, self.of_keys, self.size, self.scale]
+        return [self.count, self.kv_count, self.size, self.scale]

@@ -69,13 +69,13 @@ class TokenLosses(_Chunked):
             chunk = self.some_states(states, tokens, start)
             if losses:  # or else all chunks may be computed at once
                 chunk = ops.depend(chunk, losses[-1])
-            log_probs, log_totals = self.projection(chunk, narrow_table)
+            log_probs, logsumexp = self.projection(chunk, narrow_table)
             chunk_labels = self.for_each_pass(labels[start : start + self.chunk], chunk)
             loss = -self.on_label * ops.gather_elements(log_probs, 1, chunk_labels)
             if self.everywhere:
                 loss = loss - self.everywhere * row_sums(log_probs)
             if self.z_loss:
-                loss = loss + self.z_loss * log_totals * log_totals
+                loss = loss + self.z_loss * logsumexp * logsumexp
             if states.shape[0] > tokens:
                 gaps = log_probs - self.of_other_pass(log_probs)
                 first, second = self.halves(
@@ -140,11 +140,11 @@ class PortableLoss(_Chunked):
         return ops.concat(dstates), dtable, ops.zeros_like(labels), ops.zeros_like(weights)
 
     def _gradient(self, logits: Tensor, labels: Tensor, has_two_passes: bool) -> Tensor:
-        log_probs, log_totals = self.projection.normalised(logits)
+        log_probs, logsumexp = self.projection.normalised(logits)
         probs = ops.exp(log_probs)
         gradient = probs - self.one_hot(labels, self.vocab_size, self.label_share, self.other_share)
         if self.z_loss:
-            gradient = gradient + probs * (log_totals * (2 * self.z_loss))
+            gradient = gradient + probs * (logsumexp * (2 * self.z_loss))
         if has_two_passes:
             gaps = log_probs - self.of_other_pass(log_probs)
             of_divergences = probs * (gaps - row_sums(probs * gaps) + 1.0) - self.of_other_pass(

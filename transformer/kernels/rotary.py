@@ -11,14 +11,14 @@ from mindspore import Tensor, nn, ops
 
 from transformer.kernels import cpu_operators
 from transformer.kernels.basic_ops import cast, reshape
-from transformer.kernels.heads import Heads
+from transformer.kernels.heads import AttentionHeads
 
 
 class PortableRotation(nn.Cell):
-    def __init__(self, heads: Heads) -> None:
+    def __init__(self, heads: AttentionHeads) -> None:
         super().__init__()
         self.size = heads.size
-        self.turned, self.all = heads.count + heads.of_keys, heads.count + 2 * heads.of_keys
+        self.turned, self.all = heads.count + heads.kv_count, heads.count + 2 * heads.kv_count
         self.halves = ops.Split(-1, 2)
 
     def construct(self, qkv: Tensor, turns: Tensor) -> Tensor:
@@ -32,10 +32,10 @@ class PortableRotation(nn.Cell):
 
 
 class FusedRotation(nn.Cell):
-    def __init__(self, heads: Heads) -> None:
+    def __init__(self, heads: AttentionHeads) -> None:
         super().__init__()
         self.rotate = cpu_operators.rotate()
-        self.options = Tensor([heads.count + heads.of_keys, 1], ms.float32)
+        self.options = Tensor([heads.count + heads.kv_count, 1], ms.float32)
 
     def construct(self, qkv: Tensor, turns: Tensor) -> Tensor:
         return self.rotate(qkv, turns, self.options)

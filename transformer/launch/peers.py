@@ -12,7 +12,7 @@ from pathlib import Path
 
 from transformer.launch.logs import Outcome
 from transformer.utils.errors import RunError, UserError
-from transformer.utils.files import has_appeared, write_json
+from transformer.utils.files import exists_on_shared_storage, write_json
 
 _BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 45.0
@@ -61,6 +61,6 @@ class Peers:
 
     def _read(self, node: int) -> bytes:
         with contextlib.suppress(OSError):
-            if has_appeared(self._path(node)):
+            if exists_on_shared_storage(self._path(node)):
                 return self._path(node).read_bytes()
         return b""

@@ -26,7 +26,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Request:
+class LaunchRequest:
     """The launcher's flags; None is one that was left out."""
 
     device: str = "auto"
@@ -58,7 +58,7 @@ class Plan:
         return self.nodes * len(self.local_ranks)
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: LaunchRequest) -> Plan:
     npus = None if request.devices is None else _parse_devices(request.devices)
     if request.rank_table:
         request, npus = _with_rank_table(request, npus)
@@ -121,7 +121,9 @@ def _parse_devices(text: str) -> list[int]:
     return sorted(devices)  # CANN takes them only in rising order
 
 
-def _with_rank_table(request: Request, npus: list[int] | None) -> tuple[Request, list[int]]:
+def _with_rank_table(
+    request: LaunchRequest, npus: list[int] | None
+) -> tuple[LaunchRequest, list[int]]:
     servers = read_rank_table(Path(request.rank_table or ""))
     if request.nodes not in (None, len(servers)):
         raise UserError(
@@ -138,7 +140,7 @@ def _with_rank_table(request: Request, npus: list[int] | None) -> tuple[Request,
     return request, own
 
 
-def _place_in_cluster(request: Request) -> tuple[int, int]:
+def _place_in_cluster(request: LaunchRequest) -> tuple[int, int]:
     nodes = 1 if request.nodes is None else request.nodes
     if nodes < 1:
         raise UserError(f"--nodes should be at least 1, not {nodes}.")
@@ -152,7 +154,7 @@ def _place_in_cluster(request: Request) -> tuple[int, int]:
     return nodes, request.node_rank or 0
 
 
-def _device_and_ranks(request: Request, npus: list[int] | None) -> tuple[str, int]:
+def _device_and_ranks(request: LaunchRequest, npus: list[int] | None) -> tuple[str, int]:
     chips.check_device_request(request.device)
     kind, card = parse_device(request.device)
     if card is not None:

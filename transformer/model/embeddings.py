@@ -7,7 +7,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.kernels.basic_ops import cast, matmul, transpose
-from transformer.model.layer_factory import Parts
+from transformer.model.layer_factory import LayerFactory
 from transformer.model.positions import (
     alibi_slopes,
     fixed_positions,
@@ -22,7 +22,7 @@ _FEWEST_SINUSOIDS = 1024
 class Embedding(nn.Cell):
     """The table is an input, since it may be shared with the other side and the output."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         super().__init__()
         spec = parts.spec
         self.scale = spec.hidden_size**0.5 if spec.scale_embeddings else 1.0
@@ -39,7 +39,7 @@ class Embedding(nn.Cell):
             )
 
     def construct(
-        self, table: Tensor, ids: Tensor, positions: Tensor, noise: Tensor | None
+        self, table: Tensor, ids: Tensor, positions: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
         # ids [N]; positions [N], or [1] for all
         if self.by_matmul:
@@ -52,7 +52,7 @@ class Embedding(nn.Cell):
         states = cast(vectors, ms.float32) * self.scale
         if self.adds_positions:
             states = states + ops.gather(self.positions, positions, 0)
-        return self.dropout(self.norm(states), noise)  # [N, C]
+        return self.dropout(self.norm(states), dropout_seed)  # [N, C]
 
 
 class RelativeBias(nn.Cell):
@@ -61,7 +61,7 @@ class RelativeBias(nn.Cell):
     A distance is the same in a packed row as in the sentence alone, so columns serve as positions.
     """
 
-    def __init__(self, parts: Parts, causal: bool) -> None:
+    def __init__(self, parts: LayerFactory, causal: bool) -> None:
         super().__init__()
         spec = parts.spec
         self.reach = spec.relative_distance
@@ -79,7 +79,7 @@ class RelativeBias(nn.Cell):
 class LinearBias(nn.Cell):
     """ALiBi: each head lowers a score in proportion to the distance, in either direction."""
 
-    def __init__(self, parts: Parts, causal: bool) -> None:
+    def __init__(self, parts: LayerFactory, causal: bool) -> None:
         super().__init__()
         self.slopes = Tensor(-alibi_slopes(parts.spec.heads).reshape(1, -1, 1, 1))
 
@@ -88,10 +88,10 @@ class LinearBias(nn.Cell):
         return ops.abs(offsets) * self.slopes  # [1, H, T, S]
 
 
-class Turns(nn.Cell):
+class RotaryCosSin(nn.Cell):
     """For rotary positions: the cosines and sines [T, D] of the queries' columns."""
 
-    def __init__(self, parts: Parts, causal: bool) -> None:
+    def __init__(self, parts: LayerFactory, causal: bool) -> None:
         super().__init__()
         self.rates = Tensor(rotary_rates(parts.spec))
 
@@ -104,5 +104,5 @@ class Turns(nn.Cell):
 DISTANCES: dict[str, type[nn.Cell]] = {
     "relative": RelativeBias,
     "alibi": LinearBias,
-    "rotary": Turns,
+    "rotary": RotaryCosSin,
 }

@@ -87,7 +87,7 @@ class Linear(nn.Cell):
         return str(self.weight.name).removesuffix("weight") + own
 
 
-class Parts:
+class LayerFactory:
     """Makes the pieces of one model. Weights come from the seed alone, so ranks start alike.
 
     With `is_blank`, matrices take no memory until they are loaded.

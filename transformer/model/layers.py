@@ -11,13 +11,13 @@ from mindspore import Tensor, nn, ops
 from transformer.kernels.attention import PortableAttention
 from transformer.kernels.basic_ops import cast, reshape
 from transformer.kernels.dropout import NoDropout
-from transformer.model.layer_factory import Parts
+from transformer.model.layer_factory import LayerFactory
 
 
 class _Block(nn.Cell):
     """The norm, dropout and residual connection around a piece of work."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         super().__init__()
         self.norm = parts.norm()
         self.dropout = parts.dropout(parts.spec.dropout)
@@ -26,13 +26,13 @@ class _Block(nn.Cell):
     def enter(self, states: Tensor) -> Tensor:
         return self.norm(states) if self.is_pre_norm else states
 
-    def leave(self, states: Tensor, result: Tensor, noise: Tensor | None) -> Tensor:
-        states = self.dropout.added_to(states, cast(result, ms.float32), noise)
+    def leave(self, states: Tensor, result: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        states = self.dropout.add_to_residual(states, cast(result, ms.float32), dropout_seed)
         return states if self.is_pre_norm else self.norm(states)
 
 
 class FeedForward(_Block):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         super().__init__(parts)
         spec = parts.spec
         width, inner = spec.hidden_size, spec.ffn_size
@@ -45,18 +45,18 @@ class FeedForward(_Block):
         # A site only if there is dropout, since the sites' numbers seed the masks of stored runs.
         self.inner_dropout = parts.dropout(spec.ffn_dropout) if spec.ffn_dropout else NoDropout()
 
-    def construct(self, states: Tensor, noise: Tensor | None) -> Tensor:
+    def construct(self, states: Tensor, dropout_seed: Tensor | None) -> Tensor:
         entered = self.enter(states)
         inner = cast(self.up(entered), self.inner_dtype)
         if self.is_gated:
             inner = inner * self.activation(cast(self.gate(entered), self.inner_dtype))
         else:
             inner = self.activation(inner)
-        return self.leave(states, self.down(self.inner_dropout(inner, noise)), noise)
+        return self.leave(states, self.down(self.inner_dropout(inner, dropout_seed)), dropout_seed)
 
 
 class _AttentionBlock(_Block):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         super().__init__(parts)
         spec = parts.spec
         self.heads, self.head_size, self.width = spec.heads, spec.head_size, parts.heads.widths[0]
@@ -66,12 +66,12 @@ class _AttentionBlock(_Block):
             self.width, spec.hidden_size, spec.attention_bias, ends_block=True
         )
 
-    def projection(self, parts: Parts, *widths: int) -> nn.Cell:
+    def projection(self, parts: LayerFactory, *widths: int) -> nn.Cell:
         return parts.linear(parts.spec.hidden_size, widths, parts.spec.attention_bias)
 
 
 class SelfAttention(_AttentionBlock):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         super().__init__(parts)
         self.qkv = self.projection(parts, *parts.heads.widths)
         self.is_rotary = parts.spec.positions == "rotary"
@@ -84,11 +84,13 @@ class SelfAttention(_AttentionBlock):
         return self.rotation(qkv, distances) if self.is_rotary else qkv
 
     def construct(
-        self, states: Tensor, mask: Tensor, distances: Tensor | None, noise: Tensor | None
+        self, states: Tensor, mask: Tensor, distances: Tensor | None, dropout_seed: Tensor | None
     ) -> Tensor:
         bias = None if self.is_rotary else distances
-        mixed = self.attention.within(self.projected(states, distances), mask, bias, noise)
-        return self.leave(states, self.output(mixed), noise)
+        context = self.attention.attend_self(
+            self.projected(states, distances), mask, bias, dropout_seed
+        )
+        return self.leave(states, self.output(context), dropout_seed)
 
     def start_cache(
         self, states: Tensor, rows: int, distances: Tensor | None
@@ -115,12 +117,12 @@ class SelfAttention(_AttentionBlock):
         query, key, value = kernel.apart(reshape(qkv, (-1, heads, 1, self.head_size)))
         keys = ops.gather(ops.concat((keys, key), 2), slots, 2)
         values = ops.gather(ops.concat((values, value), 2), slots, 2)
-        mixed = reshape(kernel.grouped(query, keys, values, mask, None), (-1, self.width))
-        return self.leave(states, self.output(mixed), None), keys, values
+        context = reshape(kernel.grouped(query, keys, values, mask, None), (-1, self.width))
+        return self.leave(states, self.output(context), None), keys, values
 
 
 class CrossAttention(_AttentionBlock):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         super().__init__(parts)
         self.query = self.projection(parts, self.width)
         self.kv = self.projection(parts, *parts.heads.widths[1:])
@@ -131,35 +133,39 @@ class CrossAttention(_AttentionBlock):
         return key, value
 
     def construct(
-        self, states: Tensor, memory: Tensor, mask: Tensor, noise: Tensor | None
+        self, states: Tensor, memory: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        mixed = self.attention.across(self.query(self.enter(states)), self.kv(memory), mask, noise)
-        return self.leave(states, self.output(mixed), noise)
+        context = self.attention.attend_cross(
+            self.query(self.enter(states)), self.kv(memory), mask, dropout_seed
+        )
+        return self.leave(states, self.output(context), dropout_seed)
 
     def step(self, states: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         """A sentence's beams are its T queries, so they share one copy of the source."""
         kernel = self.step_attention
         query = kernel.by_heads(self.query(self.enter(states)), mask.shape[0], self.heads)
-        mixed = kernel.joined(kernel.grouped(query, key, value, mask, None))
-        return self.leave(states, self.output(mixed), None)
+        context = kernel.joined(kernel.grouped(query, key, value, mask, None))
+        return self.leave(states, self.output(context), None)
 
 
 class SelfAttentionLayer(nn.Cell):
     """A layer of an encoder, or of a decoder that has no encoder."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         super().__init__()
         self.self_attention = SelfAttention(parts)
         self.feed_forward = FeedForward(parts)
 
     def construct(
-        self, states: Tensor, mask: Tensor, distances: Tensor | None, noise: Tensor | None
+        self, states: Tensor, mask: Tensor, distances: Tensor | None, dropout_seed: Tensor | None
     ) -> Tensor:
-        return self.feed_forward(self.self_attention(states, mask, distances, noise), noise)
+        return self.feed_forward(
+            self.self_attention(states, mask, distances, dropout_seed), dropout_seed
+        )
 
 
 class DecoderLayer(nn.Cell):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         super().__init__()
         self.self_attention = SelfAttention(parts)
         self.cross_attention = CrossAttention(parts)
@@ -172,7 +178,9 @@ class DecoderLayer(nn.Cell):
         distances: Tensor | None,
         memory: Tensor,
         cross_mask: Tensor,
-        noise: Tensor | None,
+        dropout_seed: Tensor | None,
     ) -> Tensor:
-        states = self.self_attention(states, mask, distances, noise)
-        return self.feed_forward(self.cross_attention(states, memory, cross_mask, noise), noise)
+        states = self.self_attention(states, mask, distances, dropout_seed)
+        return self.feed_forward(
+            self.cross_attention(states, memory, cross_mask, dropout_seed), dropout_seed
+        )

@@ -10,8 +10,8 @@ import numpy as np
 
 from transformer.config.sections.model import FinetuneConfig
 from transformer.model.spec import ModelSpec
-from transformer.model.weight_table import LazyWeights
 from transformer.utils.errors import UserError
+from transformer.utils.tensor_files import LazyTensors
 
 
 class Adaptation(NamedTuple):
@@ -19,7 +19,7 @@ class Adaptation(NamedTuple):
     adapted: list[str]  # matmuls, such as decoder.layers.0.self_attention.qkv
 
 
-def plan_adaptation(spec: ModelSpec, finetune: FinetuneConfig) -> Adaptation:
+def plan_finetuning(spec: ModelSpec, finetune: FinetuneConfig) -> Adaptation:
     names = list(spec.weight_shapes())
     frozen = matching(names, finetune.freeze, "finetune.freeze")
     adapted = []
@@ -34,14 +34,14 @@ def plan_adaptation(spec: ModelSpec, finetune: FinetuneConfig) -> Adaptation:
 
 
 def trainable_names(spec: ModelSpec, finetune: FinetuneConfig) -> list[str]:
-    plan = plan_adaptation(spec, finetune)
+    plan = plan_finetuning(spec, finetune)
     adapters = [f"{name}.lora_{half}" for name in plan.adapted for half in "ab"]
     return [name for name in spec.weight_shapes() if name not in plan.frozen] + adapters
 
 
 def merge_trained(
     start: Mapping[str, np.ndarray], trained: Mapping[str, np.ndarray], scale: float
-) -> LazyWeights:
+) -> LazyTensors:
     """The whole model: `start`, with what was trained in its place and the adapters added in."""
 
     def read(name: str) -> np.ndarray:
@@ -50,7 +50,7 @@ def merge_trained(
             return start[name] + scale * (trained[f"{stem}.lora_b"] @ trained[f"{stem}.lora_a"])
         return trained[name] if name in trained else start[name]
 
-    return LazyWeights(start, read)
+    return LazyTensors(start, read)
 
 
 def matching(names: list[str], patterns: Iterable[str], key: str) -> list[str]:

@@ -28,7 +28,7 @@ def rotary_rates(spec: ModelSpec) -> np.ndarray:
     return np.asarray(spec.rotary_base ** (-np.arange(half) / half), np.float32)
 
 
-def relative_places(spec: ModelSpec, offsets: np.ndarray, causal: bool) -> np.ndarray:
+def relative_bucket_indices(spec: ModelSpec, offsets: np.ndarray, causal: bool) -> np.ndarray:
     """The bucket of each key that lies `offsets` after its query."""
     reach = spec.relative_distance
     buckets = relative_buckets(spec.relative_buckets, reach, causal)

@@ -6,7 +6,7 @@ import numpy as np
 
 from transformer.config.schema import Config
 from transformer.config.sections.model import ModelConfig, Size, VocabularySize
-from transformer.kernels.heads import Heads
+from transformer.kernels.heads import AttentionHeads
 from transformer.utils.tensor_files import Shapes
 
 
@@ -29,8 +29,8 @@ class ModelSpec(ModelConfig):
         return self.encoder_layers > 0
 
     @property
-    def attention_heads(self) -> Heads:
-        return Heads(
+    def attention_heads(self) -> AttentionHeads:
+        return AttentionHeads(
             self.heads,
             self.head_size,
             self.scale_attention,

@@ -12,9 +12,9 @@ from transformer.config.sections.model import FinetuneConfig
 from transformer.kernels import segments
 from transformer.kernels.basic_ops import cast, reshape
 from transformer.model.embeddings import DISTANCES, Embedding
-from transformer.model.layer_factory import Linear, Parts
+from transformer.model.layer_factory import LayerFactory, Linear
 from transformer.model.layers import DecoderLayer, SelfAttentionLayer
-from transformer.model.lora import plan_adaptation
+from transformer.model.lora import plan_finetuning
 from transformer.model.spec import ModelSpec
 from transformer.runtime.backend import Backend
 
@@ -24,7 +24,7 @@ _BIAS_COLUMNS = 16  # the NPU's alignment
 class Stack(nn.Cell):
     """An embedding, layers, and the last norm that a pre-norm stack needs."""
 
-    def __init__(self, parts: Parts, layer: type[nn.Cell], depth: int, causal: bool) -> None:
+    def __init__(self, parts: LayerFactory, layer: type[nn.Cell], depth: int, causal: bool) -> None:
         super().__init__()
         self.causal, self.has_distances = causal, parts.spec.positions in DISTANCES
         self.embedding = Embedding(parts)
@@ -33,9 +33,11 @@ class Stack(nn.Cell):
         self.layers = nn.CellList([layer(parts) for _ in range(depth)])
         self.norm = parts.norm() if parts.spec.norm_position == "pre" else nn.Identity()
 
-    def embed(self, table: Tensor, ids: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
+    def embed(
+        self, table: Tensor, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
+    ) -> Tensor:
         ids = reshape(ids * segments.is_real(mask), (-1,))  # padding may hold any id
-        return self.embedding(table, ids, reshape(segments.positions(mask), (-1,)), noise)
+        return self.embedding(table, ids, reshape(segments.positions(mask), (-1,)), dropout_seed)
 
     def attention_mask(self, query_mask: Tensor, key_mask: Tensor, causal: bool) -> Tensor:
         return self.layers[0].self_attention.attention.mask(query_mask, key_mask, causal)
@@ -49,17 +51,17 @@ class Stack(nn.Cell):
         return None
 
     def without_memory(
-        self, table: Tensor, ids: Tensor, mask: Tensor, noise: Tensor | None
+        self, table: Tensor, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        states = self.embed(table, ids, mask, noise)
+        states = self.embed(table, ids, mask, dropout_seed)
         self_mask, distances = self.self_mask(mask), self.distances(mask)
         for layer in self.layers:
-            states = layer(states, self_mask, distances, noise)
+            states = layer(states, self_mask, distances, dropout_seed)
         return self.norm(states)  # [rows * length, C]
 
 
 class Transformer(nn.Cell):
-    """Ids and masks are int32 [rows, length]. Dropout is on only where `noise` is given.
+    """Ids and masks are int32 [rows, length]. Dropout is on only where `dropout_seed` is given.
 
     Without `weights` it starts at random. With no encoder, the source is not read: the target
     holds the prompt too.
@@ -78,7 +80,7 @@ class Transformer(nn.Cell):
         self.share_embeddings, self.tie_output = spec.share_embeddings, spec.tie_output
         self.has_encoder, self.has_output_bias = spec.has_encoder, spec.output_bias
         self.output_scale = spec.hidden_size**-0.5 if spec.scale_output else 0.0
-        parts = Parts(spec, backend, seed, one_hot_embeddings, is_blank=weights is not None)
+        parts = LayerFactory(spec, backend, seed, one_hot_embeddings, is_blank=weights is not None)
         self.target_embedding = parts.table("target_embedding", spec.vocab_size)
         if not spec.share_embeddings:
             pieces = spec.source_vocab_size or spec.vocab_size
@@ -114,8 +116,8 @@ class Transformer(nn.Cell):
         bias = reshape(self.output_bias, (-1, 1))
         return ops.concat((states, ones), 1), ops.concat((cast(table, ms.float32), bias, zeros), 1)
 
-    def encode(self, ids: Tensor, mask: Tensor, noise: Tensor | None) -> Tensor:
-        return self.encoder.without_memory(self.source_table(), ids, mask, noise)
+    def encode(self, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        return self.encoder.without_memory(self.source_table(), ids, mask, dropout_seed)
 
     def construct(
         self,
@@ -123,24 +125,24 @@ class Transformer(nn.Cell):
         source_mask: Tensor,
         target_ids: Tensor,
         target_mask: Tensor,
-        source_noise: Tensor | None = None,
-        target_noise: Tensor | None = None,
+        source_dropout_seed: Tensor | None = None,
+        target_dropout_seed: Tensor | None = None,
     ) -> Tensor:
         """The decoder's last states, fp32 [rows * length, C]."""
         decoder, table = self.decoder, self.target_embedding
         if not self.has_encoder:
-            return decoder.without_memory(table, target_ids, target_mask, target_noise)
-        memory = self.encode(source_ids, source_mask, source_noise)
-        states = decoder.embed(table, target_ids, target_mask, target_noise)
+            return decoder.without_memory(table, target_ids, target_mask, target_dropout_seed)
+        memory = self.encode(source_ids, source_mask, source_dropout_seed)
+        states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
         self_mask, distances = decoder.self_mask(target_mask), decoder.distances(target_mask)
         cross_mask = decoder.attention_mask(target_mask, source_mask, False)
         for layer in decoder.layers:
-            states = layer(states, self_mask, distances, memory, cross_mask, target_noise)
+            states = layer(states, self_mask, distances, memory, cross_mask, target_dropout_seed)
         return decoder.norm(states)
 
     def adapt(self, finetune: FinetuneConfig, seed: int) -> None:
         """Freeze weights and add LoRA's adapters."""
-        plan = plan_adaptation(self.spec, finetune)
+        plan = plan_finetuning(self.spec, finetune)
         weights, cells = self.named_weights(), dict(self.cells_and_names())
         for name in plan.frozen:
             weights[name].requires_grad = False

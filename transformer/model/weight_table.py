@@ -8,10 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from transformer.utils.errors import UserError
-from transformer.utils.tensor_files import LazyTensors, Shapes, TensorFile, write_tensor_file
-
-LazyWeights = LazyTensors
-__all__ = ["LazyWeights", "TensorFile", "check_shapes", "write_tensors"]
+from transformer.utils.tensor_files import LazyTensors, Shapes, write_tensor_file
 
 
 def write_tensors(

@@ -92,11 +92,11 @@ def uses_cpu_kernels(config: Config) -> bool:
         return False
     chip = current_chip()
     is_for_them = chip.name == "cpu" and chip.resolve_precision(config.training.precision) == "fp32"
-    obstacle = cpu_library.obstacle() if is_for_them else "they are for fp32 on a CPU"
+    obstacle = cpu_library.unavailable_reason() if is_for_them else "they are for fp32 on a CPU"
     return _use(config, "cpu_kernels", "fused", obstacle)
 
 
-def most_rows_per_batch(config: Config) -> int | None:
+def max_rows_per_batch(config: Config) -> int | None:
     passes = 2 if config.training.r_drop else 1
     return FLASH_MAX_ROWS // passes if training_backend(config).attention == "flash" else None
 

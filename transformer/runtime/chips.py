@@ -28,6 +28,20 @@ class Chip:
     always_saturates: bool = False
 
     @property
+    def is_cpu(self) -> bool:
+        return self.name == "cpu"
+
+    @property
+    def queues_launches(self) -> bool:
+        """Whether the device works behind the host, so that reading a value makes the host wait."""
+        return self.is_ascend
+
+    @property
+    def needs_fixed_shapes(self) -> bool:
+        """Whether each new input shape costs a compile, so that callers should keep to a few."""
+        return self.is_ascend
+
+    @property
     def saturates(self) -> bool:
         """Whether an overflow gives the largest finite value and shows only in the register."""
         chosen = os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE"
@@ -81,7 +95,7 @@ def host_has_npu_driver() -> bool:
     return any(Path("/dev").glob("davinci*"))
 
 
-def is_sure_to_be_cpu(device: str) -> bool:
+def is_known_to_be_cpu(device: str) -> bool:
     """Whether `device` is known to mean the CPU without asking MindSpore."""
     kind, _ = parse_device(device)
     may_have_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()

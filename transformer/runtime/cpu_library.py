@@ -75,7 +75,7 @@ class Library:
         return ctypes.cast(self._functions[operator], ctypes.c_void_p).value
 
 
-def obstacle() -> str | None:
+def unavailable_reason() -> str | None:
     """What keeps the operators from running, if anything. The first call may build them."""
     setting = os.environ.get(KERNELS_VARIABLE) or "auto"
     if setting not in ("auto", "portable"):

@@ -11,7 +11,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from transformer.serving.limits import Limits
+from transformer.serving.limits import ServerLimits
 
 _BODY_SECONDS = 30
 
@@ -26,7 +26,11 @@ class Gate:
     """ASGI middleware around `POST /translate`. It hands the body on whole."""
 
     def __init__(
-        self, app: Any, limits: Limits, api_key: str | None, on_answer: Callable[[int, float], None]
+        self,
+        app: Any,
+        limits: ServerLimits,
+        api_key: str | None,
+        on_answer: Callable[[int, float], None],
     ) -> None:
         self._app, self._limits, self._on_answer = app, limits, on_answer
         self._key = api_key and api_key.encode()

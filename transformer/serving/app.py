@@ -22,7 +22,7 @@ from transformer.decoding.options import search_options
 from transformer.decoding.search.logits_processors import SearchOptions
 from transformer.serving.admission import Gate
 from transformer.serving.batching import Batcher
-from transformer.serving.limits import Limits
+from transformer.serving.limits import ServerLimits
 from transformer.serving.schemas import Problem, TranslationAnswer, TranslationRequest
 from transformer.translation.translator import Translator
 from transformer.utils.errors import RunError, UserError
@@ -59,7 +59,7 @@ class _Metrics:
             self._seconds.observe(seconds)
 
 
-def make_app(translator: Translator, limits: Limits, api_key: Optional[str]) -> FastAPI:
+def make_app(translator: Translator, limits: ServerLimits, api_key: Optional[str]) -> FastAPI:
     metrics = _Metrics()
     batcher = Batcher(translator, metrics.batches.observe)
     metrics.waiting.set_function(lambda: batcher.waiting)
@@ -132,7 +132,7 @@ def make_app(translator: Translator, limits: Limits, api_key: Optional[str]) -> 
     return app
 
 
-def _given_options(body: TranslationRequest, limits: Limits) -> Iterable[tuple[str, Any]]:
+def _given_options(body: TranslationRequest, limits: ServerLimits) -> Iterable[tuple[str, Any]]:
     if len(body.texts) > limits.texts:
         raise UserError(f"there are {len(body.texts):,} texts, and the limit is {limits.texts:,}.")
     return body.model_dump(exclude={"texts", "tag", "target_prefix"}, exclude_none=True).items()

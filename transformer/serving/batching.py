@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from transformer.decoding.search.logits_processors import Request, SearchOptions
+from transformer.decoding.search.logits_processors import SearchOptions, SearchRequest
 from transformer.translation.translator import Answer, Translator
 
 Answers = list[Answer]
@@ -19,7 +19,7 @@ _LONGEST_PAUSE = 0.05  # seconds
 
 
 class _Job(NamedTuple):
-    requests: list[Request | None]
+    requests: list[SearchRequest | None]
     n_best: int
     options: SearchOptions
     answers: Future[Answers]
@@ -40,7 +40,7 @@ class Batcher:
         return len(self._jobs)
 
     async def answer(
-        self, requests: list[Request | None], n_best: int, options: SearchOptions
+        self, requests: list[SearchRequest | None], n_best: int, options: SearchOptions
     ) -> Answers:
         """In turns, so that others get theirs between them, and a client that leaves ends them."""
         order = sorted(
@@ -55,7 +55,7 @@ class Batcher:
         return [found[at] for at in range(len(requests))]
 
     def submit(
-        self, requests: list[Request | None], n_best: int, options: SearchOptions
+        self, requests: list[SearchRequest | None], n_best: int, options: SearchOptions
     ) -> Future[Answers]:
         job = _Job(requests, n_best, options, Future())
         with self._changed:
@@ -96,7 +96,7 @@ class Batcher:
             )
 
     def _room(self, options: SearchOptions) -> int:
-        return options.batch_size * self._translator.engine.batches_at_once
+        return options.batch_size * self._translator.engine.parallel_batches
 
     def _take_alike(self) -> list[_Job]:
         """The oldest, and as many with its options as the engine takes at once."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Limits(NamedTuple):
+class ServerLimits(NamedTuple):
     body_bytes: int = 1_000_000
     texts: int = 256  # in a request
     beam: int = 16

@@ -73,6 +73,6 @@ def _count_without_blank_end(lengths: Sequence[int]) -> int:
     return next((at for at in range(len(lengths), 0, -1) if lengths[at - 1]), 0)
 
 
-def on_one_line(text: str) -> str:
+def replace_line_breaks(text: str) -> str:
     """`text` with a space for everything that some reader takes for a line break."""
     return _LINE_BREAK.sub(" ", text)

@@ -80,7 +80,7 @@ class BatchSource:
                     data.targets,
                     shape,
                     data.tokenizers.target.bos_id,
-                    data.is_joined,
+                    data.is_decoder_only,
                 )
                 for share in self.layout.share(rows, self._rank)
             ]

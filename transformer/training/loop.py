@@ -13,10 +13,10 @@ import numpy as np
 
 from transformer.config.schema import Config
 from transformer.data.prepared import PreparedData
-from transformer.distributed.group import Group
+from transformer.distributed.group import ProcessGroup
 from transformer.model.saved_model import open_model
 from transformer.runtime import device
-from transformer.runtime.backend import most_rows_per_batch
+from transformer.runtime.backend import max_rows_per_batch
 from transformer.training.batches import BatchSource, UpdateBatches
 from transformer.training.callbacks.building import build_callbacks
 from transformer.training.callbacks.run_view import Run
@@ -27,12 +27,12 @@ from transformer.training.checkpoint.best_model import (
 )
 from transformer.training.checkpoint.folder import Checkpoint
 from transformer.training.checkpoint.resume_checks import run_identity
-from transformer.training.logging.metrics_writer import Journal
-from transformer.training.logging.progress_bar import Display
+from transformer.training.logging.metrics_writer import MetricsWriter
+from transformer.training.logging.progress_bar import TrainingProgressBar
 from transformer.training.resolved_config import model_card, resolved
 from transformer.training.run_folder import RunFolder
-from transformer.training.run_progress import Progress, is_sound
-from transformer.training.step.train_step import Trainer
+from transformer.training.run_progress import RunProgress, has_finite_scores
+from transformer.training.step.train_step import TrainStep
 from transformer.training.step.update import UpdateReport
 from transformer.training.stop_signal import StopSignal
 from transformer.training.validation import Validator
@@ -53,7 +53,12 @@ class CheckpointDiverged(Exception):
 
 
 def run_training(
-    config: Config, run: RunFolder, group: Group, update: int, started: float, may_go_back: bool
+    config: Config,
+    run: RunFolder,
+    group: ProcessGroup,
+    update: int,
+    started: float,
+    may_go_back: bool,
 ) -> None:
     """Go on from the checkpoint of `update`, or from the start if that is 0."""
     job = TrainingJob(config, run, group, update, started)
@@ -74,7 +79,7 @@ def run_training(
 
 class TrainingJob:
     def __init__(
-        self, config: Config, run: RunFolder, group: Group, update: int, started: float
+        self, config: Config, run: RunFolder, group: ProcessGroup, update: int, started: float
     ) -> None:
         self.chip = device.start_device(config.device, config.runtime.deterministic)
         if not self.chip.can_train:
@@ -83,14 +88,14 @@ class TrainingJob:
         self.identity = run_identity(config, self.data)
         self.config, self.training = resolved(config, self.data), config.training
         self.batches = BatchSource(
-            self.config, self.data, group.rank, group.size, most_rows_per_batch(config)
+            self.config, self.data, group.rank, group.size, max_rows_per_batch(config)
         )
         self.planned_updates = self.batches.planned_updates()
         own = self.config.model_copy(deep=True)
         if own.finetune.model:  # the run's copy, which has its vocabulary, and which all ranks see
             own.finetune.model = str(run.start.absolute())
             own.tokenizer.vocab = own.tokenizer.codes = None
-        self.trainer = Trainer(
+        self.trainer = TrainStep(
             own,
             self.batches.layout.micro_batches,
             self.planned_updates or _UNKNOWN_LENGTH,
@@ -102,13 +107,13 @@ class TrainingJob:
             self.trainer,
             model_card(run, config, self.data),
             # Through rank 0, since the other machines need not have the corpus.
-            group.lead(lambda: self.data.validation_examples(config.data)),
+            group.run_on_leader(lambda: self.data.validation_examples(config.data)),
             group,
         )
-        self.callbacks, self.journal = build_callbacks(self.config), Journal(run)
+        self.callbacks, self.journal = build_callbacks(self.config), MetricsWriter(run)
         self._resumed_at, self._has_moved_to_fp16 = update, False
         self._previous_checkpoint: int | None = None
-        self.progress = self._restore(update) if update else Progress()
+        self.progress = self._restore(update) if update else RunProgress()
         self.progress.elapsed += time.monotonic() - started
         self._saved_at, self._is_prune_due = update, bool(update)
         self._profile = contextlib.ExitStack()
@@ -116,8 +121,10 @@ class TrainingJob:
             self.config, self.data, self.trainer, self.validator, self.progress, self.journal, group
         )
         self._has_finished = False
-        group.lead(self._begin_writing)
-        self.display = Display(self.progress, self.planned_updates, self.training.max_minutes)
+        group.run_on_leader(self._begin_writing)
+        self.display = TrainingProgressBar(
+            self.progress, self.planned_updates, self.training.max_minutes
+        )
         self._ticked_at = time.monotonic()
 
     @contextlib.contextmanager
@@ -144,14 +151,16 @@ class TrainingJob:
                     break
                 is_late = "max_minutes" in progress.limits_reached(training)
                 if stop.received or is_late or self.view.stop_reason:
-                    cell.wish_to_stop()
+                    cell.request_stop()
                 self._update(next(updates))
                 while not self._is_time_to_read():
                     self._update(next(updates))
                 report = cell.report()
                 self._tick()
-                signal_number = max(self.group.gather(stop.received)) if report.stop_wished else 0
-                is_ended = report.stop_wished and not signal_number
+                signal_number = (
+                    max(self.group.gather(stop.received)) if report.stop_requested else 0
+                )
+                is_ended = report.stop_requested and not signal_number
                 self._log(report, is_last=is_ended or progress.is_out_of_data(training))
                 self._check_for_divergence(report)
                 if self._is_prune_due and not report.skips_in_a_row:
@@ -160,7 +169,7 @@ class TrainingJob:
                     self._save()
                 if is_ended:
                     self._agree_on_stop()
-                if report.stop_wished:
+                if report.stop_requested:
                     return signal_number
                 self._fit_schedule_to_minutes(report)
         return 0
@@ -174,11 +183,11 @@ class TrainingJob:
             )
         if not report.skips_in_a_row:
             self._save()
-        if progress.validated_at != progress.update and not is_sound(self._validate()):
+        if progress.validated_at != progress.update and not has_finite_scores(self._validate()):
             raise self._divergence("the model's output has overflowed")
         self._save_after_validation()
         self._prune()
-        self.group.lead(self._end_writing)
+        self.group.run_on_leader(self._end_writing)
         self._has_finished = True
 
     def set_aside_diverged_checkpoints(self) -> bool:
@@ -200,9 +209,9 @@ class TrainingJob:
             )
             return True
 
-        return bool(self.group.lead(set_aside))
+        return bool(self.group.run_on_leader(set_aside))
 
-    def _restore(self, update: int) -> Progress:
+    def _restore(self, update: int) -> RunProgress:
         checkpoint = self.run.checkpoints.load(update)
         before, now = checkpoint.state["identity"]["config"], self.identity["config"]
         counters = dict(checkpoint.parts["cell"])
@@ -219,7 +228,7 @@ class TrainingJob:
         for key, state in checkpoint.state["callbacks"].items():
             if key in self.callbacks:
                 self.callbacks[key].load_state_dict(state)
-        return Progress.from_state_dict({**checkpoint.state["progress"], "stop_reason": None})
+        return RunProgress.from_state_dict({**checkpoint.state["progress"], "stop_reason": None})
 
     def _tell(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks.values():
@@ -287,7 +296,7 @@ class TrainingJob:
 
     def _is_time_to_read(self) -> bool:
         training = self.training
-        if not self.chip.is_ascend or self.progress.is_out_of_data(training):
+        if not self.chip.queues_launches or self.progress.is_out_of_data(training):
             return True
         lengths = (training.log_every, training.validate_every, training.checkpoint_every)
         periods = (*map(self._period, lengths), _NPU_READ_EVERY)
@@ -361,7 +370,7 @@ class TrainingJob:
         self._tick()
         row = self.validator.validate(self.progress.update)
         is_best = self.progress.record_validation(row)
-        if is_sound(row):
+        if has_finite_scores(row):
             logger.info(
                 "update %d, %s%s", row["update"], _describe_validation(row), ", the best" * is_best
             )
@@ -390,18 +399,18 @@ class TrainingJob:
             self._tell("on_checkpoint")  # This comes first, so that a resume leaves no gap.
             self.run.checkpoints.save(update, Checkpoint(parts, self._state()))
 
-        self.group.lead(write)
+        self.group.run_on_leader(write)
         self._saved_at, self._is_prune_due = update, True
 
     def _save_after_validation(self) -> None:
         """Store the validation's outcome. The tensors of one update are written only once."""
         update, best = self.progress.update, self.progress.best
         if self._saved_at == update:
-            self.group.lead(lambda: self.run.checkpoints.amend(update, self._state()))
+            self.group.run_on_leader(lambda: self.run.checkpoints.amend(update, self._state()))
         else:
             self._save()
         if best and best["update"] == update:
-            self.group.lead(
+            self.group.run_on_leader(
                 lambda: publish_best_model(self.run, self.config, self.data, self.progress)
             )
 
@@ -418,7 +427,7 @@ class TrainingJob:
         """Old checkpoints go only once the newest is known to work, as a resume may need them."""
         best = self.progress.best["update"] if self.progress.best else None
         kept = max(self.training.keep_checkpoints, self.training.average_last or 0)
-        self.group.lead(lambda: self.run.checkpoints.prune(kept, best))
+        self.group.run_on_leader(lambda: self.run.checkpoints.prune(kept, best))
         self._is_prune_due = False
 
     def _fit_schedule_to_minutes(self, report: UpdateReport) -> None:

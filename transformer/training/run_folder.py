@@ -57,10 +57,10 @@ class RunFolder:
         if not run._index.is_file():
             problem = f"holds no {RUN_INDEX}" if run.path.exists() else "does not exist"
             raise UserError(f"{run.path} is not a run folder: it {problem}.")
-        run.check_is_ours()
+        run.check_is_run_folder()
         return run
 
-    def check_is_ours(self) -> None:
+    def check_is_run_folder(self) -> None:
         """Refuse a folder in which a run would replace somebody's files."""
         if self._index.is_file():
             read_versioned_json(self._index, FORMAT_VERSION)
@@ -92,7 +92,7 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Be the folder's only writer. The system lifts the lock when a process dies."""
-        self.check_is_ours()
+        self.check_is_run_folder()
         with self._locked(fcntl.LOCK_EX) as lock:
             with contextlib.suppress(OSError):  # only a courtesy, and the disk may be full
                 lock.truncate(0)

@@ -11,7 +11,7 @@ from transformer.data.sampler import Cursor
 
 
 @dataclass
-class Progress:
+class RunProgress:
     update: int = 0  # skipped ones included
     cursor: Cursor = field(default_factory=Cursor)
     tokens: int = 0  # real target tokens
@@ -25,7 +25,7 @@ class Progress:
         return asdict(self)
 
     @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> Progress:
+    def from_state_dict(cls, state: dict[str, Any]) -> RunProgress:
         return cls(**{**state, "cursor": Cursor(*state["cursor"])})
 
     def is_out_of_data(self, training: TrainingConfig) -> bool:
@@ -43,17 +43,17 @@ class Progress:
     def record_validation(self, row: dict[str, Any]) -> bool:
         """Whether this is the best so far."""
         self.validated_at = self.update
-        if is_sound(row) and not (self.best and outranks(self.best, row)):
+        if has_finite_scores(row) and not (self.best and is_better_than(self.best, row)):
             self.best = row
         return self.best is row
 
 
-def is_sound(row: dict[str, Any]) -> bool:
+def has_finite_scores(row: dict[str, Any]) -> bool:
     """A model that knows only ids has no BLEU. One that has overflowed has no loss either."""
     return row["bleu"] is not None or row["valid_loss"] is not None
 
 
-def outranks(this: dict[str, Any], that: dict[str, Any]) -> bool:
+def is_better_than(this: dict[str, Any], that: dict[str, Any]) -> bool:
     """By BLEU, then by loss. Scores on different validation sets do not compare."""
     this_rank, that_rank = (
         (row["bleu"] or 0.0, -(row["valid_loss"] or 0.0)) for row in (this, that)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 import uuid
 
-from transformer.distributed.group import Group
+from transformer.distributed.group import ProcessGroup
 from transformer.training.run_folder import RunFolder
 from transformer.utils.errors import UserError
-from transformer.utils.files import has_appeared, write_bytes
+from transformer.utils.files import exists_on_shared_storage, write_bytes
 
 _PATIENCE_SECONDS = 20  # a network file system shows new files with a delay
 
 
-def check_folder_is_shared(run: RunFolder, group: Group) -> None:
+def check_folder_is_shared(run: RunFolder, group: ProcessGroup) -> None:
     if group.size == 1:
         return
 
@@ -22,11 +22,13 @@ def check_folder_is_shared(run: RunFolder, group: Group) -> None:
         write_bytes(run.path / name, b"")
         return name
 
-    token = run.path / group.lead(leave_token)
+    token = run.path / group.run_on_leader(leave_token)
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not has_appeared(token) and time.monotonic() < deadline:
+    while not exists_on_shared_storage(token) and time.monotonic() < deadline:
         time.sleep(0.5)
-    blind = [rank for rank, sees in enumerate(group.gather(has_appeared(token))) if not sees]
+    blind = [
+        rank for rank, sees in enumerate(group.gather(exists_on_shared_storage(token))) if not sees
+    ]
     if group.is_leader:
         token.unlink(missing_ok=True)
     if blind:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from transformer.config.ignored_keys import check_ignored_keys
 from transformer.config.loading import load_config, load_run_config
 from transformer.config.schema import Config
-from transformer.convert.starting_model import fitted_to, open_starting_model
+from transformer.convert.starting_model import adopt_starting_model, open_starting_model
 from transformer.data.prepare.preparation import Preparation
 from transformer.data.prepare.report import summarise
 from transformer.data.prepared import PreparedData
@@ -35,7 +35,7 @@ from transformer.training.logging.guarded_logger import GuardedLogger
 from transformer.training.optimizers.groups import groups_of
 from transformer.training.resolved_config import model_card
 from transformer.training.run_folder import RunFolder
-from transformer.training.run_progress import Progress
+from transformer.training.run_progress import RunProgress
 from transformer.training.shared_folder import check_folder_is_shared
 from transformer.utils.errors import UserError
 from transformer.utils.out_of_memory import explain_out_of_memory
@@ -64,7 +64,7 @@ def train(config: Config | str | os.PathLike[str]) -> Path:
     check_folder_is_shared(run, group)
     for may_go_back in (True, False):
         with contextlib.ExitStack() as held:
-            if plan := group.lead(functools.partial(_plan_training, asked, run, held)):
+            if plan := group.run_on_leader(functools.partial(_plan_training, asked, run, held)):
                 from transformer.training.loop import CheckpointDiverged, run_training
 
                 planned = Config.model_validate(plan["config"])
@@ -87,7 +87,7 @@ def check_request(config: Config) -> None:
         )
     check_device_request(config.device, training.precision)
     check_ignored_keys(config)
-    RunFolder(config.run_dir).check_is_ours()
+    RunFolder(config.run_dir).check_is_run_folder()
 
 
 def prepare_run(config: Config) -> PreparedData:
@@ -101,14 +101,14 @@ def prepare_run(config: Config) -> PreparedData:
 class _OpenRun(NamedTuple):
     config: Config
     data: PreparedData
-    progress: Progress
+    progress: RunProgress
     identity: dict[str, Any] | None  # of the checkpoint that it goes on from
     start: StoredModel | None
 
 
 def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _OpenRun:
     """Check the corpus, claim the folder for as long as `held`, and prepare the data."""
-    run.check_is_ours()
+    run.check_is_run_folder()
     run.check_is_idle()
     if config.data.is_sample:
         logger.info(
@@ -116,7 +116,7 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
             "dates and times."
         )
     start = _open_start(config, run) if config.finetune.model else None
-    config = fitted_to(config, start.card) if start else config
+    config = adopt_starting_model(config, start.card) if start else config
     preparation = Preparation(
         config, run.data, cpu_threads(), start.card.tokenizers if start else None
     )
@@ -129,7 +129,7 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
                 f"{run.path} has a model but no checkpoint to go on from, and a new start would "
                 "replace that model. Start a new run with --run-dir."
             )
-        return _OpenRun(config, preparation.finish(), Progress(), None, start)
+        return _OpenRun(config, preparation.finish(), RunProgress(), None, start)
     identity = checkpoint.state["identity"]
     config = resume_checks.restore_requests(config, identity)
     preparation.use_settings(config)
@@ -139,7 +139,7 @@ def _open_run(config: Config, run: RunFolder, held: contextlib.ExitStack) -> _Op
     data = preparation.finish(is_trained_on=True, trained_recipe=identity["recipe"])
     resume_checks.check_same_tokens(data, identity)
     return _OpenRun(
-        config, data, Progress.from_state_dict(checkpoint.state["progress"]), identity, start
+        config, data, RunProgress.from_state_dict(checkpoint.state["progress"]), identity, start
     )
 
 

@@ -13,13 +13,13 @@ from typing import Any
 from transformer.data.corpus import Example
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.model_engine import ModelEngine
-from transformer.distributed.group import Group
+from transformer.distributed.group import ProcessGroup
 from transformer.evaluation.directions import direction_metrics, unusual_tokenizers
-from transformer.evaluation.model_outputs import Outputs, run_model
+from transformer.evaluation.model_outputs import ModelOutputs, run_model
 from transformer.model.saved_model import ModelCard
 from transformer.runtime.device import release_compiler_memory
 from transformer.text.line_warnings import expecting_cut_outputs
-from transformer.training.step.train_step import Trainer
+from transformer.training.step.train_step import TrainStep
 from transformer.translation.translator import Translator
 from transformer.utils.errors import NotANumberError
 
@@ -34,7 +34,7 @@ _GREEDY: dict[str, Any] = {"beam": 1, "sample": False, "mbr": False}
 
 class Validator:
     def __init__(
-        self, trainer: Trainer, card: ModelCard, pairs: list[Example], group: Group
+        self, trainer: TrainStep, card: ModelCard, pairs: list[Example], group: ProcessGroup
     ) -> None:
         self._trainer, self.card, self.examples = trainer, card, pairs
         # The graphs read the weights where they are. The CPU's engine is made anew each time.
@@ -55,7 +55,7 @@ class Validator:
     def translator(self) -> Iterator[Translator]:
         """With the weights as they are now, or their moving average."""
         if self._graphs is None:
-            weights = self._trainer.validated_weights()
+            weights = self._trainer.evaluation_weights()
             spec = self.card.spec
             packs = sum(map(math.prod, spec.weight_shapes().values())) <= _MOST_COPIED_WEIGHTS
             yield Translator(CpuEngine(spec, weights, self._bos_id, packs), self.card)
@@ -72,11 +72,11 @@ class Validator:
                     translator, self._share, has_text, max_length=self._max_length, **_GREEDY
                 )
         except NotANumberError:
-            outputs = Outputs([], [], math.nan, 0, 0)
+            outputs = ModelOutputs([], [], math.nan, 0, 0)
         release_compiler_memory()
         stride = max(len(self._share) // _SAMPLES, 1)
         self.samples = (self._share[::stride][:_SAMPLES], outputs.hypotheses[::stride][:_SAMPLES])
-        joined = Outputs.join([Outputs(*share) for share in self._group.gather(outputs)])
+        joined = ModelOutputs.join([ModelOutputs(*share) for share in self._group.gather(outputs)])
         if not math.isfinite(joined.loss_sum):
             logger.warning("The model's output on the validation set is not a number.")
             return {"update": update, "valid_loss": None, "bleu": None}

@@ -13,7 +13,7 @@ from transformer.export.lite import converted_files, load_lite
 from transformer.export.onnx.running import load_onnx
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.runtime import cpu_library
-from transformer.runtime.chips import check_device_request, host_may_have_npu, is_sure_to_be_cpu
+from transformer.runtime.chips import check_device_request, host_may_have_npu, is_known_to_be_cpu
 from transformer.utils.errors import UserError
 
 
@@ -80,7 +80,7 @@ def _open_one(stored: StoredModel, device: str, precision: str, is_forked: bool)
         and converted_files(stored)
     ):
         return load_lite(stored, device)
-    is_cpu, bos_id = is_sure_to_be_cpu(device), stored.card.tokenizers.target.bos_id
+    is_cpu, bos_id = is_known_to_be_cpu(device), stored.card.tokenizers.target.bos_id
     if not is_cpu:
         from transformer.runtime.device import start_device
 
@@ -89,7 +89,7 @@ def _open_one(stored: StoredModel, device: str, precision: str, is_forked: bool)
         is_cpu
         and precision in ("auto", "fp32")
         and not stored.is_export
-        and not cpu_library.obstacle()
+        and not cpu_library.unavailable_reason()
     ):
         return CpuEngine(stored.card.spec, stored.read_weights(), bos_id)
     if is_forked:  # a graph would wait for ever for MindSpore's threads, which a fork does not copy

@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.decoding.engines.base import Engine
 from transformer.model.saved_model import ModelCard, StoredModel
-from transformer.model.weight_table import LazyWeights
 from transformer.translation.open_engine import open_engine, shared_card
 from transformer.utils.errors import UserError
+from transformer.utils.tensor_files import LazyTensors
 
 _is_forked_from_mindspore = False
 
@@ -82,7 +82,7 @@ class _Fingerprinter:
             checksums[name] = zlib.crc32(weight.ravel(order="K").data)  # "K" avoids a copy
             return weight
 
-        return LazyWeights(weights, read)
+        return LazyTensors(weights, read)
 
 
 def load_models(
@@ -100,7 +100,7 @@ def load_models(
 def reload_models(arguments: LoadArguments) -> LoadedModels:
     """Load the models that `load_models` loaded, and refuse them if they have changed."""
     try:
-        models = [open_any(path).with_prefix(prefix) for path, prefix, _ in arguments.models]
+        models = [open_any_model(path).with_prefix(prefix) for path, prefix, _ in arguments.models]
     except UserError as error:
         raise UserError(
             f"a Translator from another process cannot open its model again: {error}"

@@ -8,13 +8,13 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Union
 
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.data.corpus import tagged
 from transformer.decoding.engines.base import Engine
 from transformer.decoding.options import search_options
 from transformer.decoding.search.batching import search
-from transformer.decoding.search.logits_processors import Hypothesis, Request, SearchOptions
-from transformer.decoding.search.mbr import mean_agreements
+from transformer.decoding.search.logits_processors import Hypothesis, SearchOptions, SearchRequest
+from transformer.decoding.search.mbr import mbr_scores
 from transformer.export.whole_search import WholeSearch
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.text.line_warnings import LineProblem, line_warnings
@@ -101,7 +101,9 @@ class Translator:
         if source_prefix is not None:
             check_text("source_prefix", source_prefix)
         models = [
-            (one if isinstance(one, StoredModel) else open_any(one)).with_prefix(source_prefix)
+            (one if isinstance(one, StoredModel) else open_any_model(one)).with_prefix(
+                source_prefix
+            )
             for one in given
         ]
         loaded = load_models(models, device, precision)
@@ -208,7 +210,7 @@ class Translator:
         target_prefix: str | Iterable[str] | None,
         options: SearchOptions,
         first_line_number: int = 1,
-    ) -> list[Request | None]:
+    ) -> list[SearchRequest | None]:
         """What is searched for each line, or None if it holds nothing to translate."""
         self._check_tag(tag)
         texts = as_texts("sources", sources, first_line_number)
@@ -247,7 +249,7 @@ class Translator:
 
     def _request(
         self, tag: str | None, text: str, target_prefix: str, number: int, options: SearchOptions
-    ) -> Request | None:
+    ) -> SearchRequest | None:
         source, target = self.card.tokenizers
         if is_blank(text) or source.keeps_nothing_of(text):  # the model would invent a sentence
             return None
@@ -255,7 +257,7 @@ class Translator:
         if len(ids) > self.card.spec.max_positions:
             ids, cut_from = self._cut(ids, tag, number, options), len(ids)
         if is_blank(target_prefix):
-            return Request(ids, (), number, cut_from)
+            return SearchRequest(ids, (), number, cut_from)
         prefix = target.encode(self._trimmed(target_prefix).rstrip(" "))
         if options.forced_first_id is None:
             prefix = [*target.opening, *prefix]
@@ -268,10 +270,10 @@ class Translator:
                 f"the target prefix of line {number} has {len(prefix)} tokens, and must have fewer "
                 f"than {room} and no end token. Shorten it, or raise max_length."
             )
-        return Request(ids, prefix, number, cut_from)
+        return SearchRequest(ids, prefix, number, cut_from)
 
     def answer(
-        self, requests: Sequence[Request | None], n_best: int, options: SearchOptions
+        self, requests: Sequence[SearchRequest | None], n_best: int, options: SearchOptions
     ) -> list[Answer]:
         if isinstance(self.engine, WholeSearch):
             self.engine.check(options, n_best)
@@ -289,14 +291,14 @@ class Translator:
         ]
 
     def _ranked(
-        self, request: Request, found: list[Hypothesis], n_best: int, options: SearchOptions
+        self, request: SearchRequest, found: list[Hypothesis], n_best: int, options: SearchOptions
     ) -> Answer:
         if not found:
             raise UserError("the decoding options forbid every token. Loosen them.")
         decode = self.card.tokenizers.target.decode
         needed = found if options.mbr else found[:n_best]
         texts = [decode(hypothesis.ids) for hypothesis in needed]
-        scores = mean_agreements(texts) if options.mbr else [entry.score for entry in needed]
+        scores = mbr_scores(texts) if options.mbr else [entry.score for entry in needed]
         best = sorted(range(len(needed)), key=lambda index: -scores[index])[:n_best]
         return Answer(
             [Translation(texts[index], scores[index], needed[index].log_prob) for index in best],
@@ -326,7 +328,7 @@ class Translator:
             return [*ids[: kept - len(tokenizer.closing)], *tokenizer.closing]
         return [*head, *ids[len(head) - kept :]]
 
-    def _describe_cut_output(self, request: Request, options: SearchOptions) -> str:
+    def _describe_cut_output(self, request: SearchRequest, options: SearchOptions) -> str:
         limit = options.output_limit(request.source)
         longest = self.card.spec.max_positions
         if not self.card.spec.has_encoder:

@@ -186,12 +186,12 @@ def remove_partial_files(folder: Path, name: str | None = None) -> None:
             entry.unlink(missing_ok=True)
 
 
-def is_taken(folder: Path) -> bool:
+def is_occupied(folder: Path) -> bool:
     """Whether a file, or a folder with visible entries, is already there."""
     return any(folder.glob("[!.]*")) if folder.is_dir() else folder.exists()
 
 
-def has_appeared(path: Path) -> bool:
+def exists_on_shared_storage(path: Path) -> bool:
     """Whether a file that another machine writes is there yet."""
     with contextlib.suppress(OSError):  # listing, unlike a look-up, refreshes NFS's cache
         return path.name in os.listdir(path.parent)

@@ -25,7 +25,7 @@ def log_prob(source, ids):
 
 
 class MadeUpEngine:
-    batches_at_once = 2
+    parallel_batches = 2
 
     def start(self, sources, beam, batch_size):
         assert len(sources) <= batch_size

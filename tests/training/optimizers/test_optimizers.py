@@ -19,7 +19,7 @@ from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
 from transformer.training.optimizers.lr_schedules import build_schedule
 from transformer.training.optimizers.optimizer import build_optimizer
-from transformer.training.step.train_step import Trainer
+from transformer.training.step.train_step import TrainStep
 
 SMALL = ["model={encoder_layers: 0, kv_heads: 1}"]
 OUTLIERS = "weight_decay: 1e-3, delay: 3, outlier_threshold: 1.5"
@@ -91,7 +91,7 @@ def test_twenty_steps_match_pytorch(options, kernel):
 def test_the_state_is_left_alone_on_an_overflow_and_resumes_exactly(name):
     outliers = [f"training.optimizer={{{OUTLIERS}}}"] * name.endswith("_lion")
     settings = [f"training.optimizer.name={name}", *outliers, "training.moving_average=0.7"]
-    trainer = Trainer(tiny_config(*SMALL, *settings, "training.schedule.warmup=2"), 1, 20)
+    trainer = TrainStep(tiny_config(*SMALL, *settings, "training.schedule.warmup=2"), 1, 20)
 
     def go_on(seeds):
         for seed in seeds:
@@ -161,4 +161,4 @@ def test_the_reference_muon_is_pytorchs_but_for_its_bf16():
 def test_a_fused_step_is_refused_for_an_optimizer_that_has_none(name):
     config = tiny_config(f"training.optimizer={name}", "runtime.optimizer=fused")
     with pytest.raises(UserError, match=f"{name} has no fused step"):
-        Trainer(config, 1, 20)
+        TrainStep(config, 1, 20)

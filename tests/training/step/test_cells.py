@@ -23,7 +23,7 @@ from transformer import TransformerTrainOneStepCell as OneStepCell
 from transformer import TransformerTrainOneStepWithLossScaleCell as LossScaleCell
 from transformer.data.sampler import UpdateLayout
 from transformer.training.step.clipping import GradientClipper, scaled, squared_norms
-from transformer.training.step.train_step import Trainer
+from transformer.training.step.train_step import TrainStep
 
 PAIRS = random_pairs(18, seed=1, longest=9)
 ROWS = packed_rows(PAIRS)
@@ -89,7 +89,7 @@ def test_dropout_follows_a_row_wherever_it_is_dealt_and_changes_with_the_update(
         layout = UpdateLayout.plan(len(ROWS), 1, most_rows)
         config = tiny_config("model={dropout: 0.3, attention_dropout: 0.1}")
         config.training.optimizer.learning_rate = 1e-12
-        trainer = Trainer(config, layout.micro_batches, 10)
+        trainer = TrainStep(config, layout.micro_batches, 10)
         shape = (layout.rows_per_batch, 16)
         for _ in range(2):
             trainer.update(
@@ -108,7 +108,7 @@ def learnt_state(trainer):
 @pytest.mark.parametrize("micro_batches", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_a_real_fp16_overflow_skips_one_update_and_lowers_the_scale_once(micro_batches):
     config = tiny_config("training={precision: fp16, loss_scale: {initial: 4096}}")
-    trainer = Trainer(config, micro_batches, 100)
+    trainer = TrainStep(config, micro_batches, 100)
     cell = trainer.cell
     # Lengths 1 and 8, and a row that is all padding.
     pairs = [([3], [3]), ([*range(4, 11), 3],) * 2]

@@ -14,7 +14,7 @@ from tests.helpers import (
 from tests.kernels.cases import VARIANTS
 from transformer.runtime import cpu_library
 from transformer.runtime.backend import training_backend
-from transformer.training.step.train_step import Trainer
+from transformer.training.step.train_step import TrainStep
 from transformer.utils.errors import UserError
 
 DROPOUT = "model={dropout: 0.1, attention_dropout: 0.2, ffn_dropout: 0.1}"
@@ -22,7 +22,7 @@ DROPOUT = "model={dropout: 0.1, attention_dropout: 0.2, ffn_dropout: 0.1}"
 
 def train(kernels, settings):
     config = tiny_config(f"runtime.cpu_kernels={kernels}", DROPOUT, *settings)
-    trainer, reports = Trainer(config, 1, 10), []
+    trainer, reports = TrainStep(config, 1, 10), []
     assert trainer.model.backend.is_fused == (kernels == "fused")
     for seed in range(4):
         pairs = random_pairs(6, seed)

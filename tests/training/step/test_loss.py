@@ -100,7 +100,7 @@ def test_dropout_is_fresh_for_each_call_and_off_outside_training():
     network = TransformerNetworkWithLoss(config)
     first, second = (float(network(*batch)) for _ in range(2))
     assert first != second
-    network.dropout_clock.state.set_data(Tensor([0, 0, 1], ms.int32))
+    network.dropout_seeds.state.set_data(Tensor([0, 0, 1], ms.int32))
     assert float(network(*batch)) == first
 
     weights = network.transformer.export_weights()

@@ -12,7 +12,7 @@ from transformer.model.saved_model import MODEL_INDEX, open_model, save_model
 from transformer.training.checkpoint.averaging import average_checkpoints
 from transformer.training.run_folder import RunFolder
 from transformer.utils.errors import UserError
-from transformer.utils.files import is_taken
+from transformer.utils.files import is_occupied
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
     source = RunFolder.existing(flags.config_from(options).run_dir)
     card = open_model(source.path).card
     folder = Path(os.path.expanduser(options.output or source.path / "average"))
-    if is_taken(folder) and not (
+    if is_occupied(folder) and not (
         (folder / MODEL_INDEX).is_file() and "averaged" in open_model(folder).description
     ):
         raise UserError(

@@ -12,7 +12,7 @@ from transformer.cli.flags import add_device_flags
 from transformer.config.loading import load_config, recipes_folder
 from transformer.distributed.group import join_group
 from transformer.doctor.report import environment_as_text
-from transformer.launch.plan import Request, make_plan
+from transformer.launch.plan import LaunchRequest, make_plan
 from transformer.launch.supervisor import run_job
 from transformer.runtime.chips import check_device_request
 from transformer.utils.errors import RunError, UserError
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
     settings = load_config(recipes_folder() / "base.yaml", options.set).runtime
     check_device_request(device, precision)
     request = launch.launch_request(options, device)
-    if request != Request(device):
+    if request != LaunchRequest(device):
         plan = make_plan(request)
         flags = [f"--set={override}" for override in options.set] + ["--json"] * options.json
         arguments = ["doctor", f"--device={plan.device}", f"--precision={precision}", *flags]

@@ -18,7 +18,7 @@ from transformer.config.paths import is_hub_name
 from transformer.convert.huggingface.reading import CONFIG, OWN_KEY
 from transformer.convert.huggingface.tokenizer_files import read_json
 from transformer.convert.huggingface.writing import export_huggingface
-from transformer.decoding.fixed_shapes import Sizes
+from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.decoding.options import search_options
 from transformer.export import lite
 from transformer.export.folder import holds_export
@@ -27,7 +27,7 @@ from transformer.runtime.chips import check_device_request
 from transformer.training.run_folder import RunFolder
 from transformer.utils.errors import UserError
 from transformer.utils.extras import import_extra
-from transformer.utils.files import is_taken
+from transformer.utils.files import is_occupied
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,9 @@ def _check_flags(options: argparse.Namespace) -> None:
         import_extra(module, "onnx", "--format onnx")
 
 
-def _card_and_sizes(options: argparse.Namespace, card: ModelCard) -> tuple[ModelCard, Sizes | None]:
+def _card_and_sizes(
+    options: argparse.Namespace, card: ModelCard
+) -> tuple[ModelCard, FixedShapes | None]:
     """The decoding flags become the export's defaults, within its sizes."""
     card = with_decoding_flags(card, options)
     chosen = search_options(card)
@@ -133,7 +135,7 @@ def _card_and_sizes(options: argparse.Namespace, card: ModelCard) -> tuple[Model
         raise UserError(
             "a model with no encoder needs two --lengths: the longest also holds its output."
         )
-    sizes = Sizes(batches, lengths, chosen.beam)
+    sizes = FixedShapes(batches, lengths, chosen.beam)
     longest = min(sizes.positions(not is_shared), card.spec.max_positions)
     logger.info("The export takes and writes at most %d tokens.", longest)
     batch_size = min(card.decoding.batch_size, batches[-1])
@@ -146,7 +148,7 @@ def _export_graphs(
     options: argparse.Namespace,
     stored: StoredModel,
     card: ModelCard,
-    sizes: Sizes | None,
+    sizes: FixedShapes | None,
     folder: Path,
 ) -> float:
     # The graphs are the same wherever they are made, and a CPU can check them in fp32.
@@ -191,7 +193,7 @@ def _output_folder(options: argparse.Namespace, stored: StoredModel) -> Path:
         keys = read_json(folder / CONFIG, required=False) if folder.is_dir() else {}
         # transformers keeps our key when it saves a model that the user has gone on with.
         is_an_export = OWN_KEY in keys and "transformers_version" not in keys
-    if is_taken(folder) and not is_an_export:
+    if is_occupied(folder) and not is_an_export:
         raise UserError(
             f"{folder} exists and is not an export in this format. Give --output a new or empty "
             "folder."

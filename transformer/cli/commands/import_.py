@@ -9,10 +9,10 @@ from pathlib import Path
 from transformer.cli import flags
 from transformer.config.loading import load_config
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
-from transformer.convert.open_model import open_any
+from transformer.convert.open_model import open_any_model
 from transformer.model.saved_model import StoredModel, save_model
 from transformer.utils.errors import UserError
-from transformer.utils.files import is_taken
+from transformer.utils.files import is_occupied
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     name = Path(os.path.abspath(options.source)).name.removesuffix(".ckpt")
     folder = Path(os.path.expanduser(options.output or f"{name}-model"))
-    if is_taken(folder):
+    if is_occupied(folder):
         raise UserError(f"{folder} exists already. Give --output a new or empty folder.")
     stored = _open_source(options).with_prefix(options.source_prefix)
     if not stored.card.tokenizers.target.has_text:
@@ -45,7 +45,7 @@ def _open_source(options: argparse.Namespace) -> StoredModel:
         overrides = flags.as_overrides({f"tokenizer.{key}": path for key, path in given.items()})
         config = load_config(options.modelzoo_config, overrides)
         return open_checkpoint(Path(os.path.expanduser(options.source)), config)
-    stored = open_any(options.source)
+    stored = open_any_model(options.source)
     if stored.is_export:
         raise UserError(f"{options.source} is an export, whose weights are inside its graphs.")
     return with_vocabulary(stored, options.vocab, options.codes)

@@ -7,7 +7,7 @@ import dataclasses
 
 from transformer.cli.commands import train
 from transformer.data.find_files import check_local_files
-from transformer.launch.plan import Request, make_plan
+from transformer.launch.plan import LaunchRequest, make_plan
 from transformer.launch.supervisor import run_job
 from transformer.runtime.chips import check_device_request
 from transformer.training.run_folder import RunFolder
@@ -33,9 +33,9 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def launch_request(options: argparse.Namespace, device: str) -> Request:
-    names = [field.name for field in dataclasses.fields(Request) if field.name != "device"]
-    return Request(device, **{name: getattr(options, name) for name in names})
+def launch_request(options: argparse.Namespace, device: str) -> LaunchRequest:
+    names = [field.name for field in dataclasses.fields(LaunchRequest) if field.name != "device"]
+    return LaunchRequest(device, **{name: getattr(options, name) for name in names})
 
 
 def run(options: argparse.Namespace) -> tuple[int, str]:

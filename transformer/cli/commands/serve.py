@@ -17,7 +17,7 @@ from transformer.cli.models import (
     with_decoding_flags,
 )
 from transformer.decoding.options import search_options
-from transformer.serving.limits import Limits
+from transformer.serving.limits import ServerLimits
 from transformer.text.line_warnings import expecting_cut_outputs
 from transformer.translation.open_engine import shared_card
 from transformer.utils.errors import UserError
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("limits")
     for name, summary in _LIMITS.items():
-        flag, default = f"--max-{name.replace('_', '-')}", getattr(Limits(), name)
+        flag, default = f"--max-{name.replace('_', '-')}", getattr(ServerLimits(), name)
         group.add_argument(flag, type=int, metavar="N", help=f"{summary} ({default:,})")
     flags.add_device_flags(parser)
     flags.add_decoding_flags(parser)
@@ -86,9 +86,9 @@ def _api_key(options: argparse.Namespace) -> str | None:
     return key and key.strip()
 
 
-def _limits(options: argparse.Namespace, usual_beam: int) -> Limits:
+def _limits(options: argparse.Namespace, usual_beam: int) -> ServerLimits:
     given = {name: getattr(options, f"max_{name}") for name in _LIMITS}
-    limits = Limits(beam=max(Limits().beam, usual_beam))
+    limits = ServerLimits(beam=max(ServerLimits().beam, usual_beam))
     limits = limits._replace(**{name: one for name, one in given.items() if one is not None})
     if min(limits) < 1:
         raise UserError("each limit should be at least 1.")

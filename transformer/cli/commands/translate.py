@@ -16,7 +16,7 @@ from transformer.cli.models import (
 from transformer.cli.output import open_output
 from transformer.decoding.options import search_options
 from transformer.text.line_warnings import line_warnings
-from transformer.text.lines import is_blank, on_one_line
+from transformer.text.lines import is_blank, replace_line_breaks
 from transformer.translation.open_engine import shared_card
 from transformer.translation.translator import Translation
 from transformer.utils.errors import UserError
@@ -100,7 +100,7 @@ class _Prefixes:
 
 
 def _as_plain_text(translations: list[Translation]) -> str:
-    return on_one_line(translations[0].text)
+    return replace_line_breaks(translations[0].text)
 
 
 def _as_json(translations: list[Translation]) -> str:

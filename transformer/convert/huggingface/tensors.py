@@ -12,8 +12,9 @@ from transformer.convert.huggingface.families import FAMILIES, Family, Fields, S
 from transformer.convert.huggingface.tokenizer_files import read_json
 from transformer.model.positions import sinusoids
 from transformer.model.spec import ModelSpec, Shapes
-from transformer.model.weight_table import LazyWeights, TensorFile, check_shapes, write_tensors
+from transformer.model.weight_table import check_shapes, write_tensors
 from transformer.utils.errors import UserError
+from transformer.utils.tensor_files import LazyTensors, TensorFile
 
 _WHOLE = "model.safetensors"
 _OUTPUT, _BIAS = "lm_head.weight", "final_logits_bias"  # these have no prefix
@@ -43,7 +44,7 @@ class Tensors:
             "output_bias": _BIAS in self._places and bool(self._read(_BIAS).any()),
         }
 
-    def as_weights(self, spec: ModelSpec) -> LazyWeights:
+    def as_weights(self, spec: ModelSpec) -> LazyTensors:
         shapes = spec.weight_shapes()
         tables = {
             "target_embedding": self._target,
@@ -69,7 +70,7 @@ class Tensors:
             array = array.T if source.is_transposed else array[source.unused_rows :]
             return array.reshape(shapes[ours])
 
-        return LazyWeights(shapes, read)
+        return LazyTensors(shapes, read)
 
     def _read(self, name: str) -> np.ndarray:
         file, stored = self._places[name]
@@ -116,7 +117,7 @@ def write_their_tensors(
     write_tensors(
         folder / _WHOLE,
         {full[name]: shape for name, shape in theirs.items()},
-        LazyWeights(short, lambda whole: makers[short[whole]]()),
+        LazyTensors(short, lambda whole: makers[short[whole]]()),
     )
 
 

@@ -16,7 +16,7 @@ from transformer.convert.huggingface.tokenizer_files import TOKENIZER_FILES, wri
 from transformer.model.saved_model import ModelCard
 from transformer.model.spec import ModelSpec
 from transformer.text.tokenizers.huggingface import HubTokenizer, MarianTokenizer
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.sentence_piece import SentencePiece
 from transformer.utils.errors import RunError, UserError
 from transformer.utils.files import staged_folder, write_json
@@ -107,9 +107,9 @@ def _obstacles(kind: str, card: ModelCard) -> list[str]:
         "model.share_embeddings is false": kind not in ("marian", "t5")
         and not spec.share_embeddings,
         "tokenizer.simplify_chinese folds the source": source.simplify_chinese,
-        "tokenizer.vocab is a list of pieces": isinstance(source, PieceList),
+        "tokenizer.vocab is a list of pieces": isinstance(source, ModelZooTokenizer),
         f"tokenizer.name is {source.kind}": not isinstance(
-            source, (PieceList, SentencePiece, HubTokenizer, MarianTokenizer)
+            source, (ModelZooTokenizer, SentencePiece, HubTokenizer, MarianTokenizer)
         ),
     }
     return found + [rule for rule, is_broken in rules.items() if is_broken]
@@ -142,7 +142,7 @@ def _config_keys(kind: str, spec: ModelSpec) -> Fields:
 
 def _generation_keys(card: ModelCard) -> Fields:
     decoding, spec, target = card.decoding, card.spec, card.tokenizers.target
-    banned = [one for one in {*decoding.banned_ids, *target.never_written()} if one is not None]
+    banned = [one for one in {*decoding.banned_ids, *target.suppressed_ids()} if one is not None]
     longest = decoding.max_length or spec.max_positions
     keys: Fields = {
         "num_beams": decoding.beam,

@@ -10,7 +10,7 @@ from transformer.config.registry import builder_of
 from transformer.config.schema import Config
 from transformer.config.sections.tokenizers import SentencePieceConfig, TokenizerConfig
 from transformer.text.tokenizers.base import Tokenizer, normaliser
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.text.tokenizers.sentence_piece import SentencePiece, train_sentence_piece
 from transformer.utils.errors import UserError
@@ -28,10 +28,12 @@ def named_tokenizers(config: Config) -> Tokenizers | None:
         return Tokenizers(*(_open_named(options, key, side) for key, side in zip(keys, SIDES)))
     if not (options.vocab or any(corpus.mindrecord for corpus in config.data.train.values())):
         return None
-    pieces = PieceList.read(
+    pieces = ModelZooTokenizer.read(
         options.vocab, options.codes, None if options.vocab else options.vocab_size
     )
-    return Tokenizers(*(PieceList(pieces.serialized, options.simplifies(side)) for side in SIDES))
+    return Tokenizers(
+        *(ModelZooTokenizer(pieces.serialized, options.simplifies(side)) for side in SIDES)
+    )
 
 
 def make_tokenizers(config: Config, sample: Sequence[tuple[str, str]]) -> Tokenizers:

@@ -33,7 +33,7 @@ _COUNTER = re.compile(r"|#|id|\w+ id|idx|index|key|no\.?|nr\.?|number|row|unname
 
 
 @dataclass(frozen=True)
-class Request:
+class ColumnSelection:
     corpus: Corpus
     prefix: str  # of the corpus's settings in messages: "data.train.news." or "--"
     languages: tuple[str | None, str | None]
@@ -75,8 +75,10 @@ class Request:
                     others = [at for at in others if not column_language(names[at])]
                 if len(others) == 1:
                     found[found.index(-1)] = others[0]
-        is_sound = all(0 <= at < len(names) for at in found) and len(set(found)) == len(found)
-        return found if is_sound else None
+        has_finite_scores = all(0 <= at < len(names) for at in found) and len(set(found)) == len(
+            found
+        )
+        return found if has_finite_scores else None
 
     def cannot_choose(self, origin: object, names: Sequence[str], kind: str) -> UserError:
         listed = ", ".join(repr(name[:40]) for name in names[:20]) or "none"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from transformer.data.download import cache_folder
 from transformer.data.readers.columns import Record
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.utils.errors import UserError
 from transformer.utils.files import explain_write_errors
 
@@ -59,7 +59,7 @@ def shard_sets(files: list[Path]) -> list[tuple[Path, ...]]:
     return list(sets)
 
 
-def read_mindrecord(shards: tuple[Path, ...], tokenizer: PieceList) -> Iterator[Record]:
+def read_mindrecord(shards: tuple[Path, ...], tokenizer: ModelZooTokenizer) -> Iterator[Record]:
     with _extracted(shards).open() as stream:
         for row, line in enumerate(stream, start=1):
             sides = [list(map(int, side.split())) for side in line.split("\t")]

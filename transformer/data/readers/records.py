@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformer.data.readers.columns import Record, Request
+from transformer.data.readers.columns import ColumnSelection, Record
 from transformer.utils.errors import UserError
 from transformer.utils.extras import import_extra
 from transformer.utils.text_files import BAD_BYTES, MAX_LINE_LENGTH, TextEncoding, iter_lines
@@ -26,7 +26,7 @@ _parse_json = json.JSONDecoder(
 ).decode
 
 
-def read_jsonl(path: Path, request: Request) -> Iterator[Record]:
+def read_jsonl(path: Path, request: ColumnSelection) -> Iterator[Record]:
     decoding = request.decoding()
     objects = _iter_objects(path, decoding)
     head = list(itertools.islice(objects, _RECORDS_THAT_SHOW_FIELDS))
@@ -63,7 +63,7 @@ def _iter_objects(
         yield line, record
 
 
-def read_parquet(path: Path, request: Request) -> Iterator[Record]:
+def read_parquet(path: Path, request: ColumnSelection) -> Iterator[Record]:
     parquet = import_extra("pyarrow.parquet", "parquet", f"reading {path}")
     import pyarrow
 
@@ -80,7 +80,7 @@ def read_parquet(path: Path, request: Request) -> Iterator[Record]:
         raise UserError(f"{path} is not a sound Parquet file ({error}). Fetch it again.") from error
 
 
-def _choose(origin: object, fields: list[FieldPath], request: Request) -> list[FieldPath]:
+def _choose(origin: object, fields: list[FieldPath], request: ColumnSelection) -> list[FieldPath]:
     """Never by their order, which many tools make alphabetical."""
     if any(isinstance(column, int) for column in request.corpus.columns or ()):
         raise UserError(f"{request.prefix}columns should name fields: {origin} has no fixed order.")
@@ -135,7 +135,7 @@ def _column(batch: Any, field: FieldPath, path: Path) -> list[bytes | None]:
     return list(column.cast(pyarrow.large_binary()).to_pylist())
 
 
-def _decoded(cell: bytes | None, path: Path, row: int, request: Request) -> str:
+def _decoded(cell: bytes | None, path: Path, row: int, request: ColumnSelection) -> str:
     text = (cell or b"").decode(errors="mindseq-mark").replace("\0", BAD_BYTES)
     if len(text) > MAX_LINE_LENGTH:
         raise UserError(

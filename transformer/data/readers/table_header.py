@@ -11,7 +11,7 @@ from typing import NamedTuple
 from transformer.data.readers.columns import (
     SOURCE_NAMES,
     TARGET_NAMES,
-    Request,
+    ColumnSelection,
     column_language,
     is_counter,
     plain_name,
@@ -37,7 +37,7 @@ def filled(cells: Sequence[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def find_layout(path: Path, head: list[Row], request: Request) -> Layout:
+def find_layout(path: Path, head: list[Row], request: ColumnSelection) -> Layout:
     corpus = request.corpus
     is_named = any(isinstance(column, str) for column in corpus.columns or ())
     rows = [(line, cells) for line, cells in head if filled(cells)]
@@ -82,7 +82,7 @@ def _check_columns_hold_text(
     has_header: bool,
     rows: list[list[str]],
     columns: list[int],
-    request: Request,
+    request: ColumnSelection,
 ) -> None:
     """Refuse a column whose name and cells both show ids, and warn if only one of them does."""
     for side, column in zip(("source", "target"), columns):
@@ -118,7 +118,7 @@ def _check_columns_hold_text(
 
 
 def _starts_with_header(
-    first: list[str], counters: set[int], request: Request, is_named: bool
+    first: list[str], counters: set[int], request: ColumnSelection, is_named: bool
 ) -> bool:
     """Though its names say nothing: the user says so, or one stands above the rows' numbers."""
     setting = request.corpus.header
@@ -153,7 +153,7 @@ def _number_columns(rows: list[Row]) -> set[int]:
     return {at for at, cells in enumerate(columns) if all(one.strip().isdigit() for one in cells)}
 
 
-def _find_header(rows: list[Row], request: Request, is_named: bool) -> Row | None:
+def _find_header(rows: list[Row], request: ColumnSelection, is_named: bool) -> Row | None:
     """A row of column names. Below a row that could be a pair, it must be an unmistakable one."""
     could_be_pairs = 0
     for line, cells in rows[:_MOST_TITLE_ROWS]:
@@ -176,7 +176,7 @@ def _find_header(rows: list[Row], request: Request, is_named: bool) -> Row | Non
     return None
 
 
-def _columns(path: Path, names: list[str], has_header: bool, request: Request) -> list[int]:
+def _columns(path: Path, names: list[str], has_header: bool, request: ColumnSelection) -> list[int]:
     if not has_header and len(names) in request.earlier_columns:
         return request.earlier_columns[len(names)]
     if request.corpus.columns and not has_header:

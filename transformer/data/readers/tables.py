@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from transformer.data.readers.columns import Record, Request
+from transformer.data.readers.columns import ColumnSelection, Record
 from transformer.data.readers.table_header import Row, filled, find_layout
 from transformer.utils.errors import UserError
 from transformer.utils.text_files import BAD_BYTES, MAX_LINE_LENGTH, iter_lines
@@ -25,7 +25,7 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _QUOTED_TAB = re.compile(r'(?:^|\t)"(?:[^"\t]|"")*\t(?:[^"]|"")*"(?:\t|$)')
 
 
-def read_tsv(path: Path, request: Request) -> Iterator[Record]:
+def read_tsv(path: Path, request: ColumnSelection) -> Iterator[Record]:
     first_lines, lines = _peek(iter_lines(path, request.decoding()))
     if delimiter := _delimiter_in_place_of_tabs(first_lines):
         request.warn(f"{path} starts with no tab, so it is read as CSV, split at each {delimiter}.")
@@ -33,14 +33,14 @@ def read_tsv(path: Path, request: Request) -> Iterator[Record]:
     return _tsv_records(path, lines, request)
 
 
-def read_csv(path: Path, request: Request) -> Iterator[Record]:
+def read_csv(path: Path, request: ColumnSelection) -> Iterator[Record]:
     first_lines, lines = _peek(iter_lines(path, request.decoding()))
     asked = request.corpus.delimiter
     delimiter = _likeliest_delimiter(first_lines) if asked == "auto" else asked
     return _csv_records(path, lines, delimiter, request)
 
 
-def _tsv_records(path: Path, lines: Iterator[str], request: Request) -> Iterator[Record]:
+def _tsv_records(path: Path, lines: Iterator[str], request: ColumnSelection) -> Iterator[Record]:
     head, rows = _peek(enumerate((line.split("\t") for line in lines), start=1))
     cells = [cell for _, row in head for cell in filled(row)]
     quoted = [cell for cell in cells if _QUOTED.fullmatch(cell)]
@@ -92,7 +92,9 @@ def _describe_extra_cells(row: list[str], width: int) -> str:
     )
 
 
-def _csv_records(path: Path, lines: Iterator[str], name: str, request: Request) -> Iterator[Record]:
+def _csv_records(
+    path: Path, lines: Iterator[str], name: str, request: ColumnSelection
+) -> Iterator[Record]:
     head, rows = _peek(_csv_rows(path, lines, name))
     layout = find_layout(path, head, request)
     for line, row in rows:

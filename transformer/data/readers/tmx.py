@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from xml.parsers import expat
 
-from transformer.data.readers.columns import Record, Request, find_name, matching_names
+from transformer.data.readers.columns import ColumnSelection, Record, find_name, matching_names
 from transformer.utils.compression import iter_bytes
 from transformer.utils.errors import UserError
 from transformer.utils.text_files import (
@@ -34,7 +34,7 @@ _STAND_IN = "\ufdd0"  # a noncharacter: the parser takes no BAD_BYTES
 Unit = tuple[int, dict[str, str]]  # its line, and its text by language
 
 
-def read_tmx(path: Path, request: Request) -> Iterator[Record]:
+def read_tmx(path: Path, request: ColumnSelection) -> Iterator[Record]:
     parser = _Parser(path)
     units = _iter_units(path, request, parser)
     head = list(itertools.islice(units, _UNITS_THAT_SHOW_LANGUAGES))
@@ -55,7 +55,9 @@ def read_tmx(path: Path, request: Request) -> Iterator[Record]:
         raise request.cannot_choose(path, sorted(set().union(*places)), "languages")
 
 
-def _wanted_languages(path: Path, head: list[Unit], declared: str, request: Request) -> list[str]:
+def _wanted_languages(
+    path: Path, head: list[Unit], declared: str, request: ColumnSelection
+) -> list[str]:
     if request.corpus.columns:
         return [str(column) for column in request.corpus.columns]
     source, target = request.languages
@@ -71,7 +73,7 @@ def _wanted_languages(path: Path, head: list[Unit], declared: str, request: Requ
     return [found[at] for at in chosen]
 
 
-def _iter_units(path: Path, request: Request, parser: _Parser) -> Iterator[Unit]:
+def _iter_units(path: Path, request: ColumnSelection, parser: _Parser) -> Iterator[Unit]:
     with open_input(path) as stream:
         blocks = iter_bytes(stream, str(path))
         head = next(blocks, b"")

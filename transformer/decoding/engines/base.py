@@ -16,11 +16,11 @@ class Candidates(NamedTuple):
 
     tokens: np.ndarray
     log_probs: np.ndarray
-    log_totals: np.ndarray | None = None  # [sentences, beam, 1]: what the logits exceed those by
+    logsumexp: np.ndarray | None = None  # [sentences, beam, 1]: what the logits exceed those by
 
 
 class Engine(Protocol):
-    batches_at_once: int  # that it pays to search side by side, each on a thread
+    parallel_batches: int  # that it pays to search side by side, each on a thread
 
     def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> Any:
         """Encode at most `batch_size` sources, and return the state that `step` advances."""
@@ -40,13 +40,13 @@ class Engine(Protocol):
 
 def likeliest(found: Candidates, count: int) -> Candidates:
     """The best first, and ties to the lower id."""
-    tokens, log_probs, log_totals = found
+    tokens, log_probs, logsumexp = found
     if count < tokens.shape[-1]:
         kept = np.argpartition(log_probs, -count, axis=-1)[..., -count:]
         tokens, log_probs = (np.take_along_axis(one, kept, -1) for one in (tokens, log_probs))
     order = np.lexsort((tokens, -log_probs), axis=-1)
     tokens, log_probs = (np.take_along_axis(one, order, -1) for one in (tokens, log_probs))
-    return Candidates(tokens, log_probs, log_totals)
+    return Candidates(tokens, log_probs, logsumexp)
 
 
 def score_by_steps(

@@ -73,7 +73,7 @@ class CpuEngine:
         # A small model's operators are too short to share out, and its caches take little room.
         is_small = sum(map(math.prod, spec.weight_shapes().values())) <= _SMALL_MODEL
         self._threads = cpu_library.library().threads
-        self.batches_at_once = self._threads if is_small and self._threads <= _MOST_BATCHES else 1
+        self.parallel_batches = self._threads if is_small and self._threads <= _MOST_BATCHES else 1
         self._under_way: weakref.WeakSet[_State] = weakref.WeakSet()
 
     def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> _State:
@@ -153,19 +153,19 @@ class CpuEngine:
         bias = self._weights.bias(stack, np.arange(longest), longest)
         segments = text.segments(text, causal=stack == "decoder")
 
-        def to_self(layer: int, qkv: np.ndarray, mixed: np.ndarray) -> None:
+        def to_self(layer: int, qkv: np.ndarray, context: np.ndarray) -> None:
             if cache is not None:
                 work.finish()
-                cache.append(qkv[:, mixed.shape[1] :].copy())
-            work.attend(qkv, ABSENT, bias, segments, mixed)
+                cache.append(qkv[:, context.shape[1] :].copy())
+            work.attend(qkv, ABSENT, bias, segments, context)
 
         if source is None:
             return work.stack(stack, text.ids, text.positions, to_self)
         memory = work.memory(self._whole(work, "encoder", source))
         across = text.segments(source, causal=False)
 
-        def to_source(layer: int, queries: np.ndarray, mixed: np.ndarray) -> None:
-            work.attend(queries, memory[layer], ABSENT, across, mixed)
+        def to_source(layer: int, queries: np.ndarray, context: np.ndarray) -> None:
+            work.attend(queries, memory[layer], ABSENT, across, context)
 
         return work.stack(stack, text.ids, text.positions, to_self, to_source)
 
@@ -180,11 +180,11 @@ class CpuEngine:
         length = state.places.shape[1]
         bias = self._weights.bias("decoder", np.array([length - 1]), length)
 
-        def to_self(layer: int, qkv: np.ndarray, mixed: np.ndarray) -> None:
-            work.attend_to_cache(qkv, state.cache[layer], state.places, bias, mixed)
+        def to_self(layer: int, qkv: np.ndarray, context: np.ndarray) -> None:
+            work.attend_to_cache(qkv, state.cache[layer], state.places, bias, context)
 
-        def to_source(layer: int, queries: np.ndarray, mixed: np.ndarray) -> None:
-            work.attend_to_cache(queries, state.memory[layer], state.source_places, ABSENT, mixed)
+        def to_source(layer: int, queries: np.ndarray, context: np.ndarray) -> None:
+            work.attend_to_cache(queries, state.memory[layer], state.source_places, ABSENT, context)
 
         states = work.stack(
             "decoder", ids, state.positions, to_self, to_source if state.memory else None

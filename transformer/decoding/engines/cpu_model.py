@@ -13,7 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from transformer.model.positions import alibi_slopes, fixed_positions, relative_places, rotary_rates
+from transformer.model.positions import (
+    alibi_slopes,
+    fixed_positions,
+    relative_bucket_indices,
+    rotary_rates,
+)
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
 from transformer.runtime.cpu_library import ABSENT
@@ -85,7 +90,7 @@ class CpuWeights:
             return np.asarray(
                 -alibi_slopes(self.spec.heads)[:, None, None] * np.abs(offsets), np.float32
             )
-        buckets = relative_places(self.spec, offsets, stack == "decoder")
+        buckets = relative_bucket_indices(self.spec, offsets, stack == "decoder")
         return np.ascontiguousarray(self.arrays[f"{stack}.relative_bias.weight"].T[:, buckets])
 
 
@@ -112,17 +117,17 @@ class Pass:
     ) -> np.ndarray:
         """The last states of the encoder or the decoder."""
         spec, states = self._spec, self._embed(name, ids, positions)
-        mixed = np.empty((len(ids), spec.heads * spec.head_size), np.float32)
+        context = np.empty((len(ids), spec.heads * spec.head_size), np.float32)
         rotation = self._rotation(positions) if spec.positions == "rotary" else None
         for index in range(getattr(spec, f"{name}_layers")):
             block = f"{name}.layers.{index}.self_attention"
             qkv = self._linear(block, "qkv", self._enter(block, states))
-            to_self(index, self._note("Rotate", qkv, *rotation, qkv) if rotation else qkv, mixed)
-            self._leave(block, "output", mixed, states)
+            to_self(index, self._note("Rotate", qkv, *rotation, qkv) if rotation else qkv, context)
+            self._leave(block, "output", context, states)
             if to_source:
                 block = f"{name}.layers.{index}.cross_attention"
-                to_source(index, self._linear(block, "query", self._enter(block, states)), mixed)
-                self._leave(block, "output", mixed, states)
+                to_source(index, self._linear(block, "query", self._enter(block, states)), context)
+                self._leave(block, "output", context, states)
             self._feed_forward(f"{name}.layers.{index}.feed_forward", states)
         return self._norm(name, states, states) if spec.norm_position == "pre" else states
 
@@ -138,10 +143,10 @@ class Pass:
         memory: np.ndarray,
         bias: np.ndarray,
         segments: np.ndarray,
-        mixed: np.ndarray,
+        context: np.ndarray,
     ) -> None:
         self._note(
-            "Attention", own, memory, bias, segments, ABSENT, ABSENT, self._weights.heads, mixed
+            "Attention", own, memory, bias, segments, ABSENT, ABSENT, self._weights.heads, context
         )
 
     def attend_to_cache(
@@ -150,9 +155,9 @@ class Pass:
         cache: np.ndarray,
         places: np.ndarray,
         bias: np.ndarray,
-        mixed: np.ndarray,
+        context: np.ndarray,
     ) -> None:
-        self._note("CachedAttention", own, cache, places, bias, self._weights.heads, mixed)
+        self._note("CachedAttention", own, cache, places, bias, self._weights.heads, context)
 
     def log_probs(
         self, states: np.ndarray, tokens: np.ndarray, searches: bool
@@ -174,7 +179,7 @@ class Pass:
     def _rotation(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         angles, heads = positions[:, None] * rotary_rates(self._spec), self._spec.attention_heads
         turns = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-        return turns, np.array([heads.count + heads.of_keys, 1], np.float32)
+        return turns, np.array([heads.count + heads.kv_count, 1], np.float32)
 
     def _embed(self, stack: str, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
         spec, weights = self._spec, self._weights

@@ -10,8 +10,8 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from transformer.decoding.engines.graph_engine import GraphEngine, HostArrays
-from transformer.decoding.fixed_shapes import Sizes
-from transformer.decoding.graph_signatures import Port, Signature, signatures
+from transformer.decoding.fixed_shapes import FixedShapes
+from transformer.decoding.graph_signatures import Signature, TensorSpec, signatures
 from transformer.model.spec import ModelSpec
 from transformer.runtime.device import current_chip, zeros
 
@@ -22,7 +22,7 @@ def placeholders(signature: Signature) -> list[Tensor]:
     return list(map(placeholder, signature.inputs))
 
 
-def placeholder(port: Port) -> Tensor:
+def placeholder(port: TensorSpec) -> Tensor:
     shape = [None if isinstance(size, str) else size for size in port.shape]
     dtype = _DTYPES[port.dtype]
     return Tensor(shape=shape, dtype=dtype) if None in shape else zeros(shape, dtype)
@@ -64,10 +64,10 @@ class DeviceEngine(GraphEngine):
         spec: ModelSpec,
         precision: str,
         bos_id: int,
-        sizes: Sizes | None = None,
+        sizes: FixedShapes | None = None,
     ) -> None:
         if is_ascend := current_chip().is_ascend:
-            sizes = sizes or Sizes()
+            sizes = sizes or FixedShapes()
         for graph, signature in (
             () if is_ascend else zip((encoder, step), signatures(spec, precision).values())
         ):

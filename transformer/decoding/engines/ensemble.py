@@ -14,7 +14,7 @@ from transformer.decoding.engines.base import Candidates, Engine, Ids, likeliest
 class Ensemble:
     def __init__(self, engines: Sequence[Engine], bos_id: int) -> None:
         self._engines, self._bos_id = engines, bos_id
-        self.batches_at_once = min(engine.batches_at_once for engine in engines)
+        self.parallel_batches = min(engine.parallel_batches for engine in engines)
 
     def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> list[Any]:
         return [engine.start(sources, beam, batch_size) for engine in self._engines]
@@ -28,8 +28,8 @@ class Ensemble:
         stacked = np.stack([one.log_probs for one in each])
         most = stacked.max(axis=0)
         log_probs = most + np.log(np.exp(stacked - most).sum(axis=0)) - math.log(len(each))
-        log_totals = np.array([one.log_totals for one in each]).mean(axis=0)
-        found = Candidates(each[0].tokens, log_probs, log_totals)
+        logsumexp = np.array([one.logsumexp for one in each]).mean(axis=0)
+        found = Candidates(each[0].tokens, log_probs, logsumexp)
         return found if top_k is None or np.isnan(log_probs).any() else likeliest(found, top_k)
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from transformer.data.packing import round_up
 from transformer.decoding.engines.base import SCORE_BATCH, Candidates, Ids, score_by_steps
-from transformer.decoding.fixed_shapes import Sizes
+from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.model.spec import ModelSpec
 
 _CACHE_GROWTH = 8  # slots, where shapes are free
@@ -67,7 +67,7 @@ def padded_sources(
 class GraphEngine:
     """With no `sizes` the graphs take any shape, and finished sentences drop out."""
 
-    batches_at_once = 1
+    parallel_batches = 1
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class GraphEngine:
         spec: ModelSpec,
         bos_id: int,
         arrays: HostArrays,
-        sizes: Sizes | None = None,
+        sizes: FixedShapes | None = None,
     ) -> None:
         self._encoder, self._step, self._spec, self._bos_id = encoder, step, spec, bos_id
         self._arrays, self._sizes = arrays, sizes
@@ -95,7 +95,7 @@ class GraphEngine:
         source_mask, searched = arrays.put(mask), np.arange(len(sources))
         encoded = list(self._encoder(arrays.put(ids), source_mask))
         if self._spec.has_encoder:
-            shape = (rows * beam, self._spec.attention_heads.of_keys, slots, self._spec.head_size)
+            shape = (rows * beam, self._spec.attention_heads.kv_count, slots, self._spec.head_size)
             return _State(
                 source_mask, encoded, [arrays.zeros(shape, one) for one in encoded], searched
             )
@@ -119,11 +119,11 @@ class GraphEngine:
         all_tokens, all_parents = np.zeros((2, state.source_mask.shape[0], width), np.int32)
         all_tokens[state.rows, :beam], all_parents[state.rows, :beam] = tokens, cache_rows
         given = (all_tokens.ravel(), all_parents.ravel(), np.array([state.position], np.int32))
-        log_probs, *state.cache, log_totals = self._step(
+        log_probs, *state.cache, logsumexp = self._step(
             *map(arrays.put, given), state.source_mask, *state.memory, *state.cache
         )
         state.position += 1
-        found = (*self._candidates(log_probs, top_k), arrays.get(log_totals))
+        found = (*self._candidates(log_probs, top_k), arrays.get(logsumexp))
         return Candidates(*(one.reshape(*all_tokens.shape, -1)[state.rows, :beam] for one in found))
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:

@@ -27,15 +27,15 @@ class ModelEngine(DeviceEngine):
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
         """Whole targets at once, packed into rows of one shape as in training."""
         lengths = np.array([[len(one) for one in side] for side in (sources, targets)], np.int32)
-        is_joined = not self._spec.has_encoder
-        sizes = packed_lengths(lengths[0], lengths[1], is_joined)
+        is_decoder_only = not self._spec.has_encoder
+        sizes = packed_lengths(lengths[0], lengths[1], is_decoder_only)
         row_length = fixed_length(int(np.max(sizes, initial=1)))
         shape = (max(1, self._score_tokens // row_length), row_length)
         rows = pack(*sizes, row_length)
         totals = [0.0] * len(sources)
         for start in range(0, len(rows), shape[0]):
             some_rows = rows[start : start + shape[0]]
-            batch = build_batch(some_rows, sources, targets, shape, self._bos_id, is_joined)
+            batch = build_batch(some_rows, sources, targets, shape, self._bos_id, is_decoder_only)
             losses = self._score_graph(*map(Tensor, batch[:5])).asnumpy().astype(np.float64)
             for row, row_losses, segments in zip(some_rows, losses, batch.target_eos_mask):
                 for segment, pair in enumerate(row, start=1):

@@ -11,17 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 from transformer.decoding.engines.base import Engine, Ids
 from transformer.decoding.search.beam import search_beams
-from transformer.decoding.search.logits_processors import Hypothesis, Request, SearchOptions
+from transformer.decoding.search.logits_processors import Hypothesis, SearchOptions, SearchRequest
 from transformer.decoding.search.sampling import draw_samples
 from transformer.export.whole_search import WholeSearch
 
 
 def search(
-    engine: Engine, sources: Sequence[Ids | Request], options: SearchOptions
+    engine: Engine, sources: Sequence[Ids | SearchRequest], options: SearchOptions
 ) -> list[list[Hypothesis]]:
     """Up to `beam` hypotheses for each source, best first. Sources are batched by length."""
     requests = [
-        one if isinstance(one, Request) else Request(one, (), at) for at, one in enumerate(sources)
+        one if isinstance(one, SearchRequest) else SearchRequest(one, (), at)
+        for at, one in enumerate(sources)
     ]
     order = sorted(range(len(requests)), key=lambda index: -len(requests[index].source))
     size, method = options.batch_size, draw_samples if options.sample else search_beams
@@ -33,7 +34,7 @@ def search(
         return method(engine, batch, options)
 
     starts = range(0, len(order), size)
-    if (at_once := min(engine.batches_at_once, len(starts))) > 1:
+    if (at_once := min(engine.parallel_batches, len(starts))) > 1:
         with ThreadPoolExecutor(at_once, "search") as threads:
             batches = list(threads.map(run, starts))
     else:

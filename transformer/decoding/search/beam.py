@@ -8,7 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from transformer.decoding.engines.base import Candidates, Engine, likeliest
-from transformer.decoding.search.logits_processors import Hypothesis, Request, Rules, SearchOptions
+from transformer.decoding.search.logits_processors import (
+    Hypothesis,
+    LogitsProcessors,
+    SearchOptions,
+    SearchRequest,
+)
 
 _MOST_SORTED = 200  # candidates of a hypothesis; of more, the best are picked out first
 
@@ -43,11 +48,11 @@ class _Finished:
 
 
 def search_beams(
-    engine: Engine, requests: Sequence[Request], options: SearchOptions
+    engine: Engine, requests: Sequence[SearchRequest], options: SearchOptions
 ) -> list[list[Hypothesis]]:
     beam, rules, finished = (
         options.beam,
-        Rules(options, requests),
+        LogitsProcessors(options, requests),
         _Finished(len(requests), options),
     )
     state = engine.start([one.source for one in requests], beam, options.batch_size)

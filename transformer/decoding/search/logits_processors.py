@@ -57,7 +57,7 @@ class SearchOptions:
         return is_full and (self.forced_end or output[-1] != self.eos_id)
 
 
-class Request(NamedTuple):
+class SearchRequest(NamedTuple):
     source: Ids
     prefix: Ids = ()  # with which the output must start; it includes any `forced_first_id`
     number: int = 0  # of its line, which seeds its samples
@@ -70,10 +70,10 @@ class Hypothesis(NamedTuple):
     score: float  # after the length penalty
 
 
-class Rules:
+class LogitsProcessors:
     """For one batch. `sentences` are the places in it of those that are still searched."""
 
-    def __init__(self, options: SearchOptions, requests: Sequence[Request]) -> None:
+    def __init__(self, options: SearchOptions, requests: Sequence[SearchRequest]) -> None:
         self._options, window = options, options.prompt_window
         # What the decoder has read before its first output, which counts for repeats.
         self._leads = [np.array(one.source if window else [options.bos_id]) for one in requests]
@@ -107,12 +107,12 @@ class Rules:
         seen = self._listed(sentences, outputs, np.unique) if penalty != 1 else banned[..., :0]
         # A token that is set back may have been among the best. One that gains may be any.
         count = needed + banned.shape[2] + seen.shape[2] if needed and penalty >= 1 else None
-        tokens, log_probs, log_totals = engine.step(state, *last, count)
+        tokens, log_probs, logsumexp = engine.step(state, *last, count)
         if np.isnan(log_probs).any():
             raise FloatingPointError("the model's output is not a number")
         if penalty != 1:
             is_seen = _is_among(tokens, seen, is_all=count is None)
-            log_probs = np.where(is_seen, self._penalised(log_probs, log_totals), log_probs)
+            log_probs = np.where(is_seen, self._penalised(log_probs, logsumexp), log_probs)
         if banned.size:
             log_probs = np.where(_is_among(tokens, banned, count is None), -np.inf, log_probs)
         return self._with_forced(Candidates(tokens, log_probs), sentences, outputs.shape[1] + 1)
@@ -137,13 +137,13 @@ class Rules:
             row[: len(own)] = own
         return listed.reshape(len(sentences), self._options.beam, listed.shape[1])
 
-    def _penalised(self, log_probs: np.ndarray, log_totals: np.ndarray | None) -> np.ndarray:
+    def _penalised(self, log_probs: np.ndarray, logsumexp: np.ndarray | None) -> np.ndarray:
         options, penalty = self._options, self._options.repetition_penalty
         if options.beam > 1 and not options.sample:
             return log_probs * penalty
-        assert log_totals is not None
-        logits = log_probs + log_totals
-        return np.asarray(np.where(logits < 0, logits * penalty, logits / penalty) - log_totals)
+        assert logsumexp is not None
+        logits = log_probs + logsumexp
+        return np.asarray(np.where(logits < 0, logits * penalty, logits / penalty) - logsumexp)
 
     def _with_forced(self, found: Candidates, sentences: np.ndarray, length: int) -> Candidates:
         """A forced token counts as certain, as it does in transformers."""

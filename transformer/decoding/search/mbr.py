@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 
-def mean_agreements(texts: Sequence[str]) -> list[float]:
+def mbr_scores(texts: Sequence[str]) -> list[float]:
     """Each text's mean chrF with all of them, itself included, as the reference."""
     from sacrebleu.metrics import CHRF
 

@@ -7,13 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from transformer.decoding.engines.base import Candidates, Engine, likeliest
-from transformer.decoding.search.logits_processors import Hypothesis, Request, Rules, SearchOptions
+from transformer.decoding.search.logits_processors import (
+    Hypothesis,
+    LogitsProcessors,
+    SearchOptions,
+    SearchRequest,
+)
 
 
 def draw_samples(
-    engine: Engine, requests: Sequence[Request], options: SearchOptions
+    engine: Engine, requests: Sequence[SearchRequest], options: SearchOptions
 ) -> list[list[Hypothesis]]:
-    count, rules = options.beam, Rules(options, requests)
+    count, rules = options.beam, LogitsProcessors(options, requests)
     # One for each sentence, so that no draw depends on the batch.
     dice = [
         np.random.RandomState(None if options.seed is None else [options.seed, one.number])

@@ -15,7 +15,7 @@ import numpy as np
 
 from transformer import __version__
 from transformer.decoding.engines.model_engine import ModelEngine
-from transformer.decoding.graph_signatures import Port, Signature, signatures
+from transformer.decoding.graph_signatures import Signature, TensorSpec, signatures
 from transformer.export.folder import Export, usage
 from transformer.export.mindir import graph_cells, save_graph
 from transformer.export.onnx.builder import Builder, Value, onnx
@@ -84,6 +84,6 @@ def _write(graph: Graph, signature: Signature, path: Path, in_8_bits: bool) -> N
     onnx.save(model, path, save_as_external_data=is_large, location=f"{path.name}.data")
 
 
-def _describe(port: Port) -> Any:
+def _describe(port: TensorSpec) -> Any:
     dtype = onnx.helper.np_dtype_to_tensor_dtype(_DTYPES[port.dtype])
     return onnx.helper.make_tensor_value_info(port.name, dtype, port.shape)

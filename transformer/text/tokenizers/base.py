@@ -66,11 +66,11 @@ class Tokenizer(abc.ABC):
         changed.prefix = prefix
         return changed
 
-    def as_output(self, text: str) -> str:
+    def normalise_reference(self, text: str) -> str:
         """A reference in the form that `decode` gives, so that the two compare."""
         return self.normalise(text)
 
-    def never_written(self) -> set[int | None]:
+    def suppressed_ids(self) -> set[int | None]:
         """Ids that the search leaves out."""
         return {self.pad_id, self.bos_id, self.unk_id} - {self.eos_id}
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from transformer.text.tokenizers.base import Tokenizer
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 
 
 class LostCharacter(NamedTuple):
@@ -31,7 +31,9 @@ def find_lost_characters(tokenizer: Tokenizer, counts: Counter[str]) -> list[Los
     if not tokenizer.has_text:
         return []
     # A piece list may hold a character only inside whole words.
-    in_pieces = set("".join(tokenizer.pieces)) if isinstance(tokenizer, PieceList) else set()
+    in_pieces = (
+        set("".join(tokenizer.pieces)) if isinstance(tokenizer, ModelZooTokenizer) else set()
+    )
     lost = []
     for character, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
         expected = tokenizer.normalise(character)  # folding that the user asked for is no loss

@@ -45,7 +45,7 @@ class _Pretrained(Tokenizer):
     def _open(self) -> None:
         raise NotImplementedError
 
-    def never_written(self) -> set[int | None]:
+    def suppressed_ids(self) -> set[int | None]:
         return set()
 
     def options(self) -> dict[str, Any]:
@@ -121,8 +121,8 @@ class ChosenHubTokenizer(HubTokenizer):
         super()._open()
         self.backend.encode_special_tokens = True
 
-    def never_written(self) -> set[int | None]:
-        return Tokenizer.never_written(self)
+    def suppressed_ids(self) -> set[int | None]:
+        return Tokenizer.suppressed_ids(self)
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         encoded = super().encode_many(texts, threads)

@@ -27,7 +27,7 @@ _WORD_END = "</w>"
 _SPECIAL = ("<unk>", "<s>", "</s>")  # ids 0, 1 and 2; 0 pads too
 
 
-class PieceList(Tokenizer):
+class ModelZooTokenizer(Tokenizer):
     """Takes text that is split into pieces already, and with BPE codes also whole words.
 
     With no pieces, the text is the ids themselves, in decimal.
@@ -50,7 +50,7 @@ class PieceList(Tokenizer):
         self._split_word = functools.lru_cache(100_000)(self._apply_merges)
 
     @classmethod
-    def read(cls, vocab: str | None, codes: str | None, size: int | None) -> PieceList:
+    def read(cls, vocab: str | None, codes: str | None, size: int | None) -> ModelZooTokenizer:
         """`size` is that of the model's table, which may have more rows than there are pieces."""
         pieces = [line.strip() for line in iter_lines(Path(vocab), TextEncoding())] if vocab else []
         while pieces and not pieces[-1]:
@@ -83,14 +83,16 @@ class PieceList(Tokenizer):
         return [[self._ids.get(piece, 0) for piece in self._split(text)] for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.as_output(self.spell([token for token in ids if token != self.eos_id]))
+        return self.normalise_reference(
+            self.spell([token for token in ids if token != self.eos_id])
+        )
 
     def spell(self, ids: Sequence[int]) -> str:
         """The pieces as they are, with their marks."""
         count = len(self.pieces)
         return " ".join([self.pieces[token if token < count else 0] for token in ids])
 
-    def as_output(self, text: str) -> str:
+    def normalise_reference(self, text: str) -> str:
         return re.sub(f"{_CONTINUES}( |$)", "", self.normalise(text))
 
     def _split(self, text: str) -> list[str]:

@@ -14,7 +14,7 @@ from transformer.text.tokenizers.huggingface import (
     HubTokenizer,
     MarianTokenizer,
 )
-from transformer.text.tokenizers.modelzoo import PieceList
+from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.sentence_piece import SentencePiece
 from transformer.utils.errors import UserError
 from transformer.utils.files import write_bytes
@@ -23,7 +23,13 @@ SIDES = ("source", "target")
 
 _KINDS: dict[str, Any] = {
     kind.kind: kind
-    for kind in (SentencePiece, HubTokenizer, ChosenHubTokenizer, MarianTokenizer, PieceList)
+    for kind in (
+        SentencePiece,
+        HubTokenizer,
+        ChosenHubTokenizer,
+        MarianTokenizer,
+        ModelZooTokenizer,
+    )
 }
 _SPECIAL_IDS = ("pad_id", "unk_id", "bos_id", "eos_id")
 

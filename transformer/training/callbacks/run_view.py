@@ -13,10 +13,10 @@ import numpy as np
 from transformer.config.schema import Config
 from transformer.data.corpus import Example
 from transformer.data.prepared import PreparedData
-from transformer.distributed.group import Group
-from transformer.training.logging.metrics_writer import Journal
-from transformer.training.run_progress import Progress
-from transformer.training.step.train_step import Trainer
+from transformer.distributed.group import ProcessGroup
+from transformer.training.logging.metrics_writer import MetricsWriter
+from transformer.training.run_progress import RunProgress
+from transformer.training.step.train_step import TrainStep
 from transformer.training.validation import Validator
 from transformer.translation.translator import Translator
 
@@ -28,11 +28,11 @@ class Run:
         self,
         config: Config,
         data: PreparedData,
-        trainer: Trainer,
+        trainer: TrainStep,
         validator: Validator,
-        progress: Progress,
-        journal: Journal,
-        group: Group,
+        progress: RunProgress,
+        journal: MetricsWriter,
+        group: ProcessGroup,
     ) -> None:
         self.config, self.card, self.validation_examples = (
             config,
@@ -108,7 +108,7 @@ class Run:
 
     def weights(self) -> Mapping[str, np.ndarray]:
         """The whole model as validation sees it, to be read before the next update."""
-        return self._trainer.validated_weights()
+        return self._trainer.evaluation_weights()
 
     @contextlib.contextmanager
     def translator(self) -> Iterator[Translator]:
@@ -126,7 +126,7 @@ class Run:
 
     def on_leader(self, work: Callable[[], Any]) -> Any:
         """Every rank must call this. Rank 0 does `work`, and all get its JSON-like result."""
-        return self._group.lead(work)
+        return self._group.run_on_leader(work)
 
     def log_samples(
         self, origin: str, examples: Sequence[Example], translations: Sequence[str]

@@ -17,14 +17,14 @@ from transformer.training.checkpoint.averaging import (
 from transformer.training.checkpoint.folder import DamagedCheckpoint
 from transformer.training.resolved_config import model_card
 from transformer.training.run_folder import RunFolder
-from transformer.training.run_progress import Progress, outranks
+from transformer.training.run_progress import RunProgress, is_better_than
 from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
 def publish_best_model(
-    run: RunFolder, config: Config, data: PreparedData, progress: Progress
+    run: RunFolder, config: Config, data: PreparedData, progress: RunProgress
 ) -> None:
     """Write the best checkpoint to `model/`, unless that folder already holds it, undamaged."""
     if progress.best is None:
@@ -37,7 +37,7 @@ def publish_best_model(
         stored_card = replace(stored.card, strips_text=card.strips_text)
         is_same = validation == progress.best and stored_card.describe() == card.describe()
         # A better one stays: its checkpoint was lost, so it is the only copy of those weights.
-        if (is_same or outranks(validation, progress.best)) and _is_whole(stored):
+        if (is_same or is_better_than(validation, progress.best)) and _is_whole(stored):
             return
     try:
         parts = run.checkpoints.load(progress.best["update"]).parts
@@ -49,7 +49,11 @@ def publish_best_model(
 
 
 def publish_final_model(
-    run: RunFolder, config: Config, data: PreparedData, progress: Progress, average_last: int | None
+    run: RunFolder,
+    config: Config,
+    data: PreparedData,
+    progress: RunProgress,
+    average_last: int | None,
 ) -> None:
     """Write the model that a finished run leaves. This also mends a missing or damaged one."""
     if not average_last:

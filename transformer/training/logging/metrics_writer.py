@@ -15,19 +15,19 @@ from transformer.data.corpus import Example
 from transformer.training.logging.guarded_logger import GuardedLogger
 from transformer.training.logging.report.page import write_report
 from transformer.training.run_folder import RunFolder
-from transformer.training.run_progress import Progress
+from transformer.training.run_progress import RunProgress
 
 logger = logging.getLogger(__name__)
 
 
-class Journal:
+class MetricsWriter:
     """Until it is opened, as on every other rank, it does nothing."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._is_open = folder, False
         self._loggers: list[GuardedLogger] = []
 
-    def open(self, config: Config, progress: Progress) -> None:
+    def open(self, config: Config, progress: RunProgress) -> None:
         self.folder.rewind(progress.update, progress.validated_at)
         self._is_open = True
         for label, options in config.loggers.items():

@@ -8,15 +8,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from transformer.training.run_progress import Progress
+from transformer.training.run_progress import RunProgress
 from transformer.utils.progress_bar import can_draw_bars
 
 logger = logging.getLogger(__name__)
 
 
-class Display:
+class TrainingProgressBar:
     def __init__(
-        self, progress: Progress, planned_updates: int | None, minutes: float | None
+        self, progress: RunProgress, planned_updates: int | None, minutes: float | None
     ) -> None:
         self._progress, self._planned, self._minutes = progress, planned_updates, minutes
         self._first: tuple[float, int, int] | None = None

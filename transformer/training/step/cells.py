@@ -149,7 +149,7 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(_LossScaleCell)
         self.accumulators = self.weights.clone(prefix="accumulator", init="zeros")
         for accumulator in self.accumulators:
             accumulator.requires_grad = False
-        self.tally = state_parameter("tally", [0.0] * 3)
+        self.step_stats = state_parameter("tally", [0.0] * 3)
         self.micro_step = state_parameter("micro_step", 0, ms.int32)
         self.one = Tensor(1.0, ms.float32)
 
@@ -175,23 +175,23 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(_LossScaleCell)
             [self.accumulators[at] + gradients[at] * unscale for at in range(len(gradients))]
         )
         overflowed = self.monitor.overflowed(loss + total(self.squared_norms(*sums)), sums)
-        tally = self.tally + ops.stack([tokens, loss * tokens, overflowed])
+        step_stats = self.step_stats + ops.stack([tokens, loss * tokens, overflowed])
 
         if step + 1 >= self.accumulation_steps:
-            loss, overflow = self.update(sums, tally, self.one, scale)
+            loss, overflow = self.update(sums, step_stats, self.one, scale)
             overflow = self.adapt_scale(overflow, sens)
             # Cleared by assignment, since inf times 0 is NaN.
             self._keep(
-                tuple([ops.zeros_like(one) for one in sums]), ops.zeros_like(tally), self.zero
+                tuple([ops.zeros_like(one) for one in sums]), ops.zeros_like(step_stats), self.zero
             )
         else:
-            self._keep(sums, tally, step + 1)
-            tokens, loss_sum, overflows = ops.unstack(tally)
+            self._keep(sums, step_stats, step + 1)
+            tokens, loss_sum, overflows = ops.unstack(step_stats)
             loss, overflow = loss_sum / ops.maximum(tokens, 1.0), overflows > 0
         return loss, overflow, scale
 
-    def _keep(self, sums: tuple[Tensor, ...], tally: Tensor, next_step: Tensor) -> Tensor:
+    def _keep(self, sums: tuple[Tensor, ...], step_stats: Tensor, next_step: Tensor) -> Tensor:
         for index in range(len(sums)):
             ops.assign(self.accumulators[index], sums[index])
-        ops.assign(self.tally, tally)
+        ops.assign(self.step_stats, step_stats)
         return ops.assign(self.micro_step, next_step)

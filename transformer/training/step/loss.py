@@ -8,9 +8,9 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from transformer.config.schema import Config
-from transformer.convert.starting_model import fitted_to, open_starting_model
+from transformer.convert.starting_model import adopt_starting_model, open_starting_model
 from transformer.kernels.basic_ops import cast, reshape, total
-from transformer.kernels.dropout import DropoutClock, NoClock
+from transformer.kernels.dropout import DropoutSeedGenerator, NoDropoutSeeds
 from transformer.kernels.losses import Objective, loss_kernel
 from transformer.kernels.segments import is_real
 from transformer.model.spec import ModelSpec
@@ -78,7 +78,7 @@ class TransformerNetworkWithLoss(nn.Cell):
         weights = None
         if config.finetune.model:
             start = open_starting_model(config)
-            config, weights = fitted_to(config, start.card), start.read_weights()
+            config, weights = adopt_starting_model(config, start.card), start.read_weights()
         self.transformer = Transformer(
             ModelSpec.from_config(config),
             training_backend(config),
@@ -89,9 +89,9 @@ class TransformerNetworkWithLoss(nn.Cell):
         self.transformer.adapt(config.finetune, config.seed)
         self.loss = TransformerTrainingLoss(config)
         if config.model.has_dropout and self.transformer.backend.dropout == "hashed":
-            self.dropout_clock: nn.Cell = DropoutClock(config.seed)
+            self.dropout_seeds: nn.Cell = DropoutSeedGenerator(config.seed)
         else:
-            self.dropout_clock = NoClock()
+            self.dropout_seeds = NoDropoutSeeds()
         self.tokens_per_update = config.training.tokens_per_update
         self.is_training, self.recomputes = is_training, config.training.recompute
         self.passes_twice = config.training.r_drop > 0
@@ -109,19 +109,19 @@ class TransformerNetworkWithLoss(nn.Cell):
     ) -> Tensor:
         source = (source_eos_ids, source_eos_mask)
         target = (target_sos_ids, target_sos_mask, target_eos_ids, target_eos_mask)
-        batch, source_noise, target_noise = self.with_noise(source + target)
-        states = self.transformer(*batch[:4], source_noise, target_noise)
+        batch, source_dropout_seed, target_dropout_seed = self.with_dropout_seeds(source + target)
+        states = self.transformer(*batch[:4], source_dropout_seed, target_dropout_seed)
         states, table = self.transformer.logit_factors(states)
         return self.loss(states, table, target_eos_ids, target_eos_mask)
 
-    def with_noise(self, batch: tuple[Tensor, ...]) -> Any:
+    def with_dropout_seeds(self, batch: tuple[Tensor, ...]) -> Any:
         """The batch, and what seeds the dropout of each side, or None where dropout is off.
 
         For R-Drop, all but the labels come twice.
         """
         if not (self.is_training and self.training):
             return batch, None, None
-        clock = self.dropout_clock
+        clock = self.dropout_seeds
         source, target = clock(batch[0].shape[0], batch[0].shape[1], batch[2].shape[1])
         if not self.passes_twice:
             return batch, source, target

@@ -34,10 +34,12 @@ class _Front(nn.Cell):
         super().__init__(auto_prefix=False)
         self.model, self.is_encoder = model, is_encoder
 
-    def construct(self, ids: Tensor, mask: Tensor, noise: Tensor | None) -> tuple[Tensor, ...]:
+    def construct(
+        self, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
+    ) -> tuple[Tensor, ...]:
         stack = self.model.encoder if self.is_encoder else self.model.decoder
         table = self.model.source_table() if self.is_encoder else self.model.target_embedding
-        states = stack.embed(table, ids, mask, noise)
+        states = stack.embed(table, ids, mask, dropout_seed)
         return (states, stack.distances(mask)) if stack.has_distances else (states,)
 
 
@@ -76,17 +78,19 @@ class _RecomputedStack(nn.Cell):
         prefixes = (f"{own_table}_embedding", f"{name}.embedding.", f"{name}.relative_bias.")
         self.front_backward = _Backward(self.front, owned(*prefixes))
 
-    def construct(self, ids: Tensor, mask: Tensor, context: Any, noise: Tensor | None) -> Any:
+    def construct(
+        self, ids: Tensor, mask: Tensor, context: Any, dropout_seed: Tensor | None
+    ) -> Any:
         """The input of each layer, then the output of the last; their mask and their distances."""
-        kept: tuple[Tensor, ...] = self.front(ids, mask, noise)[:1]
+        kept: tuple[Tensor, ...] = self.front(ids, mask, dropout_seed)[:1]
         self_mask, distances = self.stack.self_mask(mask), self.stack.distances(mask)
         for layer in self.stack.layers:
-            kept += (layer(kept[-1], self_mask, distances, *context, noise),)
+            kept += (layer(kept[-1], self_mask, distances, *context, dropout_seed),)
         return kept, self_mask, distances
 
     def backward(self, inputs: Any, forward: Any, gradient: Tensor) -> Any:
         """The weights' gradients, and the memory's if there is one."""
-        (ids, mask, context, noise), (kept, self_mask, distances) = inputs, forward
+        (ids, mask, context, dropout_seed), (kept, self_mask, distances) = inputs, forward
         of_weights: tuple[Tensor, ...] = ()
         of_distances: Any = (ops.zeros_like(distances),) if self.has_distances else ()
         of_memory = None
@@ -94,9 +98,11 @@ class _RecomputedStack(nn.Cell):
             # Waiting for the gradient is what keeps the compiler from reusing the forward pass.
             states = ops.depend(kept[self.depth - 1 - at], gradient)
             late = (ops.depend(context[0], gradient), context[1]) if context else ()
-            if noise is not None and self.replays_dropout:
-                noise = ops.depend(noise, gradient)
-            of_inputs, own = self.layers[at](states, self_mask, distances, *late, noise, gradient)
+            if dropout_seed is not None and self.replays_dropout:
+                dropout_seed = ops.depend(dropout_seed, gradient)
+            of_inputs, own = self.layers[at](
+                states, self_mask, distances, *late, dropout_seed, gradient
+            )
             of_weights += own
             if self.has_distances:
                 of_distances = (of_distances[0] + of_inputs[2],)
@@ -106,9 +112,9 @@ class _RecomputedStack(nn.Cell):
             # All of this layer is done, and so freed, before the next starts.
             done = own + of_distances + ((of_memory,) if context else ())
             gradient = ops.depend(of_inputs[0], done) if done else of_inputs[0]
-        return of_weights + self.front_backward(ids, mask, noise, (gradient,) + of_distances)[
-            1
-        ], of_memory
+        return of_weights + self.front_backward(
+            ids, mask, dropout_seed, (gradient,) + of_distances
+        )[1], of_memory
 
 
 class RecomputedGradients(nn.Cell):
@@ -140,14 +146,14 @@ class RecomputedGradients(nn.Cell):
 
     def construct(self, factor: Tensor, *batch: Tensor) -> Any:
         model = self.network.transformer
-        batch, source_noise, target_noise = self.network.with_noise(batch)
+        batch, source_dropout_seed, target_dropout_seed = self.network.with_dropout_seeds(batch)
         context: tuple[Tensor, ...] = ()
         if self.has_encoder:
-            source = (batch[0], batch[1], (), source_noise)
+            source = (batch[0], batch[1], (), source_dropout_seed)
             encoded = self.encoder(*source)
             cross_mask = model.decoder.attention_mask(batch[3], batch[1], False)
             context = (model.encoder.norm(encoded[0][-1]), cross_mask)
-        target = (batch[2], batch[3], context, target_noise)
+        target = (batch[2], batch[3], context, target_dropout_seed)
         decoded = self.decoder(*target)
 
         losses, of_head = self.head(decoded[0][-1], factor, batch[4], batch[5])

@@ -28,7 +28,7 @@ from transformer.utils.errors import UserError
 from transformer.utils.tensor_files import LazyTensors
 
 
-class Trainer:
+class TrainStep:
     def __init__(
         self, config: Config, micro_batches: int, planned_updates: int, units: Units | None = None
     ) -> None:
@@ -78,7 +78,7 @@ class Trainer:
                     )
                 overwrite(parameter, array)
 
-    def validated_weights(self) -> Mapping[str, np.ndarray]:
+    def evaluation_weights(self) -> Mapping[str, np.ndarray]:
         """The whole model, with the moving average if there is one. Arrays may be no copies."""
         averages = {} if self._holds_average else self.optimizer.named_averages()
         current = _as_arrays({**self.model.named_weights(), **averages})

@@ -8,10 +8,10 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.distributed.all_reduce import GradientReducer, SumOverRanks, data_parallel_position
+from transformer.distributed.all_reduce import AllReduceSum, GradientReducer, data_parallel_position
 from transformer.kernels import cpu_operators
 from transformer.kernels.basic_ops import cast, reshape, total
-from transformer.kernels.dropout import DropoutClock
+from transformer.kernels.dropout import DropoutSeedGenerator
 from transformer.kernels.segments import is_real
 from transformer.runtime.device import overwrite
 from transformer.runtime.overflow import overflow_monitor
@@ -29,7 +29,7 @@ class UpdateReport(NamedTuple):
     grad_norm: float  # before clipping
     loss_scale: float  # the one that it used
     tokens: int
-    stop_wished: bool
+    stop_requested: bool
     skipped: int  # since the start
     skips_in_a_row: int
 
@@ -83,17 +83,17 @@ class UpdateCell(nn.Cell):
         self.rank, self.ranks = data_parallel_position()
         if self.ranks > 1:
             self.reduce_gradients = GradientReducer(self.weights, bucket_megabytes)
-            self.sum_over_ranks = SumOverRanks()
+            self.sum_over_ranks = AllReduceSum()
 
         sizes = [cell.tokens_per_update for cell in inner if hasattr(cell, "tokens_per_update")]
         self.nominal_tokens = float(sizes[0] if sizes else _NOMINAL_TOKENS)
-        clocks = [cell.state for cell in inner if isinstance(cell, DropoutClock)]
+        clocks = [cell.state for cell in inner if isinstance(cell, DropoutSeedGenerator)]
         self.clocks = ms.ParameterTuple(clocks)
         self.hands = Tensor(micro_batches * self.ranks, ms.int32)
 
         self.updates = state_parameter("updates", 0, ms.int32)
         self.skips = state_parameter("skips", [0, 0], ms.int32)  # in all, and in a row
-        self.stop_wish = state_parameter("stop_wish", [0.0])
+        self.stop_request = state_parameter("stop_request", [0.0])
         self.last_update = state_parameter("last_update", [0.0] * 5)
         self.last_norms = state_parameter("last_norms", [0.0] * len(self.weights))
         self.zero = Tensor(0, ms.int32)
@@ -116,7 +116,7 @@ class UpdateCell(nn.Cell):
         return gradients, loss, tokens
 
     def update(
-        self, gradients: tuple[Tensor, ...], tally: Tensor, divisor: Tensor, scale: Tensor
+        self, gradients: tuple[Tensor, ...], step_stats: Tensor, divisor: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Reduce, unscale by `divisor`, correct for the token count, test, clip and optimize.
 
@@ -126,17 +126,17 @@ class UpdateCell(nn.Cell):
             gradients = self.reduce_gradients(gradients)
         squares = self.squared_norms(*gradients)
         # After the reduction, which can overflow too.
-        late_overflow = self.monitor.overflowed(total(squares), (tally,))
-        shared = ops.concat((tally, reshape(late_overflow, (1,)), self.stop_wish))
+        late_overflow = self.monitor.overflowed(total(squares), (step_stats,))
+        shared = ops.concat((step_stats, reshape(late_overflow, (1,)), self.stop_request))
         if self.ranks > 1:
             shared = self.sum_over_ranks(shared)
-        tokens, loss_sum, early, late, stop_wished = ops.unstack(self.monitor.end(shared))
+        tokens, loss_sum, early, late, stop_requested = ops.unstack(self.monitor.end(shared))
         overflow = ops.logical_or(early + late > 0, ops.logical_not(ops.isfinite(loss_sum)))
 
         counted = ops.maximum(tokens, 1.0)
         factor = self.nominal_tokens / counted / divisor
         loss, grad_norm = loss_sum / counted, ops.sqrt(total(squares)) * factor
-        ops.assign(self.last_update, ops.stack([loss, grad_norm, scale, tokens, stop_wished]))
+        ops.assign(self.last_update, ops.stack([loss, grad_norm, scale, tokens, stop_requested]))
         ops.assign(self.last_norms, ops.sqrt(squares) * factor)
         skip = cast(overflow, ms.int32)
         ops.assign(self.skips, (self.skips + skip) * ops.stack([self.zero + 1, skip]))
@@ -153,12 +153,12 @@ class UpdateCell(nn.Cell):
     def single_step(self, batch: tuple[Tensor, ...], scale: Tensor) -> tuple[Tensor, Tensor]:
         """An update from one batch. The update's own overflow test covers all of it."""
         gradients, loss, tokens = self.backward(batch, scale, self.zero)
-        tally = ops.stack([tokens, loss * tokens, ops.zeros_like(tokens)])
-        return self.update(gradients, tally, scale, scale)
+        step_stats = ops.stack([tokens, loss * tokens, ops.zeros_like(tokens)])
+        return self.update(gradients, step_stats, scale, scale)
 
-    def wish_to_stop(self) -> None:
+    def request_stop(self) -> None:
         """Have the report of the next update, on every rank, say that someone wants to stop."""
-        overwrite(self.stop_wish, 1.0)
+        overwrite(self.stop_request, 1.0)
 
     def report(self) -> UpdateReport:
         """Read the last update from the device, which waits for it to finish."""

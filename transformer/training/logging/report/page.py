@@ -15,7 +15,7 @@ from transformer.config.yaml_files import parse_yaml
 from transformer.training.logging.report.curves import COLOURS, Curve, draw
 from transformer.training.logging.report.records import Points, Records
 from transformer.training.run_folder import RunFolder
-from transformer.training.run_progress import is_sound, outranks
+from transformer.training.run_progress import has_finite_scores, is_better_than
 from transformer.utils.errors import UserError
 from transformer.utils.files import write_bytes
 
@@ -69,8 +69,8 @@ def _summary(records: Sequence[Records]) -> str:
     rows = []
     for run, colour in zip(records, itertools.cycle(COLOURS)):
         best: dict[str, Any] = {}
-        for row in filter(is_sound, run.validation):
-            best = best if best and outranks(best, row) else row
+        for row in filter(has_finite_scores, run.validation):
+            best = best if best and is_better_than(best, row) else row
         last = run.training[-1] if run.training else {}
         cells = [
             "finished" if run.is_finished else "not finished",
