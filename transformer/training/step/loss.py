@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.config.schema import Config
 from transformer.convert.starting_model import adopt_starting_model, open_starting_model
@@ -63,6 +64,16 @@ def _check_counts(
         raise ValueError(f"there are {states} states for {labels} labels")
 
 
+@dataclass(frozen=True)
+class NetworkTraits:
+    """What a training cell must know about the network that it updates."""
+
+    tokens_per_update: int  # the nominal number of target tokens in one update
+    recomputes: bool  # True if the backward pass computes the activations again
+    uses_cpu_operators: bool  # True if the network runs on the C++ operators
+    dropout_states: tuple[Parameter, ...]  # the training cell sets these before each micro-batch
+
+
 class TransformerNetworkWithLoss(nn.Cell):
     """The Transformer of `config`, giving the mean loss per real target token.
 
@@ -96,6 +107,16 @@ class TransformerNetworkWithLoss(nn.Cell):
         self.is_training, self.recomputes = is_training, config.training.recompute
         self.passes_twice = config.training.r_drop > 0
         self.set_train(is_training)
+
+    def update_requirements(self) -> NetworkTraits:
+        """Return what a training cell must know to update this network."""
+        has_state = isinstance(self.dropout_seeds, DropoutSeedGenerator)
+        return NetworkTraits(
+            tokens_per_update=self.tokens_per_update,
+            recomputes=self.recomputes,
+            uses_cpu_operators=self.transformer.backend.is_fused,
+            dropout_states=(self.dropout_seeds.state,) if has_state else (),
+        )
 
     @ms.jit
     def construct(
