@@ -1,114 +1,137 @@
-// Attention over packed rows, one sentence at a time: nothing between two pairs is computed.
-// B rows, T queries and S keys a row, H heads of size D, G heads of keys and values.
+// Attention over packed rows, and rotary position embeddings.
+//
+// A row can hold several sentences. Attention is computed for one sentence at a time, so no scores
+// are computed between different sentences.
+//
+// Shapes: B rows, T queries and S keys in each row, H query heads, G key/value heads, D head size.
 #include "vectors.h"
 
 namespace {
 
-// Neighbouring queries of one sentence, and the stretch of their row that holds its keys.
+// The consecutive queries of one sentence, and the range of their row that holds its keys.
 struct Block {
   Size row, first_query, queries, first_key, keys;
-  bool is_blind;  // it has no key of its own, as padding has not, and so sees key 0
+  // This is true for padding, and for a sentence without keys. Such queries attend to key 0.
+  bool has_no_keys;
 };
 
-// The three parts of the projections, or of their gradients.
+// Views of the queries [B * T, H * D], keys [B * S, G * D] and values [B * S, G * D] inside the
+// fused projections, or inside their gradients.
 struct Projections {
   Matrix queries, keys, values;
 
-  Projections(Tensor own, Tensor memory, Size query_width, Size key_width) {
-    const Matrix joined = (memory ? memory : own).matrix();
-    queries = own.matrix().some_columns(0, query_width);
-    keys = joined.some_columns(joined.columns - 2 * key_width, key_width);
-    values = joined.some_columns(joined.columns - key_width, key_width);
+  Projections(Tensor qkv, Tensor memory, Size query_width, Size key_width) {
+    const Matrix key_value_source = (memory ? memory : qkv).matrix();
+    queries = qkv.matrix().slice_columns(0, query_width);
+    keys = key_value_source.slice_columns(key_value_source.columns - 2 * key_width, key_width);
+    values = key_value_source.slice_columns(key_value_source.columns - key_width, key_width);
   }
 };
 
-// The inputs, in order:
-//   own [B * T, (H + 2 * G) * D]     queries, keys and values; or the queries alone, with
-//   memory [B * S, 2 * G * D]?       keys and values
-//   bias [H, L, L]?                  for self-attention; it must depend only on the distance
-//   segments [B, T + S + 1]          of the queries, then of the keys, then 1 if it is causal
-//   noise [B * T, 1]?, keys [H * S + 1]?   for dropout
-//   options [4]                      H, G, D and the scores' scale
-class Problem {
+// The inputs that Attention and AttentionGrad share, divided into blocks. The inputs are, in order:
+//   qkv [B * T, (H + 2 * G) * D]  The queries, keys and values. With `memory`, only the queries.
+//   memory [B * S, 2 * G * D]     Optional. The keys and values for cross-attention.
+//   bias [H, L, L]                Optional. A position bias for self-attention, for L positions. It
+//                                 must depend only on the distance between the query and the key.
+//   segments [B, T + S + 1]       int32. The sentence number of each query, then of each key (0 for
+//                                 padding), then 1 if the attention is causal.
+//   dropout_seed [B * T, 1]       Optional, int32. The dropout seed of each query.
+//   dropout_keys [H * S + 1]      Optional, int32. See `Dropout`.
+//   options [4]                   H, G, D and the scale of the scores.
+class AttentionInputs {
  public:
-  explicit Problem(Arguments& arguments)
-      : own(arguments.next()),
+  explicit AttentionInputs(Arguments& arguments)
+      : qkv(arguments.next()),
         memory(arguments.next()),
         bias(arguments.next()),
         segments_(arguments.next()),
-        noise_(arguments.next()),
+        dropout_seed_(arguments.next()),
         dropout_(arguments.next()) {
     const float* options = arguments.next().floats();
-    heads = options[0], key_heads = options[1], head_size = options[2];
-    scale = options[3], rows = segments_.shape[0];
-    query_length = own.shape[0] / rows, key_length = segments_.shape[1] - query_length - 1;
+    heads = options[0];
+    key_heads = options[1];
+    head_size = options[2];
+    scale = options[3];
+    rows = segments_.shape[0];
+    query_length = qkv.shape[0] / rows;
+    key_length = segments_.shape[1] - query_length - 1;
     is_causal_ = row_segments(0)[query_length + key_length];
     for (Size row = 0; row < rows; ++row) find_blocks(row);
     row_starts.push_back(blocks.size());
   }
 
-  Projections split(Tensor first, Tensor second) const {
-    return {first, memory ? second : memory, heads * head_size, key_heads * head_size};
+  // Splits `qkv` and `memory`, or their gradients, into queries, keys and values.
+  Projections split(Tensor qkv_like, Tensor memory_like) const {
+    return {qkv_like, memory ? memory_like : memory, heads * head_size, key_heads * head_size};
   }
-  Matrix of_queries(const Matrix& all, const Block& block, Size head) const {
-    return all.some_rows(block.row * query_length + block.first_query, block.queries)
-        .some_columns(head * head_size, head_size);
+  // Returns the slice [block.queries, D] for one head from a matrix [B * T, H * D].
+  Matrix query_slice(const Matrix& full, const Block& block, Size head) const {
+    return full.slice_rows(block.row * query_length + block.first_query, block.queries)
+        .slice_columns(head * head_size, head_size);
   }
-  Matrix of_keys(const Matrix& all, const Block& block, Size head) const {
-    return all.some_rows(block.row * key_length + block.first_key, block.keys)
-        .some_columns(head / (heads / key_heads) * head_size, head_size);
+  // Returns the slice [block.keys, D] that query head `head` uses from a matrix [B * S, G * D].
+  Matrix key_slice(const Matrix& full, const Block& block, Size head) const {
+    return full.slice_rows(block.row * key_length + block.first_key, block.keys)
+        .slice_columns(head / (heads / key_heads) * head_size, head_size);
   }
-  // The row of a bias, or of its gradient, that lines up with the block's keys.
-  float* of_bias(Tensor all, const Block& block, Size head, Size query) const {
-    const Size place = block.first_query + query - block.first_key;
-    return all.matrix().row(head * all.shape[all.rank - 2] + place);
+  // Returns the row of the bias, or of its gradient, for one query. Element 0 of that row belongs
+  // to the block's first key.
+  float* bias_row(Tensor full, const Block& block, Size head, Size query) const {
+    const Size position = block.first_query + query - block.first_key;
+    return full.matrix().row(head * full.shape[full.rank - 2] + position);
   }
 
-  // Rows are filled up with zeros to whole vectors, since most sentences are short.
+  // Returns the attention weights [block.queries, block.keys] before dropout, stored in `buffer`.
+  // Most sentences are short, so each row is padded with zeros to a whole number of SIMD vectors.
   Matrix weights(const Projections& x, const Block& block, Size head,
-                 std::vector<float>& room) const {
-    const Matrix scores = scratch(room, block.queries, block.keys, round_up(block.keys, kLanes));
-    multiply({of_queries(x.queries, block, head), of_keys(x.keys, block, head).transposed(), scores,
-              scale});
+                 std::vector<float>& buffer) const {
+    const Matrix scores = scratch(buffer, block.queries, block.keys, round_up(block.keys, kLanes));
+    multiply({query_slice(x.queries, block, head), key_slice(x.keys, block, head).transposed(),
+              scores, scale});
     const int32_t sentence = row_segments(block.row)[block.first_query];
     const int32_t* key_segments = row_segments(block.row) + query_length + block.first_key;
-    const bool has_gaps = !block.is_blind && std::count(key_segments, key_segments + block.keys,
-                                                        sentence) < block.keys;
+    const bool has_gaps = !block.has_no_keys && std::count(key_segments, key_segments + block.keys,
+                                                           sentence) < block.keys;
     for (Size query = 0; query < block.queries; ++query) {
       float* row = scores.row(query);
-      Size seen = block.keys;
-      if (is_causal_ && !block.is_blind) seen = block.first_query + query - block.first_key + 1;
-      if (bias && !block.is_blind) add_scaled(row, of_bias(bias, block, head, query), 1, seen);
-      for (Size key = 0; has_gaps && key < seen; ++key) {
+      Size visible_keys = block.keys;
+      if (is_causal_ && !block.has_no_keys)
+        visible_keys = block.first_query + query - block.first_key + 1;
+      if (bias && !block.has_no_keys)
+        add_scaled(row, bias_row(bias, block, head, query), 1, visible_keys);
+      for (Size key = 0; has_gaps && key < visible_keys; ++key) {
         if (key_segments[key] != sentence) row[key] = -INFINITY;
       }
-      std::fill(row + seen, row + scores.stride, -INFINITY);
+      std::fill(row + visible_keys, row + scores.stride, -INFINITY);
       softmax(row, scores.stride);
     }
     return scores;
   }
 
-  void drop(const Matrix& weights, const Block& block, Size head) const {
-    for (Size query = 0; noise_ && query < block.queries; ++query) {
-      const int32_t noise = noise_.ints()[block.row * query_length + block.first_query + query];
+  // Multiplies the attention weights, or their gradients, by the dropout mask.
+  void apply_dropout(const Matrix& weights, const Block& block, Size head) const {
+    for (Size query = 0; dropout_seed_ && query < block.queries; ++query) {
+      const int32_t dropout_seed =
+          dropout_seed_.ints()[block.row * query_length + block.first_query + query];
       for (Size key = 0; key < block.keys; ++key) {
         weights.row(query)[key] *=
-            dropout_.factor(noise, head * key_length + block.first_key + key);
+            dropout_.factor(dropout_seed, head * key_length + block.first_key + key);
       }
     }
   }
 
-  const Tensor own, memory, bias;
+  const Tensor qkv, memory, bias;
   Size rows, query_length, key_length, heads, key_heads, head_size;
   float scale;
   std::vector<Block> blocks;
-  std::vector<Size> row_starts;  // in `blocks`
+  std::vector<Size> row_starts;  // For each row, the index of its first block in `blocks`.
 
  private:
   const int32_t* row_segments(Size row) const {
     return segments_.ints() + row * segments_.shape[1];
   }
 
+  // Appends one block for each run of queries in the row that have the same sentence number.
   void find_blocks(Size row) {
     row_starts.push_back(blocks.size());
     const int32_t *queries = row_segments(row), *keys = queries + query_length;
@@ -126,25 +149,26 @@ class Problem {
     }
   }
 
-  const Tensor segments_, noise_;
+  const Tensor segments_, dropout_seed_;
   const Dropout dropout_;
   bool is_causal_;
 };
 
-void clear(const Matrix& part) {
+void fill_with_zeros(const Matrix& part) {
   for (Size row = 0; row < part.rows; ++row) std::fill_n(part.row(row), part.columns, 0.0f);
 }
 
-// Writes the queries' gradient, and adds to those of the keys, the values and the bias.
-void backward(const Problem& p, const Projections& x, const Matrix& dmixed, const Projections& dx,
-              Tensor dbias, const Block& block, Size head) {
-  thread_local std::vector<float> weight_room, dscore_room;
-  const Matrix weights = p.weights(x, block, head, weight_room);
-  const Matrix dscores = scratch(dscore_room, block.queries, block.keys, weights.stride);
-  const Matrix dy = p.of_queries(dmixed, block, head);
+// Computes the backward pass for one block and one head. It writes the gradient of the queries, and
+// adds to the gradients of the keys, the values and the bias.
+void backward(const AttentionInputs& inputs, const Projections& x, const Matrix& dcontext,
+              const Projections& dx, Tensor dbias, const Block& block, Size head) {
+  thread_local std::vector<float> weight_buffer, dscore_buffer;
+  const Matrix weights = inputs.weights(x, block, head, weight_buffer);
+  const Matrix dscores = scratch(dscore_buffer, block.queries, block.keys, weights.stride);
+  const Matrix dy = inputs.query_slice(dcontext, block, head);
   std::fill_n(dscores.data, block.queries * dscores.stride, 0.0f);
-  multiply({dy, p.of_keys(x.values, block, head).transposed(), dscores});
-  p.drop(dscores, block, head);
+  multiply({dy, inputs.key_slice(x.values, block, head).transposed(), dscores});
+  inputs.apply_dropout(dscores, block, head);
   for (Size query = 0; query < block.queries; ++query) {
     const float* weight = weights.row(query);
     float* dscore = dscores.row(query);
@@ -152,81 +176,95 @@ void backward(const Problem& p, const Projections& x, const Matrix& dmixed, cons
 #pragma omp simd
     for (Size key = 0; key < weights.stride; ++key)
       dscore[key] = weight[key] * (dscore[key] - mean);
-    if (p.bias && !block.is_blind)
-      add_scaled(p.of_bias(dbias, block, head, query), dscore, 1, block.keys);
+    if (inputs.bias && !block.has_no_keys)
+      add_scaled(inputs.bias_row(dbias, block, head, query), dscore, 1, block.keys);
   }
-  p.drop(weights, block, head);
-  multiply({weights.transposed(), dy, p.of_keys(dx.values, block, head), 1, 1});
-  multiply(
-      {dscores, p.of_keys(x.keys, block, head), p.of_queries(dx.queries, block, head), p.scale});
-  multiply({dscores.transposed(), p.of_queries(x.queries, block, head),
-            p.of_keys(dx.keys, block, head), p.scale, 1});
+  inputs.apply_dropout(weights, block, head);
+  multiply({weights.transposed(), dy, inputs.key_slice(dx.values, block, head), 1, 1});
+  multiply({dscores, inputs.key_slice(x.keys, block, head),
+            inputs.query_slice(dx.queries, block, head), inputs.scale});
+  multiply({dscores.transposed(), inputs.query_slice(x.queries, block, head),
+            inputs.key_slice(dx.keys, block, head), inputs.scale, 1});
 }
 
 }  // namespace
 
-// The inputs of Problem -> mixed [B * T, H * D]
+// Computes scaled dot-product attention.
+// Inputs: those of AttentionInputs.
+// Output: context [B * T, H * D].
 OPERATOR(Attention) {
-  const Problem p(arguments);
-  const Projections x = p.split(p.own, p.memory);
-  const Matrix mixed = arguments.next().matrix();
-  const Size pieces = p.blocks.size() * p.heads;
-  run_shares(pieces, parts_for(16 * p.own.size()), [&](Size first, Size last, Size) {
-    thread_local std::vector<float> room;
-    for (Size piece = first; piece < last; ++piece) {
-      const Block& block = p.blocks[piece / p.heads];
-      const Size head = piece % p.heads;
-      const Matrix weights = p.weights(x, block, head, room);
-      p.drop(weights, block, head);
-      multiply({weights, p.of_keys(x.values, block, head), p.of_queries(mixed, block, head)});
+  const AttentionInputs inputs(arguments);
+  const Projections x = inputs.split(inputs.qkv, inputs.memory);
+  const Matrix context = arguments.next().matrix();
+  const Size tasks = inputs.blocks.size() * inputs.heads;
+  for_each_range(tasks, parts_for(16 * inputs.qkv.size()), [&](Size first, Size last, Size) {
+    thread_local std::vector<float> buffer;
+    for (Size task = first; task < last; ++task) {
+      const Block& block = inputs.blocks[task / inputs.heads];
+      const Size head = task % inputs.heads;
+      const Matrix weights = inputs.weights(x, block, head, buffer);
+      inputs.apply_dropout(weights, block, head);
+      multiply({weights, inputs.key_slice(x.values, block, head),
+                inputs.query_slice(context, block, head)});
     }
   });
 }
 
-// The inputs of Problem, dmixed -> the gradients of own, memory and bias
+// Computes the gradients of Attention. The attention weights are computed again.
+// Inputs: those of AttentionInputs, then dcontext [B * T, H * D].
+// Outputs: dqkv, dmemory and dbias, with the shapes of qkv, memory and bias.
 OPERATOR(AttentionGrad) {
-  const Problem p(arguments);
-  const Matrix dmixed = arguments.next().matrix();
-  const Tensor down = arguments.next(), dmemory = arguments.next(), dbias = arguments.next();
-  const Projections x = p.split(p.own, p.memory), dx = p.split(down, dmemory);
-  if (!p.memory) clear(dmemory.matrix());
-  clear(dbias.matrix());
-  // A piece owns all that it adds to: one head of keys in one row, or in all if they share a bias.
-  const Size rows_each = p.bias ? p.rows : 1, group = p.heads / p.key_heads;
-  const Size pieces = p.rows / rows_each * p.key_heads;
-  run_shares(pieces, parts_for(32 * p.own.size()), [&](Size first, Size last, Size) {
-    for (Size piece = first; piece < last; ++piece) {
-      const Size row = piece / p.key_heads * rows_each, first_head = piece % p.key_heads * group;
-      const Block all_keys{row, 0, 0, 0, rows_each * p.key_length, false};
-      clear(p.of_keys(dx.keys, all_keys, first_head));
-      clear(p.of_keys(dx.values, all_keys, first_head));
-      for (Size at = p.row_starts[row]; at < p.row_starts[row + rows_each]; ++at) {
-        for (Size head = first_head; head < first_head + group; ++head) {
-          backward(p, x, dmixed, dx, dbias, p.blocks[at], head);
+  const AttentionInputs inputs(arguments);
+  const Matrix dcontext = arguments.next().matrix();
+  const Tensor dqkv = arguments.next(), dmemory = arguments.next(), dbias = arguments.next();
+  const Projections x = inputs.split(inputs.qkv, inputs.memory), dx = inputs.split(dqkv, dmemory);
+  if (!inputs.memory) fill_with_zeros(dmemory.matrix());
+  fill_with_zeros(dbias.matrix());
+  // No two tasks may add to the same gradient. So a task covers one key/value head in one row. With
+  // a bias, a task covers that head in all rows, because the rows share the gradient of the bias.
+  const Size rows_per_task = inputs.bias ? inputs.rows : 1,
+             group_size = inputs.heads / inputs.key_heads;
+  const Size tasks = inputs.rows / rows_per_task * inputs.key_heads;
+  for_each_range(tasks, parts_for(32 * inputs.qkv.size()), [&](Size first, Size last, Size) {
+    for (Size task = first; task < last; ++task) {
+      const Size row = task / inputs.key_heads * rows_per_task,
+                 first_head = task % inputs.key_heads * group_size;
+      const Block all_keys{row, 0, 0, 0, rows_per_task * inputs.key_length, false};
+      fill_with_zeros(inputs.key_slice(dx.keys, all_keys, first_head));
+      fill_with_zeros(inputs.key_slice(dx.values, all_keys, first_head));
+      for (Size index = inputs.row_starts[row]; index < inputs.row_starts[row + rows_per_task];
+           ++index) {
+        for (Size head = first_head; head < first_head + group_size; ++head) {
+          backward(inputs, x, dcontext, dx, dbias, inputs.blocks[index], head);
         }
       }
     }
   });
 }
 
-// x [B * T, any], turns [T, D], options [2] (the heads to turn; 1, or -1 to turn back)
-// -> y, which may be x itself. See `PortableRotation`.
+// Applies rotary position embeddings to the first heads of each row, and copies the other columns.
+// It computes the same as `PortableRotation` in kernels/rotary.py.
+// Inputs:
+//   x [B * T, any width]
+//   cos_sin [T, D]  For each position, D / 2 cosines and then D / 2 sines.
+//   options [2]     The number of heads to rotate, and the direction: 1, or -1 for the inverse.
+// Output: y, with the shape of x. It may be the same array as x.
 OPERATOR(Rotate) {
-  const Matrix x = arguments.next().matrix(), turns = arguments.next().matrix();
+  const Matrix x = arguments.next().matrix(), cos_sin = arguments.next().matrix();
   const float* options = arguments.next().floats();
   const Matrix y = arguments.next().matrix();
-  const Size half = turns.columns / 2, turned = Size(options[0]) * turns.columns;
+  const Size half = cos_sin.columns / 2, rotated_columns = Size(options[0]) * cos_sin.columns;
   for_each_row(x.rows, 2 * x.columns, [&, direction = options[1]](Size row) {
-    const float *in = x.row(row), *cos = turns.row(row % turns.rows), *sin = cos + half;
+    const float *in = x.row(row), *cos = cos_sin.row(row % cos_sin.rows), *sin = cos + half;
     float* out = y.row(row);
-    for (Size head = 0; head < turned; head += turns.columns) {
+    for (Size head_start = 0; head_start < rotated_columns; head_start += cos_sin.columns) {
 #pragma omp simd
-      for (Size at = 0; at < half; ++at) {
-        const float first = in[head + at], second = in[head + half + at];
-        out[head + at] = first * cos[at] - second * sin[at] * direction;
-        out[head + half + at] = second * cos[at] + first * sin[at] * direction;
+      for (Size index = 0; index < half; ++index) {
+        const float first = in[head_start + index], second = in[head_start + half + index];
+        out[head_start + index] = first * cos[index] - second * sin[index] * direction;
+        out[head_start + half + index] = second * cos[index] + first * sin[index] * direction;
       }
     }
-    if (in != out) std::copy(in + turned, in + x.columns, out + turned);
+    if (in != out) std::copy(in + rotated_columns, in + x.columns, out + rotated_columns);
   });
 }

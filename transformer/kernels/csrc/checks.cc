@@ -1,4 +1,4 @@
-// Refusing what an operator would misread.
+// Checks that reject inputs which an operator would read incorrectly, and the reporting of errors.
 #include <cerrno>
 #include <cstdio>
 #include <new>
@@ -10,8 +10,8 @@
 int run_operator(const char* name, void (*run)(Arguments), Arguments arguments,
                  const char** dtypes) {
   try {
-    for (int at = 0; dtypes && at < arguments.count; ++at) {
-      const std::string dtype = dtypes[at];
+    for (int index = 0; dtypes && index < arguments.count; ++index) {
+      const std::string dtype = dtypes[index];
       if (dtype != "float32" && dtype != "int32") {
         throw std::invalid_argument("it got " + dtype +
                                     ", which needs runtime.cpu_kernels: portable");
@@ -27,11 +27,11 @@ int run_operator(const char* name, void (*run)(Arguments), Arguments arguments,
   }
 }
 
-void check_ids(const int32_t* ids, Size count, Size pieces) {
+void check_ids(const int32_t* ids, Size count, Size vocab_size) {
   for (const int32_t* id = ids; id < ids + count; ++id) {
-    if (*id < 0 || *id >= pieces) {
+    if (*id < 0 || *id >= vocab_size) {
       throw std::out_of_range("the id " + std::to_string(*id) + " is not one of the " +
-                              std::to_string(pieces) + " pieces");
+                              std::to_string(vocab_size) + " pieces");
     }
   }
 }

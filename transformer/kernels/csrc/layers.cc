@@ -1,127 +1,147 @@
-// What lies around attention, forward and backward. N tokens, C and F widths.
+// The linear layer, the norms, the activations and dropout, with their gradients.
+//
+// Shapes: N tokens, C input width, F output width.
 #include "vectors.h"
 
 namespace {
 
-// Sums over rows. Each part has its own, and they are added in order, so that runs repeat.
+// Sums the rows of a matrix in parallel. Each part adds to a separate partial sum, and `write` adds
+// the partial sums in a fixed order, so that the result is reproducible.
 class ColumnSums {
  public:
   ColumnSums(Size parts, Size width) : width_(width), sums_(parts * (width + kGap)) {}
-  float* of(Size part) { return sums_.data() + part * (width_ + kGap); }
+  float* partial_sum(Size part) { return sums_.data() + part * (width_ + kGap); }
   void write(Tensor result) const {
     std::fill_n(result.floats(), result.size(), 0.0f);
-    for (size_t at = 0; result && at < sums_.size(); at += width_ + kGap) {
-      add_scaled(result.floats(), &sums_[at], 1, width_);
+    for (size_t offset = 0; result && offset < sums_.size(); offset += width_ + kGap) {
+      add_scaled(result.floats(), &sums_[offset], 1, width_);
     }
   }
 
  private:
-  static constexpr Size kGap = 32;  // so that no two parts share a cache line
+  // This padding keeps the partial sums of different threads in different cache lines.
+  static constexpr Size kGap = 32;
   Size width_;
   std::vector<float> sums_;
 };
 
-// Writes the row with mean 0 (if `centres`) and mean square 1, and returns the factor.
-float normalise(const float* row, float* normal, Size width, bool centres, float epsilon) {
-  const float mean = centres ? sum(row, width) / width : 0;
+// Subtracts the row's mean if `subtracts_mean` is true, scales the row to a mean square of 1, and
+// writes it to `normalised`. Returns the factor by which the row was scaled.
+float normalise(const float* row, float* normalised, Size width, bool subtracts_mean,
+                float epsilon) {
+  const float mean = subtracts_mean ? sum(row, width) / width : 0;
 #pragma omp simd
-  for (Size at = 0; at < width; ++at) normal[at] = row[at] - mean;
-  const float factor = 1 / std::sqrt(dot(normal, normal, width) / width + epsilon);
+  for (Size column = 0; column < width; ++column) normalised[column] = row[column] - mean;
+  const float factor = 1 / std::sqrt(dot(normalised, normalised, width) / width + epsilon);
 #pragma omp simd
-  for (Size at = 0; at < width; ++at) normal[at] *= factor;
+  for (Size column = 0; column < width; ++column) normalised[column] *= factor;
   return factor;
 }
 
-struct Activated {
-  float value, slope;
+// The value and the derivative of an activation function for one input.
+struct ActivationResult {
+  float value, derivative;
 };
 
-// x * sigmoid(inner), given the derivative of inner
-inline Activated sigmoid_weighted(float x, float inner, float inner_slope) {
+// Computes x * sigmoid(inner), where `inner` is a function of x with derivative `inner_derivative`.
+inline ActivationResult sigmoid_weighted(float x, float inner, float inner_derivative) {
   const float weight = 1 / (1 + exponential(-inner));
-  return {x * weight, weight * (1 + x * inner_slope * (1 - weight))};
+  return {x * weight, weight * (1 + x * inner_derivative * (1 - weight))};
 }
 
-inline Activated gelu(float x) {  // erf by formula 7.1.26 of Abramowitz and Stegun
-  const float t = 1 / (1 + 0.23164189f * std::fabs(x)), bell = exponential(-0.5f * x * x);
+// Computes the exact GELU. It approximates erf by formula 7.1.26 of Abramowitz and Stegun.
+inline ActivationResult gelu(float x) {
+  const float t = 1 / (1 + 0.23164189f * std::fabs(x)), gaussian = exponential(-0.5f * x * x);
   const float series = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
-  const float tail = 0.5f * bell * t * (0.254829592f + t * (-0.284496736f + t * series));
-  const float below = x < 0 ? tail : 1 - tail;
-  return {x * below, below + x * bell * 0.39894228f};
+  const float tail = 0.5f * gaussian * t * (0.254829592f + t * (-0.284496736f + t * series));
+  const float cdf = x < 0 ? tail : 1 - tail;
+  return {x * cdf, cdf + x * gaussian * 0.39894228f};
 }
 
-// Calls `use` with the function that has this place in ACTIVATIONS, in runtime/cpu_library.py.
+// Calls `use` with an activation function. `kind` [1] is int32, and holds the function's index in
+// ACTIVATIONS of runtime/cpu_library.py.
 template <typename Use>
 void with_activation(Tensor kind, Use use) {
   switch (kind.ints()[0]) {
-    case 0:
-      return use([](float x) { return Activated{x < 0 ? 0 : x, x > 0 ? 1.0f : 0.0f}; });
-    case 1:
+    case 0:  // relu
+      return use([](float x) { return ActivationResult{x < 0 ? 0 : x, x > 0 ? 1.0f : 0.0f}; });
+    case 1:  // gelu
       return use([](float x) { return gelu(x); });
-    case 2:
+    case 2:  // gelu_tanh
       return use([](float x) {
         constexpr float kLinear = 1.59576912f, kCubic = 0.0713548163f;
         return sigmoid_weighted(x, x * (kLinear + kCubic * x * x), kLinear + 3 * kCubic * x * x);
       });
-    case 3:
+    case 3:  // silu
       return use([](float x) { return sigmoid_weighted(x, x, 1); });
-    default:  // x - x is NaN after an overflow, which a sigmoid would hide
+    default:  // sigmoid
       return use([](float x) {
         const float value = 1 / (1 + exponential(-x));
-        return Activated{value + (x - x), value * (1 - value)};
+        // x - x is NaN if x is infinite. Without this term, the sigmoid would hide an overflow.
+        return ActivationResult{value + (x - x), value * (1 - value)};
       });
   }
 }
 
 }  // namespace
 
-// x [N, C], weight [F, C], bias [F]? -> y [N, F]
+// Computes y = x * transpose(weight) + bias.
+// Inputs: x [N, C], weight [F, C], optional bias [F].
+// Output: y [N, F].
 OPERATOR_ALSO_IN_BF16(Linear) {
   const Matrix x = arguments.next().matrix(), weight = arguments.next().matrix();
   const Tensor bias = arguments.next();
   const Matrix y = arguments.next().matrix();
   if (bias) {
     for_each_row(y.rows, y.columns,
-                 [&](Size at) { std::copy_n(bias.floats(), y.columns, y.row(at)); });
+                 [&](Size row) { std::copy_n(bias.floats(), y.columns, y.row(row)); });
   }
   multiply_on_threads({{x, weight.transposed(), y, 1, bias ? 1.0f : 0.0f}}, arguments.in_bf16);
 }
 
-// Linear's inputs, dy -> the gradient of each input
+// Computes the gradients of Linear.
+// Inputs: those of Linear, then dy [N, F].
+// Outputs: dx [N, C], dweight [F, C], dbias [F].
 OPERATOR_ALSO_IN_BF16(LinearGrad) {
   const Matrix x = arguments.next().matrix(), weight = arguments.next().matrix();
   const Tensor bias = arguments.next();
   const Matrix dy = arguments.next().matrix();
   const Matrix dx = arguments.next().matrix(), dweight = arguments.next().matrix();
   const Size parts = std::min(dy.rows, parts_for(dy.rows * dy.columns));
-  // If a part of a small weight's gradient is all that crosses cores, the rows stay where they are.
-  const bool is_by_rows = parts * weight.rows * weight.columns <= x.rows * (x.columns + dy.columns);
-  thread_local std::vector<float> room;
-  const Matrix dweights = scratch(room, is_by_rows * parts * weight.rows, x.columns, x.columns);
+  // For a small weight, each thread takes a range of rows and computes a partial dweight. Then only
+  // those partial gradients move between cores, and the rows do not.
+  const bool splits_by_rows =
+      parts * weight.rows * weight.columns <= x.rows * (x.columns + dy.columns);
+  thread_local std::vector<float> buffer;
+  const Matrix partial_dweights =
+      scratch(buffer, splits_by_rows * parts * weight.rows, x.columns, x.columns);
   ColumnSums dbias(parts, dy.columns);
-  run_shares(dy.rows, parts, [&](Size first, Size last, Size part) {
-    const Matrix some = dy.some_rows(first, last - first);
-    for (Size at = 0; bias && at < some.rows; ++at)
-      add_scaled(dbias.of(part), some.row(at), 1, dy.columns);
-    if (!is_by_rows) return;
-    multiply({some.transposed(), x.some_rows(first, some.rows),
-              dweights.some_rows(part * weight.rows, weight.rows)},
+  for_each_range(dy.rows, parts, [&](Size first, Size last, Size part) {
+    const Matrix dy_part = dy.slice_rows(first, last - first);
+    for (Size row = 0; bias && row < dy_part.rows; ++row)
+      add_scaled(dbias.partial_sum(part), dy_part.row(row), 1, dy.columns);
+    if (!splits_by_rows) return;
+    multiply({dy_part.transposed(), x.slice_rows(first, dy_part.rows),
+              partial_dweights.slice_rows(part * weight.rows, weight.rows)},
              arguments.in_bf16);
-    multiply({some, weight, dx.some_rows(first, some.rows)}, arguments.in_bf16);
+    multiply({dy_part, weight, dx.slice_rows(first, dy_part.rows)}, arguments.in_bf16);
   });
   dbias.write(arguments.next());
-  if (is_by_rows) return add_up(dweights, parts, dweight);
+  if (splits_by_rows) return sum_blocks(partial_dweights, parts, dweight);
   multiply_on_threads({{dy, weight, dx}, {dy.transposed(), x, dweight}}, arguments.in_bf16);
 }
 
-// For a frozen weight: weight [F, C], dy [N, F] -> dx [N, C]
+// Computes only the input gradient of Linear, for a layer whose weight is frozen.
+// Inputs: weight [F, C], dy [N, F].
+// Output: dx [N, C].
 OPERATOR_ALSO_IN_BF16(LinearInputGrad) {
   const Matrix weight = arguments.next().matrix(), dy = arguments.next().matrix();
   multiply_on_threads({{dy, weight, arguments.next().matrix()}}, arguments.in_bf16);
 }
 
-// x [N, C], gamma [C], beta [C]?, epsilon [1] -> y [N, C], which may be x itself
-// With no beta, it is the RMS norm.
+// Computes the layer norm, or the RMS norm if beta is left out.
+// Inputs: x [N, C], gamma [C], optional beta [C], epsilon [1].
+// Output: y [N, C]. It may be the same array as x.
 OPERATOR(Norm) {
   const Matrix x = arguments.next().matrix();
   const float* gamma = arguments.next().floats();
@@ -133,44 +153,50 @@ OPERATOR(Norm) {
     float* out = y.row(row);
     normalise(x.row(row), out, width, bool(beta), epsilon);
 #pragma omp simd
-    for (Size at = 0; at < width; ++at) out[at] *= gamma[at];
+    for (Size column = 0; column < width; ++column) out[column] *= gamma[column];
     if (beta) add_scaled(out, beta.floats(), 1, width);
   });
 }
 
-// Norm's inputs, dy -> dx, dgamma, dbeta
+// Computes the gradients of Norm.
+// Inputs: those of Norm, then dy [N, C].
+// Outputs: dx [N, C], dgamma [C], dbeta [C].
 OPERATOR(NormGrad) {
   const Matrix x = arguments.next().matrix();
   const float* gamma = arguments.next().floats();
-  const bool centres = bool(arguments.next());
+  const bool subtracts_mean = bool(arguments.next());
   const float epsilon = arguments.next().floats()[0];
   const Matrix dy = arguments.next().matrix(), dx = arguments.next().matrix();
   const Size width = x.columns, parts = parts_for(8 * x.rows * width);
   ColumnSums dgamma(parts, width), dbeta(parts, width);
-  run_shares(x.rows, parts, [&](Size first, Size last, Size part) {
-    std::vector<float> memory(width);
-    float *normal = memory.data(), *of_gamma = dgamma.of(part), *of_beta = dbeta.of(part);
+  for_each_range(x.rows, parts, [&](Size first, Size last, Size part) {
+    std::vector<float> buffer(width);
+    float *normalised = buffer.data(), *dgamma_part = dgamma.partial_sum(part),
+          *dbeta_part = dbeta.partial_sum(part);
     for (Size row = first; row < last; ++row) {
-      const float factor = normalise(x.row(row), normal, width, centres, epsilon);
+      const float factor = normalise(x.row(row), normalised, width, subtracts_mean, epsilon);
       const float* in = dy.row(row);
       float* out = dx.row(row);
 #pragma omp simd
-      for (Size at = 0; at < width; ++at) {
-        of_gamma[at] += in[at] * normal[at];
-        of_beta[at] += in[at];
-        out[at] = in[at] * gamma[at];
+      for (Size column = 0; column < width; ++column) {
+        dgamma_part[column] += in[column] * normalised[column];
+        dbeta_part[column] += in[column];
+        out[column] = in[column] * gamma[column];
       }
-      const float mean = centres ? sum(out, width) / width : 0;
-      const float along = dot(out, normal, width) / width;
+      const float mean = subtracts_mean ? sum(out, width) / width : 0;
+      const float projection = dot(out, normalised, width) / width;
 #pragma omp simd
-      for (Size at = 0; at < width; ++at) out[at] = (out[at] - mean - normal[at] * along) * factor;
+      for (Size column = 0; column < width; ++column)
+        out[column] = (out[column] - mean - normalised[column] * projection) * factor;
     }
   });
   dgamma.write(arguments.next());
   dbeta.write(arguments.next());
 }
 
-// x [N, F], kind [1] -> y [N, F], which may be x itself
+// Applies an activation function.
+// Inputs: x [N, F], kind [1] (see `with_activation`).
+// Output: y [N, F]. It may be the same array as x.
 OPERATOR(Activate) {
   const Matrix x = arguments.next().matrix();
   const Tensor kind = arguments.next();
@@ -179,49 +205,59 @@ OPERATOR(Activate) {
     for_each_row(x.rows, 2 * x.columns, [&](Size row) {
       const float* in = x.row(row);
       float* out = y.row(row);
-      for (Size at = 0; at < x.columns; ++at) out[at] = activation(in[at]).value;
+      for (Size column = 0; column < x.columns; ++column)
+        out[column] = activation(in[column]).value;
     });
   });
 }
 
-// Activate's inputs, dy -> dx
+// Computes the gradient of Activate.
+// Inputs: those of Activate, then dy [N, F].
+// Output: dx [N, F].
 OPERATOR(ActivateGrad) {
   const Matrix x = arguments.next().matrix();
   const Tensor kind = arguments.next();
   const Matrix dy = arguments.next().matrix(), dx = arguments.next().matrix();
   with_activation(kind, [&](auto activation) {
     for_each_row(x.rows, 3 * x.columns, [&](Size row) {
-      const float *in = x.row(row), *above = dy.row(row);
+      const float *in = x.row(row), *dy_row = dy.row(row);
       float* out = dx.row(row);
-      for (Size at = 0; at < x.columns; ++at) out[at] = above[at] * activation(in[at]).slope;
+      for (Size column = 0; column < x.columns; ++column)
+        out[column] = dy_row[column] * activation(in[column]).derivative;
     });
   });
 }
 
-// x [N, F] -> y [N, F], which is multiplied by x
+// Multiplies y by x, element by element and in place, for a gated feed-forward layer.
+// Input: x [N, F].
+// Input and output: y [N, F].
 OPERATOR(Gate) {
   const Matrix x = arguments.next().matrix(), y = arguments.next().matrix();
   for_each_row(x.rows, 2 * x.columns, [&](Size row) {
-    for (Size at = 0; at < x.columns; ++at) y.row(row)[at] *= x.row(row)[at];
+    for (Size column = 0; column < x.columns; ++column) y.row(row)[column] *= x.row(row)[column];
   });
 }
 
-// x [N, C], residual [N, C]?, noise [N, 1], keys [C + 1] -> residual + dropout(x)
-// With no residual, it is its own gradient.
+// Computes y = residual + dropout(x). To get dx, call it on dy without a residual.
+// Inputs: x [N, C], optional residual [N, C], dropout_seed [N, 1] (int32), keys [C + 1] (int32, see
+// `Dropout`).
+// Output: y [N, C].
 OPERATOR(DropAndAdd) {
   const Matrix x = arguments.next().matrix();
   const Tensor residual = arguments.next();
-  const int32_t* noise = arguments.next().ints();
+  const int32_t* dropout_seed = arguments.next().ints();
   const Tensor keys = arguments.next();
   const Matrix y = arguments.next().matrix();
   const Size width = x.columns;
   for_each_row(x.rows, 3 * width, [&, shared = Dropout(keys)](Size row) {
-    const Dropout dropout = shared;  // a copy, which no store can change
+    // With a local copy, the compiler knows that writing to `out` cannot change these fields.
+    const Dropout dropout = shared;
     const float* in = x.row(row);
     float* out = y.row(row);
-    const int32_t own = noise[row];
+    const int32_t row_seed = dropout_seed[row];
 #pragma omp simd
-    for (Size at = 0; at < width; ++at) out[at] = in[at] * dropout.factor(own, at);
+    for (Size column = 0; column < width; ++column)
+      out[column] = in[column] * dropout.factor(row_seed, column);
     if (residual) add_scaled(out, residual.floats() + row * width, 1, width);
   });
 }

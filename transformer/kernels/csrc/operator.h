@@ -1,4 +1,8 @@
-// What every operator is written with: its arguments, threads, and the BLAS.
+// The types and helpers that all operators use: tensors, the thread pool and matrix products.
+//
+// The comment above each operator lists its inputs and outputs in the order of its arguments.
+// Tensors are contiguous, and hold fp32 unless the comment says int32. To leave out an optional
+// input, pass a tensor with no axes. A name such as `dx` means the gradient with respect to `x`.
 #pragma once
 
 #include <algorithm>
@@ -9,9 +13,10 @@
 
 using Size = int64_t;
 
-constexpr Size kCacheLine = 16;  // floats
+constexpr Size kCacheLine = 16;  // The number of floats in a cache line.
 
-// A view of fp32 values in rows that lie `stride` apart. `transposed()` moves nothing.
+// A view of a matrix of fp32 values. The stored rows begin `stride` floats apart. Transposing and
+// slicing return new views and copy no data.
 struct Matrix {
   float* data;
   Size rows, columns, stride;
@@ -19,15 +24,16 @@ struct Matrix {
 
   float* row(Size index) const { return data + index * stride; }
   Matrix transposed() const { return {data, columns, rows, stride, !is_transposed}; }
-  Matrix some_rows(Size first, Size count) const {
+  Matrix slice_rows(Size first, Size count) const {
     return {data + first * (is_transposed ? 1 : stride), count, columns, stride, is_transposed};
   }
-  Matrix some_columns(Size first, Size count) const {
-    return transposed().some_rows(first, count).transposed();
+  Matrix slice_columns(Size first, Size count) const {
+    return transposed().slice_rows(first, count).transposed();
   }
 };
 
-// An input or output. An optional one that is left out has no axes.
+// An input or output of an operator. It converts to false if it is an optional input that the
+// caller has left out.
 struct Tensor {
   void* data;
   int rank;
@@ -41,97 +47,112 @@ struct Tensor {
     for (int axis = 0; axis < rank; ++axis) product *= shape[axis];
     return product;
   }
-  Matrix matrix() const {  // all axes but the last count as rows
+  // Returns a view whose columns are the last axis. All other axes are flattened into the rows.
+  Matrix matrix() const {
     const Size columns = rank ? shape[rank - 1] : 1;
     return {floats(), columns ? size() / columns : 0, columns, columns};
   }
 };
 
-// Hands out the inputs in order, then the outputs.
+// The tensors of one operator call. `next` returns the inputs in order, and then the outputs.
 struct Arguments {
   int count;
   void** data;
   int* ranks;
   int64_t** shapes;
-  bool in_bf16;  // for the operator's products
-  int taken = 0;
+  bool in_bf16;  // Whether the operator computes its matrix products in bf16.
+  int next_index = 0;
 
   Tensor next() {
-    const int at = taken++;
-    return {data[at], ranks[at], shapes[at]};
+    const int index = next_index++;
+    return {data[index], ranks[index], shapes[index]};
   }
-  std::vector<Tensor> next(Size several) {
+  std::vector<Tensor> next(Size tensor_count) {
     std::vector<Tensor> tensors;
-    while (several--) tensors.push_back(next());
+    while (tensor_count--) tensors.push_back(next());
     return tensors;
   }
 };
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
-// Returns 0, or says on standard error why not. Every tensor must hold fp32 or int32.
+// Checks that every tensor holds fp32 or int32, and calls `run`. Returns 0 on success and ENOMEM if
+// memory ran out. After any other error, it prints the cause to standard error and returns 1.
 int run_operator(const char* name, void (*run)(Arguments), Arguments arguments,
                  const char** dtypes);
 
-// The signature is that of MindSpore's ahead-of-time operators. Python calls it directly too.
+// Exports `run` as `name`, with the signature of MindSpore's ahead-of-time operators. Python also
+// calls these functions without MindSpore, through `run_calls` in python.cc.
 #define ENTRY(name, run, in_bf16)                                                              \
   static void run(Arguments arguments);                                                        \
   EXPORTED int name(int count, void** data, int* ranks, int64_t** shapes, const char** dtypes, \
                     void*, void*) {                                                            \
     return run_operator(#name, run, {count, data, ranks, shapes, in_bf16}, dtypes);            \
   }
+// Begins the definition of an operator. The body reads its tensors from `arguments`.
 #define OPERATOR(name) ENTRY(name, run_##name, false) static void run_##name(Arguments arguments)
+// Like OPERATOR, but also exports the body as <name>InBf16, with `arguments.in_bf16` set to true.
 #define OPERATOR_ALSO_IN_BF16(name) ENTRY(name##InBf16, run_##name, true) OPERATOR(name)
 
-// Throws unless each of `ids` is one of `pieces`.
-void check_ids(const int32_t* ids, Size count, Size pieces);
+// Throws an exception if any of the token ids is outside [0, vocab_size).
+void check_ids(const int32_t* ids, Size count, Size vocab_size);
 
-// Runs task(0) to task(count - 1) on the threads. No result may depend on which thread ran what.
+// Runs task(0) to task(count - 1) on the thread pool. The results must not depend on which thread
+// runs which task.
 void run_tasks(Size count, const std::function<void(Size)>& task);
 
-// Set by a caller whose neighbours keep the other cores busy. It then runs all its tasks itself.
-extern thread_local bool works_alone;
+// While this is true, the calling thread runs all its tasks itself and does not use the pool. A
+// caller sets it when other threads already keep the remaining cores busy.
+extern thread_local bool is_single_threaded;
 
-// Into how many parts it pays to split `work`, counted in values that are read or written.
+// Returns the number of parallel parts into which `work` should be split. `work` is the number of
+// values that are read or written.
 Size parts_for(Size work);
 
-// Runs task(first, last, part) over `parts` even shares of [0, count).
+// Splits [0, count) into `parts` ranges of nearly equal size, and runs task(first, last, part) for
+// each range [first, last) in parallel.
 template <typename Task>
-void run_shares(Size count, Size parts, Task task) {
+void for_each_range(Size count, Size parts, Task task) {
   run_tasks(parts,
             [&](Size part) { task(count * part / parts, count * (part + 1) / parts, part); });
 }
 
-// Runs task(row) for each row, where a row takes `work_each`.
+// Runs task(row) for each row. The rows run in parallel if there is enough work.
 template <typename Task>
-void for_each_row(Size rows, Size work_each, Task task) {
-  run_shares(rows, std::min(rows, parts_for(rows * work_each)), [&](Size first, Size last, Size) {
-    for (Size row = first; row < last; ++row) task(row);
-  });
+void for_each_row(Size rows, Size work_per_row, Task task) {
+  for_each_range(rows, std::min(rows, parts_for(rows * work_per_row)),
+                 [&](Size first, Size last, Size) {
+                   for (Size row = first; row < last; ++row) task(row);
+                 });
 }
 
-// result = scale * left * right + kept * result
+// One matrix product, as in BLAS: result [M, N] = alpha * left [M, K] * right [K, N] + beta *
+// result.
 struct Product {
   Matrix left, right, result;
-  float scale = 1, kept = 0;
+  float alpha = 1, beta = 0;
 };
 
-void multiply(const Product& product, bool in_bf16 = false);  // inside a task
+// Computes the product on the calling thread. Call it only from inside a task.
+void multiply(const Product& product, bool in_bf16 = false);
+// Computes the product from factors that are rounded to bf16.
 void multiply_in_bf16(const Product& product);
-// The products are independent, and of like size.
+// Computes the products on the thread pool. They must be independent and of similar size.
 void multiply_on_threads(const std::vector<Product>& products, bool in_bf16);
 
 inline Size round_up(Size value, Size multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-// A stride of an odd number of cache lines, with which rows do not evict each other.
-inline Size spread_out(Size columns) { return round_up(columns, 2 * kCacheLine) + kCacheLine; }
+// Returns a row stride that is an odd number of cache lines. With such a stride, the rows of a
+// matrix do not evict each other from the cache.
+inline Size padded_stride(Size columns) { return round_up(columns, 2 * kCacheLine) + kCacheLine; }
 
-// A matrix in `memory`, which only ever grows. Its values are whatever was there.
-inline Matrix scratch(std::vector<float>& memory, Size rows, Size columns, Size stride) {
+// Returns an uninitialised matrix inside `buffer`, aligned to a cache line. The buffer grows if it
+// is too small, and never shrinks.
+inline Matrix scratch(std::vector<float>& buffer, Size rows, Size columns, Size stride) {
   const size_t needed = rows * stride + kCacheLine;
-  if (memory.size() < needed) memory.resize(needed);
-  const Size offset = reinterpret_cast<uintptr_t>(memory.data()) / sizeof(float) % kCacheLine;
-  return {memory.data() + kCacheLine - offset, rows, columns, stride};
+  if (buffer.size() < needed) buffer.resize(needed);
+  const Size offset = reinterpret_cast<uintptr_t>(buffer.data()) / sizeof(float) % kCacheLine;
+  return {buffer.data() + kCacheLine - offset, rows, columns, stride};
 }

@@ -1,41 +1,47 @@
-// The update, over all K weight tensors in one call. Weights and state change in place.
+// The optimizer steps, the gradient norms and the moving average of the weights.
+//
+// One call processes all K weight tensors, and changes the weights and the optimizer state in
+// place. An operator needs an output, so those that work in place write 0 to an output `done` [1].
 #include "vectors.h"
 
 namespace {
 
-constexpr Size kStretch = 16384;
+constexpr Size kSpanSize = 16384;
 
-struct Stretch {
+// A range of `count` consecutive elements in the tensor with index `tensor`.
+struct Span {
   Size tensor, first, count;
 };
 
-std::vector<Stretch> stretches_of(const std::vector<Tensor>& tensors) {
-  std::vector<Stretch> stretches;
+// Splits the tensors into spans of at most kSpanSize elements, which the threads then share.
+std::vector<Span> split_into_spans(const std::vector<Tensor>& tensors) {
+  std::vector<Span> spans;
   for (Size tensor = 0; tensor < static_cast<Size>(tensors.size()); ++tensor) {
-    for (Size first = 0, size = tensors[tensor].size(); first < size; first += kStretch) {
-      stretches.push_back({tensor, first, std::min(kStretch, size - first)});
+    for (Size first = 0, size = tensors[tensor].size(); first < size; first += kSpanSize) {
+      spans.push_back({tensor, first, std::min(kSpanSize, size - first)});
     }
   }
-  return stretches;
+  return spans;
 }
 
-// Pushes the singular values of `x` towards 1 by Keller Jordan's quintic. `spare` is as large.
+// Moves the singular values of `x` towards 1, by Keller Jordan's quintic Newton-Schulz iteration.
+// `spare` must have the shape of `x`. Both are overwritten, and the result is one of the two.
 Matrix orthogonalise(Matrix x, Matrix spare, Size iterations) {
-  thread_local std::vector<float> gram_room, mix_room;
+  thread_local std::vector<float> gram_buffer, polynomial_buffer;
   const Size side = std::min(x.rows, x.columns), size = x.rows * x.columns;
-  const Matrix gram = scratch(gram_room, side, side, side),
-               mix = scratch(mix_room, side, side, side);
-  double square = 0;
-  for (Size row = 0; row < x.rows; ++row) square += dot(x.row(row), x.row(row), x.columns);
-  const float shrink = 1 / std::max(std::sqrt(square), 1e-7);
-  for (Size at = 0; at < size; ++at) x.data[at] *= shrink;
+  const Matrix gram = scratch(gram_buffer, side, side, side);
+  const Matrix polynomial = scratch(polynomial_buffer, side, side, side);
+  double squared_norm = 0;
+  for (Size row = 0; row < x.rows; ++row) squared_norm += dot(x.row(row), x.row(row), x.columns);
+  const float inverse_norm = 1 / std::max(std::sqrt(squared_norm), 1e-7);
+  for (Size index = 0; index < size; ++index) x.data[index] *= inverse_norm;
   const bool is_tall = x.rows > x.columns;
   while (iterations--) {
     multiply(is_tall ? Product{x.transposed(), x, gram} : Product{x, x.transposed(), gram});
-    std::copy_n(gram.data, side * side, mix.data);
-    multiply({gram, gram, mix, 2.0315f, -4.7750f});
-    for (Size at = 0; at < side; ++at) mix.row(at)[at] += 3.4445f;
-    multiply(is_tall ? Product{x, mix, spare} : Product{mix, x, spare});
+    std::copy_n(gram.data, side * side, polynomial.data);
+    multiply({gram, gram, polynomial, 2.0315f, -4.7750f});
+    for (Size row = 0; row < side; ++row) polynomial.row(row)[row] += 3.4445f;
+    multiply(is_tall ? Product{x, polynomial, spare} : Product{polynomial, x, spare});
     std::swap(x, spare);
   }
   return x;
@@ -43,22 +49,31 @@ Matrix orthogonalise(Matrix x, Matrix spare, Size iterations) {
 
 }  // namespace
 
-// K tensors -> the sum of the squares of each [K]
+// Computes the sum of the squared elements of each tensor.
+// Inputs: K tensors of any shape.
+// Output: squared_norms [K].
 OPERATOR(SquaredNorms) {
   const std::vector<Tensor> tensors = arguments.next(arguments.count - 1);
-  const std::vector<Stretch> stretches = stretches_of(tensors);
-  std::vector<float> parts(stretches.size());
-  for_each_row(stretches.size(), kStretch, [&](Size at) {
-    const float* values = tensors[stretches[at].tensor].floats() + stretches[at].first;
-    parts[at] = dot(values, values, stretches[at].count);
+  const std::vector<Span> spans = split_into_spans(tensors);
+  std::vector<float> span_sums(spans.size());
+  for_each_row(spans.size(), kSpanSize, [&](Size index) {
+    const float* values = tensors[spans[index].tensor].floats() + spans[index].first;
+    span_sums[index] = dot(values, values, spans[index].count);
   });
   std::vector<double> totals(tensors.size());
-  for (size_t at = 0; at < parts.size(); ++at) totals[stretches[at].tensor] += parts[at];
+  for (size_t index = 0; index < span_sums.size(); ++index)
+    totals[spans[index].tensor] += span_sums[index];
   std::copy(totals.begin(), totals.end(), arguments.next().floats());
 }
 
-// options [3] (beta1, beta2, epsilon), rates [K], decays [K], the gradients' factors [K],
-// K gradients, K weights, K means, K squares -> done [1]
+// Makes one step of Adam with decoupled weight decay. It applies no bias correction itself.
+// Inputs:
+//   options [3]  beta1, beta2 and epsilon.
+//   rates [K]    The learning rate of each weight.
+//   decays [K]   The weight decay of each weight.
+//   factors [K]  The number by which each gradient is multiplied first.
+//   K gradients, K weights, K first moments (`means`) and K second moments (`squares`).
+// Output: done [1].
 OPERATOR(AdamStep) {
   const float* options = arguments.next().floats();
   const float *rates = arguments.next().floats(), *decays = arguments.next().floats();
@@ -66,31 +81,38 @@ OPERATOR(AdamStep) {
   const Size count = factors.size();
   const std::vector<Tensor> gradients = arguments.next(count), weights = arguments.next(count);
   const std::vector<Tensor> means = arguments.next(count), squares = arguments.next(count);
-  const std::vector<Stretch> stretches = stretches_of(weights);
-  for_each_row(stretches.size(), kStretch, [&](Size index) {
-    const Stretch own = stretches[index];
-    const auto part = [&](const std::vector<Tensor>& all) {
-      return all[own.tensor].floats() + own.first;
+  const std::vector<Span> spans = split_into_spans(weights);
+  for_each_row(spans.size(), kSpanSize, [&](Size span_index) {
+    const Span span = spans[span_index];
+    const auto span_of = [&](const std::vector<Tensor>& tensors) {
+      return tensors[span.tensor].floats() + span.first;
     };
-    float *gradient = part(gradients), *weight = part(weights), *mean = part(means),
-          *square = part(squares);
-    const float rate = rates[own.tensor], beta1 = options[0], beta2 = options[1],
-                epsilon = options[2];
-    const float factor = factors.floats()[own.tensor], decay = decays[own.tensor];
+    float *gradient = span_of(gradients), *weight = span_of(weights), *mean = span_of(means),
+          *square = span_of(squares);
+    const float rate = rates[span.tensor];
+    const float beta1 = options[0], beta2 = options[1], epsilon = options[2];
+    const float factor = factors.floats()[span.tensor], decay = decays[span.tensor];
 #pragma omp simd
-    for (Size at = 0; at < own.count; ++at) {
-      const float slope = gradient[at] * factor;
-      mean[at] = mean[at] * beta1 + slope * (1 - beta1);
-      square[at] = square[at] * beta2 + slope * slope * (1 - beta2);
-      weight[at] -= rate * (mean[at] / (std::sqrt(square[at]) + epsilon) + decay * weight[at]);
+    for (Size index = 0; index < span.count; ++index) {
+      const float scaled_gradient = gradient[index] * factor;
+      mean[index] = mean[index] * beta1 + scaled_gradient * (1 - beta1);
+      square[index] = square[index] * beta2 + scaled_gradient * scaled_gradient * (1 - beta2);
+      weight[index] -=
+          rate * (mean[index] / (std::sqrt(square[index]) + epsilon) + decay * weight[index]);
     }
   });
   arguments.next().floats()[0] = 0;
 }
 
-// options [2] (momentum, iterations), rates [K], decays [K], the gradients' factors [K],
-// the matrices that are stacked in the tensors [any, 3] (tensor, first row, rows),
-// K gradients, K weights, K velocities -> done [1]
+// Makes one step of Muon, with Nesterov momentum and decoupled weight decay.
+// Inputs:
+//   options [2]     The momentum, and the number of Newton-Schulz iterations.
+//   rates [K], decays [K], factors [K]  As for AdamStep.
+//   stacked [M, 3]  int32. A weight can hold several matrices, such as Q, K and V, which are
+//                   orthogonalised separately. Each of the M matrices has a row here: the index of
+//                   its weight, its first row in that weight, and its number of rows.
+//   K gradients, K weights and K momentum buffers (`velocities`).
+// Output: done [1].
 OPERATOR(MuonStep) {
   const float* options = arguments.next().floats();
   const float *rates = arguments.next().floats(), *decays = arguments.next().floats();
@@ -99,48 +121,54 @@ OPERATOR(MuonStep) {
   const Size count = factors.size();
   const std::vector<Tensor> gradients = arguments.next(count), weights = arguments.next(count);
   const std::vector<Tensor> velocities = arguments.next(count);
-  std::vector<Stretch> matrices;
-  for (const int32_t* at = stacked.ints(); at < stacked.ints() + stacked.size(); at += 3) {
-    matrices.push_back({at[0], at[1] * weights[at[0]].shape[1], at[2] * weights[at[0]].shape[1]});
+  std::vector<Span> matrices;
+  for (const int32_t* entry = stacked.ints(); entry < stacked.ints() + stacked.size(); entry += 3) {
+    matrices.push_back(
+        {entry[0], entry[1] * weights[entry[0]].shape[1], entry[2] * weights[entry[0]].shape[1]});
   }
-  run_tasks(matrices.size(), [&](Size index) {
-    thread_local std::vector<float> room;
-    const Stretch own = matrices[index];
-    const auto part = [&](const std::vector<Tensor>& all) {
-      return all[own.tensor].floats() + own.first;
+  run_tasks(matrices.size(), [&](Size span_index) {
+    thread_local std::vector<float> buffer;
+    const Span span = matrices[span_index];
+    const auto span_of = [&](const std::vector<Tensor>& tensors) {
+      return tensors[span.tensor].floats() + span.first;
     };
-    float *gradient = part(gradients), *weight = part(weights), *velocity = part(velocities);
-    const float rate = rates[own.tensor], momentum = options[0],
-                factor = factors.floats()[own.tensor];
-    const Size columns = weights[own.tensor].shape[1], rows = own.count / columns;
-    const Matrix both = scratch(room, 2 * rows, columns, columns);
+    float *gradient = span_of(gradients), *weight = span_of(weights),
+          *velocity = span_of(velocities);
+    const float rate = rates[span.tensor];
+    const float momentum = options[0];
+    const float factor = factors.floats()[span.tensor];
+    const Size columns = weights[span.tensor].shape[1], rows = span.count / columns;
+    const Matrix storage = scratch(buffer, 2 * rows, columns, columns);
 #pragma omp simd
-    for (Size at = 0; at < own.count; ++at) {
-      velocity[at] = velocity[at] * momentum + gradient[at] * factor;
-      both.data[at] = velocity[at] * momentum + gradient[at] * factor;
+    for (Size index = 0; index < span.count; ++index) {
+      velocity[index] = velocity[index] * momentum + gradient[index] * factor;
+      storage.data[index] = velocity[index] * momentum + gradient[index] * factor;
     }
     const float* step =
-        orthogonalise(both.some_rows(0, rows), both.some_rows(rows, rows), options[1]).data;
-    const float kept = 1 - rate * decays[own.tensor];
-    const float length = rate * 0.2f * std::sqrt(static_cast<float>(std::max(rows, columns)));
+        orthogonalise(storage.slice_rows(0, rows), storage.slice_rows(rows, rows), options[1]).data;
+    const float decay_factor = 1 - rate * decays[span.tensor];
+    const float step_size = rate * 0.2f * std::sqrt(static_cast<float>(std::max(rows, columns)));
 #pragma omp simd
-    for (Size at = 0; at < own.count; ++at) weight[at] = weight[at] * kept - length * step[at];
+    for (Size index = 0; index < span.count; ++index)
+      weight[index] = weight[index] * decay_factor - step_size * step[index];
   });
   arguments.next().floats()[0] = 0;
 }
 
-// share [1], K weights, K averages, each of which moves by that share towards its weight -> done
-// [1]
+// Updates the moving averages of the weights: average += fraction * (weight - average).
+// Inputs: fraction [1], K weights, K averages.
+// Output: done [1].
 OPERATOR(MoveAverages) {
-  const float share = arguments.next().floats()[0];
+  const float fraction = arguments.next().floats()[0];
   const Size count = (arguments.count - 2) / 2;
   const std::vector<Tensor> weights = arguments.next(count), averages = arguments.next(count);
-  const std::vector<Stretch> stretches = stretches_of(weights);
-  for_each_row(stretches.size(), kStretch, [&](Size index) {
-    const Stretch own = stretches[index];
-    const float* weight = weights[own.tensor].floats() + own.first;
-    float* average = averages[own.tensor].floats() + own.first;
-    for (Size at = 0; at < own.count; ++at) average[at] += share * (weight[at] - average[at]);
+  const std::vector<Span> spans = split_into_spans(weights);
+  for_each_row(spans.size(), kSpanSize, [&](Size span_index) {
+    const Span span = spans[span_index];
+    const float* weight = weights[span.tensor].floats() + span.first;
+    float* average = averages[span.tensor].floats() + span.first;
+    for (Size index = 0; index < span.count; ++index)
+      average[index] += fraction * (weight[index] - average[index]);
   });
   arguments.next().floats()[0] = 0;
 }

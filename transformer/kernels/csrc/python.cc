@@ -1,11 +1,14 @@
-// Running a list of operators on NumPy arrays. Python's lock is given up once for all of them, and
-// ctypes would take longer over each call than most of a small model's operators do.
+// The entry point through which Python runs a list of operators on NumPy arrays.
+//
+// One call runs the whole list, and releases the GIL once. A separate ctypes call for each operator
+// would take longer than most operators of a small model do.
 #include <deque>
 
 #include "operator.h"
 
-// The little that is needed of Python's stable ABI, so that its headers need not be installed.
+// These parts of Python's stable ABI are declared here, so that the build needs no Python headers.
 extern "C" {
+// This struct has the layout of Python's Py_buffer.
 struct Buffer {
   void *data, *owner;
   Size bytes, item_bytes;
@@ -25,8 +28,10 @@ void PyEval_RestoreThread(void*);
 
 using Operator = int(int, void**, int*, int64_t**, const char**, void*, void*);
 
-// `calls` is a tuple of tuples, each an operator's address and then its arrays. Returns 1 if one
-// failed, and -1 if an array is not contiguous or not of 32-bit values.
+// Runs the operators in `calls`, and stops at the first that fails. `calls` is a tuple of tuples.
+// Each inner tuple holds the address of an operator, then its input and output arrays.
+// Returns 0 on success, the status of `run_operator` if an operator failed, and -1 if an array is
+// not contiguous or does not hold 32-bit values.
 EXPORTED int run_calls(void* calls, int on_one_thread) {
   constexpr int kContiguousWithShape = 8;
   std::vector<std::pair<Operator*, int>> operators;
@@ -39,22 +44,25 @@ EXPORTED int run_calls(void* calls, int on_one_thread) {
     void* call = PyTuple_GetItem(calls, index);
     void* address = PyLong_AsVoidPtr(PyTuple_GetItem(call, 0));
     operators.emplace_back(reinterpret_cast<Operator*>(address), PyTuple_Size(call) - 1);
-    for (Size at = 1; at < PyTuple_Size(call) && status == 0; ++at) {
-      Buffer& own = buffers.emplace_back();
-      status = PyObject_GetBuffer(PyTuple_GetItem(call, at), &own, kContiguousWithShape);
-      if (own.item_bytes != 4) status = -1;
-      data.push_back(own.data), ranks.push_back(own.rank), shapes.push_back(own.shape);
+    for (Size item = 1; item < PyTuple_Size(call) && status == 0; ++item) {
+      Buffer& buffer = buffers.emplace_back();
+      status = PyObject_GetBuffer(PyTuple_GetItem(call, item), &buffer, kContiguousWithShape);
+      if (buffer.item_bytes != 4) status = -1;
+      data.push_back(buffer.data);
+      ranks.push_back(buffer.rank);
+      shapes.push_back(buffer.shape);
     }
   }
-  void* thread = PyEval_SaveThread();
-  works_alone = on_one_thread;
-  for (size_t index = 0, at = 0; index < operators.size() && status == 0; ++index) {
+  void* thread_state = PyEval_SaveThread();
+  is_single_threaded = on_one_thread;
+  for (size_t index = 0, first_array = 0; index < operators.size() && status == 0; ++index) {
     const auto [run, count] = operators[index];
-    status = run(count, &data[at], &ranks[at], &shapes[at], nullptr, nullptr, nullptr);
-    at += count;
+    status = run(count, &data[first_array], &ranks[first_array], &shapes[first_array], nullptr,
+                 nullptr, nullptr);
+    first_array += count;
   }
-  works_alone = false;
-  PyEval_RestoreThread(thread);
-  for (Buffer& own : buffers) PyBuffer_Release(&own);
+  is_single_threaded = false;
+  PyEval_RestoreThread(thread_state);
+  for (Buffer& buffer : buffers) PyBuffer_Release(&buffer);
   return status;
 }
