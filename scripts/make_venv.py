@@ -1,6 +1,6 @@
-"""Makes the checkout's `.venv`. `setup.sh` runs this with a supported Python.
+"""Create or update the checkout's `.venv`. `setup.sh` runs this script with a supported Python.
 
-A MindSpore that this Python already has is used as it is and never replaced.
+If that Python already has MindSpore, the venv uses that MindSpore and never replaces it.
 """
 
 from __future__ import annotations
@@ -22,53 +22,70 @@ PYTHON = VENV / "bin" / "python"
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="setup.sh", description=__doc__)
-    parser.add_argument("--dev", action="store_true", help="add what tests and benchmarks need")
+    parser.add_argument(
+        "--dev", action="store_true", help="also install the packages for tests and benchmarks"
+    )
     parser.add_argument(
         "--wheels",
         default=os.environ.get("MINDSEQ_WHEELS"),
-        help="install from this folder, with no network (default: wheels/, if it exists)",
+        help="install offline from this folder of wheels (default: wheels/, if it exists)",
     )
     options = parser.parse_args()
     wheels = options.wheels or (str(ROOT / "wheels") if (ROOT / "wheels").is_dir() else None)
     if wheels and not Path(wheels).is_dir():
         return fail(f"{wheels} is not a folder of wheels.")
-    files = ["requirements.txt", *(["requirements-dev.txt"] if options.dev else [])]
-    if all(map(is_installed, files)):
+    requirements_files = ["requirements.txt"]
+    if options.dev:
+        requirements_files.append("requirements-dev.txt")
+    if all(map(is_installed, requirements_files)):
         return 0
     VENV.mkdir(exist_ok=True)
-    with (VENV / "setup.lock").open("w") as lock:  # machines may share one checkout
+    with (VENV / "setup.lock").open("w") as lock:  # Several machines may share this checkout.
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if Path(sys.prefix).resolve() != VENV.resolve() and not create():
-            return fail(f"{sys.executable} cannot make a venv. Install its python3-venv package.")
-        for name in files:
+        if Path(sys.prefix).resolve() != VENV.resolve() and not create_venv():
+            return fail(f"{sys.executable} cannot create a venv. Install the python3-venv package.")
+        for name in requirements_files:
             if not is_installed(name) and not install(name, wheels):
                 return fail(
-                    f"pip could not install {name}; its reason is above. Without a network, pass "
-                    "--wheels FOLDER to scripts/setup.sh (see docs/ascend.md)."
+                    f"pip could not install {name}. Its error is shown above. If this machine has "
+                    "no network, pass --wheels FOLDER to scripts/setup.sh (see docs/ascend.md)."
                 )
     return 0
 
 
-def create() -> bool:
-    say(f"Making {VENV} with Python {sys.version.split()[0]}.")
+def create_venv() -> bool:
+    """Create the venv, and return whether that succeeded.
+
+    If the host's Python has MindSpore, make the host's packages visible in the venv.
+    """
+    log(f"Creating {VENV} with Python {sys.version.split()[0]}.")
     if subprocess.call([sys.executable, "-m", "venv", str(VENV)]):
-        PYTHON.unlink(missing_ok=True)  # or the next attempt would take it for a whole venv
+        PYTHON.unlink(missing_ok=True)  # Otherwise the next run would use the broken venv.
         return False
     if (mindspore := importlib.util.find_spec("mindspore")) and mindspore.origin:
-        say(f"Using the MindSpore that is installed in {Path(mindspore.origin).parent}.")
-        # Unlike --system-site-packages, this also works when that Python is itself a venv.
+        log(f"Using the MindSpore that is installed in {Path(mindspore.origin).parent}.")
+        # Unlike --system-site-packages, this also works if the host's Python is in a venv.
         folders = [site.getusersitepackages(), *site.getsitepackages()]
-        lines = [f"import site; site.addsitedir({one!r})\n" for one in folders if one in sys.path]
-        # Its name puts it last, so the checkout goes before a mindseq that the host has.
+        lines = [
+            f"import site; site.addsitedir({folder!r})\n"
+            for folder in folders
+            if folder in sys.path
+        ]
+        # Python reads .pth files in alphabetical order. This one comes last, so the checkout is
+        # found before any mindseq that is installed on the host.
         (site_packages() / "zz_host_packages.pth").write_text("".join(lines))
     return True
 
 
 def install(name: str, wheels: str | None) -> bool:
+    """Install the requirements file `name` into the venv, and return whether that succeeded."""
     requirements = (ROOT / name).read_text().splitlines()
-    if ask("import importlib.util as u; print(bool(u.find_spec('mindspore')))") == "True":
+    if run_in_venv("import importlib.util as u; print(bool(u.find_spec('mindspore')))") == "True":
         requirements = [line for line in requirements if not line.startswith("mindspore")]
-    say(f"Installing {name}" + (f" from {wheels}." if wheels else "; this can take minutes."))
+    if wheels:
+        log(f"Installing {name} from {wheels}.")
+    else:
+        log(f"Installing {name}. This can take several minutes.")
     offline = ["--no-index", "--find-links", wheels] if wheels else []
     pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     if subprocess.call([*pip, *offline, *requirements], stdout=sys.stderr):
@@ -79,36 +96,44 @@ def install(name: str, wheels: str | None) -> bool:
 
 
 def link_checkout() -> None:
-    """What `pip install -e .` does, without the build tools that an offline host lacks."""
+    """Install this checkout as `pip install -e .` would, but without any build tools.
+
+    A host without a network may not have the build tools.
+    """
     (site_packages() / "mindseq.pth").write_text(f"{ROOT}\n")
-    start = "import sys; del sys.path[0]; from transformer.cli.main import main; sys.exit(main())"
+    program = "import sys; del sys.path[0]; from transformer.cli.main import main; sys.exit(main())"
     script = VENV / "bin" / "mindseq"
-    script.write_text(f'#!/bin/sh\nexec {shlex.join([str(PYTHON), "-c", start])} "$@"\n')
+    script.write_text(f'#!/bin/sh\nexec {shlex.join([str(PYTHON), "-c", program])} "$@"\n')
     script.chmod(0o755)
 
 
 def is_installed(name: str) -> bool:
+    """Return whether the current content of the requirements file `name` is installed."""
     return PYTHON.exists() and (VENV / name).is_file() and (VENV / name).read_text() == stamp(name)
 
 
 def stamp(name: str) -> str:
+    """Return the text that records an installation of the requirements file `name`."""
     return f"# {ROOT} {sys.version_info[:2]}\n{(ROOT / name).read_text()}"
 
 
 def site_packages() -> Path:
-    return Path(ask("import sysconfig; print(sysconfig.get_path('purelib'))"))
+    """Return the venv's site-packages folder."""
+    return Path(run_in_venv("import sysconfig; print(sysconfig.get_path('purelib'))"))
 
 
-def ask(code: str) -> str:
+def run_in_venv(code: str) -> str:
+    """Run Python code in the venv, and return what it prints."""
     return subprocess.check_output([str(PYTHON), "-c", code], text=True).strip()
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
 def fail(message: str) -> int:
-    say(f"error: {message}")
+    """Print an error message, and return the exit status for it."""
+    log(f"error: {message}")
     return 2
 
 

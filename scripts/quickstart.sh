@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Sets up, trains the sample task, evaluates, exports, and translates with the export.
+# Creates .venv, trains a model on the sample task, evaluates and exports the model, and translates
+# three sentences with the export.
 set -euo pipefail
 CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 bash scripts/setup.sh
@@ -7,7 +8,8 @@ run=runs/quickstart
 
 .venv/bin/mindseq train --config config/base.yaml --run-dir "$run"
 .venv/bin/mindseq eval --model "$run"
-.venv/bin/mindseq export --model "$run" --device auto  # so that it suits an NPU that takes only fp16
+# With --device auto, the export also works on an NPU that supports only fp16.
+.venv/bin/mindseq export --model "$run" --device auto
 
 sentences="We need twenty-one chairs and seven candles.
 The train leaves on Friday at half past two.

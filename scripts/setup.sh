@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Makes .venv in the checkout, or brings it up to date. The other scripts call this one.
-#   bash scripts/setup.sh [--dev] [--wheels FOLDER]      PYTHON=... chooses the interpreter
+# Creates or updates .venv in the checkout. The other scripts call this script.
+#   bash scripts/setup.sh [--dev] [--wheels FOLDER]
+# Set the variable PYTHON to choose the interpreter.
 set -euo pipefail
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -17,16 +18,16 @@ else
   candidates=(python3 python python3.12 python3.11 python3.10 python3.9)
 fi
 if ! is_supported "${candidates[0]}"; then
-  found=$("${candidates[0]}" --version 2>&1) || found="not installed"
-  echo "MindSpore supports Python 3.9 to 3.12, and ${candidates[0]} is $found." >&2
+  version=$("${candidates[0]}" --version 2>&1) || version="not installed"
+  echo "MindSpore supports Python 3.9 to 3.12, but ${candidates[0]} is $version." >&2
 fi
-# A Python that already has MindSpore comes first: on an Ascend host, that one matches CANN.
-for test in has_mindspore true; do
+# Prefer a Python that already has MindSpore. On an Ascend host, that MindSpore matches CANN.
+for condition in has_mindspore true; do
   for python in "${candidates[@]}"; do
-    if is_supported "$python" && "$test" "$python"; then
+    if is_supported "$python" && "$condition" "$python"; then
       exec "$python" "$root/scripts/make_venv.py" "$@"
     fi
   done
 done
-echo "error: no supported Python. Install one and name it, as in PYTHON=python3.11." >&2
+echo "error: no supported Python was found. Install one and set PYTHON, for example PYTHON=python3.11." >&2
 exit 2

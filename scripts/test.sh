@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Sets up, then runs the linters and the tests. Other arguments go to pytest.
-#   bash scripts/test.sh [--quick | --all]      without the slow tests, or with the exhaustive ones
+# Creates or updates .venv, then runs the linters and the tests.
+#   bash scripts/test.sh [--quick | --all] [arguments for pytest]
+# --quick leaves out the tests marked slow. --all adds the tests marked exhaustive.
 set -euo pipefail
 CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
-# The tests import little of what is installed, and do so often: compile that part, once.
+# The tests import a small part of the installed packages many times. So pip compiles no bytecode,
+# and Python caches the bytecode of each module when it is first imported.
 unset PYTHONDONTWRITEBYTECODE
 PIP_COMPILE=false bash scripts/setup.sh --dev
 case "${1:-}" in
@@ -17,6 +19,7 @@ esac
 PATH="$PWD/.venv/bin:$PATH" clang-format --dry-run --Werror transformer/kernels/csrc/*
 .venv/bin/python -m mypy
 .venv/bin/python -c 'from importlinter.cli import lint_imports_command as lint; lint()'
-# A compile uses one core, so two files run at a time. Each gets one thread, as MindSpore's spin.
+# A graph compile uses one core, so two test files run at a time. Each gets one thread, because
+# MindSpore's idle threads busy-wait and would slow down the other file.
 MINDSEQ_THREADS=1 OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist loadfile \
   --no-loadscope-reorder "$@"

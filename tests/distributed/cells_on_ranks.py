@@ -1,4 +1,7 @@
-"""A user's own script, for msrun with two ranks. Each rank pickles what it saw into argv[1]."""
+"""A training script such as a user would write, which `msrun` runs on two ranks.
+
+Each rank pickles its results into the folder that the first argument names.
+"""
 
 import contextlib
 import itertools
@@ -21,11 +24,12 @@ from transformer import (
 )
 from transformer import TransformerTrainOneStepCell as OneStepCell
 from transformer import TransformerTrainOneStepWithLossScaleCell as LossScaleCell
-from transformer.distributed import all_reduce, rank_group
+from transformer.distributed import all_reduce, group
+from transformer.distributed.host_collectives import JsonAllGather
 
 PAIRS = random_pairs(12)
 reduced_sizes = []
-meetings = itertools.count()
+barrier_numbers = itertools.count()
 
 
 def record(values):
@@ -34,7 +38,7 @@ def record(values):
 
 
 class RecordedSum(all_reduce.AllReduceSum):
-    """Notes each all-reduce when it has really run."""
+    """An all-reduce that records its size each time it is actually executed."""
 
     def __init__(self):
         super().__init__()
@@ -44,31 +48,35 @@ class RecordedSum(all_reduce.AllReduceSum):
         return self.record(self.all_reduce(values))
 
 
-def meet():
-    """Wait for the other rank, by files and not by the network."""
-    name = f"meeting{next(meetings)}-"
+def barrier():
+    """Wait for the other rank. This barrier uses files, so that it sends no network traffic."""
+    name = f"meeting{next(barrier_numbers)}-"
     (Path(sys.argv[1]) / f"{name}{os.environ['RANK_ID']}").touch()
     while len(list(Path(sys.argv[1]).glob(f"{name}*"))) < 2:
         time.sleep(0.01)
 
 
 def bytes_sent():
-    """By this process's TCP sockets, as the kernel counts them: no collective can get past this."""
-    meet()  # a rank that ran ahead would make this one send replies
-    time.sleep(0.3)  # sends are asynchronous
+    """Return the number of bytes that this process's TCP sockets have sent.
+
+    The kernel counts them, so the number includes every collective.
+    """
+    barrier()  # If the other rank ran ahead, this rank would send replies to it.
+    time.sleep(0.3)  # Sends are asynchronous.
     by_socket = {}
     for entry in list(Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(OSError):
             if entry.is_socket():
-                with socket.fromfd(int(entry.name), 0, 0) as one:
-                    info = one.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-                sent, sent_again = struct.unpack_from("QQ", info, 200)
-                by_socket[entry.stat().st_ino] = sent - sent_again
-    meet()
+                with socket.fromfd(int(entry.name), 0, 0) as connection:
+                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                sent, retransmitted = struct.unpack_from("QQ", info, 200)
+                by_socket[entry.stat().st_ino] = sent - retransmitted
+    barrier()
     return sum(by_socket.values())
 
 
-def under_model_train(cell_class, rank):
+def train_with_ms_model(cell_class, rank):
+    """Train with `ms.Model.train` on this rank's half of the data, and return the weights."""
     network = TransformerNetworkWithLoss(tiny_config())
     options = {"accumulation_steps": 2} if cell_class is AccumulationCell else {}
     optimizer = nn.SGD(network.trainable_params(), 0.1)
@@ -82,14 +90,18 @@ def under_model_train(cell_class, rank):
 
 
 def accumulate_with_an_overflow_on_rank_one(rank):
+    """Run nine micro-batches, of which the fifth overflows on rank 1, and describe each call."""
     network = TransformerNetworkWithLoss(tiny_config("training.precision=fp16"))
     scaler = nn.DynamicLossScaleUpdateCell(64.0, 2, 1000)
     cell = AccumulationCell(network, nn.SGD(network.trainable_params(), 0.1), scaler, 3)
     cell.sum_over_ranks = cell.reduce_gradients.sum_over_ranks = RecordedSum()
-    model, name = network.transformer, "decoder.layers.0.feed_forward.down.weight"
-    batch, calls = tensors(lay_out(PAIRS, [[rank], [rank + 2]], (2, 16))), []
+    model = network.transformer
+    name = "decoder.layers.0.feed_forward.down.weight"
+    batch = tensors(lay_out(PAIRS, [[rank], [rank + 2]], (2, 16)))
+    calls = []
     for step in range(9):
-        weights, sent = model.export_weights(), bytes_sent()
+        weights = model.export_weights()
+        sent = bytes_sent()
         if (rank, step) == (1, 4):
             model.load_weights({**weights, name: np.sign(weights[name]) * 6e4})
         reduced_sizes.clear()
@@ -108,22 +120,23 @@ def accumulate_with_an_overflow_on_rank_one(rank):
     return calls
 
 
-def talk():
-    rank_group._BEAT_SECONDS = 0.05
-    group = rank_group.RankGroup()
+def exchange_values(rank):
+    """Exchange values and an error through the process group, and return what this rank got."""
+    group._HEARTBEAT_SECONDS = 0.05
+    ranks = group.MultiProcessGroup(rank, 2, JsonAllGather(rank, 2))
 
     def refuse():
         raise UserError("only rank 0 knows")
 
-    seen = {
-        "gathered": group.gather("鹰" * 3000 * group.rank),
-        "led": group.run_on_leader(lambda: time.sleep(0.5) or os.environ["RANK_ID"]),
+    results = {
+        "gathered": ranks.gather("鹰" * 3000 * ranks.rank),
+        "leader_result": ranks.run_on_leader(lambda: time.sleep(0.5) or os.environ["RANK_ID"]),
     }
     try:
-        group.run_on_leader(refuse)
+        ranks.run_on_leader(refuse)
     except UserError as error:
-        seen["error"] = str(error)
-    return seen
+        results["error"] = str(error)
+    return results
 
 
 def main():
@@ -135,14 +148,15 @@ def main():
         return
     ms.set_auto_parallel_context(parallel_mode=ms.ParallelMode.DATA_PARALLEL, gradients_mean=True)
     rank = communication.get_rank()
-    seen = {
+    results = {
         "trained": [
-            under_model_train(one, rank) for one in (OneStepCell, LossScaleCell, AccumulationCell)
+            train_with_ms_model(cell_class, rank)
+            for cell_class in (OneStepCell, LossScaleCell, AccumulationCell)
         ],
         "calls": accumulate_with_an_overflow_on_rank_one(rank),
-        "talk": talk(),
+        "exchanged": exchange_values(rank),
     }
-    (Path(sys.argv[1]) / f"rank{rank}").write_bytes(pickle.dumps(seen))
+    (Path(sys.argv[1]) / f"rank{rank}").write_bytes(pickle.dumps(results))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The cells on two real ranks, in a user's own script."""
+"""Tests of the training cells on two real ranks, run by the script `cells_on_ranks.py`."""
 
 import os
 import pickle
@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
+def results_by_rank(tmp_path_factory):
+    """Run the script with `msrun`, and return the results of each rank."""
     folder = tmp_path_factory.mktemp("ranks")
     msrun = [
         sys.executable,
@@ -34,14 +35,14 @@ def seen(tmp_path_factory):
     ]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     script = Path(__file__).with_name("cells_on_ranks.py")
-    done = subprocess.run(
+    process = subprocess.run(
         [*msrun, script, folder], cwd=folder, env=environment(PATH=path), timeout=600
     )
-    assert done.returncode == 0, (folder / "worker_0.log").read_text()
+    assert process.returncode == 0, (folder / "worker_0.log").read_text()
     return [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(2)]
 
 
-def test_under_model_train_both_ranks_end_where_pytorch_does_on_all_the_data(seen):
+def test_ms_model_on_two_ranks_matches_pytorch_on_all_the_data(results_by_rank):
     model = TransformerNetworkWithLoss(tiny_config()).transformer
     reference = ReferenceTransformer(model.spec, model.export_weights())
     optimizer = torch.optim.SGD(reference.parameters(), 0.1)
@@ -49,23 +50,24 @@ def test_under_model_train_both_ranks_end_where_pytorch_does_on_all_the_data(see
         optimizer.zero_grad()
         reference.loss(random_pairs(12), 0.1).backward()
         optimizer.step()
-    expected = {name: one.detach().numpy() for name, one in reference.named_weights().items()}
-    for on_first, on_second in zip(seen[0]["trained"], seen[1]["trained"]):
+    expected = {name: weight.detach().numpy() for name, weight in reference.named_weights().items()}
+    for on_first, on_second in zip(results_by_rank[0]["trained"], results_by_rank[1]["trained"]):
         assert_same_weights(on_first, on_second)
         assert_same_weights(on_first, expected, 1e-5)
 
 
-def test_gradients_cross_once_an_update_and_never_on_a_micro_step(seen):
-    for calls in (one["calls"] for one in seen):
+def test_gradients_are_reduced_once_per_update_and_never_on_a_micro_step(results_by_rank):
+    for calls in (results["calls"] for results in results_by_rank):
         size = sum(weight.size for weight in calls[0]["weights"].values())
         assert [call["reduced"] for call in calls] == [[], [], [size, 5]] * 3
         floats_sent = [call["bytes"] / 4 for call in calls]
         assert min(floats_sent[2::3]) >= size
-        assert max(floats_sent[0::3] + floats_sent[1::3]) < size / 40  # heartbeats are a few bytes
+        # On the other micro-steps, only a few bytes of heartbeats are sent.
+        assert max(floats_sent[0::3] + floats_sent[1::3]) < size / 40
 
 
-def test_an_overflow_on_one_rank_in_a_middle_micro_batch_skips_on_both(seen):
-    first, second = (one["calls"] for one in seen)
+def test_an_overflow_on_one_rank_in_a_middle_micro_batch_skips_on_both(results_by_rank):
+    first, second = (results["calls"] for results in results_by_rank)
     assert [step for step in range(9) if first[step]["overflow"]] == [5]
     assert [step for step in range(9) if second[step]["overflow"]] == [4, 5]
     for calls in (first, second):
@@ -77,6 +79,6 @@ def test_an_overflow_on_one_rank_in_a_middle_micro_batch_skips_on_both(seen):
     assert_same_weights(first[8]["weights"], second[8]["weights"])
 
 
-def test_ranks_share_values_and_the_leaders_errors(seen):
-    expected = {"gathered": ["", "鹰" * 3000], "led": "0", "error": "only rank 0 knows"}
-    assert seen[0]["talk"] == seen[1]["talk"] == expected
+def test_ranks_share_values_and_the_leaders_errors(results_by_rank):
+    expected = {"gathered": ["", "鹰" * 3000], "leader_result": "0", "error": "only rank 0 knows"}
+    assert results_by_rank[0]["exchanged"] == results_by_rank[1]["exchanged"] == expected

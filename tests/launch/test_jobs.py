@@ -1,4 +1,4 @@
-"""Whole jobs through the launcher, on loopback."""
+"""Tests that run whole jobs through the launcher, on the loopback address."""
 
 import shutil
 import signal
@@ -19,7 +19,10 @@ ENDLESS = "training.max_updates=100000"
 
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
-    """Nine rows an update, which two ranks do not divide, and one sentence to validate on."""
+    """Return the flags of a tiny run that validates on one sentence.
+
+    Each update has nine rows, so two ranks cannot share the rows equally.
+    """
     folder = tmp_path_factory.mktemp("corpus")
     write_lines(folder / "train.tsv", map("\t".join, sample_pairs("train")[:200]))
     write_lines(folder / "valid.tsv", map("\t".join, sample_pairs("valid")[:1]))
@@ -39,10 +42,11 @@ def flags(tmp_path_factory):
 
 @pytest.fixture
 def start(flags, tmp_path):
+    """Return a function that starts a command. Every started command is killed after the test."""
     jobs = []
 
-    def start(command, *more, run=tmp_path / "a run"):
-        jobs.append(Job(command, *flags, "--run-dir", run, *more, cwd=tmp_path))
+    def start(command, *extra_flags, run=tmp_path / "a run"):
+        jobs.append(Job(command, *flags, "--run-dir", run, *extra_flags, cwd=tmp_path))
         return jobs[-1]
 
     yield start
@@ -51,7 +55,8 @@ def start(flags, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def one_rank(flags, tmp_path_factory):
+def single_rank_run(flags, tmp_path_factory):
+    """Return the folder of a run on one rank, which the runs on several ranks must match."""
     run = tmp_path_factory.mktemp("one rank")
     Job("train", *flags, "--run-dir", run, "--set", "training.max_updates=40").expect(0)
     return run
@@ -64,22 +69,28 @@ def assert_same_updates(run, expected_run, count):
         np.testing.assert_allclose(
             [row[key] for row in rows[:count]], [row[key] for row in expected], 1e-4
         )
-    validation, expected_validation = (read_metrics(one, "bleu")[0] for one in (run, expected_run))
+    validation, expected_validation = (
+        read_metrics(folder, "bleu")[0] for folder in (run, expected_run)
+    )
     assert validation["sentences"] == 1
     assert validation["valid_loss"] == pytest.approx(expected_validation["valid_loss"], rel=1e-4)
 
 
-def ranks_of(job):
+def ranks_and_descendants(job):
+    """Return a job's rank processes, ordered by rank, and all of its descendant processes."""
     children = psutil.Process(job.pid).children(recursive=True)
-    return sorted((one for one in children if rank_of(one) is not None), key=rank_of), children
+    ranks = [child for child in children if rank_of(child) is not None]
+    return sorted(ranks, key=rank_of), children
 
 
 def assert_all_gone(processes):
     _, alive = psutil.wait_procs(processes, timeout=5)
-    assert [one for one in alive if one.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_two_ranks_then_one_then_two_with_accumulation_equal_one_rank(start, one_rank, tmp_path):
+def test_a_run_resumed_on_different_numbers_of_ranks_matches_a_single_rank(
+    start, single_rank_run, tmp_path
+):
     run = tmp_path / "a run"
     output = start("launch").expect(0)
     assert "update 20/20" in output and output.count("Reading the training text") == 1
@@ -87,10 +98,11 @@ def test_two_ranks_then_one_then_two_with_accumulation_equal_one_rank(start, one
     start("train", "--set", "training.max_updates=25").expect(0)
     start("launch", "--set", "training={max_updates: 40, tokens_per_batch: 128}").expect(0)
     assert [row["micro_batches"] for row in read_metrics(run)] == [1] * 25 + [3] * 15
-    assert_same_updates(run, one_rank, 40)
+    assert_same_updates(run, single_rank_run, 40)
 
 
-def cluster(port, node):
+def cluster_flags(port, node):
+    """Return the flags for machine `node` of a job on two machines with one rank each."""
     return [
         "--ranks",
         1,
@@ -106,70 +118,71 @@ def cluster(port, node):
 
 
 @pytest.mark.exhaustive
-def test_two_launchers_with_accumulation_act_as_two_machines(start, one_rank, tmp_path):
+def test_two_launchers_with_accumulation_act_as_two_machines(start, single_rank_run, tmp_path):
     port = free_port()
-    small = ["--set", "training.tokens_per_batch=192"]
-    second = start("launch", *cluster(port, 1), *small)
-    time.sleep(4)  # machine 0 need not be the first to start
-    start("launch", *cluster(port, 0), *small).expect(0)
+    small_batches = ["--set", "training.tokens_per_batch=192"]
+    second = start("launch", *cluster_flags(port, 1), *small_batches)
+    time.sleep(4)  # Machine 0 does not have to start first.
+    start("launch", *cluster_flags(port, 0), *small_batches).expect(0)
     second.expect(0)
-    assert_same_updates(tmp_path / "a run", one_rank, 20)
+    assert_same_updates(tmp_path / "a run", single_rank_run, 20)
 
 
 @pytest.mark.exhaustive
-def test_machines_that_do_not_share_the_run_folder_are_told_so(start, tmp_path):
+def test_machines_that_do_not_share_the_run_folder_get_an_error(start, tmp_path):
     port = free_port()
     for job in [
-        start("launch", *cluster(port, node), run=tmp_path / f"own{node}") for node in range(2)
+        start("launch", *cluster_flags(port, node), run=tmp_path / f"unshared{node}")
+        for node in range(2)
     ]:
         assert "do not share the run folder" in job.expect(2)
-    assert not list(tmp_path.glob("own*/data"))
+    assert not list(tmp_path.glob("unshared*/data"))
 
 
 @pytest.mark.parametrize(
-    "number",
+    "signal_number",
     [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.exhaustive)],
-    ids=lambda number: number.name,
+    ids=lambda signal_number: signal_number.name,
 )
-def test_a_signal_makes_the_ranks_save_and_stop(start, tmp_path, number):
-    run, job = tmp_path / "a run", start("launch", "--set", ENDLESS, "training.validate_every=9999")
+def test_a_signal_makes_the_ranks_save_and_stop(start, tmp_path, signal_number):
+    run = tmp_path / "a run"
+    job = start("launch", "--set", ENDLESS, "training.validate_every=9999")
     job.wait_for_update(run, 3)
-    _, everything = ranks_of(job)
-    assert "in use by a running job" in start(
-        "train" if number == signal.SIGINT else "launch"
-    ).expect(2)
-    job.send_signal(number)
-    output = job.expect(128 + number)
+    _, descendants = ranks_and_descendants(job)
+    second_command = "train" if signal_number == signal.SIGINT else "launch"
+    assert "in use by a running job" in start(second_command).expect(2)
+    job.send_signal(signal_number)
+    output = job.expect(128 + signal_number)
     last = read_metrics(run)[-1]["update"]
     assert f"Stopped after update {last}" in output
     assert (run / f"checkpoints/update-{last:08d}.safetensors").exists()
-    assert_all_gone(everything)
+    assert_all_gone(descendants)
 
 
 @pytest.mark.parametrize("machines", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
-def test_a_killed_rank_ends_the_job_at_once(start, tmp_path, machines):
+def test_a_killed_rank_ends_the_job_quickly(start, tmp_path, machines):
     port = free_port()
-    places = [cluster(port, node) for node in range(2)] if machines == 2 else [[]]
-    jobs = [start("launch", *place, "--set", ENDLESS) for place in places]
+    flags_by_machine = [cluster_flags(port, node) for node in range(2)] if machines == 2 else [[]]
+    jobs = [start("launch", *machine_flags, "--set", ENDLESS) for machine_flags in flags_by_machine]
     jobs[0].wait_for_update(tmp_path / "a run", 3)
-    everything = [process for job in jobs for process in ranks_of(job)[1]]
-    ranks_of(jobs[-1])[0][-1].kill()
+    descendants = [process for job in jobs for process in ranks_and_descendants(job)[1]]
+    ranks_and_descendants(jobs[-1])[0][-1].kill()
     for job in jobs:
         assert "rank 1 died" in job.expect(1, timeout=60)
-    assert_all_gone(everything)
+    assert_all_gone(descendants)
 
 
 @pytest.mark.exhaustive
-def test_a_killed_launcher_takes_its_ranks_along(start, tmp_path):
+def test_killing_the_launcher_kills_its_ranks(start, tmp_path):
     job = start("launch", "--set", ENDLESS)
     job.wait_until(lambda: (tmp_path / "a run/config.yaml").exists())
-    _, everything = ranks_of(job)
+    _, descendants = ranks_and_descendants(job)
     job.send_signal(signal.SIGKILL)
-    assert_all_gone(everything)
+    assert_all_gone(descendants)
 
 
-def test_a_mistake_that_only_the_ranks_find_is_still_one_message(start, one_rank, tmp_path):
-    shutil.copytree(one_rank, tmp_path / "a run")
+def test_a_user_error_on_all_ranks_is_printed_once(start, single_rank_run, tmp_path):
+    shutil.copytree(single_rank_run, tmp_path / "a run")
     output = start("launch", "--set", "seed=9").expect(2)
     assert output.count("error: cannot resume") == 1 and "Traceback" not in output
     (log,) = tmp_path.glob("a run/logs/*/worker_0.log")

@@ -1,3 +1,5 @@
+"""Tests of how the launcher turns its flags and a rank table into a plan."""
+
 import json
 import logging
 import socket
@@ -11,33 +13,33 @@ from transformer.launch.plan import LaunchRequest, make_plan
 
 @pytest.fixture(autouse=True)
 def npus(monkeypatch):
-    """A host with eight NPUs, unless a test changes the number."""
+    """Simulate a host with eight NPUs. A test can change `count` in the returned dict."""
     host = {"count": 8}
     monkeypatch.delenv(plan.VISIBLE_NPUS, raising=False)
     monkeypatch.setattr(plan.chips, "host_may_have_npu", lambda: host["count"] > 0)
     monkeypatch.setattr(
         plan,
         "count_cards",
-        lambda kind, listed=None: sum(one < host["count"] for one in listed or range(8)),
+        lambda kind, listed=None: sum(npu < host["count"] for npu in listed or range(8)),
     )
     return host
 
 
 @pytest.fixture
-def table(tmp_path):
-    """Writes a rank table of two servers, after `change` has had its way with it."""
+def write_table(tmp_path):
+    """Return a function that writes a rank table of two servers, edited by `change`."""
 
-    def write(change=lambda table: None):
+    def write(change=lambda content: None):
         servers = [
             {
                 "server_id": f"127.0.0.{1 + server}",
                 "device": [
                     {
-                        "device_id": str(4 + at),
-                        "device_ip": f"127.1.{server}.{at}",
-                        "rank_id": str(2 * server + at),
+                        "device_id": str(4 + index),
+                        "device_ip": f"127.1.{server}.{index}",
+                        "rank_id": str(2 * server + index),
                     }
-                    for at in range(2)
+                    for index in range(2)
                 ],
             }
             for server in range(2)
@@ -55,11 +57,11 @@ def table(tmp_path):
     return write
 
 
-def card(table, server, at):
-    return table["server_list"][server]["device"][at]
+def card(content, server, index):
+    return content["server_list"][server]["device"][index]
 
 
-def test_no_flags_means_every_npu_and_a_free_port():
+def test_the_default_plan_uses_every_npu_and_a_free_port():
     planned = make_plan(LaunchRequest())
     assert (planned.device, planned.local_ranks, planned.master_addr) == (
         "ascend",
@@ -69,7 +71,7 @@ def test_no_flags_means_every_npu_and_a_free_port():
     socket.create_server(("127.0.0.1", planned.master_port)).close()
 
 
-def test_with_no_npu_it_says_so_and_takes_two_cpu_ranks(npus, caplog):
+def test_without_an_npu_the_plan_warns_and_uses_two_cpu_ranks(npus, caplog):
     npus["count"] = 0
     with caplog.at_level(logging.WARNING):
         planned = make_plan(LaunchRequest())
@@ -79,7 +81,7 @@ def test_with_no_npu_it_says_so_and_takes_two_cpu_ranks(npus, caplog):
         make_plan(LaunchRequest(devices="0,1"))
 
 
-def test_a_device_list_reaches_the_ranks_with_their_share_of_the_cores(tmp_path, monkeypatch):
+def test_the_ranks_get_the_device_list_and_an_equal_share_of_the_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(processes, "usable_cores", lambda: 96)
     monkeypatch.delenv("MINDSEQ_THREADS", raising=False)
     environment = processes.rank_environment(make_plan(LaunchRequest(devices="6, 1-3")), tmp_path)
@@ -89,9 +91,11 @@ def test_a_device_list_reaches_the_ranks_with_their_share_of_the_cores(tmp_path,
     )
 
 
-def test_a_rank_table_gives_msrun_the_whole_cluster(table, tmp_path):
+def test_a_rank_table_gives_msrun_the_whole_cluster(write_table, tmp_path):
     planned = make_plan(
-        LaunchRequest(rank_table=table(lambda one: one["server_list"].reverse()), node_rank=1)
+        LaunchRequest(
+            rank_table=write_table(lambda content: content["server_list"].reverse()), node_rank=1
+        )
     )
     assert (planned.local_ranks, planned.npus) == (range(2, 4), [4, 5])
     assert set(processes.msrun_command(planned, tmp_path, [])) >= {
@@ -101,32 +105,32 @@ def test_a_rank_table_gives_msrun_the_whole_cluster(table, tmp_path):
         "--master_addr=127.0.0.1",
         "--master_port=8118",
         "--join=True",
-        f"--rank_table_file={tmp_path / 'table.json'}",
+        f"--rank_table_file={tmp_path / 'write_table.json'}",
     }
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "fragment"),
     [
-        (lambda one: one.update(status="initializing"), "completed"),
-        (lambda one: one.update(server_count="3"), "server_count is 3"),
-        (lambda one: one.update(server_list=[]), "server_list"),
-        (lambda one: card(one, 1, 1).update(rank_id="0"), "each of 0 to 3"),
-        (lambda one: card(one, 1, 1).update(rank_id=3), "rank_id should be in quotes"),
-        (lambda one: card(one, 1, 1).update(device_id="4"), "device_id"),
-        (lambda one: card(one, 1, 1).update(device_ip="127.1.0.0"), "given twice"),
-        (lambda one: card(one, 1, 1).update(device_ip="x"), "IPv4"),
-        (lambda one: card(one, 0, 0).pop("device_ip"), "device_ip is missing"),
-        (lambda one: one["server_list"][1]["device"].pop(), "as many devices"),
+        (lambda content: content.update(status="initializing"), "completed"),
+        (lambda content: content.update(server_count="3"), "server_count is 3"),
+        (lambda content: content.update(server_list=[]), "server_list"),
+        (lambda content: card(content, 1, 1).update(rank_id="0"), "each of 0 to 3"),
+        (lambda content: card(content, 1, 1).update(rank_id=3), "rank_id should be in quotes"),
+        (lambda content: card(content, 1, 1).update(device_id="4"), "device_id"),
+        (lambda content: card(content, 1, 1).update(device_ip="127.1.0.0"), "given twice"),
+        (lambda content: card(content, 1, 1).update(device_ip="x"), "IPv4"),
+        (lambda content: card(content, 0, 0).pop("device_ip"), "device_ip is missing"),
+        (lambda content: content["server_list"][1]["device"].pop(), "same number of devices"),
     ],
 )
-def test_a_bad_rank_table_is_refused(table, change, named):
-    with pytest.raises(UserError, match=rf"table\.json.*{named}"):
-        make_plan(LaunchRequest(rank_table=table(change), node_rank=1))
+def test_a_bad_rank_table_is_refused(write_table, change, fragment):
+    with pytest.raises(UserError, match=rf"table\.json.*{fragment}"):
+        make_plan(LaunchRequest(rank_table=write_table(change), node_rank=1))
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"),
+    ("flags", "fragment"),
     [
         ({"ranks": 0}, "--ranks"),
         ({"ranks": 9}, "8 devices are visible"),
@@ -141,12 +145,12 @@ def test_a_bad_rank_table_is_refused(table, change, named):
         ({"master_port": 70000}, "--master-port"),
     ],
 )
-def test_bad_flags_are_refused(flags, named):
-    with pytest.raises(UserError, match=named):
+def test_bad_flags_are_refused(flags, fragment):
+    with pytest.raises(UserError, match=fragment):
         make_plan(LaunchRequest(**flags))
 
 
-def test_a_taken_port_is_refused():
+def test_a_port_that_is_in_use_is_refused():
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(UserError, match="cannot listen"),

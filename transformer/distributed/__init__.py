@@ -1,1 +1,1 @@
-"""The processes of a job with several ranks, and the collectives between them."""
+"""Process groups and collectives, such as the all-reduce, for jobs with several ranks."""

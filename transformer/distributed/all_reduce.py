@@ -1,4 +1,4 @@
-"""Sums over the ranks of a data parallel job, inside a graph."""
+"""The all-reduce, which sums tensors over the ranks of a data parallel job inside a graph."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 
 def data_parallel_position() -> tuple[int, int]:
-    """This rank and the number of ranks; (0, 1) unless MindSpore's mode is data parallel."""
+    """Return this rank and the number of ranks, or (0, 1) if the mode is not data parallel."""
     if ms.get_auto_parallel_context("parallel_mode") != ms.ParallelMode.DATA_PARALLEL:
         return 0, 1
     from mindspore.communication import get_group_size, get_rank
@@ -20,7 +20,7 @@ def data_parallel_position() -> tuple[int, int]:
 
 @contextlib.contextmanager
 def without_data_parallel() -> Iterator[None]:
-    """Cells that are built and run in this block do not reduce, even in a data parallel job."""
+    """Turn off data parallel mode, so that cells built and run in this block do not all-reduce."""
     mode = ms.get_auto_parallel_context("parallel_mode")
     ms.set_auto_parallel_context(parallel_mode=ms.ParallelMode.STAND_ALONE)
     try:
@@ -30,7 +30,7 @@ def without_data_parallel() -> Iterator[None]:
 
 
 class AllReduceSum(nn.Cell):
-    """Every collective of ours goes through this cell."""
+    """Sum a tensor over all ranks. Every collective in this package goes through this cell."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,23 +41,26 @@ class AllReduceSum(nn.Cell):
 
 
 class GradientReducer(nn.Cell):
-    """Sums gradients over the ranks, a few large buckets at a time.
+    """Sum the gradients over all ranks, with one all-reduce for each large bucket of gradients.
 
-    The buckets are joined here and not by MindSpore's fusion, which a CPU lacks, so that HCCL
-    gets the very graph that the tests run. They go last layer first, the order in which the
-    backward pass finishes them.
+    This cell builds the buckets itself, because MindSpore's all-reduce fusion does not exist on a
+    CPU. So NPUs run the same graph that the tests run on a CPU. The bucket of the last layer is
+    sent first, because the backward pass computes those gradients first.
     """
 
     def __init__(self, weights: Sequence[Parameter], bucket_megabytes: float) -> None:
         super().__init__()
         self.sum_over_ranks = AllReduceSum()
         self.sizes = tuple(int(weight.size) for weight in weights)
-        buckets, stop, size = [], len(weights), 0
+        buckets = []  # Each bucket is a range (start, stop) of weight indices.
+        stop = len(weights)
+        bucket_bytes = 0
         for index in reversed(range(len(weights))):
-            size += 4 * self.sizes[index]
-            if size >= bucket_megabytes * 2**20 or index == 0:
+            bucket_bytes += 4 * self.sizes[index]
+            if bucket_bytes >= bucket_megabytes * 2**20 or index == 0:
                 buckets.append((index, stop))
-                stop, size = index, 0
+                stop = index
+                bucket_bytes = 0
         self.buckets = tuple(buckets)
 
     def construct(self, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -65,7 +68,7 @@ class GradientReducer(nn.Cell):
         previous = None
         for start, stop in self.buckets:
             flat = ops.concat([ops.reshape(part, (-1,)) for part in gradients[start:stop]])
-            if previous is not None:  # every rank must run the collectives in one order
+            if previous is not None:  # All ranks must run the collectives in the same order.
                 flat = ops.depend(flat, previous)
             previous = self.sum_over_ranks(flat)
             parts: tuple[Tensor, ...] = ()

@@ -1,1 +1,1 @@
-"""Known-answer checks of the device at hand."""
+"""The checks of `mindseq doctor`, which compare results on this device with known answers."""

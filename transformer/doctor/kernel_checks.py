@@ -1,4 +1,7 @@
-"""Each kernel that training would use here, against the portable one or against NumPy."""
+"""Checks that compare each training kernel with the portable kernel or with NumPy.
+
+Each check returns a description of its result, or raises Skipped or Mismatch.
+"""
 
 from __future__ import annotations
 
@@ -20,19 +23,24 @@ from transformer.kernels.norm import Norm
 from transformer.runtime.backend import optimizer_kernel, training_backend
 from transformer.training.optimizers.adam import PortableAdamStep
 
-TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}  # relative to the largest value
-_KEPT_IN_KNOWN_MASK = 24957640  # the sum of the kept elements' indices, as a CPU finds it
+# The allowed error for each precision, relative to the largest expected value.
+TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+# The sum of the indices of the elements that hashed dropout keeps in `check_dropout` on a CPU.
+_KEPT_INDEX_SUM = 24957640
 
 
 class _ValueAndGradients(nn.Cell):
-    """A kernel's output, and the gradients of its product with `probe`, all in fp32."""
+    """Compute a kernel's output in fp32, and the gradients of `sum(output * probe)`.
 
-    def __init__(self, kernel: nn.Cell, inputs: int) -> None:
+    The gradients are with respect to the kernel's first `input_count` inputs.
+    """
+
+    def __init__(self, kernel: nn.Cell, input_count: int) -> None:
         super().__init__()
         self.kernel = kernel
-        self.gradients = ms.grad(self.probed, tuple(range(1, inputs + 1)), has_aux=True)
+        self.gradients = ms.grad(self.probed_output, tuple(range(1, input_count + 1)), has_aux=True)
 
-    def probed(self, probe: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def probed_output(self, probe: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         output = ops.cast(self.kernel(*inputs), ms.float32)
         return (output * probe).sum(), output
 
@@ -42,131 +50,165 @@ class _ValueAndGradients(nn.Cell):
 
 
 class _PackedAttention(nn.Cell):
+    """Run an attention kernel as causal self-attention over packed rows."""
+
     def __init__(self, kernel: nn.Cell, dtype: Any) -> None:
         super().__init__()
-        self.kernel, self.dtype = kernel, dtype
+        self.kernel = kernel
+        self.dtype = dtype
 
     def construct(self, qkv: Tensor, mask: Tensor) -> Tensor:
         prepared = self.kernel.mask(mask, mask, True)
         return self.kernel.attend_self(ops.cast(qkv, self.dtype), prepared, None, None)
 
 
-class _Dropped(nn.Cell):
+class _TwoDropouts(nn.Cell):
+    """Apply two separate dropout layers to the same input, with new masks on each call."""
+
     def __init__(self, kernel: str) -> None:
         super().__init__()
         sites = DropoutSites(kernel, seed=1)
-        self.clock, self.first, self.second = (
-            DropoutSeedGenerator(seed=1),
-            sites.new(0.25),
-            sites.new(0.25),
-        )
+        self.next_seeds = DropoutSeedGenerator(seed=1)
+        self.first = sites.new(0.25)
+        self.second = sites.new(0.25)
         self.set_train()
 
     def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        dropout_seed = self.clock(4, 32, 32)[0]
+        dropout_seed = self.next_seeds(4, 32, 32)[0]
         return self.first(x, dropout_seed), self.second(x, dropout_seed)
 
 
 class _AdamSteps(nn.Cell):
-    def __init__(self, step: Callable[..., Any], start: np.ndarray) -> None:
+    """Hold one weight and its Adam state, and apply `step` to them on each call."""
+
+    def __init__(self, step: Callable[..., Any], initial_weight: np.ndarray) -> None:
         super().__init__()
         self.step = step
-        self.weight = Parameter(Tensor(start), name="weight")
-        self.mean = Parameter(Tensor(np.zeros_like(start)), name="mean")
-        self.square = Parameter(Tensor(np.zeros_like(start)), name="square")
+        self.weight = Parameter(Tensor(initial_weight), name="weight")
+        self.mean = Parameter(Tensor(np.zeros_like(initial_weight)), name="mean")
+        self.square = Parameter(Tensor(np.zeros_like(initial_weight)), name="square")
 
     def construct(self, gradient: Tensor, *scalars: Tensor) -> Any:
         return self.step(self.weight, self.mean, self.square, *scalars, gradient)
 
 
 def check_attention(config: Config) -> str:
+    """Compare the output and gradients of flash attention with those of portable attention."""
     backend = training_backend(config)
     if backend.attention != "flash":
         raise Skipped(
-            f"the {backend.attention} attention is in use, and the updates below check it"
+            f"the {backend.attention} attention is in use, and the check named 'updates' covers it"
         )
-    qkv, probe, heads = _random(64, 96), _random(64, 32), AttentionHeads(2, 16)
+    qkv = _random(64, 96)
+    probe = _random(64, 32)
+    heads = AttentionHeads(2, 16)
+    # The first row packs three sentences and padding. The second row holds one sentence.
     mask = np.array([[1] * 9 + [2] * 14 + [3] * 5 + [0] * 4, [1] * 32], np.int32)
-    found, expected = (
-        _run(_PackedAttention(kernel, backend.dtype), probe, [qkv], [mask])
+    actual, expected = (
+        _output_and_gradients(_PackedAttention(kernel, backend.dtype), probe, [qkv], [mask])
         for kernel in (FlashAttention(heads), PortableAttention(heads, NoDropout()))
     )
-    return compare(found, expected, TOLERANCE[backend.precision])
+    return compare(actual, expected, TOLERANCE[backend.precision])
 
 
 def check_norm(config: Config, kind: str) -> str:
+    """Compare the fused norm of `kind` ("layer" or "rms") with the portable norm."""
     model = config.model.model_copy(update={"norm": kind})
     kernel = training_backend(config.model_copy(update={"model": model})).norm
     if kernel == "portable":
         raise Skipped("no fused kernel is in use")
-    (x, probe), weights = _random(2, 48, 64), _random(2 if kind == "layer" else 1, 64)
-    found, expected = (
-        _run(Norm(64, kind, 1e-2, one).kernel, probe, [x + 0.5, *weights])
-        for one in (kernel, "portable")
+    x, probe = _random(2, 48, 64)
+    weights = _random(2 if kind == "layer" else 1, 64)
+    actual, expected = (
+        _output_and_gradients(Norm(64, kind, 1e-2, name).kernel, probe, [x + 0.5, *weights])
+        for name in (kernel, "portable")
     )
-    return compare(found, expected, 1e-3)
+    return compare(actual, expected, 1e-3)
 
 
 def check_loss(config: Config) -> str:
+    """Compare the label-smoothed loss and its gradients with a NumPy reference."""
     backend = replace(training_backend(config), loss_chunk=32)
-    (states,), (table,) = _random(1, 80, 32), 0.3 * _random(1, 43, 32)
-    labels, weights = np.arange(80, dtype=np.int32)[:, None] % 43, np.ones((80, 1), np.float32)
+    states = _random(1, 80, 32)[0]
+    table = 0.3 * _random(1, 43, 32)[0]
+    labels = np.arange(80, dtype=np.int32)[:, None] % 43
+    weights = np.ones((80, 1), np.float32)
     logits = states.astype(np.float64) @ table.T
     log_probs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     target = np.where(np.arange(43) == labels, 0.9, 0.1 / 42)
     dlogits = np.exp(log_probs) - target
     expected = [-(target * log_probs).sum(), dlogits @ table, dlogits.T @ states]
     kernel = loss_kernel(Objective(43, 0.1), backend)
-    found = _run(kernel, np.ones((), np.float32), [states, table], [labels, weights])
-    return compare(found, expected, TOLERANCE[backend.precision])
+    actual = _output_and_gradients(
+        kernel, np.ones((), np.float32), [states, table], [labels, weights]
+    )
+    return compare(actual, expected, TOLERANCE[backend.precision])
 
 
 def check_dropout(config: Config) -> str:
+    """Check the rate and scale of dropout, and that different layers and calls get new masks."""
     kernel = training_backend(config).dropout
-    graph, ones = _Dropped(kernel), Tensor(np.ones((128, 64), np.float32))
+    graph = _TwoDropouts(kernel)
+    ones = Tensor(np.ones((128, 64), np.float32))
     first, other_site = (output.asnumpy() for output in graph(ones))
     other_call = graph(ones)[0].asnumpy()
     dropped = float((first == 0).mean())
     if abs(dropped - 0.25) > 0.03 or not np.allclose(first[first != 0], 4 / 3):
-        raise Mismatch(f"it dropped {dropped:.0%} where 25% was asked, or scaled the rest wrongly")
+        raise Mismatch(
+            f"dropout should drop 25% of the values and scale the rest by 4/3. It dropped "
+            f"{dropped:.0%}, so either that rate or the scale is wrong"
+        )
     if any((first == other).mean() > 0.7 for other in (other_site, other_call)):
-        raise Mismatch("two sites or two calls share a mask")
-    if kernel == "hashed" and np.flatnonzero(first).sum() != _KEPT_IN_KNOWN_MASK:
-        raise Mismatch("the mask is not the one that a CPU makes")
-    return f"{kernel}, {dropped:.1%} dropped of the 25% asked"
+        raise Mismatch("two dropout layers, or two calls of one layer, used the same mask")
+    if kernel == "hashed" and np.flatnonzero(first).sum() != _KEPT_INDEX_SUM:
+        raise Mismatch("the dropout mask differs from the mask that a CPU computes")
+    return f"{kernel} dropout with a rate of 25% dropped {dropped:.1%} of the values"
 
 
 def check_optimizer(config: Config) -> str:
+    """Compare three steps of MindSpore's fused Adam with three steps of the portable Adam."""
     if (kernel := optimizer_kernel(config)) != "stock":
-        raise Skipped(f"the {kernel} step is in use, and the updates below check it")
-    start, *gradients = _random(4, 16, 48)
+        raise Skipped(
+            f"the {kernel} optimizer step is in use, and the check named 'updates' covers it"
+        )
+    initial_weight, *gradients = _random(4, 16, 48)
+    # These are the learning rate, beta1, beta2, epsilon and the weight decay.
     scalars = [Tensor(value, ms.float32) for value in (0.1, 0.9, 0.98, 1e-3, 0.2)]
-    moved = []
+    results = []
     for step in (ops.AdamWeightDecay(), PortableAdamStep()):
-        graph = _AdamSteps(step, start.copy())
+        graph = _AdamSteps(step, initial_weight.copy())
         for gradient in gradients:
             graph(Tensor(gradient), *scalars)
-        moved.append([graph.weight.asnumpy() - start, graph.square.asnumpy()])
-    return compare(moved[0], moved[1], 1e-3)
+        results.append([graph.weight.asnumpy() - initial_weight, graph.square.asnumpy()])
+    return compare(results[0], results[1], 1e-3)
 
 
-def compare(found: Sequence[Any], expected: Sequence[Any], tolerance: float) -> str:
-    errors = [np.abs(this - that).max() / np.abs(that).max() for this, that in zip(found, expected)]
+def compare(actual: Sequence[Any], expected: Sequence[Any], tolerance: float) -> str:
+    """Return a description of the largest relative error between two lists of arrays.
+
+    Raise a Mismatch if the error is above `tolerance`.
+    """
+    errors = [
+        np.abs(array - reference).max() / np.abs(reference).max()
+        for array, reference in zip(actual, expected)
+    ]
     error = float(np.max(errors))
-    if not error <= tolerance:
-        raise Mismatch(f"off by {error:.1e}, where {tolerance:.0e} is allowed")
-    return f"within {error:.1e}"
+    if not error <= tolerance:  # This form also catches NaN.
+        raise Mismatch(f"the relative error is {error:.1e}, but at most {tolerance:.0e} is allowed")
+    return f"the relative error is {error:.1e}"
 
 
-def _run(
+def _output_and_gradients(
     kernel: nn.Cell,
     probe: np.ndarray,
     inputs: list[np.ndarray],
     constants: Sequence[np.ndarray] = (),
 ) -> list[np.ndarray]:
+    """Return the kernel's output, followed by its gradient for each of `inputs`."""
     graph = _ValueAndGradients(kernel, len(inputs))
-    return [one.asnumpy() for one in graph(*map(Tensor, (probe, *inputs, *constants)))]
+    return [output.asnumpy() for output in graph(*map(Tensor, (probe, *inputs, *constants)))]
 
 
 def _random(*shape: int) -> np.ndarray:
+    """Return normally distributed values. The same shape always gives the same values."""
     return np.random.RandomState(sum(shape)).randn(*shape).astype(np.float32)

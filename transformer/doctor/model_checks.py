@@ -1,4 +1,7 @@
-"""Whole graphs: training, overflow, the all-reduce and an export."""
+"""Checks that run whole graphs: training updates, overflows, the all-reduce and an export.
+
+Each check returns a description of its result, or raises Skipped or Mismatch.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +31,17 @@ from transformer.text.tokenizers.pair import Tokenizers
 from transformer.text.tokenizers.sentence_piece import train_sentence_piece
 from transformer.training.step.train_step import TrainStep
 
-# The losses of `check_updates` on a CPU in fp32. A test derives them with PyTorch.
+# These are the losses of `check_updates` on a CPU in fp32. A test recomputes them with PyTorch.
 CPU_LOSSES = (4.53007, 3.41596, 2.83774, 2.49555, 2.27759)
+# These six pairs of source and target ids, of different lengths, are the checks' training data.
 PAIRS = [
-    ([4 + at, 9, 20 + at, 3][at % 3 :], [30 - at, 5 + at, 11, 7, 3][at % 4 :]) for at in range(6)
+    ([4 + index, 9, 20 + index, 3][index % 3 :], [30 - index, 5 + index, 11, 7, 3][index % 4 :])
+    for index in range(6)
 ]
 
 
 def doctor_config(precision: str, settings: RuntimeConfig) -> Config:
+    """Return the config of the tiny model that the checks use."""
     sizes = {
         "hidden_size": 32,
         "ffn_size": 64,
@@ -62,25 +68,36 @@ def doctor_config(precision: str, settings: RuntimeConfig) -> Config:
 
 
 def check_updates(config: Config, micro_batches: int = 1) -> str:
-    _need_training()
-    trainer, losses = TrainStep(config, micro_batches, planned_updates=5), []
+    """Train for five updates, and compare the losses with the stored CPU losses."""
+    _skip_unless_chip_can_train()
+    trainer = TrainStep(config, micro_batches, planned_updates=5)
+    losses = []
     for _ in CPU_LOSSES:
         trainer.update([_batch()] * micro_batches)
         losses.append(trainer.cell.report().loss)
     tolerance = max(TOLERANCE[trainer.model.backend.precision], 1e-3)
-    return f"{len(losses)} losses {compare([np.array(losses)], [np.array(CPU_LOSSES)], tolerance)}"
+    detail = compare([np.array(losses)], [np.array(CPU_LOSSES)], tolerance)
+    return f"over {len(losses)} losses, {detail}"
 
 
-def check_updates_together(config: Config, group: ProcessGroup, has_finite_scores: bool) -> str:
-    """Every rank and micro-batch has the same pairs, so the losses are those of one alone."""
-    if group.size == 1 or not has_finite_scores:
-        raise Skipped("one rank" if group.size == 1 else "another check has failed")
+def check_data_parallel_updates(
+    config: Config, group: ProcessGroup, other_checks_passed: bool
+) -> str:
+    """Run `check_updates` in data parallel mode, with two micro-batches in each update.
+
+    Every rank and micro-batch gets the same pairs, so the losses must equal those of a single rank.
+    """
+    if group.size == 1:
+        raise Skipped("the job has only one rank")
+    if not other_checks_passed:
+        raise Skipped("another check has failed")
     return check_updates(config, micro_batches=2)
 
 
 def check_early_copy(config: Config) -> str:
-    if not (current_chip().is_ascend and config.runtime.prefetch):
-        raise Skipped("batches are not sent ahead")
+    """Check that a graph reads the right values from a batch that was copied asynchronously."""
+    if not (current_chip().queues_launches and config.runtime.prefetch):
+        raise Skipped("batches are not copied to the device in advance")
     values = np.arange(1, 513, dtype=np.int32).reshape(8, 64)
     sent = to_device(values)
     return compare([ms.jit(_doubled)(sent).asnumpy()], [2 * values], 0.0)
@@ -91,23 +108,28 @@ def _doubled(values: Tensor) -> Tensor:
 
 
 def check_overflow(config: Config, micro_batches: int) -> str:
-    """Overflow one forward pass in fp16, then one backward pass, then neither."""
-    _need_training()
+    """Check that an fp16 update is skipped if its forward or backward pass overflows.
+
+    Also check that the next update without an overflow is applied.
+    """
+    _skip_unless_chip_can_train()
     config = config.model_copy(deep=True)
     config.training.precision = "fp16"
-    config.model.dropout = 0.1  # whose integer arithmetic must not count as an overflow
+    config.model.dropout = 0.1  # Dropout's integer arithmetic must not count as an overflow.
     trainer = TrainStep(config, micro_batches, planned_updates=5)
-    cell, weights = trainer.cell, trainer.model.export_weights()
+    cell = trainer.cell
+    weights = trainer.model.export_weights()
 
     def is_unchanged() -> bool:
-        now = trainer.model.export_weights()
-        return all(np.array_equal(now[name], weights[name]) for name in weights)
+        current_weights = trainer.model.export_weights()
+        return all(np.array_equal(current_weights[name], weights[name]) for name in weights)
 
+    # Very large weights make the forward pass of the first micro-batch overflow.
     name = "decoder.layers.0.feed_forward.down.weight"
     trainer.model.load_weights({**weights, name: np.sign(weights[name]) * 6e4})
     cell(*_batch())
     if cell.report().skipped == 0 and micro_batches == 1:
-        raise Mismatch("an overflow in the forward pass went unseen")
+        raise Mismatch("an overflow in the forward pass was not detected")
     trainer.model.load_weights(weights)
     for _ in range(micro_batches - 1):
         cell(*_batch())
@@ -115,6 +137,7 @@ def check_overflow(config: Config, micro_batches: int) -> str:
         raise Mismatch(
             "an overflow in the forward pass did not skip the update and halve the scale"
         )
+    # A very large loss scale makes the backward pass overflow.
     overwrite(cell.loss_scale, 2.0**30)
     trainer.update([_batch()] * micro_batches)
     if cell.report().skipped != 2 or not is_unchanged():
@@ -122,21 +145,23 @@ def check_overflow(config: Config, micro_batches: int) -> str:
     overwrite(cell.loss_scale, 256.0)
     trainer.update([_batch()] * micro_batches)
     if cell.report().skipped != 2 or is_unchanged():
-        raise Mismatch("a sound update after an overflow was skipped")
-    return (
-        f"seen by {'the float status' if current_chip().saturates else 'inf and NaN'}, and skipped"
-    )
+        raise Mismatch("the update after an overflow was skipped, although it did not overflow")
+    method = "the float status" if current_chip().saturates else "inf and NaN"
+    return f"overflows were detected through {method}, and their updates were skipped"
 
 
 def check_all_reduce(group: ProcessGroup) -> str:
+    """Sum known values over all ranks, and check the result."""
     if group.size == 1:
-        raise Skipped("one rank; pass --ranks N to check several")
+        raise Skipped("the job has only one rank. Pass --ranks N to check several")
     values = np.arange(1, 2**16 + 1, dtype=np.float32)
-    found = AllReduceSum()(Tensor(values * (group.rank + 1))).asnumpy()
-    return f"{group.size} ranks, {compare([found], [values * sum(range(group.size + 1))], 1e-6)}"
+    actual = AllReduceSum()(Tensor(values * (group.rank + 1))).asnumpy()
+    expected = values * sum(range(group.size + 1))
+    return f"on {group.size} ranks, {compare([actual], [expected], 1e-6)}"
 
 
 def check_export(config: Config) -> str:
+    """Export a random model to MINDIR, reload it, and compare its beam search with the model's."""
     tokenizer = train_sentence_piece([line for pair in sample_pairs("valid") for line in pair], 330)
     spec = ModelSpec.from_config(config).model_copy(update={"vocab_size": tokenizer.vocab_size})
     model = Transformer(spec, inference_backend(config.training.precision))
@@ -147,10 +172,12 @@ def check_export(config: Config) -> str:
 
 
 def _batch() -> Any:
+    """Return `PAIRS` packed into one batch of two rows."""
     sources, targets = zip(*PAIRS)
     return tuple(map(Tensor, build_batch([[0, 1, 2], [3, 4, 5]], sources, targets, (2, 16), 2)))
 
 
-def _need_training() -> None:
+def _skip_unless_chip_can_train() -> None:
+    """Raise Skipped if this chip cannot train."""
     if not current_chip().can_train:
-        raise Skipped(f"{current_chip().title} is for inference")
+        raise Skipped(f"{current_chip().title} supports only inference")

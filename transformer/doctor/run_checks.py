@@ -1,4 +1,4 @@
-"""Describing this machine, and running every check whatever the others did."""
+"""Run all of the doctor's checks, and describe this machine for the report."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 
@@ -20,126 +20,141 @@ from transformer.config.schema import Config
 from transformer.distributed.all_reduce import without_data_parallel
 from transformer.distributed.group import ProcessGroup
 from transformer.doctor import kernel_checks, model_checks
-from transformer.doctor.report import Finding, Mismatch, Report, Skipped
+from transformer.doctor.report import CheckResult, Mismatch, Report, Skipped
 from transformer.runtime import device
 from transformer.runtime.backend import training_backend
 from transformer.runtime.chips import cpu_threads
 
 logger = logging.getLogger(__name__)
 
-_WITHOUT_HCCL = "--ranks 1; docs/ascend.md covers HCCL's set-up"
+_WITHOUT_HCCL = "--ranks 1; docs/ascend.md explains how to set up HCCL"
 _VARIABLE_PREFIXES = ("ASCEND_RT_", "MS_ASCEND_", "MS_DEV_", "HCCL_")
 
 
+class _Check(NamedTuple):
+    """A function that runs one check, and the setting to suggest if the check fails."""
+
+    run: Callable[[], str]
+    remedy: str
+
+
 def examine(config: Config, group: ProcessGroup, environment: dict[str, Any]) -> Report:
-    findings: list[Finding] = []
+    """Run every check on every rank, and return the report. A failure does not stop the rest."""
+    results: list[CheckResult] = []
 
-    def run(name: str, check: Callable[[], str], remedy: str) -> None:
-        by_rank = [Finding(*one) for one in group.gather(astuple(_attempt(name, check, remedy)))]
-        findings.append(next((one for one in by_rank if one.status == "failed"), by_rank[0]))
-        logger.info("%s: %s", name, findings[-1].status)
+    def run_on_all_ranks(name: str, check: _Check) -> None:
+        gathered = group.gather(astuple(_run_check(name, check)))
+        by_rank = [CheckResult(*fields) for fields in gathered]
+        failures = [result for result in by_rank if result.status == "failed"]
+        results.append(failures[0] if failures else by_rank[0])
+        logger.info("%s: %s", name, results[-1].status)
 
-    # Each rank alone, so that a card that fails halfway leaves no other waiting in a collective.
+    # Each rank runs these checks without data parallel mode. Otherwise, a card that fails in the
+    # middle of a check would leave the other ranks waiting in a collective.
     with without_data_parallel():
-        for name, (check, remedy) in _checks(config, group).items():
-            run(name, check, remedy)
-    has_finite_scores = not Report(environment, findings).failures
-    together = partial(model_checks.check_updates_together, config, group, has_finite_scores)
-    run("data parallel updates", together, _WITHOUT_HCCL)
-    return Report(environment, findings)
+        for name, check in _checks(config, group).items():
+            run_on_all_ranks(name, check)
+    all_passed = not Report(environment, results).failures
+    data_parallel = partial(model_checks.check_data_parallel_updates, config, group, all_passed)
+    run_on_all_ranks("data parallel updates", _Check(data_parallel, _WITHOUT_HCCL))
+    return Report(environment, results)
 
 
-def _checks(config: Config, group: ProcessGroup) -> dict[str, tuple[Callable[[], str], str]]:
-    chip, backend = device.current_chip(), training_backend(config)
-    others = [one for one in chip.precisions if one != backend.precision]
-    elsewhere = "--device cpu" if chip.name != "cpu" else "another version of MindSpore"
-    other_precision = f"--precision {others[-1]}" if others else elsewhere
-    without_fp16 = [one for one in chip.precisions if one != "fp16"]
-    no_scaling = f"--precision {without_fp16[0]}" if without_fp16 else elsewhere
-    keys = ("attention", "norm", "optimizer", *["cpu_kernels"] * backend.is_fused)
-    portable = " ".join(f"--set runtime.{key}=portable" for key in keys)
-    other_dropout = portable if backend.is_fused else elsewhere
-    if chip.is_ascend:
-        other_dropout = (
-            f"--set runtime.dropout={'hashed' if backend.dropout == 'native' else 'native'}"
-        )
-    kernels, graphs = kernel_checks, model_checks
+def _checks(config: Config, group: ProcessGroup) -> dict[str, _Check]:
+    """Return the checks by name, in the order in which they run."""
+    chip = device.current_chip()
+    backend = training_backend(config)
+    last_resort = "another version of MindSpore" if chip.is_cpu else "--device cpu"
+
+    other_precisions = [name for name in chip.precisions if name != backend.precision]
+    other_precision = f"--precision {other_precisions[-1]}" if other_precisions else last_resort
+    without_fp16 = [name for name in chip.precisions if name != "fp16"]
+    no_loss_scaling = f"--precision {without_fp16[0]}" if without_fp16 else last_resort
+
+    kernel_keys = ["attention", "norm", "optimizer"]
+    if backend.is_fused:
+        kernel_keys.append("cpu_kernels")
+    all_portable = " ".join(f"--set runtime.{key}=portable" for key in kernel_keys)
+    if chip.queues_launches:  # Such chips also have native dropout.
+        other_kernel = "hashed" if backend.dropout == "native" else "native"
+        other_dropout = f"--set runtime.dropout={other_kernel}"
+    else:
+        other_dropout = all_portable if backend.is_fused else last_resort
+
     return {
-        "flash attention": (
-            partial(kernels.check_attention, config),
-            "--set runtime.attention=portable",
+        "flash attention": _Check(
+            partial(kernel_checks.check_attention, config), "--set runtime.attention=portable"
         ),
-        "fused layer norm": (
-            partial(kernels.check_norm, config, "layer"),
-            "--set runtime.norm=portable",
+        "fused layer norm": _Check(
+            partial(kernel_checks.check_norm, config, "layer"), "--set runtime.norm=portable"
         ),
-        "fused RMS norm": (
-            partial(kernels.check_norm, config, "rms"),
-            "--set runtime.norm=portable",
+        "fused RMS norm": _Check(
+            partial(kernel_checks.check_norm, config, "rms"), "--set runtime.norm=portable"
         ),
-        "fused optimizer step": (
-            partial(kernels.check_optimizer, config),
-            "--set runtime.optimizer=portable",
+        "fused optimizer step": _Check(
+            partial(kernel_checks.check_optimizer, config), "--set runtime.optimizer=portable"
         ),
-        "dropout": (partial(kernels.check_dropout, config), other_dropout),
-        "chunked loss": (partial(kernels.check_loss, config), other_precision),
-        "early copy of batches": (
-            partial(graphs.check_early_copy, config),
-            "--set runtime.prefetch=0",
+        "dropout": _Check(partial(kernel_checks.check_dropout, config), other_dropout),
+        "chunked loss": _Check(partial(kernel_checks.check_loss, config), other_precision),
+        "early copy of batches": _Check(
+            partial(model_checks.check_early_copy, config), "--set runtime.prefetch=0"
         ),
-        "all-reduce": (
-            partial(graphs.check_all_reduce, group),
-            _WITHOUT_HCCL,
+        "all-reduce": _Check(partial(model_checks.check_all_reduce, group), _WITHOUT_HCCL),
+        "updates": _Check(
+            partial(model_checks.check_updates, config),
+            f"{all_portable}, or else {other_precision}",
         ),
-        "updates": (
-            partial(graphs.check_updates, config),
-            f"{portable}, or else {other_precision}",
+        "overflow": _Check(partial(model_checks.check_overflow, config, 1), no_loss_scaling),
+        "overflow with accumulation": _Check(
+            partial(model_checks.check_overflow, config, 2), no_loss_scaling
         ),
-        "overflow": (partial(graphs.check_overflow, config, 1), no_scaling),
-        "overflow with accumulation": (partial(graphs.check_overflow, config, 2), no_scaling),
-        "export and decoding": (
-            partial(graphs.check_export, config),
-            f"export and translate with {elsewhere}",
+        "export and decoding": _Check(
+            partial(model_checks.check_export, config), f"export and translate with {last_resort}"
         ),
     }
 
 
-def _attempt(name: str, check: Callable[[], str], remedy: str) -> Finding:
+def _run_check(name: str, check: _Check) -> CheckResult:
+    """Run one check on this rank, and turn its return value or exception into a result."""
     try:
-        return Finding(name, "passed", check())
+        return CheckResult(name, "passed", check.run())
     except Skipped as reason:
-        return Finding(name, "skipped", str(reason))
+        return CheckResult(name, "skipped", str(reason))
     except Mismatch as error:
-        return Finding(name, "failed", str(error), remedy)
-    except Exception as error:  # MindSpore raises many kinds for an operator that a device lacks
+        return CheckResult(name, "failed", str(error), check.remedy)
+    except Exception as error:  # MindSpore raises many types of error for a missing operator.
         detail = " ".join(re.sub("-{4,}", "", str(error)).split())[:600]
-        return Finding(name, "failed", f"{type(error).__name__}: {detail}", remedy)
+        return CheckResult(name, "failed", f"{type(error).__name__}: {detail}", check.remedy)
 
 
 def describe_environment(config: Config, group: ProcessGroup) -> dict[str, Any]:
+    """Return the software versions, devices and environment variables that a bug report needs."""
     chip = device.current_chip()
-    home = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest"))
+    cann_home = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest"))
     return {
         "mindseq": transformer.__version__,
         "mindspore": ms.__version__,
         **{name: importlib.metadata.version(name) for name in ("numpy", "sentencepiece")},
         "python": platform.python_version(),
         "system": platform.platform(),
-        "cann": _version_in(home / "compiler/version.info")
-        or _version_in(home / "opp/version.info"),
-        "driver": _version_in(Path("/usr/local/Ascend/driver/version.info")),
+        "cann": _read_version(cann_home / "compiler/version.info")
+        or _read_version(cann_home / "opp/version.info"),
+        "driver": _read_version(Path("/usr/local/Ascend/driver/version.info")),
         "chip": chip.title,
         "npus": device.device_count("ascend"),
         "cpu_threads": cpu_threads(),
         "ranks": group.size,
         "precision": training_backend(config).precision,
         "variables": {
-            k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)
+            name: value
+            for name, value in sorted(os.environ.items())
+            if name.startswith(_VARIABLE_PREFIXES)
         },
     }
 
 
-def _version_in(path: Path) -> str | None:
+def _read_version(path: Path) -> str | None:
+    """Return the version in an Ascend `version.info` file, or None if there is none."""
     try:
         match = re.search(r"^Version=(.+)$", path.read_text(errors="replace"), re.MULTILINE)
     except OSError:

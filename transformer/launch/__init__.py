@@ -1,1 +1,4 @@
-"""Starting the ranks of a job with msrun, and watching over them. No MindSpore."""
+"""Start the ranks of a job with `msrun`, and supervise them.
+
+This package does not import MindSpore.
+"""

@@ -1,6 +1,7 @@
-"""The launchers of several machines watch each other through the shared run folder.
+"""Heartbeats between the launchers of a job that runs on several machines.
 
-A rank that waits in a collective cannot tell a slow machine from a dead one; its launcher can.
+A rank that waits in a collective cannot tell a slow machine from a dead one. So each launcher
+regularly writes a file in the shared run folder, and reads the files of the other launchers.
 """
 
 from __future__ import annotations
@@ -14,52 +15,64 @@ from transformer.launch.logs import Outcome
 from transformer.utils.errors import RunError, UserError
 from transformer.utils.files import exists_on_shared_storage, write_json
 
-_BEAT_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 45.0
 
 
 class Peers:
-    def __init__(self, folder: Path, nodes: int, node_rank: int) -> None:
-        self._folder, self._node_rank = folder, node_rank
-        self._others = [node for node in range(nodes) if node != node_rank]
-        # What is there already is from an earlier job, or will soon change.
-        self._last_words = {node: self._read(node) for node in self._others}
-        self._heard_at: dict[int, float] = {}
-        self._checked_at = self._said_at = time.monotonic()
+    """The heartbeat files of all machines, as the launcher of machine `node_rank` sees them."""
 
-    def say(self, outcome: Outcome | None) -> None:
-        """That this machine is alive, or with `outcome`, how its part of the job has ended."""
-        self._said_at = time.monotonic()
-        if self._others:
+    def __init__(self, folder: Path, nodes: int, node_rank: int) -> None:
+        self._folder = folder
+        self._node_rank = node_rank
+        self._other_nodes = [node for node in range(nodes) if node != node_rank]
+        # An existing file may be from an earlier job, so a heartbeat counts only once it changes.
+        self._last_heartbeats = {node: self._read(node) for node in self._other_nodes}
+        self._last_change_times: dict[int, float] = {}
+        self._last_poll_time = self._last_write_time = time.monotonic()
+
+    def write_heartbeat(self, outcome: Outcome | None) -> None:
+        """Write this machine's heartbeat, with its `outcome` if its part of the job has ended."""
+        self._last_write_time = time.monotonic()
+        if self._other_nodes:
             with contextlib.suppress(RunError, UserError):
                 write_json(self._path(self._node_rank), {"time": time.time(), "outcome": outcome})
 
-    def failure(self) -> Outcome | None:
-        """Why the job cannot go on, if another machine has failed or has fallen silent."""
+    def poll(self) -> Outcome | None:
+        """Return an outcome if another machine has failed or stopped its heartbeat, or else None.
+
+        This method also writes this machine's heartbeat when one is due, so call it regularly.
+        """
         now = time.monotonic()
-        if now - self._checked_at > SILENCE_SECONDS / 3:  # we were held up, so they may have been
-            self._heard_at = dict.fromkeys(self._heard_at, now)
-        self._checked_at = now
-        if now - self._said_at > _BEAT_SECONDS:
-            self.say(None)
-        for node in self._others:
-            words = self._read(node)
-            if words and words != self._last_words[node]:
-                self._last_words[node], self._heard_at[node] = words, now
-            if node not in self._heard_at:
+        if now - self._last_poll_time > SILENCE_SECONDS / 3:
+            # This launcher was stalled, perhaps by the shared storage. The other launchers may
+            # have been stalled too, so their timeouts start again.
+            self._last_change_times = dict.fromkeys(self._last_change_times, now)
+        self._last_poll_time = now
+        if now - self._last_write_time > _HEARTBEAT_SECONDS:
+            self.write_heartbeat(None)
+        for node in self._other_nodes:
+            heartbeat = self._read(node)
+            if heartbeat and heartbeat != self._last_heartbeats[node]:
+                self._last_heartbeats[node], self._last_change_times[node] = heartbeat, now
+            if node not in self._last_change_times:
                 continue
-            outcome = json.loads(self._last_words[node])["outcome"]
+            outcome = json.loads(self._last_heartbeats[node])["outcome"]
             if outcome and not Outcome(*outcome).is_orderly:
                 return Outcome(*outcome)
-            if not outcome and now - self._heard_at[node] > SILENCE_SECONDS:
-                silence = f"machine {node} has been silent for {SILENCE_SECONDS:.0f} seconds"
-                return Outcome(1, f"error: {silence}. Once it is back, start the job again.")
+            if not outcome and now - self._last_change_times[node] > SILENCE_SECONDS:
+                return Outcome(
+                    1,
+                    f"error: machine {node} has been silent for {SILENCE_SECONDS:.0f} seconds. "
+                    "Start the job again when that machine is working.",
+                )
         return None
 
     def _path(self, node: int) -> Path:
         return self._folder / f"node{node}.json"
 
     def _read(self, node: int) -> bytes:
+        """Return the content of a machine's heartbeat file, or no bytes if it cannot be read."""
         with contextlib.suppress(OSError):
             if exists_on_shared_storage(self._path(node)):
                 return self._path(node).read_bytes()

@@ -1,4 +1,4 @@
-"""From the launcher's flags to the ranks that this machine starts, checked before any does."""
+"""Check the launcher's flags, and work out from them which ranks this machine starts."""
 
 from __future__ import annotations
 
@@ -19,18 +19,19 @@ from transformer.utils.errors import UserError
 logger = logging.getLogger(__name__)
 
 VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
-_CPU_RANKS = 2
-_MOST_RANKS = 64  # on one machine
-_USUAL_PORT = 8118
+_DEFAULT_CPU_RANKS = 2
+_MAX_RANKS_PER_NODE = 64
+_DEFAULT_PORT = 8118
+_ANY_FREE_PORT = 0
 _LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
 class LaunchRequest:
-    """The launcher's flags; None is one that was left out."""
+    """The launcher's flags. A field is None if its flag was not given."""
 
     device: str = "auto"
-    ranks: int | None = None  # on this machine
+    ranks: int | None = None  # The number of ranks on this machine.
     devices: str | None = None
     rank_table: str | None = None
     nodes: int | None = None
@@ -41,12 +42,14 @@ class LaunchRequest:
 
 @dataclass(frozen=True)
 class Plan:
+    """The checked settings with which `msrun` starts the ranks on this machine."""
+
     device: str
-    local_ranks: range  # the global ranks that run on this machine
+    local_ranks: range  # The global ranks that run on this machine.
     nodes: int
     master_addr: str
     master_port: int
-    npus: list[int] | None  # None leaves the visible ones as they are
+    npus: list[int] | None  # The NPUs to use. With None, all visible NPUs stay visible.
     rank_table: Path | None
 
     @property
@@ -59,47 +62,59 @@ class Plan:
 
 
 def make_plan(request: LaunchRequest) -> Plan:
+    """Check the flags and fill in their defaults. Raise a UserError if they cannot work."""
     npus = None if request.devices is None else _parse_devices(request.devices)
     if request.rank_table:
         request, npus = _with_rank_table(request, npus)
-    nodes, node_rank = _place_in_cluster(request)
-    if request.ranks is not None and not 1 <= request.ranks <= _MOST_RANKS:
-        raise UserError(f"--ranks should be 1 to {_MOST_RANKS}, not {request.ranks}.")
+    nodes, node_rank = _nodes_and_node_rank(request)
+    if request.ranks is not None and not 1 <= request.ranks <= _MAX_RANKS_PER_NODE:
+        raise UserError(f"--ranks should be 1 to {_MAX_RANKS_PER_NODE}, not {request.ranks}.")
     if npus and request.ranks not in (None, len(npus)):
-        raise UserError(f"--ranks is {request.ranks}, but {len(npus)} devices are listed.")
+        raise UserError(
+            f"--ranks is {request.ranks}, but {len(npus)} devices are listed. Leave out --ranks, "
+            "or list one device for each rank."
+        )
     device, ranks = _device_and_ranks(request, npus)
     address = request.master_addr or _LOOPBACK
+    default_port = _DEFAULT_PORT if nodes > 1 else _ANY_FREE_PORT
     return Plan(
-        device,
-        range(node_rank * ranks, (node_rank + 1) * ranks),
-        nodes,
-        address,
-        _master_port(address, request.master_port or (_USUAL_PORT if nodes > 1 else 0), node_rank),
-        npus,
-        Path(request.rank_table).resolve() if request.rank_table else None,
+        device=device,
+        local_ranks=range(node_rank * ranks, (node_rank + 1) * ranks),
+        nodes=nodes,
+        master_addr=address,
+        master_port=_master_port(address, request.master_port or default_port, node_rank),
+        npus=npus,
+        rank_table=Path(request.rank_table).resolve() if request.rank_table else None,
     )
 
 
 def count_cards(kind: str, npus: list[int] | None = None) -> int:
-    """Asked in a process of its own, so that the launcher never holds a card."""
+    """Return the number of usable devices of `kind`, among `npus` if that list is given.
+
+    A child process counts them, so that the launcher itself never occupies a device.
+    """
     if kind == "ascend" and not chips.host_may_have_npu():
         return 0
-    ask = f"from transformer.runtime.device import device_count; print(device_count({kind!r}))"
+    program = f"from transformer.runtime.device import device_count; print(device_count({kind!r}))"
     visible = {VISIBLE_NPUS: ",".join(map(str, npus))} if npus else {}
-    done = subprocess.run(
-        [sys.executable, "-c", ask],
+    process = subprocess.run(
+        [sys.executable, "-c", program],
         env={**child_environment(), **visible},
         capture_output=True,
         text=True,
     )
-    counts = re.findall(r"^[0-9]+$", done.stdout, re.MULTILINE)  # CANN may print too
+    counts = re.findall(r"^[0-9]+$", process.stdout, re.MULTILINE)  # CANN may print other lines.
     if not counts:
-        raise UserError(f"MindSpore failed to count the devices:\n{done.stderr[-2000:]}")
+        raise UserError(f"MindSpore failed to count the devices:\n{process.stderr[-2000:]}")
     return int(counts[-1])
 
 
 def child_environment() -> dict[str, str]:
-    """One in which Python finds this very package, and nothing from the working folder."""
+    """Return the environment variables for a child Python process.
+
+    With them, the child imports this same copy of the package, and imports nothing from the working
+    folder.
+    """
     environment = {**os.environ, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     root = Path(__file__).resolve().parents[2]
     if root.name not in ("site-packages", "dist-packages"):
@@ -110,20 +125,23 @@ def child_environment() -> dict[str, str]:
 
 
 def _parse_devices(text: str) -> list[int]:
+    """Parse a device list such as `0,1,4-7` into sorted device ids."""
     devices: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,3})(?:-([0-9]{1,3}))?\s*", part)
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise UserError(f"--devices should be a list such as 0,1,2,3 or 4-7, not {text!r}.")
-        devices += range(int(match[1]), int(match[2] or match[1]) + 1)
+        first, last = int(match[1]), int(match[2] or match[1])
+        devices += range(first, last + 1)
     if len(set(devices)) < len(devices):
         raise UserError(f"--devices {text} names a device twice.")
-    return sorted(devices)  # CANN takes them only in rising order
+    return sorted(devices)  # CANN accepts device ids only in ascending order.
 
 
 def _with_rank_table(
     request: LaunchRequest, npus: list[int] | None
 ) -> tuple[LaunchRequest, list[int]]:
+    """Return the request completed from its rank table, and the NPUs of this machine."""
     servers = read_rank_table(Path(request.rank_table or ""))
     if request.nodes not in (None, len(servers)):
         raise UserError(
@@ -132,68 +150,87 @@ def _with_rank_table(
     request = replace(request, nodes=len(servers))
     if len(servers) > 1:
         request = replace(request, master_addr=request.master_addr or servers[0].address)
-    own = servers[_place_in_cluster(request)[1]].devices
+    _, node_rank = _nodes_and_node_rank(request)
+    table_npus = servers[node_rank].devices
     visible = os.environ.get(VISIBLE_NPUS)
     for name, listed in (("--devices", npus), (VISIBLE_NPUS, visible and _parse_devices(visible))):
-        if listed and listed != own:
-            raise UserError(f"{name} is {listed}, but the rank table gives this machine {own}.")
-    return request, own
+        if listed and listed != table_npus:
+            raise UserError(
+                f"{name} is {listed}, but the rank table assigns the devices {table_npus} to "
+                "this machine."
+            )
+    return request, table_npus
 
 
-def _place_in_cluster(request: LaunchRequest) -> tuple[int, int]:
+def _nodes_and_node_rank(request: LaunchRequest) -> tuple[int, int]:
+    """Return the number of machines and this machine's index, after checking both."""
     nodes = 1 if request.nodes is None else request.nodes
     if nodes < 1:
         raise UserError(f"--nodes should be at least 1, not {nodes}.")
     if nodes > 1 and (request.node_rank is None or not request.master_addr):
         raise UserError(
-            f"with {nodes} machines, give each its --node-rank (0 to {nodes - 1}) and "
-            "--master-addr, the address of machine 0."
+            f"a job on {nodes} machines needs two flags on each machine: --node-rank "
+            f"(0 to {nodes - 1}) and --master-addr (the address of machine 0)."
         )
     if not 0 <= (request.node_rank or 0) < nodes:
-        raise UserError(f"--node-rank should be 0 to {nodes - 1}, as --nodes is {nodes}.")
+        raise UserError(f"--node-rank should be 0 to {nodes - 1}, because --nodes is {nodes}.")
     return nodes, request.node_rank or 0
 
 
 def _device_and_ranks(request: LaunchRequest, npus: list[int] | None) -> tuple[str, int]:
+    """Return the kind of device and the number of ranks on this machine."""
     chips.check_device_request(request.device)
     kind, card = parse_device(request.device)
     if card is not None:
-        raise UserError(f"{request.device} is one card. Choose the launcher's with --devices.")
+        raise UserError(
+            f"the device {request.device} is a single card, which the launcher does not accept. "
+            f"Set the device to {kind}, and choose NPUs with --devices."
+        )
     if npus and kind not in ("auto", "ascend"):
         raise UserError(f"--devices and --rank-table name NPUs, but the device is {kind}.")
     if kind == "cpu":
-        return kind, request.ranks or _CPU_RANKS
+        return kind, request.ranks or _DEFAULT_CPU_RANKS
     cards = count_cards("gpu") if kind == "gpu" else count_cards("ascend", npus)
     if kind == "auto" and not cards and not npus:
-        ranks = request.ranks or _CPU_RANKS
-        hint = " Source CANN's set_env.sh to use this machine's." * chips.host_has_npu_driver()
-        logger.warning("No NPU is visible, so this runs %d rank(s) on the CPU.%s", ranks, hint)
+        ranks = request.ranks or _DEFAULT_CPU_RANKS
+        hint = ""
+        if chips.host_has_npu_driver():
+            hint = " To use this machine's NPUs, source CANN's set_env.sh."
+        logger.warning("No NPU is visible, so the job runs %d rank(s) on the CPU.%s", ranks, hint)
         return "cpu", ranks
     if not cards and kind != "gpu":
         raise chips.no_npu_error()
     ranks = len(npus) if npus else request.ranks or cards
     if not 0 < ranks <= cards:
-        raise UserError(f"{ranks or 'some'} ranks are asked for, but {cards} devices are visible.")
-    return "gpu" if kind == "gpu" else "ascend", ranks
+        raise UserError(
+            f"the job needs a device for each of its {ranks or 1} rank(s), but {cards} devices "
+            "are visible."
+        )
+    return ("gpu" if kind == "gpu" else "ascend"), ranks
 
 
 def _master_port(address: str, port: int, node_rank: int) -> int:
-    """Port 0 is any free one. Machine 0 makes sure that it can listen there."""
+    """Return the port on which machine 0 will listen. If `port` is 0, choose a free port.
+
+    On machine 0, also check that this machine can listen on that address and port.
+    """
     if not 0 <= port < 2**16:
         raise UserError(f"--master-port should be 1 to 65535, not {port}.")
     try:
-        family, _, _, _, where = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        family, _, _, _, socket_address = socket.getaddrinfo(
+            address, port, type=socket.SOCK_STREAM
+        )[0]
     except (OSError, UnicodeError) as error:
         raise UserError(f"--master-addr {address} is not a known host ({error}).") from None
-    if node_rank:
+    if node_rank != 0:
         return port
     with socket.socket(family) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(where)
+            probe.bind(socket_address)
         except OSError as error:
             raise UserError(
                 f"this machine cannot listen on {address}:{port} ({error.strerror}). --master-addr "
-                "must be an address of machine 0, and --master-port a free port."
+                "must be an address of machine 0, and --master-port must be a free port."
             ) from None
         return int(probe.getsockname()[1])

@@ -1,4 +1,8 @@
-"""msrun and all that descends from it. Its ranks leave its process group, so they are tracked."""
+"""Start `msrun`, and track the processes that it starts.
+
+The ranks leave msrun's Unix process group, so a signal to that group does not reach them. This
+module therefore tracks each process separately.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +26,11 @@ from transformer.runtime.chips import THREADS_VARIABLE, usable_cores
 
 NODE_RANK_VARIABLE = "MINDSEQ_NODE_RANK"
 _PR_SET_PDEATHSIG = 1
-_JOIN_SECONDS = 1800  # for the launchers of all machines to be started
+_JOIN_SECONDS = 1800  # The launchers of all machines must be started within this time.
 
-# Ranks wait for the slowest compile and the slowest validation. A dead rank is noticed otherwise.
-_PATIENCE = {
+# These timeouts are long, because each rank must wait for the slowest compile and validation. The
+# launcher does not rely on them to detect a dead rank.
+_TIMEOUT_VARIABLES = {
     "HCCL_CONNECT_TIMEOUT": "7200",
     "HCCL_EXEC_TIMEOUT": "7200",
     "MS_CPU_COMM_OP_TIMEOUT": "7200",
@@ -33,12 +38,13 @@ _PATIENCE = {
 
 
 def die_with_parent() -> None:
-    """Have Linux end this process when its parent ends, even by SIGKILL."""
+    """Make Linux kill this process when its parent exits, even if the parent gets SIGKILL."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def msrun_command(plan: Plan, log_folder: Path, rank_arguments: Sequence[str]) -> list[str]:
+    """Return the `msrun` command that runs `mindseq <rank_arguments>` on each local rank."""
     options = {
         "worker_num": plan.total_ranks,
         "local_worker_num": len(plan.local_ranks),
@@ -48,36 +54,40 @@ def msrun_command(plan: Plan, log_folder: Path, rank_arguments: Sequence[str]) -
         "log_dir": log_folder,
         "join": True,
         "cluster_time_out": _JOIN_SECONDS,
-        "tail_worker_log": plan.total_ranks,  # no such rank: the launcher shows the log itself
-        **({"rank_table_file": plan.rank_table} if plan.rank_table else {}),
+        # No rank has this number, so msrun prints no log. The launcher prints the log itself.
+        "tail_worker_log": plan.total_ranks,
     }
+    if plan.rank_table:
+        options["rank_table_file"] = plan.rank_table
     flags = [f"--{name}={value}" for name, value in options.items()]
     task = ["python", "-m", "transformer.cli.rank", *rank_arguments]
     return [sys.executable, "-m", "mindspore.parallel.cluster.run", *flags, *task]
 
 
 def rank_environment(plan: Plan, log_folder: Path) -> dict[str, str]:
-    threads = os.environ.get(THREADS_VARIABLE) or str(
-        max(1, usable_cores() // len(plan.local_ranks))
-    )
+    """Return the environment variables for `msrun`, which the ranks inherit."""
+    cores_per_rank = max(1, usable_cores() // len(plan.local_ranks))
+    threads = os.environ.get(THREADS_VARIABLE) or str(cores_per_rank)
     environment = {
-        **_PATIENCE,
+        **_TIMEOUT_VARIABLES,
         **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
-        **child_environment(),
+        **child_environment(),  # The user's variables override the defaults above.
         THREADS_VARIABLE: threads,
         LOGS_VARIABLE: str(log_folder),
         NODE_RANK_VARIABLE: str(plan.node_rank),
-        "PATH": os.pathsep.join([str(_folder_with_our_python(log_folder)), os.getenv("PATH", "")]),
+        "PATH": os.pathsep.join([str(_python_folder(log_folder)), os.getenv("PATH", "")]),
     }
     if plan.npus:
         environment[VISIBLE_NPUS] = ",".join(map(str, plan.npus))
-    # What an outer tool left behind would mislead MindSpore.
+    # Another launcher may have set these variables, and MindSpore would use the wrong values.
     for name in ("MS_ROLE", "RANK_ID", "RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH"):
         environment.pop(name, None)
     return environment
 
 
 class Msrun:
+    """A running `msrun` process and its descendants. Creating this object starts `msrun`."""
+
     def __init__(self, plan: Plan, logs: JobLogs, rank_arguments: Sequence[str]) -> None:
         self.log = logs.folder / "msrun.log"
         with self.log.open("wb") as log:
@@ -87,7 +97,8 @@ class Msrun:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,  # or Ctrl-C would reach msrun, which then kills the ranks
+                # Ctrl-C must not reach msrun, because msrun would kill the ranks.
+                start_new_session=True,
                 preexec_fn=_before_msrun,
             )
         self._descendants: set[psutil.Process] = set()
@@ -97,6 +108,7 @@ class Msrun:
         return self._process.poll() is not None
 
     def live_ranks(self) -> dict[int, psutil.Process]:
+        """Look for new descendants of `msrun`, and return the process of each running rank."""
         if not self.has_exited():
             with contextlib.suppress(psutil.Error):
                 msrun = psutil.Process(self._process.pid)
@@ -108,22 +120,23 @@ class Msrun:
         return {rank: process for rank, process in self._ranks.items() if _is_alive(process)}
 
     def first_failed_rank(self) -> int | None:
-        """The one whose exit made msrun kill the others, if it has come to that."""
+        """Return the rank whose failure made `msrun` kill the other ranks, or None."""
         match = re.search(r"Worker process (\d+) exit with exception", tail(self.log))
         rank_of_pid = {process.pid: rank for rank, process in self._ranks.items()}
         return rank_of_pid.get(int(match[1])) if match else None
 
-    def signal_ranks(self, number: int) -> bool:
-        """Whether there was any to signal."""
+    def signal_ranks(self, signal_number: int) -> bool:
+        """Send a signal to every running rank. Return False if no rank is running."""
         ranks = self.live_ranks().values()
         for process in ranks:
             with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
+                process.send_signal(signal_number)
         return bool(ranks)
 
     def kill_all(self) -> None:
-        self._process.send_signal(signal.SIGSTOP)  # so that it starts no more
-        self.live_ranks()
+        """Kill `msrun` and all its descendants, and wait for them to exit."""
+        self._process.send_signal(signal.SIGSTOP)  # Stop msrun from starting more processes.
+        self.live_ranks()  # This call updates the set of descendants.
         for process in self._descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
@@ -133,7 +146,8 @@ class Msrun:
 
 
 def rank_of(process: psutil.Process) -> int | None:
-    with contextlib.suppress(psutil.Error, OSError):  # it may have exited
+    """Return the rank that a process runs, or None if the process is not an `msrun` worker."""
+    with contextlib.suppress(psutil.Error, OSError):  # The process may have exited.
         variables = process.environ()
         if variables.get("MS_ROLE") == "MS_WORKER":
             return int(variables["RANK_ID"])
@@ -147,17 +161,22 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _before_msrun() -> None:
+    """Prepare the forked child process just before it executes `msrun`."""
     die_with_parent()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # HCCL opens more than the usual 1,024 files
+    with contextlib.suppress(ValueError, OSError):  # HCCL needs more than the usual 1,024 files.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
-def _folder_with_our_python(log_folder: Path) -> Path:
-    """msrun starts whatever `python` is first on the PATH."""
-    beside = Path(sys.executable).with_name("python")
-    if beside.exists() and beside.samefile(sys.executable):
-        return beside.parent
+def _python_folder(log_folder: Path) -> Path:
+    """Return a folder in which `python` is the current interpreter.
+
+    `msrun` starts the first `python` on the PATH, so the launcher puts this folder first. If no
+    such folder exists, write a wrapper script into `log_folder`.
+    """
+    sibling = Path(sys.executable).with_name("python")
+    if sibling.exists() and sibling.samefile(sys.executable):
+        return sibling.parent
     script = log_folder / "python"
     script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
     script.chmod(0o755)

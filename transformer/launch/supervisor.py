@@ -1,4 +1,7 @@
-"""Watching a job. msrun alone passes no signal on, and takes half a minute to notice a death."""
+"""Run a job under `msrun`, forward signals to its ranks, and report how it ended.
+
+`msrun` alone does not forward signals, and takes half a minute to notice that a rank has died.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,13 @@ from transformer.training.stop_signal import StopSignal
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
-_START_SECONDS = 3.0  # from a rank's log being opened to its process being seen
-_TOGETHER_SECONDS = 50.0  # ranks end together; after this, the others wait for one in vain
-_EXIT_SECONDS = 20.0  # for MindSpore to release the devices once every rank is done
+# A rank's process must be visible within this time after its log file appears.
+_START_SECONDS = 3.0
+# The ranks normally end together. If some are still running this long after the first has ended,
+# they are waiting for that rank in a collective, and the job has failed.
+_STRAGGLER_SECONDS = 50.0
+# After all ranks have ended, MindSpore gets this long to release the devices.
+_EXIT_SECONDS = 20.0
 
 
 def run_job(plan: Plan, log_parent: Path, rank_arguments: Sequence[str]) -> Outcome:
@@ -34,13 +41,13 @@ def run_job(plan: Plan, log_parent: Path, rank_arguments: Sequence[str]) -> Outc
         logs.folder,
     )
     peers = Peers(log_parent, plan.nodes, plan.node_rank)
-    outcome = Outcome(1, f"error: the launcher of machine {plan.node_rank} was ended.")
+    outcome = Outcome(1, f"error: the launcher of machine {plan.node_rank} stopped unexpectedly.")
     with StopSignal() as stop:
         msrun = Msrun(plan, logs, rank_arguments)
         try:
-            outcome = _Watch(plan.local_ranks, msrun, logs, peers).until_the_end(stop)
+            outcome = _Supervisor(plan.local_ranks, msrun, logs, peers).wait_for_outcome(stop)
         finally:
-            peers.say(outcome)
+            peers.write_heartbeat(outcome)
             msrun.kill_all()
             logs.append_outcomes(plan.local_ranks)
     if logs.results.exists():
@@ -48,71 +55,99 @@ def run_job(plan: Plan, log_parent: Path, rank_arguments: Sequence[str]) -> Outc
     return outcome
 
 
-class _Watch:
-    def __init__(self, ranks: range, msrun: Msrun, logs: JobLogs, peers: Peers) -> None:
-        self._ranks, self._msrun, self._logs, self._peers = ranks, msrun, logs, peers
-        self._started_at: dict[int, float] = {}
+class _Supervisor:
+    """Monitor the ranks on this machine, and the launchers of the other machines."""
 
-    def until_the_end(self, stop: StopSignal) -> Outcome:
-        is_passed_on, first_end_at = False, time.monotonic()
+    def __init__(self, ranks: range, msrun: Msrun, logs: JobLogs, peers: Peers) -> None:
+        self._ranks = ranks
+        self._msrun = msrun
+        self._logs = logs
+        self._peers = peers
+        self._start_times: dict[int, float] = {}
+
+    def wait_for_outcome(self, stop: StopSignal) -> Outcome:
+        """Poll the ranks until the job ends, forward a stop signal, and return the outcome."""
+        has_forwarded_signal = False
+        all_running_time = time.monotonic()  # The last time at which no rank had ended.
         while True:
             time.sleep(_POLL_SECONDS)
-            if stop.received and not is_passed_on:
+            if stop.received and not has_forwarded_signal:
                 if not self._msrun.signal_ranks(signal.SIGTERM):
                     return Outcome(128 + stop.received, "Interrupted.")
-                logger.info("The ranks are asked to save and stop. Ctrl-C again ends them at once.")
-                is_passed_on = True
-            gone = self._ranks_that_are_gone()
+                logger.info(
+                    "The ranks will save a checkpoint and stop. Press Ctrl-C again to stop them "
+                    "immediately."
+                )
+                has_forwarded_signal = True
+            exited = self._exited_ranks()
             outcomes = {rank: self._logs.outcome(rank) for rank in self._ranks}
-            self._logs.show_news(self._ranks[0])
+            self._logs.print_new_lines(self._ranks[0])
 
+            # A rank has "ended" if it wrote an outcome. It is "dead" if it exited without one.
             ended = {rank: outcome for rank, outcome in outcomes.items() if outcome}
-            first_end_at = first_end_at if ended else time.monotonic()
-            is_left_alone = time.monotonic() - first_end_at > _TOGETHER_SECONDS
+            dead = [rank for rank in exited if rank not in ended]
+            if not ended:
+                all_running_time = time.monotonic()
+            are_others_stuck = time.monotonic() - all_running_time > _STRAGGLER_SECONDS
             failed = {
-                rank: one for rank, one in ended.items() if is_left_alone or not one.is_orderly
+                rank: outcome
+                for rank, outcome in ended.items()
+                if are_others_stuck or not outcome.is_orderly
             }
-            dead = [rank for rank in gone if rank not in ended]
             if len(ended) == len(self._ranks) and not failed:
-                self._let_ranks_exit()
+                self._wait_for_ranks_to_exit()
                 outcome = ended[self._ranks[0]]
                 is_stopped = outcome.status and stop.received
                 return outcome._replace(status=128 + stop.received) if is_stopped else outcome
-            if elsewhere := self._peers.failure():  # first, as it may be why our own ranks fell
-                return elsewhere
-            if stop.received and dead:
-                return Outcome(128 + stop.received, "Interrupted.")  # it had nothing to save yet
+            # Check the other machines first, because a failure there also makes local ranks fail.
+            if peer_failure := self._peers.poll():
+                return peer_failure
+            if stop.received and dead:  # The signal came before the rank had anything to save.
+                return Outcome(128 + stop.received, "Interrupted.")
             if dead or failed:
-                return self._failure(dead, failed)
+                return self._describe_failure(dead, failed)
 
-    def _ranks_that_are_gone(self) -> list[int]:
-        has_exited, live, now = self._msrun.has_exited(), self._msrun.live_ranks(), time.monotonic()
+    def _exited_ranks(self) -> list[int]:
+        """Return the ranks whose processes have exited. A rank that is starting is not listed."""
+        has_msrun_exited = self._msrun.has_exited()
+        live = self._msrun.live_ranks()
+        now = time.monotonic()
         for rank in self._ranks:
             if rank in live:
-                self._started_at[rank] = -_START_SECONDS
+                # The process has been seen, so its time for starting is over.
+                self._start_times[rank] = -_START_SECONDS
             elif self._logs.log(rank).exists():
-                self._started_at.setdefault(rank, now)
+                self._start_times.setdefault(rank, now)
         return [
             rank
             for rank in self._ranks
-            if has_exited
-            or (rank not in live and now - self._started_at.get(rank, now) > _START_SECONDS)
+            if has_msrun_exited
+            or (rank not in live and now - self._start_times.get(rank, now) > _START_SECONDS)
         ]
 
-    def _failure(self, dead: list[int], failed: dict[int, Outcome]) -> Outcome:
-        """The first cause. Once one rank has ended, msrun kills the rest."""
-        first = self._msrun.first_failed_rank()
-        rank = first if first is not None and first in (*dead, *failed) else (*failed, *dead)[0]
-        if rank in failed and (message := failed[rank].message):
-            return Outcome(failed[rank].status, message + f" (rank {rank})" * bool(rank))
-        log = self._logs.log(rank) if self._logs.log(rank).exists() else self._msrun.log
-        what = "failed" if rank in failed else "died or was killed, perhaps for lack of memory"
-        is_shown = log == self._logs.log(self._ranks[0])
-        excerpt = "" if is_shown or not tail(log) else f"--- the end of {log}\n{tail(log)}\n"
-        advice = "" if rank in failed else " If so, lower training.tokens_per_batch."
-        return Outcome(1, f"{excerpt}error: rank {rank} {what}.{advice} Its log is {log}")
+    def _describe_failure(self, dead: list[int], failed: dict[int, Outcome]) -> Outcome:
+        """Return the outcome of the rank that failed first.
 
-    def _let_ranks_exit(self) -> None:
+        The other ranks are not the cause, because `msrun` kills them after the first failure.
+        """
+        candidates = [*failed, *dead]
+        first = self._msrun.first_failed_rank()
+        rank = first if first is not None and first in candidates else candidates[0]
+        if rank in failed and (message := failed[rank].message):
+            return Outcome(failed[rank].status, f"{message} (rank {rank})" if rank else message)
+        log = self._logs.log(rank) if self._logs.log(rank).exists() else self._msrun.log
+        is_printed = log == self._logs.log(self._ranks[0])
+        excerpt = "" if is_printed or not tail(log) else f"--- the end of {log}\n{tail(log)}\n"
+        if rank in failed:
+            cause = f"rank {rank} failed."
+        else:
+            cause = (
+                f"rank {rank} died or was killed. If it ran out of memory, lower "
+                "training.tokens_per_batch."
+            )
+        return Outcome(1, f"{excerpt}error: {cause} Its log is {log}")
+
+    def _wait_for_ranks_to_exit(self) -> None:
         deadline = time.monotonic() + _EXIT_SECONDS
         while self._msrun.live_ranks() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

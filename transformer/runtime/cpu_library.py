@@ -1,4 +1,7 @@
-"""Building, loading and calling the C++ operators in `kernels/csrc`. No MindSpore."""
+"""Compile, load and call the C++ operators in `kernels/csrc`.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -29,54 +32,75 @@ from transformer.utils.files import cache_folder, file_digest
 logger = logging.getLogger(__name__)
 
 KERNELS_VARIABLE = "MINDSEQ_KERNELS"
+# The C++ code identifies an activation function by its index in this tuple.
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
-ABSENT = np.zeros((), np.float32)  # in place of an optional input
+ABSENT = np.zeros((), np.float32)  # Pass this array to leave out an optional input.
 SOURCES = Path(__file__).resolve().parents[1] / "kernels" / "csrc"
 
-# Not -ffast-math, under which an overflow could vanish.
+# Do not add -ffast-math. It lets the compiler ignore inf and NaN, which would hide overflows.
 _FLAGS = "-std=c++17 -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -fvisibility=hidden"
-_OPENBLAS_NAMES = (("scipy_", "64_"), ("", "64_"), ("scipy_", ""), ("", ""))
+# NumPy's builds of OpenBLAS add one of these prefixes and suffixes to their function names.
+_OPENBLAS_AFFIXES = (("scipy_", "64_"), ("", "64_"), ("scipy_", ""), ("", ""))
 
 
 class Unavailable(Exception):
-    """Why the operators cannot run here."""
+    """The C++ operators cannot run on this machine. The message gives the reason."""
 
 
 class Blas(NamedTuple):
+    """Pointers to the BLAS functions that the C++ operators call for matrix products."""
+
     sgemm: Any
-    cblas_index_bits: int = 0  # 0 for oneDNN
+    cblas_index_bits: int = 0  # The width of CBLAS's integers. It is 0 for oneDNN.
     get_threads: Any = None
     set_threads: Any = None
     bf16_gemm: Any = None
 
 
 class Library:
+    """The loaded shared library of C++ operators.
+
+    `address(name)` returns the address of an operator, which `run` needs.
+    """
+
     def __init__(self, path: Path, blas: Blas, threads: int) -> None:
-        self.path, self._functions = path, ctypes.PyDLL(str(path))
+        self.path = path
+        self._functions = ctypes.PyDLL(str(path))
         self.address = functools.cache(self._address)
         self.configure(blas, threads)
 
     def configure(self, blas: Blas, threads: int) -> None:
-        self.threads, self.has_bf16 = threads, blas.bf16_gemm is not None
-        self._functions.configure(threads, *blas[:4])
+        """Set the BLAS and the number of threads. No operator may be running during this call."""
+        self.threads = threads
+        self.has_bf16 = blas.bf16_gemm is not None
+        self._functions.configure(
+            threads, blas.sgemm, blas.cblas_index_bits, blas.get_threads, blas.set_threads
+        )
         self._functions.configure_bf16(blas.bf16_gemm)
 
     def run(self, calls: Sequence[tuple[Any, ...]], on_one_thread: bool = False) -> None:
-        """Each call is an operator's `address`, its inputs and its outputs, all contiguous."""
+        """Run a list of operator calls in order.
+
+        Each call is a tuple of the operator's `address`, its input arrays and its output arrays.
+        All arrays must be contiguous.
+        """
         status = self._functions.run_calls(ctypes.py_object(tuple(calls)), on_one_thread)
         if status < 0:
-            raise TypeError("the CPU operators take arrays of fp32 and int32")
+            raise TypeError("the CPU operators accept only fp32 and int32 arrays")
         if status == errno.ENOMEM:
             raise MemoryError("a CPU operator could not allocate memory")
         if status:
-            raise RunError("a CPU operator failed, for the reason that it gave.")
+            raise RunError("a CPU operator failed. It has printed the cause to standard error.")
 
     def _address(self, operator: str) -> int | None:
         return ctypes.cast(self._functions[operator], ctypes.c_void_p).value
 
 
 def unavailable_reason() -> str | None:
-    """What keeps the operators from running, if anything. The first call may build them."""
+    """Return the reason why the C++ operators cannot be used, or None if they can.
+
+    The first call may compile the operators.
+    """
     setting = os.environ.get(KERNELS_VARIABLE) or "auto"
     if setting not in ("auto", "portable"):
         raise UserError(f"{KERNELS_VARIABLE} should be auto or portable, not {setting!r}.")
@@ -87,6 +111,7 @@ def unavailable_reason() -> str | None:
 
 
 def library() -> Library:
+    """Return the loaded library. Raise a RunError if it cannot be built or loaded."""
     loaded = _load()
     if isinstance(loaded, str):
         raise RunError(f"the fast CPU operators cannot be used: {loaded}.")
@@ -95,13 +120,14 @@ def library() -> Library:
 
 @functools.cache
 def _load() -> Library | str:
+    """Build and load the library. If that fails, log a warning and return the reason."""
     try:
         blas = find_blas()
         return Library(build(), blas, cpu_threads())
     except (Unavailable, OSError) as error:
         logger.warning(
-            "The portable operators are used, which are several times slower on a CPU: %s. "
-            "%s=portable silences this.",
+            "The fast C++ operators cannot be used: %s. The portable operators are used instead, "
+            "and are several times slower on a CPU. Set %s=portable to hide this warning.",
             error,
             KERNELS_VARIABLE,
         )
@@ -109,30 +135,45 @@ def _load() -> Library | str:
 
 
 def build() -> Path:
-    """The library for these sources, this compiler and this processor, compiled if need be."""
-    command, sources = _compiler_command(), sorted(SOURCES.glob("*.cc"))
+    """Return the path of the shared library, and compile the library if it is not cached.
+
+    The file name is a hash of the sources, the compiler and the processor's features.
+    """
+    command = _compiler_command()
+    sources = sorted(SOURCES.glob("*.cc"))
     compiler = os.stat(command[0])
-    identity = [command, compiler.st_size, compiler.st_mtime, platform.libc_ver(), _processor()]
+    identity = [
+        command,
+        compiler.st_size,
+        compiler.st_mtime,
+        platform.libc_ver(),
+        _processor_features(),
+    ]
     identity += map(file_digest, [*sources, *sorted(SOURCES.glob("*.h"))])
     name = f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
-    shared = cache_folder().absolute() / "kernels"
-    can_share = ":" not in str(shared) and _processor()  # MindSpore splits a path at a colon
-    if can_share and _is_whole(shared / name):
-        return shared / name
+    cache = cache_folder().absolute() / "kernels"
+    # MindSpore splits an operator's path at a colon. And if the processor is unknown, a cached
+    # library may have been compiled for a different one.
+    is_cache_usable = ":" not in str(cache) and _processor_features()
+    if is_cache_usable and _is_intact(cache / name):
+        return cache / name
     with contextlib.suppress(OSError):
-        shared.mkdir(parents=True, exist_ok=True)
-    is_ours = can_share and os.access(shared, os.W_OK)
-    path = (shared if is_ours else Path(_private_folder().name)) / name
-    with _one_builder(path):
-        if not _is_whole(path):
-            again = (
-                "once for this machine"
-                if is_ours
-                else f"again at each start, as {shared} cannot keep them"
-            )
-            logger.info("Compiling the CPU operators, %s.", again)
+        cache.mkdir(parents=True, exist_ok=True)
+    can_cache = is_cache_usable and os.access(cache, os.W_OK)
+    path = (cache if can_cache else Path(_private_folder().name)) / name
+    with _build_lock(path):
+        if not _is_intact(path):
+            if can_cache:
+                logger.info("Compiling the CPU operators. This happens only once on this machine.")
+            else:
+                logger.info(
+                    "Compiling the CPU operators. This happens on every start, because they "
+                    "cannot be cached in %s.",
+                    cache,
+                )
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                built, digest = Path(scratch) / name, Path(scratch) / "digest"
+                built = Path(scratch) / name
+                digest = Path(scratch) / "digest"
                 _compile([*command, *map(str, sources), "-o", str(built)])
                 digest.write_text(file_digest(built))
                 digest.replace(path.with_suffix(".sha256"))
@@ -141,62 +182,74 @@ def build() -> Path:
 
 
 def find_blas() -> Blas:
-    """MindSpore's oneDNN has fast products only on x86. NumPy's OpenBLAS has them everywhere."""
-    finders = [find_onednn] * (platform.machine() == "x86_64") + [find_openblas]
+    """Return MindSpore's oneDNN on x86, and otherwise NumPy's OpenBLAS.
+
+    The matrix products of that oneDNN are fast only on x86. Those of OpenBLAS are fast on every
+    processor.
+    """
+    finders = [find_onednn, find_openblas] if platform.machine() == "x86_64" else [find_openblas]
     for find in finders:
         if blas := find():
             return blas
-    raise Unavailable("NumPy was not built with OpenBLAS; install it from its wheel")
+    raise Unavailable("this NumPy was built without OpenBLAS, so install NumPy's official wheel")
 
 
 def find_onednn() -> Blas | None:
+    """Return the oneDNN that comes with MindSpore, or None if it cannot be loaded."""
     package = importlib.util.find_spec("mindspore")
-    for path in Path(str(package.origin)).parent.glob("lib/libdnnl.so*") if package else ():
+    if package is None:
+        return None
+    for path in Path(str(package.origin)).parent.glob("lib/libdnnl.so*"):
         with contextlib.suppress(OSError, AttributeError):
             onednn = ctypes.CDLL(str(path))
-            # Without the instructions it would imitate them, more slowly than it does fp32.
-            has_bf16 = any("avx512_bf16" in line.split() for line in _processor())
+            # Without these instructions, oneDNN emulates bf16, which is slower than fp32.
+            has_bf16 = any("avx512_bf16" in line.split() for line in _processor_features())
             bf16_gemm = getattr(onednn, "dnnl_gemm_bf16bf16f32", None) if has_bf16 else None
             return Blas(onednn.dnnl_sgemm, bf16_gemm=bf16_gemm)
     return None
 
 
 def find_openblas() -> Blas | None:
-    # A look-up through one of NumPy's own libraries reaches whatever that is linked to.
+    """Return the OpenBLAS that NumPy uses, or None if NumPy uses another BLAS."""
+    # A symbol lookup in a NumPy extension also searches the libraries that it is linked to.
     linked = ctypes.CDLL(np.linalg._umath_linalg.__file__)
-    for prefix, suffix in _OPENBLAS_NAMES:
+    for prefix, suffix in _OPENBLAS_AFFIXES:
         with contextlib.suppress(AttributeError):
-            sgemm, *controls = (
+            sgemm, *thread_functions = (
                 linked[prefix + name + suffix]
                 for name in ("cblas_sgemm", "openblas_get_num_threads", "openblas_set_num_threads")
             )
-            return Blas(sgemm, 64 if suffix else 32, *controls)
+            return Blas(sgemm, 64 if suffix else 32, *thread_functions)
     return None
 
 
 def _compiler_command() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    compiler = next(filter(None, map(shutil.which, chosen[:1] or ["c++", "g++", "clang++"])), None)
-    if compiler is None:
-        raise Unavailable(
-            f"CXX names {chosen[0]}, which is not there"
-            if chosen
-            else "no C++ compiler is installed"
-        )
+    """Return the compiler and its flags. The variable CXX can choose the compiler."""
+    cxx = shlex.split(os.environ.get("CXX", ""))
+    candidates = cxx[:1] or ["c++", "g++", "clang++"]
+    installed = [path for name in candidates if (path := shutil.which(name))]
+    if not installed and cxx:
+        raise Unavailable(f"the compiler {cxx[0]}, which CXX names, was not found")
+    if not installed:
+        raise Unavailable("no C++ compiler is installed")
     target = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    return [compiler, *chosen[1:], *_FLAGS.split(), target, "-fPIC", "-shared", "-pthread"]
+    return [installed[0], *cxx[1:], *_FLAGS.split(), target, "-fPIC", "-shared", "-pthread"]
 
 
 def _compile(command: list[str]) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        lines = done.stderr.splitlines() or [f"status {done.returncode}"]
+    """Run the compiler. If it fails, raise Unavailable with its first error line."""
+    process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if process.returncode:
+        lines = process.stderr.splitlines() or [f"status {process.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-        raise Unavailable(f"{command[0]} could not compile the fast ones ({cause})")
+        raise Unavailable(f"{command[0]} could not compile the C++ sources ({cause})")
 
 
-def _processor() -> list[str]:
-    """A cache may be shared by machines with other instructions."""
+def _processor_features() -> list[str]:
+    """Return the lines of /proc/cpuinfo that identify the processor's instruction set.
+
+    They are part of the cache key, because machines with different processors may share a cache.
+    """
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return sorted({line for line in lines if line.startswith(("flags", "Features", "CPU part"))})
@@ -204,19 +257,25 @@ def _processor() -> list[str]:
 
 @functools.cache
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    """Return a temporary folder that exists until this process exits."""
     return tempfile.TemporaryDirectory(prefix="mindseq-kernels-")
 
 
-def _is_whole(path: Path) -> bool:
-    """Loading a library that was cut short would crash the process."""
+def _is_intact(path: Path) -> bool:
+    """Return whether the library matches its stored digest.
+
+    Loading a truncated library would crash the process.
+    """
     with contextlib.suppress(OSError):
         return path.with_suffix(".sha256").read_bytes() == file_digest(path).encode()
     return False
 
 
 @contextlib.contextmanager
-def _one_builder(path: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):  # without a lock each builds, and the rename is atomic
-            fcntl.flock(held.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
+def _build_lock(path: Path) -> Iterator[None]:
+    """Hold a file lock, so that only one process at a time compiles the library."""
+    with contextlib.ExitStack() as stack:
+        # If locking fails, several processes build. That is safe, because the rename is atomic.
+        with contextlib.suppress(OSError):
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
         yield
