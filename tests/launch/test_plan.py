@@ -105,7 +105,7 @@ def test_a_rank_table_gives_msrun_the_whole_cluster(write_table, tmp_path):
         "--master_addr=127.0.0.1",
         "--master_port=8118",
         "--join=True",
-        f"--rank_table_file={tmp_path / 'write_table.json'}",
+        f"--rank_table_file={tmp_path / 'table.json'}",
     }
 
 
