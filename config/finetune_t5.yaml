@@ -1,12 +1,12 @@
-# Fine-tunes t5-small on Multi30k, English to German. docs/benchmarks.md has the result.
-# Needs: pip install -e ".[hub]". For LoRA, which wants a higher rate:
+# This config fine-tunes t5-small on Multi30k, English to German. See docs/benchmarks.md for results.
+# First run: pip install -e ".[hub]". To use LoRA, which needs a higher learning rate, add:
 #   --set finetune.lora.rank=8 training.optimizer.learning_rate=0.002
 extends: base.yaml
 
 finetune:
-  model: google-t5/t5-small  # its shape, tokenizer and decoding defaults replace those of base.yaml
+  model: google-t5/t5-small  # Its architecture, tokenizer and decoding defaults replace base.yaml's.
 
-data:                        # the corpus of multi30k.yaml, which gives its origin and terms
+data:                        # See multi30k.yaml for the authors and the terms of use of this corpus.
   root: https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/
   train:
     train: {source: train.en.gz, target: train.de.gz}

@@ -1,5 +1,6 @@
-# ModelZoo's large Transformer, in its own flat keys: what scripts/run_standalone_train.sh trains
-# when the working folder has no default_config_large.yaml. docs/from-modelzoo.md is the guide.
-# NOT YET RUN at this size. A key that is left out has the value of ModelZoo's large config.
+# This config trains ModelZoo's large Transformer, and is written in ModelZoo's flat keys.
+# scripts/run_standalone_train.sh uses it if the working folder has no default_config_large.yaml.
+# A key that is left out has the value from ModelZoo's large config. See docs/from-modelzoo.md.
+# NOT YET RUN: we have not trained a model of this size.
 transformer_network: large
 data_path: ../data/ende-l128-mindrecord

@@ -1,4 +1,4 @@
-# English to German image captions, raw and cased. docs/benchmarks.md has the result.
+# This config trains English to German on raw, cased image captions. See docs/benchmarks.md.
 # Data: Elliott, Frank, Sima'an and Specia, "Multi30K: Multilingual English-German Image
 # Descriptions", 2016; for non-commercial research and education.
 extends: base.yaml
@@ -12,7 +12,7 @@ data:
   test:
     test2016: {source: test_2016_flickr.en.gz, target: test_2016_flickr.de.gz}
   target_language: de
-  # Published results train on all 29,000 pairs as they are.
+  # Cleaning is off, because published results train on all 29,000 pairs unchanged.
   clean: {strip: false, copies: false, wrong_script: false, overlap: false, duplicates: false, length_ratio: false}
 
 model:
@@ -21,7 +21,7 @@ model:
 
 training:
   tokens_per_update: 2048
-  max_updates: 1800          # 3.69 million target positions, about 8 epochs
+  max_updates: 1800          # This is 3.69 million target positions, or about 8 epochs.
   optimizer: {name: muon, learning_rate: 0.005}
   schedule: {name: linear, warmup: 100, decay_fraction: 0.6}
   checkpoint_every: 300

@@ -1,5 +1,5 @@
-# Our best on the lower-cased, tokenized Multi30k. docs/benchmarks.md has the result, and what the
-# ingredients add.
+# This config gives our best score on the lower-cased, tokenized Multi30k. docs/benchmarks.md has
+# the result, and shows how much each setting contributes.
 extends: multi30k_paper.yaml
 
 model:

@@ -1,5 +1,5 @@
-# The text-only Transformer-Tiny of Wu, Kong, Bi, Li and Kao, "Good for Misconceived Reasons", ACL
-# 2021, on the lower-cased, tokenized Multi30k.
+# This config trains the text-only Transformer-Tiny of Wu, Kong, Bi, Li and Kao, "Good for
+# Misconceived Reasons", ACL 2021, on the lower-cased, tokenized Multi30k.
 extends: multi30k.yaml
 
 data:

@@ -1,14 +1,15 @@
-# English to Chinese everyday sentences. docs/benchmarks.md has the result.
+# This config trains English to Chinese on everyday sentences. See docs/benchmarks.md for results.
 # Data: the contributors of tatoeba.org, CC BY 2.0. Unpack cmn.txt from cmn-eng.zip at
-# manythings.org/anki, and pass --set data.root=FOLDER. Folding needs: pip install -e ".[opencc]"
+# manythings.org/anki, and pass --set data.root=FOLDER.
+# The conversion to simplified Chinese needs: pip install -e ".[opencc]"
 extends: base.yaml
 
 data:
   root: ../data/tatoeba
   train:
-    tatoeba: {tsv: cmn.txt}  # the third column, the attribution, is not read
-  # The file is sorted by length and repeats sources. These are random, and no other
-  # translation of their sources is trained on.
+    tatoeba: {tsv: cmn.txt}  # The third column holds the attribution, and is not read.
+  # The file is sorted by length and repeats some sources. The held-out sources are chosen at
+  # random, and all of their translations are left out of training.
   hold_out: {valid: 1000, test: 1000}
   source_language: en
   target_language: zh
@@ -18,7 +19,7 @@ tokenizer:
   joint: false
   source_vocab_size: 4000
   vocab_size: 3500
-  simplify_chinese: target   # the corpus mixes traditional and simplified characters
+  simplify_chinese: target   # The corpus mixes traditional and simplified characters.
 
 model:
   encoder_layers: 3

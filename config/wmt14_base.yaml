@@ -1,4 +1,5 @@
-# WMT 2014 English to German with the base model of Vaswani et al., "Attention Is All You Need".
+# This config trains the base model of Vaswani et al., "Attention Is All You Need", on WMT 2014
+# English to German.
 # NOT YET RUN: these are the published hyperparameters, and we have no result with them.
 # The paper's BLEU of 27.3 is on tokenized text with the last 5 checkpoints averaged, so it does
 # not compare directly with the sacreBLEU that `eval` prints.
@@ -28,11 +29,12 @@ model:
   norm_position: post
 
 training:
-  tokens_per_update: 25088   # about 25,000, in whole rows
+  tokens_per_update: 25088   # This is the paper's 25,000, rounded to whole rows.
   tokens_per_batch: 8192
   max_updates: 100000
   label_smoothing: 0.1
-  # The paper's rate is hidden_size^-0.5 * min(update^-0.5, update * warmup^-1.5); this is its peak.
+  # The paper's learning rate is hidden_size^-0.5 * min(update^-0.5, update * warmup^-1.5).
+  # learning_rate is the peak of that formula.
   optimizer: {name: adam, learning_rate: 6.988e-4, betas: [0.9, 0.98], epsilon: 1e-9}
   schedule: {name: inverse_sqrt, warmup: 4000}
   clip: {name: none}

@@ -1,4 +1,5 @@
-# WMT 2014 English to German with the big model of Vaswani et al., "Attention Is All You Need".
+# This config trains the big model of Vaswani et al., "Attention Is All You Need", on WMT 2014
+# English to German.
 # NOT YET RUN: these are the published hyperparameters, and we have no result with them.
 # The paper's BLEU of 28.4 is on tokenized text with the last 20 checkpoints averaged.
 extends: wmt14_base.yaml

@@ -1,4 +1,4 @@
-# Chinese to English on about 20 million pairs, for eight cards:
+# This config trains Chinese to English on about 20 million pairs, with eight cards:
 #   bash scripts/run_distribute_train_ascend.sh --config config/zh_en_big.yaml --set data.root=FOLDER
 # NOT YET RUN: this is a starting point, and we have no result with it.
 # Run `mindseq prepare` with the same flags first, and read its report.
@@ -19,7 +19,7 @@ data:
   max_length: 256
   row_length: 256
 
-tokenizer:                   # the two scripts share few pieces
+tokenizer:                   # Chinese and English share few tokens, so each has a vocabulary.
   joint: false
   algorithm: unigram
   source_vocab_size: 48000
@@ -35,9 +35,9 @@ model:
   dropout: 0.1
 
 training:
-  tokens_per_update: 65536   # one batch on each of eight cards
+  tokens_per_update: 65536   # This is one micro-batch on each of the eight cards.
   tokens_per_batch: 8192
-  max_updates: 100000        # about 12 epochs, at 27 tokens a target
+  max_updates: 100000        # This is about 12 epochs, if a target has 27 tokens on average.
   optimizer: {name: adamw, learning_rate: 7e-4}
   schedule: {name: linear, warmup: 4000, decay_fraction: 0.6}
   log_every: 100

@@ -1,4 +1,4 @@
-"""Keys that have no effect beside another key."""
+"""Test the warnings about keys that have no effect because of another key."""
 
 import pytest
 
@@ -26,7 +26,7 @@ CHRF_TASK = "{name: translation, tsv: a, metrics: [chrf], bleu_tokenizer: zh}"
         ),
     ],
 )
-def test_each_is_named_in_a_warning(caplog, override, key):
+def test_an_ignored_key_is_named_in_a_warning(caplog, override, key):
     check_ignored_keys(tiny_config(override))
     assert [message.partition(" has no effect")[0] for message in caplog.messages] == [key]
 

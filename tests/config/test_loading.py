@@ -1,3 +1,5 @@
+"""Test loading a config: YAML values, `extends`, overrides, paths and error messages."""
+
 import codecs
 
 import pytest
@@ -24,14 +26,14 @@ def write(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "recipe", sorted((ROOT / "config").glob("*.yaml")), ids=lambda path: path.stem
 )
-def test_recipes_load_and_keep_their_own_run(recipe, tmp_path, monkeypatch):
+def test_each_recipe_loads_and_has_a_separate_run_folder(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(recipe)
     assert config.run_dir == str(tmp_path / "runs" / recipe.stem)
     assert config.data.is_sample == (recipe.stem == "base")
 
 
-def test_base_comments_every_value():
+def test_every_value_in_the_base_config_has_a_comment():
     lines = (ROOT / "config/base.yaml").read_text().splitlines()
     assert [line for line in lines if ": " in line and "#" not in line] == []
 
@@ -50,10 +52,12 @@ def test_words_and_dates_stay_text(write):
     assert data.test["2016"].tsv.endswith("/2016-01-01")
 
 
-@pytest.mark.parametrize("saved", [codecs.BOM_UTF8 + b"seed: 7\r\n", "seed: 7\n".encode("utf-16")])
-def test_byte_order_marks(write, saved):
+@pytest.mark.parametrize(
+    "content", [codecs.BOM_UTF8 + b"seed: 7\r\n", "seed: 7\n".encode("utf-16")]
+)
+def test_a_config_with_a_byte_order_mark_loads(write, content):
     path = write("")
-    path.write_bytes(saved)
+    path.write_bytes(content)
     assert load_config(path).seed == 7
 
 
@@ -73,7 +77,7 @@ def test_an_override_can_replace_a_map_by_nulling_it_first(write):
     assert list(load_config(path, overrides).data.train) == ["new"]
 
 
-def test_a_renamed_part_starts_afresh(write):
+def test_changing_the_name_of_a_part_discards_its_inherited_options(write):
     path = write("extends: base.yaml\ntraining: {optimizer: {weight_decay: 0.5}}")
     muon = load_config(path, ["training.optimizer.name=muon"]).training.optimizer
     assert (muon.learning_rate, muon.weight_decay) == (0.005, 0.1)
@@ -84,7 +88,7 @@ def test_a_renamed_part_starts_afresh(write):
     )
 
 
-def test_a_part_that_leaves_its_name_out_is_the_default_one(write):
+def test_a_part_without_a_name_is_the_default_part(write):
     path = write("training: {optimizer: {learning_rate: 0.5}}")
     assert (
         load_config(path, ["training.optimizer.name=muon"]).training.optimizer.learning_rate
@@ -92,7 +96,7 @@ def test_a_part_that_leaves_its_name_out_is_the_default_one(write):
     )
 
 
-def test_paths_count_from_the_file_that_holds_them(write, tmp_path):
+def test_paths_are_relative_to_the_file_that_contains_them(write, tmp_path):
     write("run_dir: out\ndata: {train: {a: {source: a.en, target: a.de}}}", "sub/parent.yaml")
     child = write("extends: sub/parent.yaml")
     config = load_config(child, ["data.train.a.target=b #1: x.de"])
@@ -111,7 +115,7 @@ def test_a_resolved_config_reads_back_the_same(write):
 
 
 @pytest.mark.parametrize(
-    ("text", "named"),
+    ("text", "fragments"),
     [
         ("model: {hiden_size: 4}", ["mine.yaml", "model.hiden_size", "'model.hidden_size'"]),
         ("trainig: null", ["trainig", "'training'"]),
@@ -151,13 +155,13 @@ def test_a_resolved_config_reads_back_the_same(write):
         ("extends: gone.yaml", ["mine.yaml", "gone.yaml"]),
     ],
 )
-def test_mistakes_are_named(write, text, named):
+def test_the_error_message_names_the_mistake(write, text, fragments):
     with pytest.raises(UserError) as error:
         load_config(write(text))
-    assert [word for word in named if word not in str(error.value)] == []
+    assert [fragment for fragment in fragments if fragment not in str(error.value)] == []
 
 
-def test_a_mistake_is_traced_to_its_origin(write):
+def test_the_error_message_names_the_file_or_override(write):
     write("model: {heds: 2}", "parent.yaml")
     with pytest.raises(UserError, match=r"parent\.yaml: unknown key"):
         load_config(write("extends: parent.yaml"))
@@ -182,12 +186,12 @@ def test_a_size_that_would_hang_is_refused(write, key):
 
 
 @pytest.mark.parametrize("path", [None, 3, b"base.yaml", {"seed": 1}, "a\0b"])
-def test_a_path_of_a_wrong_type(path):
+def test_a_path_of_a_wrong_type_is_refused(path):
     with pytest.raises(UserError, match="path of a YAML file"):
         load_config(path)
 
 
 @pytest.mark.parametrize("overrides", [None, "seed=2", {"seed": 2}, [("seed", 2)], 3])
-def test_overrides_of_a_wrong_type(write, overrides):
+def test_overrides_of_a_wrong_type_are_refused(write, overrides):
     with pytest.raises(UserError, match="list of strings"):
         load_config(write(""), overrides)

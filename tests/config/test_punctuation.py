@@ -1,4 +1,4 @@
-"""Characters that look like YAML's punctuation."""
+"""Test the messages about non-ASCII characters that look like YAML punctuation."""
 
 import pytest
 
@@ -58,7 +58,7 @@ def test_an_error_names_the_character_and_its_line(load, text, line, character):
         (f"data:\n  root: 数据{WIDE_SPACE}", WIDE_SPACE),
     ],
 )
-def test_a_wrong_value_that_is_valid_gets_a_warning(load, caplog, text, character):
+def test_a_lookalike_in_a_valid_config_gets_a_warning(load, caplog, text, character):
     load(text)
     assert f"line 3: '{character}' (U+" in caplog.text
 
@@ -73,17 +73,17 @@ def test_a_wrong_value_that_is_valid_gets_a_warning(load, caplog, text, characte
         (f"seed=2{WIDE_SPACE}device=cpu", WIDE_SPACE),
     ],
 )
-def test_overrides_are_checked_too(load, override, character):
+def test_a_lookalike_in_an_override_is_reported(load, override, character):
     with pytest.raises(UserError, match=f"--set .*: '{character}' "):
         load("", override)
 
 
-def test_another_mistake_is_still_reported(load):
+def test_a_syntax_error_is_reported_together_with_a_lookalike(load):
     with pytest.raises(UserError, match=r"(?s)'“'.*not valid YAML"):
         load("device: “cpu”\nmodel: {heads: 4")
 
 
-def test_chinese_text_gets_no_warning_and_nor_does_a_stored_config(load, caplog, tmp_path):
+def test_chinese_text_and_stored_configs_get_no_warning(load, caplog, tmp_path):
     config = load(
         """# 注释：“中文”，好
 data:

@@ -1,4 +1,4 @@
-"""Choosing parts by name, and adding one's own."""
+"""Test choosing built-in parts by name, and registering new parts."""
 
 import pytest
 
@@ -15,7 +15,7 @@ from transformer.text.tokenizers.pair import Tokenizers
         ("training.optimizer.name=mun", "'adafactor'.*did you mean 'muon'"),
         ("model.relative_buckets=8", "needs model.positions: relative"),
         ("tokenizer={model: a.model, algorithm: unigram}", "algorithm has no use"),
-        ("decoding={min_length: 50, max_length: 10}", "min_length is over"),
+        ("decoding={min_length: 50, max_length: 10}", "min_length is greater than"),
         ("training.schedule.name=[a]", "one of 'constant', 'linear', 'cosine'"),
         ("callbacks=[speed]", r"callbacks\.speed\.name should be one of 'lr_monitor'"),
         ("loggers.wandb.projekt=a", r"Did you mean 'loggers\.wandb\.project'"),
@@ -26,7 +26,7 @@ from transformer.text.tokenizers.pair import Tokenizers
         ("plugins=[missing.py]", "missing.py fails with FileNotFoundError"),
     ],
 )
-def test_mistakes_name_the_way_out(setting, message):
+def test_the_error_message_says_how_to_fix_the_setting(setting, message):
     with pytest.raises(UserError, match=message):
         tiny_config(setting)
 
@@ -48,20 +48,18 @@ def test_maps_of_parts_merge_and_lists_replace(tmp_path):
     replaced = load_config(
         tmp_path / "first.yaml", ["callbacks=[time_left]", "training.optimizer.learning_rate=0.25"]
     )
-    assert (
-        list(replaced.callbacks) == ["time_left"]
-        and replaced.training.optimizer.learning_rate == 0.25
-    )
+    assert list(replaced.callbacks) == ["time_left"]
+    assert replaced.training.optimizer.learning_rate == 0.25
     assert type(merged).model_validate(merged.model_dump(mode="json")) == merged
 
 
-def test_a_bare_name_does_not_quietly_turn_a_part_off(tmp_path):
+def test_a_logger_with_no_value_is_refused(tmp_path):
     (tmp_path / "bare.yaml").write_text("extends: base.yaml\nloggers:\n  tensorboard:\n")
     with pytest.raises(UserError, match=r"write 'tensorboard: \{\}'"):
         load_config(tmp_path / "bare.yaml")
 
 
-def test_a_part_comes_in_through_an_entry_point(tmp_path, monkeypatch):
+def test_a_part_is_loaded_from_an_entry_point(tmp_path, monkeypatch):
     (tmp_path / "their_parts.py").write_text(
         "import transformer\n"
         "class Bell(transformer.Callback):\n"
@@ -85,7 +83,7 @@ def test_a_part_comes_in_through_an_entry_point(tmp_path, monkeypatch):
             tiny_config(f"callbacks.{setting}")
 
 
-def test_a_name_is_taken_only_once():
+def test_register_refuses_a_used_name_and_an_unknown_kind():
     with pytest.raises(UserError, match="already"):
         register("callback", "lr_monitor")(Callback)
     with pytest.raises(UserError, match="cannot be of the kind 'calback'"):
@@ -98,8 +96,8 @@ def test_a_users_tokenizer_is_stored_and_opened_under_its_name(tmp_path):
         class Options(Options):
             pass
 
-        def __init__(self, serialized, *others, **options):
-            super().__init__(serialized, *others, **options)
+        def __init__(self, serialized, *args, **options):
+            super().__init__(serialized, *args, **options)
             self.letters = serialized.decode()
             self.bos_id, self.eos_id, self.vocab_size = range(
                 len(self.letters), len(self.letters) + 3
@@ -110,23 +108,25 @@ def test_a_users_tokenizer_is_stored_and_opened_under_its_name(tmp_path):
             return [list(map(self.letters.index, text)) for text in texts]
 
         def decode(self, ids):
-            return "".join(self.letters[at] for at in ids if at < len(self.letters))
+            return "".join(
+                self.letters[token_id] for token_id in ids if token_id < len(self.letters)
+            )
 
     (tmp_path / "letters.txt").write_text("abc")
-    made = named_tokenizers(
+    tokenizers = named_tokenizers(
         tiny_config("tokenizer.name=letters", f"tokenizer.model={tmp_path}/letters.txt")
     )
-    made.save(tmp_path / "model")
-    assert Tokenizers.load(tmp_path / "model", made.describe()).source.sentences(["cab"]) == [
+    tokenizers.save(tmp_path / "model")
+    assert Tokenizers.load(tmp_path / "model", tokenizers.describe()).source.sentences(["cab"]) == [
         [2, 0, 1, 4]
     ]
-    unknown = {side: {**entry, "kind": "runes"} for side, entry in made.describe().items()}
+    unknown = {side: {**entry, "kind": "runes"} for side, entry in tokenizers.describe().items()}
     with pytest.raises(UserError, match="'runes', which is not registered"):
         Tokenizers.load(tmp_path / "model", unknown)
 
 
 @pytest.mark.parametrize(
-    ("name", "part", "named"),
+    ("name", "part", "message"),
     [
         (None, object, "should be a string"),
         (["mine"], object, "should be a string"),
@@ -135,6 +135,6 @@ def test_a_users_tokenizer_is_stored_and_opened_under_its_name(tmp_path):
         ("mine", type("Mine", (), {"Options": dict}), "Mine.Options should be a subclass"),
     ],
 )
-def test_arguments_of_a_wrong_type(name, part, named):
-    with pytest.raises(UserError, match=named):
+def test_register_refuses_arguments_of_a_wrong_type(name, part, message):
+    with pytest.raises(UserError, match=message):
         register("callback", name)(part)

@@ -1,3 +1,5 @@
+"""Test the progress bar, with and without a terminal."""
+
 import logging
 import os
 import pty
@@ -22,7 +24,7 @@ def test_a_terminal_gets_a_bar(monkeypatch, caplog):
     os.close(screen)
 
 
-def test_a_log_gets_a_line_now_and_then(monkeypatch, caplog):
+def test_progress_is_logged_at_intervals_without_a_terminal(monkeypatch, caplog):
     with caplog.at_level(logging.INFO), ProgressBar("Translating", "lines", 7000) as bar:
         bar.advance(1000)
         monkeypatch.setattr(progress_bar, "_SECONDS_BETWEEN_LINES", -1)

@@ -1,4 +1,4 @@
-"""Our reader and writer, against the safetensors library."""
+"""Test our safetensors reader and writer against the safetensors library."""
 
 import numpy as np
 import pytest
@@ -25,12 +25,12 @@ def assert_same(tensors):
         np.testing.assert_array_equal(tensors[name], array, strict=True)
 
 
-def test_each_reads_what_the_other_writes(tmp_path):
+def test_files_are_compatible_with_the_safetensors_library(tmp_path):
     write_tensor_file(tmp_path / "ours", TENSORS, {"note": "你好"}, "note")
     assert_same(safetensors.numpy.load_file(tmp_path / "ours"))
     contiguous = {name: array.copy() for name, array in TENSORS.items()}
-    safetensors.numpy.save_file(contiguous, tmp_path / "theirs", {"note": "你好"})
-    file = TensorFile(tmp_path / "theirs")
+    safetensors.numpy.save_file(contiguous, tmp_path / "library", {"note": "你好"})
+    file = TensorFile(tmp_path / "library")
     assert_same({name: file.read_as_stored(name) for name in file.shapes})
     assert file.metadata == {"note": "你好"}
 
@@ -52,7 +52,7 @@ def test_a_changed_byte_is_refused_or_changes_nothing(tmp_path_factory, data):
         assert_same({name: file.read_as_stored(name) for name in file.shapes})
 
 
-def test_a_file_that_is_overwritten_in_place_is_not_read_on(tmp_path):
+def test_reading_fails_after_the_file_is_overwritten_in_place(tmp_path):
     write_tensor_file(tmp_path / "file", TENSORS, {})
     file = TensorFile(tmp_path / "file")
     (tmp_path / "file").write_bytes(b"")

@@ -1,1 +1,1 @@
-"""The configuration: its schema and how it is read. No MindSpore."""
+"""The config schema, and the code that loads a config. This package does not import MindSpore."""

@@ -1,4 +1,4 @@
-"""Pydantic's findings, reworded as one message that names the file, the key and the way out."""
+"""Turn pydantic's validation errors into messages that name the file, the key and the fix."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from transformer.config.registry import PartConfig, by_label, options_for
 from transformer.config.schema import Config
 
-_MOST_SHOWN = 5
+_MAX_ERRORS_SHOWN = 5
 
 
 def explain_validation_error(
@@ -23,89 +23,102 @@ def explain_validation_error(
     layers: Sequence[tuple[str, dict[str, Any]]],
     fallback_origin: str,
 ) -> str:
-    """`layers` are the origins and contents that were merged, the last one winning."""
+    """Return a message with one line for each problem, starting with the file that caused it.
+
+    `layers` holds the (origin, content) pairs that were merged into `merged`. A later layer
+    overrides an earlier one. A problem that no layer caused is attributed to `fallback_origin`.
+    """
     lines = []
-    for finding in error.errors()[:_MOST_SHOWN]:
-        names, section = _follow(finding["loc"], merged)
-        origins = [origin for origin, layer in layers if _holds(layer, names)]
-        problem = _problem(finding, ".".join(names), section)
+    for details in error.errors()[:_MAX_ERRORS_SHOWN]:
+        names, section = _locate(details["loc"], merged)
+        origins = [origin for origin, layer in layers if _sets_key(layer, names)]
+        problem = _describe_problem(details, ".".join(names), section)
         lines.append(f"{origins[-1] if origins else fallback_origin}: {problem}")
     return "\n".join(lines)
 
 
-def complaint(finding: Any) -> str:
-    """Pydantic's message without its lead-in, to follow the name of a key or flag."""
-    return str(finding["msg"]).removeprefix("Value error, ").removeprefix("Input ")
+def complaint(details: Any) -> str:
+    """Return the text of one pydantic error, in a form that can follow a key or a flag.
+
+    An example is "should be greater than 0".
+    """
+    return str(details["msg"]).removeprefix("Value error, ").removeprefix("Input ")
 
 
-def _problem(finding: Any, key: str, section: type[BaseModel]) -> str:
-    if finding["type"] == "extra_forbidden":
-        return f"unknown key '{key}'. {_suggestion(key, section)}"
-    if finding["type"] == "missing":
-        holder, _, name = key.rpartition(".")
-        return f"{holder} has too few values." if name.isdecimal() else f"{holder} needs {name}."
-    given = reprlib.repr(finding["input"])
-    if finding["type"] in ("model_type", "dict_type", "model_attributes_type"):
-        return f"{key} should be a map such as {{key: value}}, not {given}."
-    text = complaint(finding).split(", unable")[0]
+def _describe_problem(details: Any, key: str, section: type[BaseModel]) -> str:
+    if details["type"] == "extra_forbidden":
+        return f"unknown key '{key}'. {_suggest_key(key, section)}"
+    if details["type"] == "missing":
+        parent, _, name = key.rpartition(".")
+        return f"{parent} has too few values." if name.isdecimal() else f"{parent} needs {name}."
+    shown_value = reprlib.repr(details["input"])
+    if details["type"] in ("model_type", "dict_type", "model_attributes_type"):
+        return f"{key} should be a map such as {{key: value}}, not {shown_value}."
+    text = complaint(details).split(", unable")[0]
     if text.startswith(".name "):
         return f"{key}{text}."
-    if isinstance(finding["input"], dict) and finding["type"] == "value_error":
+    if isinstance(details["input"], dict) and details["type"] == "value_error":
         return f"{text}." if text.startswith(key) else f"{key} {text}."
-    return f"{key} {text[0].lower()}{text[1:]}, not {given}."
+    return f"{key} {text[0].lower()}{text[1:]}, not {shown_value}."
 
 
-def _suggestion(key: str, section: type[BaseModel]) -> str:
+def _suggest_key(key: str, section: type[BaseModel]) -> str:
+    """Return a sentence that suggests what the user meant by the unknown `key`."""
     prefix, _, name = key.rpartition(".")
     siblings = list(section.model_fields)
-    elsewhere = [known for known in _all_keys(Config, "") if known.split(".")[-1] == name]
-    is_a_parts = issubclass(section, PartConfig) and section.kind != "tokenizer"
-    if elsewhere and key not in elsewhere and not is_a_parts:
-        return f"Did you mean '{elsewhere[0]}'?"
-    if close := difflib.get_close_matches(name, siblings, n=1):
-        return f"Did you mean '{prefix + '.' if prefix else ''}{close[0]}'?"
-    return f"The keys there are: {', '.join(siblings)}."
+    keys_with_same_name = [other for other in _all_keys(Config, "") if other.split(".")[-1] == name]
+    is_part_option = issubclass(section, PartConfig) and section.kind != "tokenizer"
+    if keys_with_same_name and key not in keys_with_same_name and not is_part_option:
+        return f"Did you mean '{keys_with_same_name[0]}'?"
+    if close_matches := difflib.get_close_matches(name, siblings, n=1):
+        return f"Did you mean '{prefix + '.' if prefix else ''}{close_matches[0]}'?"
+    return f"The valid keys in that section are: {', '.join(siblings)}."
 
 
-def _follow(location: Sequence[Any], given: Any) -> tuple[list[str], type[BaseModel]]:
-    """The key that a finding is about, and the section that holds it."""
-    holder: type[BaseModel] = Config
-    inner: type[BaseModel] | None = Config
-    is_label = False
+def _locate(location: Sequence[Any], values: Any) -> tuple[list[str], type[BaseModel]]:
+    """Return the parts of the key at pydantic's `location`, and the section that has the key."""
+    section: type[BaseModel] = Config
+    subsection: type[BaseModel] | None = Config
+    is_label = False  # This is true if the next step is a label in a map or an index in a list.
     for step in location:
-        if inner and not is_label:
-            holder = inner
-            if issubclass(holder, PartConfig):
+        if subsection and not is_label:
+            section = subsection
+            if issubclass(section, PartConfig):
                 with contextlib.suppress(ValueError, AttributeError):
-                    holder = options_for(holder, given)
-            field = holder.model_fields.get(str(step))
-            inner = section_in(field.annotation) if field else None
+                    section = options_for(section, values)
+            field = section.model_fields.get(str(step))
+            subsection = section_in(field.annotation) if field else None
             is_label = field is not None and typing.get_origin(field.annotation) in (dict, list)
-            given = given.get(step) if isinstance(given, dict) else None
+            values = values.get(step) if isinstance(values, dict) else None
         else:
-            given = by_label(given).get(step) if isinstance(given, dict) else None
+            values = by_label(values).get(step) if isinstance(values, dict) else None
             is_label = False
-    return list(map(str, location)), holder
+    return list(map(str, location)), section
 
 
 def section_in(annotation: Any) -> type[BaseModel] | None:
-    """The section that a field holds, be it optional, in a map or in a list."""
+    """Return the section class inside a type annotation, or None if there is none.
+
+    The section may be optional, or may be the item type of a map or a list.
+    """
     if isinstance(annotation, type(BaseModel)):
         return annotation
     return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
 
 def _all_keys(section: type[BaseModel], prefix: str) -> Iterator[str]:
+    """Yield the dotted keys of `section`, of its subsections and of its default parts."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        if typing.get_origin(field.annotation) not in (dict, list) and (
-            inner := section_in(field.annotation)
-        ):
-            is_a_part = issubclass(inner, PartConfig) and field.default is not None
-            yield from _all_keys(type(field.default) if is_a_part else inner, f"{prefix}{name}.")
+        subsection = section_in(field.annotation)
+        if subsection and typing.get_origin(field.annotation) not in (dict, list):
+            if issubclass(subsection, PartConfig) and field.default is not None:
+                subsection = type(field.default)
+            yield from _all_keys(subsection, f"{prefix}{name}.")
 
 
-def _holds(layer: Any, names: Sequence[str]) -> bool:
+def _sets_key(layer: Any, names: Sequence[str]) -> bool:
+    """Return whether `layer` sets the key whose parts are `names`."""
     for name in names:
         if isinstance(layer, list):
             break

@@ -1,4 +1,4 @@
-"""The kinds of value that options take, and the base of every section."""
+"""The value types of config keys, and the base class of every config section."""
 
 # Pydantic evaluates these annotations, and Python 3.9 cannot evaluate `X | None`.
 
@@ -13,7 +13,7 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
-def _one_or_several(value: Any) -> Any:
+def _wrap_string_in_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -22,29 +22,40 @@ Count = Annotated[Integer, Field(gt=0)]
 Number = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(lt=1)]
-Names = Annotated[list[str], BeforeValidator(_one_or_several), Field(min_length=1)]
+Names = Annotated[list[str], BeforeValidator(_wrap_string_in_list), Field(min_length=1)]
 
 
 class Section(BaseModel):
+    """The base class of every config section. An unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
-    spellings: ClassVar[dict[str, str]] = {}  # other names of keys, most of them LLM Foundry's
+    # This maps aliases to the keys that they stand for. Most aliases come from LLM Foundry.
+    spellings: ClassVar[dict[str, str]] = {}
 
     @classmethod
-    def respelt(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Of two spellings of a key the later counts, as it comes from the later file."""
-        return {cls.spellings.get(key, key): value for key, value in given.items()}
+    def resolve_aliases(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Return `values` with each alias replaced by the key that it stands for.
+
+        If a key appears under two names, the later value wins, because it comes from the later
+        file.
+        """
+        return {cls.spellings.get(key, key): value for key, value in values.items()}
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_unset(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given, known = cls.respelt(given), cls.model_fields
-        return {key: value for key, value in given.items() if value is not None or key not in known}
+    def _drop_null_values(cls, values: Any) -> Any:
+        """Drop null values, so that the defaults apply. Keep unknown keys, to report them."""
+        if not isinstance(values, dict):
+            return values
+        return {
+            key: value
+            for key, value in cls.resolve_aliases(values).items()
+            if value is not None or key not in cls.model_fields
+        }
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested maps as one, with keys such as `model.heads`."""
+    """Return nested dicts as one flat dict, with dotted keys such as `model.heads`."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat.update(

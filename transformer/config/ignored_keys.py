@@ -1,6 +1,7 @@
-"""Keys that another key leaves without effect in training.
+"""Warn about config keys that have no effect in training because of another key.
 
-The schema accepts them, because `eval`, `export` and `average` must read the config of any run.
+The schema accepts such keys, because `eval`, `export` and `average` must be able to read the config
+of any run.
 """
 
 from __future__ import annotations
@@ -20,13 +21,14 @@ logger = logging.getLogger(__name__)
 
 
 def check_ignored_keys(config: Config) -> None:
-    """Refuse a kernel that cannot run, and warn about each key that has no effect."""
+    """Warn about each key that has no effect, and check the optimizer kernel."""
     check_optimizer_kernel(config)
     for key, reason in _ignored_keys(config):
         logger.warning("%s has no effect, because %s. Remove it.", key, reason)
 
 
 def check_optimizer_kernel(config: Config) -> None:
+    """Raise a UserError if the config asks for a fused step that its optimizer does not have."""
     optimizer = config.training.optimizer
     if config.runtime.optimizer == "fused" and not isinstance(optimizer, AdamConfig):
         raise UserError(
@@ -36,13 +38,15 @@ def check_optimizer_kernel(config: Config) -> None:
 
 
 def _ignored_keys(config: Config) -> Iterator[tuple[str, str]]:
-    training, profile = config.training, config.runtime.profile
-    optimizer, schedule = training.optimizer, training.schedule
+    """Yield each key that has no effect, together with the reason."""
+    training = config.training
+    optimizer = training.optimizer
+    schedule = training.schedule
+    profile = config.runtime.profile
     if training.clip.name == "none" and _is_changed(training.clip, "limit"):
         yield "training.clip.limit", "training.clip.name is none"
-    if training.precision in ("fp32", "bf16") and training.loss_scale.model_dump(
-        exclude_defaults=True
-    ):
+    changes_loss_scale = training.loss_scale.model_dump(exclude_defaults=True)
+    if training.precision in ("fp32", "bf16") and changes_loss_scale:
         yield "training.loss_scale", f"training.precision is {training.precision}, and not fp16"
     decays = [optimizer.weight_decay, *(group.weight_decay for group in optimizer.groups)]
     if _is_changed(optimizer, "decay_by") and not any(decays):
@@ -66,4 +70,5 @@ def _ignored_keys(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _is_changed(section: BaseModel, key: str) -> bool:
+    """Return whether `key` has a value other than its default."""
     return bool(getattr(section, key) != type(section).model_fields[key].default)

@@ -1,4 +1,8 @@
-"""Reading a configuration: `extends` and overrides."""
+"""Load a config: read its file and the files that it extends, apply overrides, and validate it.
+
+Each file is one layer, and all `--set` overrides together are the last layer. A layer is a pair of
+its origin (a path or "--set") and its content. A later layer overrides an earlier one.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from transformer.config.paths import (
     Tree,
     absolute,
     anchor_paths,
-    entries,
+    as_dict,
     is_path,
     with_final_paths,
 )
@@ -35,10 +39,11 @@ from transformer.utils.errors import UserError
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = "config/base.yaml"
-RUN_INDEX = "run.json"  # marks a run folder
+RUN_INDEX = "run.json"  # This file marks a folder as a run folder.
 RUN_CONFIG = "config.yaml"
-_MAX_FILES = 20  # in a chain of `extends`
-_FROM_THE_STARTING_MODEL = ("model", "tokenizer", "decoding")
+_MAX_EXTENDS_FILES = 20  # A chain of `extends` may have this many files.
+# In fine-tuning, these sections come from the starting model and not from `base.yaml`.
+_PRETRAINED_SECTIONS = ("model", "tokenizer", "decoding")
 _SUITE_KEYS = {
     "tasks": "tasks",
     "icl_tasks": "tasks",
@@ -52,22 +57,30 @@ _DEFAULT_NAMES = {
 
 
 class _Replacement(Tree):
-    """A map that overrides have built after setting it to null. It inherits nothing."""
+    """A map that replaces the inherited map instead of being merged into it.
+
+    It comes from a list of parts, or from overrides that set a map to null and then fill it again.
+    """
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
-    """Read the YAML file at `path`, then apply `overrides` of the form `key.path=value`."""
+    """Return the validated config from the YAML file at `path`.
+
+    `overrides` are strings such as "model.heads=8", which are applied after the file. Raise a
+    UserError if the file or an override has a mistake.
+    """
     file = _find_config(_checked_path(path), Path.cwd())
     overrides = _checked_overrides(overrides)
-    doubts: list[str] = []  # about punctuation, which may explain an error or hide a wrong value
+    # Non-ASCII punctuation may be the cause of an error, or may silently give a wrong value.
+    warnings: list[str] = []
     try:
-        config = _load(file, overrides, doubts)
+        config = _load(file, overrides, warnings)
     except UserError as error:
-        if not doubts:
+        if not warnings:
             raise
-        raise UserError("\n".join([*doubts, str(error)])) from error
-    for doubt in doubts:
-        logger.warning("%s", doubt)
+        raise UserError("\n".join([*warnings, str(error)])) from error
+    for warning in warnings:
+        logger.warning("%s", warning)
     return config
 
 
@@ -81,7 +94,7 @@ def _checked_path(path: Any) -> Path:
 def _checked_overrides(overrides: Any) -> list[str]:
     is_collection = isinstance(overrides, Iterable) and not isinstance(overrides, (str, bytes))
     texts = list(overrides) if is_collection else []
-    has_values = isinstance(overrides, dict) and overrides  # which would be lost
+    has_values = isinstance(overrides, dict) and overrides  # `list` would drop a dict's values.
     if not is_collection or has_values or not all(isinstance(text, str) for text in texts):
         raise UserError(
             'overrides should be a list of strings such as ["model.heads=8"], not '
@@ -90,24 +103,27 @@ def _checked_overrides(overrides: Any) -> list[str]:
     return texts
 
 
-def _load(file: Path, overrides: Sequence[str], doubts: list[str]) -> Config:
-    layers = _all_layers(file, overrides, reports=True, doubts=doubts)
-    is_a_runs_own = file.name == RUN_CONFIG and file.with_name(RUN_INDEX).exists()
-    if is_a_runs_own and not any(layer for _, layer in layers[:-1]):  # the last is the overrides
+def _load(file: Path, overrides: Sequence[str], warnings: list[str]) -> Config:
+    layers = _all_layers(file, overrides, logs_unused_keys=True, warnings=warnings)
+    is_run_config = file.name == RUN_CONFIG and file.with_name(RUN_INDEX).exists()
+    file_layers = layers[:-1]  # The last layer holds the overrides.
+    if is_run_config and not any(layer for _, layer in file_layers):
         raise _damaged_run_config(file)
     _check_nulls_remove_parts(layers)
     merged = _merge_layers(layers)
     try:
-        for plugin in merged["plugins"] if isinstance(merged.get("plugins"), list) else ():
-            import_plugin(str(plugin))
+        if isinstance(merged.get("plugins"), list):
+            for plugin in merged["plugins"]:
+                import_plugin(str(plugin))
         if isinstance(merged.get("finetune"), dict) and merged["finetune"].get("model"):
             for origin, layer in layers:
-                for section in _FROM_THE_STARTING_MODEL if _is_base(origin) else ():
-                    del layer[section]
+                if _is_base_config(origin):
+                    for section in _PRETRAINED_SECTIONS:
+                        del layer[section]
             merged = _merge_layers(layers)
         if merged.get("run_dir") is None:
             merged["run_dir"] = str(
-                file.parent if is_a_runs_own else Path.cwd() / "runs" / file.stem
+                file.parent if is_run_config else Path.cwd() / "runs" / file.stem
             )
         return Config.model_validate(with_final_paths(merged))
     except ValidationError as error:
@@ -115,13 +131,13 @@ def _load(file: Path, overrides: Sequence[str], doubts: list[str]) -> Config:
 
 
 def load_run_config(file: Path) -> Config:
-    """The sections of a run's own config that describe its model. All others are defaults.
+    """Load only the sections of a run's `config.yaml` that describe its data and its model.
 
-    No plugin of that run is imported.
+    All other sections get their defaults. The plugins of the run are not imported.
     """
     layers = _read_layers(file, ())
     tree = _merge_layers(layers)
-    if not (tree.get("data") and tree.get("model")):  # the defaults would describe another run
+    if not (tree.get("data") and tree.get("model")):  # The defaults would describe another run.
         raise _damaged_run_config(file)
     tree = {
         key: tree[key]
@@ -140,33 +156,40 @@ def load_run_config(file: Path) -> Config:
 def _damaged_run_config(file: Path) -> UserError:
     return UserError(
         f"{file} is empty or incomplete, so it does not describe its run. Restore it from a copy. "
-        f"The run's model still works without it, as --model {file.with_name('model')}."
+        f"You can still use the run's model with --model {file.with_name('model')}."
     )
 
 
 def stated_keys(path: str | os.PathLike[str], overrides: Sequence[str], section: str) -> set[str]:
-    """The keys of `section` that the user has set, as opposed to those that `base.yaml` lists."""
-    layers = _all_layers(_find_config(Path(path), Path.cwd()), overrides, reports=False)
-    own = [layer for origin, layer in layers if not _is_base(origin)]
-    stated = _merge_layers([("", layer) for layer in own]).get(section) or {}
+    """Return the keys of `section` that the user set. Keys from `base.yaml` do not count."""
+    layers = _all_layers(_find_config(Path(path), Path.cwd()), overrides, logs_unused_keys=False)
+    user_layers = [layer for origin, layer in layers if not _is_base_config(origin)]
+    stated = _merge_layers([("", layer) for layer in user_layers]).get(section) or {}
     return {key for key, value in stated.items() if value is not None}
 
 
 def read_flat_keys(path: str | os.PathLike[str]) -> Tree | None:
-    """The keys of a ModelZoo config as they are written, or None if it is one of ours."""
+    """Return the unconverted keys of a ModelZoo config, or None for a mindseq config."""
     layers = _read_layers(_find_config(Path(path), Path.cwd()), ())
     is_flat = any(modelzoo.is_flat_config(layer) for _, layer in layers)
     return _merge_layers(layers) if is_flat else None
 
 
 def recipes_folder() -> Path:
-    """The shipped configs: inside the package in a wheel, beside it in a checkout."""
+    """Return the folder of the configs that come with mindseq.
+
+    The folder is inside the package in a wheel, and next to the package in a checkout.
+    """
     here = Path(__file__).resolve().parent
     return here / "recipes" if (here / "recipes").is_dir() else here.parents[1] / "config"
 
 
 def _find_config(path: Path, folder: Path) -> Path:
-    """Look for `path` in `folder`; a bare `name.yaml` or `config/name.yaml` may be a recipe."""
+    """Return the location of the config `path`, which is relative to `folder`.
+
+    If `name.yaml` or `config/name.yaml` does not exist there, return the config of that name that
+    comes with mindseq.
+    """
     local = Path(absolute(str(path), folder))
     shipped = recipes_folder() / path.name
     if not local.exists() and str(path.parent) in (".", "config") and shipped.is_file():
@@ -174,82 +197,102 @@ def _find_config(path: Path, folder: Path) -> Path:
     return local
 
 
-def _is_base(origin: str) -> bool:
+def _is_base_config(origin: str) -> bool:
     return Path(origin).resolve() == recipes_folder() / Path(DEFAULT_CONFIG).name
 
 
 def _all_layers(
-    file: Path, overrides: Sequence[str], reports: bool, doubts: list[str] | None = None
+    file: Path, overrides: Sequence[str], logs_unused_keys: bool, warnings: list[str] | None = None
 ) -> list[tuple[str, Tree]]:
-    """Where a file is ModelZoo's, the flat keys of all layers are merged, and put into ours."""
-    doubts = [] if doubts is None else doubts
-    layers = [*_read_layers(file, (), doubts), ("--set", _parse_overrides(overrides, doubts))]
-    first = next((at for at, (_, one) in enumerate(layers) if modelzoo.is_flat_config(one)), None)
-    if first is None:
+    """Return the layers of `file`, followed by the layer of the overrides.
+
+    If one of the files is a ModelZoo config, the flat ModelZoo keys of that layer and of all later
+    layers are merged, and converted into one additional layer of mindseq keys.
+    """
+    warnings = [] if warnings is None else warnings
+    layers = [*_read_layers(file, (), warnings), ("--set", _parse_overrides(overrides, warnings))]
+    is_flat = [modelzoo.is_flat_config(layer) for _, layer in layers]
+    if not any(is_flat):
         return layers
+    first_flat = is_flat.index(True)
     flat: Tree = {}
-    for at, (origin, layer) in enumerate(layers[first:]):
-        # ModelZoo's users add keys of their own to its file, so there those are only reported.
+    for index, (origin, layer) in enumerate(layers[first_flat:]):
+        # Users add their own keys to ModelZoo's file, so an unknown key there gets only a warning.
+        is_modelzoo_file = index == 0
         keys = [
-            key for key in layer if key in modelzoo.KEYS or not (at or key in Config.model_fields)
+            key
+            for key in layer
+            if key in modelzoo.KEYS or (is_modelzoo_file and key not in Config.model_fields)
         ]
-        own = {key: layer.pop(key) for key in keys}
+        flat_values = {key: layer.pop(key) for key in keys}
         folder = Path.cwd() if origin == "--set" else Path(origin).parent
         for key in modelzoo.PATH_KEYS:
-            if is_path(own.get(key)) and own[key] != "./":
-                own[key] = absolute(str(own[key]), folder)
-        flat = _merge(flat, own)
-    converted = anchor_paths(modelzoo.convert(flat, str(file), reports), Path.cwd())
-    return [*layers[:first], (str(file), converted), *layers[first:]]
+            if is_path(flat_values.get(key)) and flat_values[key] != "./":
+                flat_values[key] = absolute(str(flat_values[key]), folder)
+        flat = _merge(flat, flat_values)
+    converted = anchor_paths(modelzoo.convert(flat, str(file), logs_unused_keys), Path.cwd())
+    return [*layers[:first_flat], (str(file), converted), *layers[first_flat:]]
 
 
 def _merge_layers(layers: Sequence[tuple[str, Tree]]) -> Tree:
     merged: Tree = {}
     for _, layer in layers:
         merged = _merge(merged, layer)
-        # A size in tokens replaces an earlier one in pairs, which would otherwise go before it.
-        for unit in ("update", "batch") if isinstance(layer.get("training"), dict) else ():
-            stated = layer["training"]
-            if stated.get(f"tokens_per_{unit}") and not stated.get(f"pairs_per_{unit}"):
+        # A size in pairs takes priority over a size in tokens. So a layer that sets the size in
+        # tokens must remove an inherited size in pairs.
+        training = as_dict(layer.get("training"))
+        for unit in ("update", "batch"):
+            if training.get(f"tokens_per_{unit}") and not training.get(f"pairs_per_{unit}"):
                 merged["training"] = {**merged["training"], f"pairs_per_{unit}": None}
     return merged
 
 
 def _read_layers(
-    file: Path, extended_by: tuple[Path, ...], doubts: list[str] | None = None
+    file: Path, extended_by: tuple[Path, ...], warnings: list[str] | None = None
 ) -> list[tuple[str, Tree]]:
-    """The content of `file` and of the files that it extends, the most basic first."""
+    """Return the layers of the files that `file` extends, followed by the layer of `file`."""
     if os.path.realpath(file) in map(os.path.realpath, extended_by):
         chain = " -> ".join(str(link) for link in (*extended_by, file))
         raise UserError(f"'extends' forms a cycle: {chain}. Remove one of these links.")
     if extended_by and not file.exists():
         raise UserError(f"{extended_by[-1]}: 'extends' names {file}, which does not exist.")
-    if len(extended_by) >= _MAX_FILES:
-        raise UserError(f"{extended_by[0]}: 'extends' chains over {_MAX_FILES} files. Join some.")
-    content, *others = read_yaml(file, doubts) or [None]
-    if any(others) and not modelzoo.is_flat_config(content):  # whose others are help texts
+    if len(extended_by) >= _MAX_EXTENDS_FILES:
+        raise UserError(
+            f"{extended_by[0]}: the chain of 'extends' has more than {_MAX_EXTENDS_FILES} files. "
+            "Merge some of these files."
+        )
+    content, *other_documents = read_yaml(file, warnings) or [None]
+    # A ModelZoo config keeps its help texts in further YAML documents.
+    if any(other_documents) and not modelzoo.is_flat_config(content):
         raise UserError(f"{file} holds several YAML documents. Remove the '---' between them.")
     if not isinstance(content, (dict, type(None))):
-        raise UserError(f"{file}: a config is a map of 'key: value' lines. See {DEFAULT_CONFIG}.")
-    layer = anchor_paths(_in_one_form(_unshared(content or {})), file.parent)
+        raise UserError(
+            f"{file}: a config must be a map of 'key: value' lines. "
+            f"See {DEFAULT_CONFIG} for an example."
+        )
+    layer = anchor_paths(_normalize_layer(_copy_yaml_aliases(content or {})), file.parent)
     parent = layer.pop("extends", None)
     if parent is None:
         return [(str(file), layer)]
     if not isinstance(parent, str):
         raise UserError(f"{file}: 'extends' should be the path of one file, not {parent!r}.")
     parent_file = _find_config(Path(parent), file.parent)
-    return [*_read_layers(parent_file, (*extended_by, file), doubts), (str(file), layer)]
+    return [*_read_layers(parent_file, (*extended_by, file), warnings), (str(file), layer)]
 
 
-def _parse_overrides(overrides: Sequence[str], doubts: list[str]) -> Tree:
-    """All overrides as one layer, so that a changed `name` keeps the options set beside it."""
+def _parse_overrides(overrides: Sequence[str], warnings: list[str]) -> Tree:
+    """Return all overrides as one layer.
+
+    In separate layers, an override that changes the `name` of a part would discard the options that
+    earlier overrides set for that part.
+    """
     layer: Tree = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         names = key.strip().split(".")
-        suspects = [first_lookalike(key), *find_lookalikes(f"key: {text}")]
-        if suspect := next(filter(None, suspects), None):
-            doubts.append(suspect.describe(f"--set {override}"))
+        lookalikes = [first_lookalike(key), *find_lookalikes(f"key: {text}")]
+        if lookalike := next(filter(None, lookalikes), None):
+            warnings.append(lookalike.describe(f"--set {override}"))
         if not equals or not all(names) or len(names) > MAX_DEPTH:
             raise UserError(f"--set {override}: write it as key=value, such as model.heads=8.")
         names_a_file = key.strip() in (*OTHER_PATHS, *modelzoo.PATH_KEYS) or (
@@ -262,38 +305,46 @@ def _parse_overrides(overrides: Sequence[str], doubts: list[str]) -> Tree:
             and text[0] not in "'\""
             and not is_list
         ):
-            value: Any = text  # a file name may hold ': ' or ' #'
+            value: Any = text  # This is not parsed as YAML, as it may contain ': ' or ' #'.
         else:
-            value = _unshared(parse_yaml(text, f"--set {key}"))
+            value = _copy_yaml_aliases(parse_yaml(text, f"--set {key}"))
         for name in reversed(names):
             value = {name: value}
-        layer = _merge(layer, _in_one_form(value), among_overrides=True)
+        layer = _merge(layer, _normalize_layer(value), among_overrides=True)
     return anchor_paths(layer, Path.cwd())
 
 
-def _in_one_form(layer: Tree) -> Tree:
-    """A suite may stand at the top, and parts in a list, which then replaces the inherited ones."""
+def _normalize_layer(layer: Tree) -> Tree:
+    """Rewrite the alternative forms in `layer` into the form that the schema expects.
+
+    Top-level `tasks` and `gauntlet` move under `evaluation`. A list of parts becomes a map that
+    replaces the inherited parts.
+    """
     suite = {} if layer.get("evaluation") is None else layer["evaluation"]
-    for holder in (suite, layer) if isinstance(suite, dict) else ():
-        for key in _SUITE_KEYS.keys() & holder.keys():
-            suite[_SUITE_KEYS[key]] = holder.pop(key)
+    for parent in (suite, layer) if isinstance(suite, dict) else ():
+        for key in _SUITE_KEYS.keys() & parent.keys():
+            suite[_SUITE_KEYS[key]] = parent.pop(key)
             layer["evaluation"] = suite
-    for holder, key in ((layer, "callbacks"), (layer, "loggers"), (suite, "tasks")):
-        if isinstance(holder, dict) and isinstance(holder.get(key), list):
-            with contextlib.suppress(ValueError):  # which the schema then reports
-                holder[key] = _Replacement(by_label(holder[key]))
+    for parent, key in ((layer, "callbacks"), (layer, "loggers"), (suite, "tasks")):
+        if isinstance(parent, dict) and isinstance(parent.get(key), list):
+            with contextlib.suppress(ValueError):  # The schema reports this error later.
+                parent[key] = _Replacement(by_label(parent[key]))
     return layer
 
 
-def _unshared(value: Any) -> Any:
-    """A copy in which YAML aliases are separate maps and lists."""
+def _copy_yaml_aliases(value: Any) -> Any:
+    """Return a deep copy of `value` in which YAML aliases no longer share their maps and lists."""
     if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
+        return {key: _copy_yaml_aliases(item) for key, item in value.items()}
+    return [_copy_yaml_aliases(item) for item in value] if isinstance(value, list) else value
 
 
 def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
-    """Nulls stay for now, so that the schema sees a mistyped key even if it is set to null."""
+    """Return `base` with the values of `layer` merged into it, key by key.
+
+    A part whose `name` changes does not inherit the old options. Null values are kept, so that the
+    schema can report a mistyped key even if the key is set to null.
+    """
     merged = type(base)(base)
     for key, value in layer.items():
         old = merged.get(key, {})
@@ -305,21 +356,25 @@ def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
             if among_overrides or not is_renamed:
                 value = _merge(old, value, among_overrides)
         if not isinstance(value, dict):
-            merged.pop(key, None)  # so that it comes after any other spelling of it
+            merged.pop(key, None)  # This moves the key to the end, where it overrides its aliases.
         merged[key] = value
     return merged
 
 
 def _check_nulls_remove_parts(layers: Sequence[tuple[str, Tree]]) -> None:
-    """A bare `tensorboard:` is null, and whoever writes it wants that logger."""
+    """Raise a UserError if a file sets a callback or logger to null that it did not inherit.
+
+    YAML reads `tensorboard:` with no value as null, which removes the logger. A user who writes
+    that line wants to turn the logger on.
+    """
     for section in ("callbacks", "loggers"):
         inherited: set[str] = set()
         for origin, layer in layers:
-            parts = entries(layer.get(section))
-            for label in parts.keys() - inherited if origin != "--set" else ():
-                if parts[label] is None:
+            parts = as_dict(layer.get(section))
+            for label in parts.keys() - inherited:
+                if parts[label] is None and origin != "--set":
                     raise UserError(
-                        f"{origin}: {section}.{label} is empty, which would remove it. To "
-                        f"use it, write '{label}: {{}}'."
+                        f"{origin}: {section}.{label} has no value, which turns it off. To turn "
+                        f"it on, write '{label}: {{}}'."
                     )
             inherited.update(parts)

@@ -1,4 +1,4 @@
-"""The flat YAML of ModelZoo's Transformer, put into our keys."""
+"""Convert the flat YAML config of ModelZoo's Transformer into mindseq's config keys."""
 
 import logging
 from pathlib import Path
@@ -12,11 +12,12 @@ from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-Flag = Annotated[bool, BeforeValidator(lambda value: str(value).lower())]  # spelt "true" too
+# ModelZoo also writes booleans as strings, such as "true".
+Flag = Annotated[bool, BeforeValidator(lambda value: str(value).lower())]
 
 
 class _Schedule(Section):
-    """ModelZoo has these in its code."""
+    """The learning-rate schedule. The defaults are the values that ModelZoo has in its code."""
 
     learning_rate: Positive = 2.0
     warmup_steps: Count = 8000
@@ -25,7 +26,7 @@ class _Schedule(Section):
 
 
 class FlatConfig(BaseModel):
-    """The keys that have an effect, with the values of ModelZoo's large model as defaults."""
+    """The ModelZoo keys that mindseq uses. The defaults are those of ModelZoo's large model."""
 
     vocab_size: Count = 36560
     hidden_size: Count = 1024
@@ -60,7 +61,7 @@ class FlatConfig(BaseModel):
     beam_width: Count = 4
     max_decode_length: Count = 80
     length_penalty_weight: Number = 1.0
-    # These can only be true here, and are reported if they are not.
+    # mindseq always behaves as if these keys were true, and warns if one of them is false.
     enable_lossscale: Flag = True
     enable_save_ckpt: Flag = True
     do_shuffle: Flag = True
@@ -70,7 +71,8 @@ _CLOUD_KEYS = (
     *("enable_modelarts", "data_url", "train_url", "checkpoint_url", "output_path", "load_path"),
     "enable_profiling",
 )
-_SCRIPT_KEYS = (  # of ModelZoo's other scripts, or what packing and the launcher make needless
+# These keys belong to ModelZoo's other scripts, or packing and the launcher make them unnecessary.
+_SCRIPT_KEYS = (
     *("transformer_network", "initializer_range", "dtype", "distribute", "bucket_boundaries"),
     *("data_file", "model_file", "batch_size_ev", "file_name"),
     *("hidden_dropout_prob_ev", "attention_probs_dropout_prob_ev", "file_format", "result_dir"),
@@ -81,37 +83,40 @@ PATH_KEYS = ("data_path", "vocab_file", "checkpoint_path", "save_checkpoint_path
 
 
 def is_flat_config(content: Any) -> bool:
-    marks = {"transformer_network", "num_hidden_layers"}
-    return isinstance(content, dict) and bool(marks & content.keys())
+    """Return whether the content of a YAML file is a ModelZoo config."""
+    modelzoo_only_keys = {"transformer_network", "num_hidden_layers"}
+    return isinstance(content, dict) and bool(modelzoo_only_keys & content.keys())
 
 
-def convert(given: dict[str, Any], origin: str, reports: bool) -> dict[str, Any]:
-    """`given` has absolute paths."""
+def convert(values: dict[str, Any], origin: str, logs_unused_keys: bool) -> dict[str, Any]:
+    """Return the mindseq config for the ModelZoo keys in `values`, whose paths must be absolute."""
     try:
         flat = FlatConfig.model_validate(
-            {key: given[key] for key in given if given[key] not in ("", None)}
+            {key: values[key] for key in values if values[key] not in ("", None)}
         )
     except ValidationError as error:
-        finding = error.errors()[0]
-        key, problem = ".".join(map(str, finding["loc"])), complaint(finding)
-        raise UserError(f"{origin}: {key} {problem}, not {finding['input']!r}.") from None
-    if reports:
-        _report(given, flat, origin)
-    kind = flat.device_target.lower()
+        details = error.errors()[0]
+        key = ".".join(map(str, details["loc"]))
+        raise UserError(
+            f"{origin}: {key} {complaint(details)}, not {details['input']!r}."
+        ) from None
+    if logs_unused_keys:
+        _log_unused_keys(values, flat, origin)
+    device = flat.device_target.lower()
     folder = flat.save_checkpoint_path
     return {
         "run_dir": None if folder in (None, "./") else f"{folder}/{Path(origin).stem}",
-        "device": f"{kind}:{flat.device_id}" if flat.device_id and kind != "cpu" else kind,
+        "device": f"{device}:{flat.device_id}" if flat.device_id and device != "cpu" else device,
         "data": {
             "train": {"modelzoo": {"mindrecord": flat.data_path}} if flat.data_path else {},
             "max_length": min(flat.seq_length, flat.max_position_embeddings),
-            # The same pairs as in ModelZoo, which cleans nothing.
+            # ModelZoo does not clean its data, so these steps are off to keep the same pairs.
             "clean": dict.fromkeys(("copies", "wrong_script", "duplicates", "length_ratio"), False),
         },
         "tokenizer": {"vocab_size": flat.vocab_size, "vocab": flat.vocab_file},
-        "model": _model(flat),
+        "model": _model_section(flat),
         "finetune": {"model": flat.checkpoint_path},
-        "training": _training(flat),
+        "training": _training_section(flat),
         "decoding": {
             "beam": flat.beam_width,
             "length_penalty": flat.length_penalty_weight,
@@ -120,7 +125,7 @@ def convert(given: dict[str, Any], origin: str, reports: bool) -> dict[str, Any]
     }
 
 
-def _model(flat: FlatConfig) -> dict[str, Any]:
+def _model_section(flat: FlatConfig) -> dict[str, Any]:
     return {
         "hidden_size": flat.hidden_size,
         "ffn_size": flat.intermediate_size,
@@ -137,9 +142,10 @@ def _model(flat: FlatConfig) -> dict[str, Any]:
     }
 
 
-def _training(flat: FlatConfig) -> dict[str, Any]:
+def _training_section(flat: FlatConfig) -> dict[str, Any]:
     schedule = flat.lr_schedule
-    period = max(flat.save_checkpoint_steps // flat.accumulation_steps, 1)  # it counts batches
+    # ModelZoo counts micro-batches here, and mindseq counts updates.
+    checkpoint_interval = max(flat.save_checkpoint_steps // flat.accumulation_steps, 1)
     return {
         "pairs_per_batch": flat.batch_size,
         "pairs_per_update": flat.batch_size * flat.accumulation_steps * flat.device_num,
@@ -164,23 +170,31 @@ def _training(flat: FlatConfig) -> dict[str, Any]:
             "factor": flat.scale_factor,
             "window": flat.scale_window,
         },
-        "checkpoint_every": period,
-        "validate_every": period,
+        "checkpoint_every": checkpoint_interval,
+        "validate_every": checkpoint_interval,
         "keep_checkpoints": flat.save_checkpoint_num,
     }
 
 
-def _report(given: dict[str, Any], flat: FlatConfig, origin: str) -> None:
+def _log_unused_keys(values: dict[str, Any], flat: FlatConfig, origin: str) -> None:
     switches = ("enable_lossscale", "enable_save_ckpt", "do_shuffle")
     groups = (
-        (logging.INFO, "keys for the cloud platform", [key for key in given if key in _CLOUD_KEYS]),
-        (logging.INFO, "keys of its other scripts", [key for key in given if key in _SCRIPT_KEYS]),
+        (
+            logging.INFO,
+            "keys for the cloud platform",
+            [key for key in values if key in _CLOUD_KEYS],
+        ),
+        (
+            logging.INFO,
+            "keys for other ModelZoo scripts",
+            [key for key in values if key in _SCRIPT_KEYS],
+        ),
         (
             logging.WARNING,
             "switches that are always on",
             [key for key in switches if not getattr(flat, key)],
         ),
-        (logging.WARNING, "unknown keys", [key for key in given if key not in KEYS]),
+        (logging.WARNING, "unknown keys", [key for key in values if key not in KEYS]),
     )
     for level, kind, keys in groups:
         if keys:

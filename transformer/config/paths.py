@@ -1,4 +1,4 @@
-"""Which values of a config are paths, and where the relative ones count from."""
+"""Find the paths in a config, and make the relative ones absolute."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from transformer.config.sections.data import PATH_KEYS, SPLITS, as_list
 
+# These keys hold paths that, unlike corpus paths, never start from `data.root`.
 OTHER_PATHS = (
     "run_dir",
     "data.root",
@@ -20,18 +21,24 @@ OTHER_PATHS = (
 Tree = dict[str, Any]
 
 
-class _WrittenPath(str):
-    """A corpus path, and the folder it counts from unless the merged config has a `data.root`."""
+class _CorpusPath(str):
+    """A corpus path as the user wrote it, with the folder of the file that contains it.
+
+    The path is relative to that folder, unless the merged config sets `data.root`.
+    """
 
     folder: Path
 
 
 def is_hub_name(location: str, folder: Path) -> bool:
-    """Whether `location` is a name such as google-t5/t5-small, and no path from `folder`."""
-    is_shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", location, re.ASCII)
+    """Return whether `location` is a Hugging Face name such as google-t5/t5-small.
+
+    A path that exists in `folder` is never treated as a name.
+    """
+    looks_like_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", location, re.ASCII)
     is_local = os.path.lexists(folder / location)
     return (
-        bool(is_shaped)
+        bool(looks_like_name)
         and not is_local
         and not re.search(r"^runs/|\.(ckpt|model|json|tiktoken|safetensors)$", location)
     )
@@ -42,54 +49,65 @@ def is_url(location: str) -> bool:
 
 
 def with_final_paths(merged: Tree) -> Tree:
-    has_root = entries(merged.get("data")).get("root")
-    for corpus, side in _corpus_paths(merged):
-        written = corpus[side]
-        corpus[side] = str(written) if has_root else absolute(written, written.folder)
+    """Make the corpus paths in `merged` absolute, unless it sets `data.root`. Return `merged`."""
+    has_root = as_dict(merged.get("data")).get("root")
+    for corpus, key in _corpus_paths(merged):
+        path = corpus[key]
+        corpus[key] = str(path) if has_root else absolute(path, path.folder)
     return merged
 
 
 def anchor_paths(layer: Tree, folder: Path) -> Tree:
+    """Make the paths in `layer` absolute, starting from `folder`, and return `layer`.
+
+    Corpus paths only record `folder`, because a later layer may still set `data.root`.
+    `with_final_paths` resolves them after the merge.
+    """
     for section, _, key in (path.rpartition(".") for path in OTHER_PATHS):
-        holder = entries(layer.get(section)) if section else layer
-        may_be_name = key.endswith("model")
-        if is_path(holder.get(key)) and not (may_be_name and is_hub_name(str(holder[key]), folder)):
-            holder[key] = absolute(str(holder[key]), folder)
-    for logger in map(entries, entries(layer.get("loggers")).values()):
+        parent = as_dict(layer.get(section)) if section else layer
+        may_be_hub_name = key.endswith("model")
+        value = parent.get(key)
+        if is_path(value) and not (may_be_hub_name and is_hub_name(str(value), folder)):
+            parent[key] = absolute(str(value), folder)
+    for logger in map(as_dict, as_dict(layer.get("loggers")).values()):
         if is_path(logger.get("log_dir")):
             logger["log_dir"] = absolute(str(logger["log_dir"]), folder)
     if plugins := layer.get("plugins"):
         layer["plugins"] = [
-            absolute(one, folder) if str(one).endswith(".py") else one for one in as_list(plugins)
+            absolute(plugin, folder) if str(plugin).endswith(".py") else plugin
+            for plugin in as_list(plugins)
         ]
-    for corpus, side in _corpus_paths(layer):
-        corpus[side] = _WrittenPath(corpus[side])
-        corpus[side].folder = folder
+    for corpus, path_key in _corpus_paths(layer):
+        corpus[path_key] = _CorpusPath(corpus[path_key])
+        corpus[path_key].folder = folder
     return layer
 
 
 def _corpus_paths(tree: Tree) -> Iterator[tuple[Any, Any]]:
-    """Each corpus path, as the map or list that holds it and its key there."""
-    holders = [entries(tree.get("data")).get(split) for split in SPLITS]
-    for holder in [*holders, entries(tree.get("evaluation")).get("tasks")]:
-        for corpus in entries(holder).values():
+    """Yield (container, key) for each corpus path, so that `container[key]` is the path."""
+    parents = [as_dict(tree.get("data")).get(split) for split in SPLITS]
+    for parent in [*parents, as_dict(tree.get("evaluation")).get("tasks")]:
+        for corpus in as_dict(parent).values():
             for key in (*PATH_KEYS, "dataset_uri"):
-                value = entries(corpus).get(key)
+                value = as_dict(corpus).get(key)
                 if isinstance(value, list):
-                    yield from ((value, at) for at, one in enumerate(value) if is_path(one))
+                    yield from ((value, index) for index, item in enumerate(value) if is_path(item))
                 elif is_path(value):
                     yield corpus, key
 
 
-def entries(value: Any) -> Tree:
+def as_dict(value: Any) -> Tree:
+    """Return `value` if it is a dict, and an empty dict otherwise."""
     return value if isinstance(value, dict) else {}
 
 
 def is_path(value: Any) -> bool:
+    """Return whether `value` can be a path. YAML reads a file name such as 2016 as an int."""
     return type(value) is int or (isinstance(value, str) and bool(value))
 
 
 def absolute(location: str, folder: Path) -> str:
+    """Return `location` as an absolute path that starts from `folder`. A URL is not changed."""
     if is_url(location):
         return str(location)
     path = folder / os.path.expanduser(location)

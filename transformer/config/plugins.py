@@ -1,4 +1,4 @@
-"""How a user's own parts come in. No MindSpore."""
+"""Import plugins, which register a user's own parts. This module does not import MindSpore."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from transformer.config import schema  # noqa: F401 (which enters every kind in the registry)
+from transformer.config import schema  # noqa: F401 (This import fills the registry.)
 from transformer.config.fields import Section
 from transformer.config.registry import register
 from transformer.utils.errors import UserError
@@ -17,7 +17,10 @@ __all__ = ["Options", "import_plugin", "register"]
 
 
 class Options(Section):
-    """Typed keys of a part, as the fields of a pydantic model. An unknown key is an error."""
+    """The base class for the config keys of your own part.
+
+    Declare each key as a field of this pydantic model. An unknown key in a config is an error.
+    """
 
 
 def import_plugin(location: str) -> None:
@@ -25,7 +28,7 @@ def import_plugin(location: str) -> None:
     try:
         if not location.endswith(".py"):
             importlib.import_module(location)
-        elif not any(getattr(one, "__file__", None) == location for one in [*sys.modules.values()]):
+        elif not _is_imported(location):
             name = f"mindseq_plugin_{Path(location).stem}"
             spec: Any = importlib.util.spec_from_file_location(name, location)
             module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -35,4 +38,11 @@ def import_plugin(location: str) -> None:
                 del sys.modules[name]
                 raise
     except Exception as error:
-        raise UserError(f"plugins: {location} fails with {error!r}. Mend or remove it.") from error
+        raise UserError(
+            f"plugins: importing {location} fails with {error!r}. Fix the plugin, or remove it "
+            "from the config."
+        ) from error
+
+
+def _is_imported(path: str) -> bool:
+    return any(getattr(module, "__file__", None) == path for module in [*sys.modules.values()])

@@ -1,7 +1,7 @@
-"""Finding characters that look like YAML's punctuation, but which YAML reads as text.
+"""Find characters that look like YAML punctuation, but that YAML reads as ordinary text.
 
-A Chinese or Japanese keyboard types them, and so does a word processor. They are also right inside
-names and prompts, so only those in the place of punctuation are reported.
+Chinese and Japanese keyboards type these characters, and so do word processors. The characters are
+correct inside names and prompts, so they are reported only where YAML expects punctuation.
 """
 
 from __future__ import annotations
@@ -11,31 +11,34 @@ import unicodedata
 from typing import NamedTuple
 
 _SPACES = "\u00a0\u2002\u2003\u2009\u200b\u202f\u3000\ufeff"
-_MEANINGS = {
+_ASCII_EQUIVALENTS = {
     **{chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)},  # the full-width forms
     **dict.fromkeys(_SPACES, " "),
     **dict(zip("“”‘’「」【】、。﹕–—−", '""\'\'""[],.:---')),
 }
-_ANY = "".join(_MEANINGS)
-_NOT_QUOTES = "".join(key for key, meaning in _MEANINGS.items() if meaning not in "\"'")
+_LOOKALIKES = "".join(_ASCII_EQUIVALENTS)
+_NOT_QUOTES = "".join(
+    key for key, equivalent in _ASCII_EQUIVALENTS.items() if equivalent not in "\"'"
+)
 _LINE_START = r"^ *(?:- +)*"
 _VALUE_START = r"(?:^ *|[:-] +|[\[{,] *)"
 _VALUE_END = r" *(?:$|[,\]}])"
 
-# Comments, quoted text and block scalars, in which any character is right.
+# This matches comments, quoted text and block scalars, which may contain any character.
 _FREE_TEXT = re.compile(
     r"(?<![^ \t\n])#.*"
     r"""|(?<![^ \n\[{,])(?:"(?:[^"\\]|\\[\s\S])*"|'(?:[^']|'')*')(?=[ ]*(?:$|[,:\]}#]))"""
     r"|^(?P<key>(?P<indent> *)\S.*? )[|>][-+0-9]*(?: +#.*)?(?:\n(?:(?P=indent) .*| *$))+",
     re.MULTILINE,
 )
-# The group of each pattern is the character that is reported. They apply to a single line.
+# Each pattern is applied to a single line. Its group captures the character to report.
 _MISTAKES = [
     re.compile(pattern)
     for pattern in (
         rf"{_LINE_START}([{_SPACES}＃－–—])",  # indentation, a comment or a list item
         r"^ *[\w.-]+ *([：﹕＝])",  # after a key
-        rf"{_LINE_START}[a-z_]+ *([：﹕])",  # in a list, other words may start a sentence
+        # In a list, only a lower-case word counts as a key. Other words may start a sentence.
+        rf"{_LINE_START}[a-z_]+ *([：﹕])",
         rf"[:,-] *([{_SPACES}])",
         rf"([{_SPACES}])(?:[#＃:]|{_VALUE_END})",
         r" (＃)",
@@ -46,53 +49,71 @@ _MISTAKES = [
         r"[{,] *[\w.-]+ *([：﹕])",
     )
 ]
-_ONLY_ASCII_AROUND = re.compile(rf"[ -~]*([{_NOT_QUOTES}])[ -~{_ANY}]*")  # as in `0。1` or `１０`
-_LONGEST_LINE = 1000  # characters that are searched, as the patterns take quadratic time
+# This matches a lookalike in a line that is otherwise ASCII, as in `0。1` or `１０`.
+_ONLY_ASCII_AROUND = re.compile(rf"[ -~]*([{_NOT_QUOTES}])[ -~{_LOOKALIKES}]*")
+# Only the start of a long line is searched, because the patterns take quadratic time.
+_MAX_SEARCHED_CHARACTERS = 1000
 
 
 class Lookalike(NamedTuple):
-    line: int  # from 1
+    """A non-ASCII character that was probably meant as YAML punctuation."""
+
+    line: int  # The first line has the number 1.
     character: str
 
-    def describe(self, place: str) -> str:
-        meaning = _MEANINGS[self.character]
+    def describe(self, origin: str) -> str:
+        """Return a message that starts with `origin` and says what to type instead."""
+        equivalent = _ASCII_EQUIVALENTS[self.character]
         name = f"U+{ord(self.character):04X} {unicodedata.name(self.character).lower()}"
-        wanted = "an ASCII space" if meaning == " " else f"the ASCII {meaning!r}"
+        replacement = "an ASCII space" if equivalent == " " else f"the ASCII {equivalent!r}"
+        if equivalent == ":":
+            replacement += " and a space"
         return (
-            f"{place}: '{self.character}' ({name}) is read as ordinary text. Type {wanted}"
-            f"{' and a space' if meaning == ':' else ''} in its place. If it is part of a name "
-            "or a text, put that in ASCII quotes."
+            f"{origin}: '{self.character}' ({name}) is read as ordinary text. Type {replacement} "
+            "instead. If the character is part of a value, put the value in ASCII quotes."
         )
 
 
 def find_lookalikes(text: str) -> list[Lookalike]:
-    """The first in each line of YAML that has any."""
+    """Return the first misplaced lookalike of each line in the YAML `text`."""
     if text.isascii():
         return []
-    found = []
-    bare = _FREE_TEXT.sub(_blanked, text.replace("\r\n", "\n"))
-    for number, whole_line in enumerate(bare.split("\n"), start=1):
-        line = whole_line[:_LONGEST_LINE]
+    lookalikes = []
+    masked_text = _FREE_TEXT.sub(_mask_free_text, text.replace("\r\n", "\n"))
+    for number, whole_line in enumerate(masked_text.split("\n"), start=1):
+        line = whole_line[:_MAX_SEARCHED_CHARACTERS]
         matches = [pattern.search(line) for pattern in _MISTAKES]
         matches.append(_ONLY_ASCII_AROUND.fullmatch(line))
         if positions := [match.start(1) for match in matches if match]:
-            found.append(Lookalike(number, line[min(positions)]))
-    return found
+            lookalikes.append(Lookalike(number, line[min(positions)]))
+    return lookalikes
 
 
 def first_lookalike(text: str) -> Lookalike | None:
-    """For text in which none can be right, such as the key of an override."""
-    return next((Lookalike(1, character) for character in text if character in _MEANINGS), None)
+    """Return the first lookalike at any position in `text`, or None.
+
+    Use this function for text that may contain no lookalike at all, such as the key of an override.
+    """
+    for character in text:
+        if character in _ASCII_EQUIVALENTS:
+            return Lookalike(1, character)
+    return None
 
 
 def in_ascii(text: str, lookalikes: list[Lookalike]) -> str:
-    """`text` with ASCII punctuation in the lines of `lookalikes`."""
-    table = str.maketrans({key: ": " if to == ":" else to for key, to in _MEANINGS.items()})
+    """Return `text` with ASCII punctuation in each line that has one of `lookalikes`."""
+    table = str.maketrans(
+        {
+            character: ": " if equivalent == ":" else equivalent
+            for character, equivalent in _ASCII_EQUIVALENTS.items()
+        }
+    )
     numbers = {lookalike.line for lookalike in lookalikes}
     lines = enumerate(text.split("\n"), start=1)
     return "\n".join(line.translate(table) if number in numbers else line for number, line in lines)
 
 
-def _blanked(match: re.Match[str]) -> str:
+def _mask_free_text(match: re.Match[str]) -> str:
+    """Remove a comment, or replace a quoted or block text with "x". Keep the number of lines."""
     placeholder = "" if match[0].startswith("#") else "x"
     return (match["key"] or "") + placeholder + "\n" * match[0].count("\n")

@@ -1,4 +1,7 @@
-"""YAML as people write it: `1e-4` is a number, `no` is a word, and a repeated key is an error."""
+"""Read and write YAML with safer rules than PyYAML's defaults.
+
+`1e-4` is a number, `no` is a string, and a repeated key is an error.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,9 @@ from transformer.utils.errors import UserError
 from transformer.utils.text_files import read_text
 
 MAX_CHARACTERS = 256_000
-MAX_DEPTH = 20  # the schema is five levels deep
-MAX_VALUES = 50_000  # with every alias spelt out
-_MOST_SHOWN = 5  # lines with suspect punctuation
+MAX_DEPTH = 20  # The schema itself is five levels deep.
+MAX_VALUES = 50_000  # An alias counts as all the values that it refers to.
+_MAX_LINES_SHOWN = 5  # At most this many lines with lookalike punctuation are reported.
 
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
@@ -28,38 +31,42 @@ _SCALARS = {
 
 
 class _OverLimit(Exception):
-    pass
+    """A YAML document is nested too deeply or has too many values."""
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that refuses repeated keys, and limits the size and depth of a document."""
+
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = 0
-        self._measures: dict[int, tuple[int, int]] = {}  # values and levels of each whole node
+        # This maps the id of each finished node to its number of values and its number of levels.
+        self._sizes: dict[int, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Measure each node as if its aliases were copies, before anything copies them."""
-        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        """Check the size that a node has with its aliases expanded, without expanding them."""
+        mark = self.peek_event().start_mark
+        is_alias = self.check_event(yaml.AliasEvent)
         self._depth += 1
         node: Any = super().compose_node(parent, index) if self._depth <= MAX_DEPTH else None
         self._depth -= 1
         if node is not None and not is_alias:
-            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
+            children = [] if isinstance(node, yaml.ScalarNode) else node.value
             if isinstance(node, yaml.MappingNode):
-                inner = [one for pair in inner for one in pair]
-            measures = [self._measures[id(one)] for one in inner]
-            self._measures[id(node)] = (
-                1 + sum(values for values, _ in measures),
-                1 + max((levels for _, levels in measures), default=0),
+                children = [child for pair in children for child in pair]
+            child_sizes = [self._sizes[id(child)] for child in children]
+            self._sizes[id(node)] = (
+                1 + sum(values for values, _ in child_sizes),
+                1 + max((levels for _, levels in child_sizes), default=0),
             )
-        # An alias to a node that is not yet whole lies inside that node, so it is endless.
-        values, levels = self._measures.get(id(node), (0, MAX_DEPTH + 1))
+        # An alias of an unfinished node is inside that node, so the nesting would never end.
+        values, levels = self._sizes.get(id(node), (0, MAX_DEPTH + 1))
         if self._depth + levels > MAX_DEPTH:
-            raise _OverLimit(f"line {mark.line + 1}: nested more than {MAX_DEPTH} deep")
+            raise _OverLimit(f"line {mark.line + 1}: the YAML is nested more than {MAX_DEPTH} deep")
         if values > MAX_VALUES:
-            raise _OverLimit(f"line {mark.line + 1}: more than {MAX_VALUES:,} values")
+            raise _OverLimit(f"line {mark.line + 1}: the YAML has more than {MAX_VALUES:,} values")
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -75,38 +82,46 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the strings that either our loader or a stock one would take for something else."""
+    """A YAML dumper that quotes each string that our loader or PyYAML's could misread."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        is_suspect = not data.isascii() and first_lookalike(data)
-        return self.represent_scalar(_TAG + "str", data, style='"' if is_suspect else None)
+        has_lookalike = not data.isascii() and first_lookalike(data)
+        return self.represent_scalar(_TAG + "str", data, style='"' if has_lookalike else None)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 for _kind, _pattern in _SCALARS.items():
-    for _side in (_Loader, _Dumper):
-        _side.add_implicit_resolver(_TAG + _kind, re.compile(rf"(?:{_pattern})\Z"), None)
+    for _yaml_class in (_Loader, _Dumper):
+        _yaml_class.add_implicit_resolver(_TAG + _kind, re.compile(rf"(?:{_pattern})\Z"), None)
 
 
-def read_yaml(path: Path, doubts: list[str] | None = None) -> list[Any]:
-    """Each document of the file. `doubts` gains a message for each suspect punctuation mark."""
+def read_yaml(path: Path, warnings: list[str] | None = None) -> list[Any]:
+    """Return the YAML documents in the file at `path`.
+
+    A message is appended to `warnings` for each line that has lookalike punctuation.
+    """
     text = read_text(path, MAX_CHARACTERS)
     lookalikes = find_lookalikes(text)
-    messages = [found.describe(f"{path}, line {found.line}") for found in lookalikes[:_MOST_SHOWN]]
+    messages = [
+        lookalike.describe(f"{path}, line {lookalike.line}")
+        for lookalike in lookalikes[:_MAX_LINES_SHOWN]
+    ]
     try:
         documents = _parse_documents(text, str(path))
     except UserError as error:
-        # The parser notices such a mark only lines later, and then blames something else.
+        # The parser often fails some lines after a lookalike, with a misleading message. That
+        # message is left out if ASCII punctuation makes the file valid.
         is_explained = lookalikes and _is_valid(in_ascii(text, lookalikes))
         raise UserError("\n".join(messages if is_explained else [*messages, str(error)])) from error
-    if doubts is not None:
-        doubts += messages
+    if warnings is not None:
+        warnings += messages
     return documents
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    """Return the first YAML document in `text`. An error message starts with `origin`."""
     return next(iter(_parse_documents(text, origin)), None)
 
 
@@ -123,7 +138,8 @@ def _parse_documents(text: str, origin: str) -> list[Any]:
         return list(yaml.load_all(text, _Loader))
     except _OverLimit as error:
         raise UserError(
-            f"{origin}, {error}, which is the limit. Aliases count as what they stand for."
+            f"{origin}, {error}, which is the limit. An alias counts as all the values that it "
+            "refers to. Simplify the YAML."
         ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

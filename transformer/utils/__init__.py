@@ -1,1 +1,1 @@
-"""Plumbing that every part uses: errors, files, text input, progress bars and downloads."""
+"""Helpers that the whole package uses: errors, files, text input, progress bars and downloads."""

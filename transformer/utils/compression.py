@@ -1,4 +1,4 @@
-"""Undoing gzip, bzip2, xz and zstd. They are told by a file's first bytes, not by its name."""
+"""Decompress gzip, bzip2, xz and zstd. The format is detected from the first bytes of the data."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from transformer.utils.extras import import_extra
 
 SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
-_BLOCK = 1 << 16
+_BLOCK_BYTES = 1 << 16
 _FORMAT_OF_MAGIC = {
     b"\x1f\x8b": "gzip",
-    # "BZh" alone could be text. The block size follows, then a block's mark or the end's.
+    # "BZh" alone could be text, so the block size and the block or end marker must follow it.
     **{b"BZh%d%s" % (size, mark): "bzip2" for size in range(10) for mark in (b"1AY&", b"\x17rE8")},
     b"\xfd7zXZ\0": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -25,42 +25,58 @@ _FORMAT_OF_MAGIC = {
 
 
 def iter_bytes(stream: IO[bytes], origin: str) -> Iterator[bytes]:
-    """The plain content in blocks, each as soon as it has come: a pipe is never waited on idly."""
+    """Yield the content of `stream` in blocks, and decompress it if it is compressed.
+
+    Each block is yielded as soon as it arrives, so input from a pipe is not delayed. `origin` names
+    the stream in error messages.
+    """
     read = getattr(stream, "read1", stream.read)
     head = b""
-    while any(magic.startswith(head) for magic in _FORMAT_OF_MAGIC) and (more := read(_BLOCK)):
+    while any(magic.startswith(head) for magic in _FORMAT_OF_MAGIC) and (
+        more := read(_BLOCK_BYTES)
+    ):
         head += more
-    kind = next((name for magic, name in _FORMAT_OF_MAGIC.items() if head.startswith(magic)), None)
-    if kind is None:
+    compression = next(
+        (name for magic, name in _FORMAT_OF_MAGIC.items() if head.startswith(magic)), None
+    )
+    if compression is None:
         while head:
             yield head
-            head = read(_BLOCK)
+            head = read(_BLOCK_BYTES)
         return
-    if kind == "zip":
+    if compression == "zip":
         raise UserError(
-            f"{origin} is a ZIP archive or a workbook. Unpack it, or save the sheet as CSV."
+            f"{origin} is a ZIP archive or an Excel workbook. Unpack the archive, or save the "
+            "sheet as CSV."
         )
-    if kind == "zstd":
+    if compression == "zstd":
         module = import_extra("backports.zstd", "zstd", f"reading {origin}")
     else:
-        module = importlib.import_module({"bzip2": "bz2", "xz": "lzma"}.get(kind, kind))
+        module = importlib.import_module(
+            {"bzip2": "bz2", "xz": "lzma"}.get(compression, compression)
+        )
     try:
-        with module.open(_Rejoined(head, read), "rb") as plain:
-            while block := plain.read1(_BLOCK):
+        with module.open(_PrefixedStream(head, read), "rb") as decompressed:
+            while block := decompressed.read1(_BLOCK_BYTES):
                 yield block
-    except Exception as error:  # each library has errors of its own
+    except Exception as error:  # Each library raises different exception types.
         if isinstance(error, OSError) and error.errno:
             raise
         raise UserError(
-            f"{origin}: the {kind} data is damaged ({error}). Fetch it again."
+            f"{origin}: the {compression} data is damaged ({error}). "
+            "Download or copy the file again."
         ) from error
 
 
-class _Rejoined(io.RawIOBase):
-    """A stream with the bytes that were read from it put back; a pipe cannot seek."""
+class _PrefixedStream(io.RawIOBase):
+    """A stream that returns the bytes already read, and then the rest of the input.
+
+    It is needed because a pipe cannot seek back to its start.
+    """
 
     def __init__(self, head: bytes, read_more: Any) -> None:
-        self._head, self._read_more = head, read_more
+        self._head = head
+        self._read_more = read_more
 
     def readable(self) -> bool:
         return True

@@ -1,14 +1,14 @@
-"""The kinds of failure that end a command with one message and no traceback."""
+"""The exceptions that end a command with one message and no traceback."""
 
 
 class UserError(ValueError):
-    """A mistake in what was asked for. The message names the cause and the way out."""
+    """The user's input has a mistake. The message names the cause and says how to fix it."""
 
     exit_status = 2
 
 
 class RunError(RuntimeError):
-    """Work that was asked for correctly and could not be done, such as on a full disk."""
+    """The request was valid, but the work failed, for example because the disk is full."""
 
     exit_status = 1
 
@@ -18,7 +18,7 @@ class NotANumberError(RunError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A run that a signal ended in good order, with its state saved."""
+    """A signal stopped the run, and the run saved its state before it stopped."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Optional packages, imported when a feature needs them."""
+"""Import optional packages when a feature needs them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 
 from transformer.utils.errors import UserError
 
-# As in pyproject.toml. The message names packages, which works wherever mindseq came from.
+# These lists match pyproject.toml. The install command names the packages instead of the extra, so
+# that it works however mindseq was installed.
 EXTRAS = {
     "hub": ["huggingface_hub>=0.23", "tokenizers>=0.20"],
     "mlflow": ["alembic", "mlflow-skinny>=2.9", "sqlalchemy"],
@@ -30,7 +31,10 @@ EXTRAS = {
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
-    """`purpose` is the subject of the message, such as "reading a.parquet"."""
+    """Import `module`, or raise a UserError with the command that installs `extra`.
+
+    The error message starts with `purpose`, such as "reading a.parquet".
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,7 @@
-"""Writing files so that a crash or a full disk leaves the old content or the new, never a mix."""
+"""Read and write files safely.
+
+Writes are atomic: after a crash or a full disk, a file has either its old or its new content.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +29,9 @@ _UNRELEASED_FORMAT_VERSION = 2  # No release will use this number, so the next v
 
 
 class OpenFile:
-    """A file that is open for reading, from any thread, until this object is dropped.
+    """A file that stays open for reading until this object is deleted. Any thread may read it.
 
-    It keeps its content when another file is renamed to its name.
+    It still reads the original content after another file is renamed to the same path.
     """
 
     def __init__(self, path: Path) -> None:
@@ -36,11 +39,14 @@ class OpenFile:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         status = os.fstat(self._descriptor)
-        self.size, self._modified_at = status.st_size, status.st_mtime_ns
+        self.size = status.st_size
+        self._modified_at = status.st_mtime_ns
 
     def read_into(self, buffer: memoryview, start: int) -> None:
+        """Fill `buffer` from the offset `start`. Raise a RunError if the file was overwritten."""
         while len(buffer) and (count := os.preadv(self._descriptor, [buffer], start)):
-            buffer, start = buffer[count:], start + count
+            buffer = buffer[count:]
+            start += count
         if len(buffer) or os.fstat(self._descriptor).st_mtime_ns != self._modified_at:
             raise RunError(f"{self.path} was overwritten while it was being read. Try again.")
 
@@ -50,6 +56,7 @@ class OpenFile:
         return bytes(content)
 
     def blocks(self, start: int, end: int) -> Iterator[bytes]:
+        """Yield the bytes from the offset `start` to the offset `end`, in blocks of 1 MB."""
         for offset in range(start, end, _BLOCK_BYTES):
             yield self.read(offset, min(offset + _BLOCK_BYTES, end))
 
@@ -62,7 +69,7 @@ class OpenFile:
 
 @contextlib.contextmanager
 def explain_write_errors(path: Path) -> Iterator[None]:
-    """Turn the system's refusal to write `path` into a message for the user."""
+    """Turn an OSError from writing `path` into a RunError or a UserError with a clear message."""
     try:
         yield
     except BrokenPipeError:
@@ -70,23 +77,23 @@ def explain_write_errors(path: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno in _DISK_FAULTS or error.errno is None:
             raise RunError(
-                f"could not write {path}: {error.strerror or error}. Nothing saved earlier was "
-                "harmed. Free some disk space and run the same command again."
+                f"could not write {path}: {error.strerror or error}. Files saved earlier are "
+                "not damaged. Free some disk space and run the same command again."
             ) from error
-        raise UserError(f"cannot write {path}: {error.strerror}. Choose another place.") from error
+        raise UserError(f"cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` once it is whole and on the disk."""
+    """Yield a temporary file that replaces `path` after it is completely written and synced."""
     with explain_write_errors(path):
-        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+        if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
             with path.open("wb") as stream:
                 yield stream
             return
-        path = path.resolve()  # write through a symbolic link
+        path = path.resolve()  # Replace the target of a symbolic link, not the link.
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = _partial_name(path)
+        partial = _partial_path(path)
         try:
             with partial.open("wb") as stream:
                 yield stream
@@ -102,16 +109,16 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def staged_folder(folder: Path, index_name: str, replaced: Collection[str] = ()) -> Iterator[Path]:
-    """Yield a scratch folder whose entries move into `folder` if the block succeeds.
+    """Yield a temporary folder whose entries move into `folder` if the `with` block succeeds.
 
-    The file `index_name` makes a folder valid, so it goes first and comes back last. Other
-    entries of `folder` stay where they are, except those that are `replaced`. Until the change is
-    whole, these are kept in `folder / PREVIOUS` too.
+    The file `index_name` marks a folder as valid, so the old one is removed first and the new one
+    is moved in last. The entries named in `replaced` are deleted, and other entries of `folder` are
+    kept. Until the move is complete, `folder / PREVIOUS` holds a backup of the deleted entries.
     """
     with explain_write_errors(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        # Inside the folder where it exists, as it may be a mount point.
-        staging = _partial_name(folder / "new" if folder.is_dir() else folder)
+        # An existing folder may be a mount point, so the temporary folder is made inside it.
+        staging = _partial_path(folder / "new" if folder.is_dir() else folder)
         staging.mkdir()
         try:
             yield staging
@@ -119,10 +126,13 @@ def staged_folder(folder: Path, index_name: str, replaced: Collection[str] = ())
                 _sync(entry)
             folder.mkdir(exist_ok=True)
             if replaced:
-                _keep_as_previous(folder, [*replaced, index_name])
+                _back_up_entries(folder, [*replaced, index_name])
             (folder / index_name).unlink(missing_ok=True)
             for entry in (folder / name for name in replaced):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                if entry.is_dir():
+                    shutil.rmtree(entry)
+                else:
+                    entry.unlink()
             for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == index_name):
                 if entry.is_dir():
                     shutil.rmtree(folder / entry.name, ignore_errors=True)
@@ -134,22 +144,25 @@ def staged_folder(folder: Path, index_name: str, replaced: Collection[str] = ())
 
 
 def cache_folder() -> Path:
+    """Return the folder for downloads and compiled operators."""
     if chosen := os.environ.get("MINDSEQ_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mindseq"
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write `content` to `path` atomically."""
     with atomic_file(path) as stream:
         stream.write(content)
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write `content` to `path` atomically, as indented UTF-8 JSON."""
     write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
 
 
 def read_versioned_json(path: Path, newest_version: int) -> dict[str, Any]:
-    """Read a description that we wrote, refusing a damaged one or a later format."""
+    """Read a JSON file that mindseq wrote. Raise a UserError if it is damaged or too new."""
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = int(content["format_version"])
@@ -162,6 +175,7 @@ def read_versioned_json(path: Path, newest_version: int) -> dict[str, Any]:
 
 
 def check_format_version(path: Path, version: int, newest_version: int) -> None:
+    """Raise a UserError if this release cannot read the format `version` of the file `path`."""
     if version == _UNRELEASED_FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {version}, which only builds from before the first release "
@@ -176,7 +190,11 @@ def check_format_version(path: Path, version: int, newest_version: int) -> None:
 
 
 def remove_partial_files(folder: Path, name: str | None = None) -> None:
-    """Delete what killed writers left in `folder`, or those of `name`. None may be at work."""
+    """Delete the temporary files that killed processes left in `folder`.
+
+    With `name`, delete only the temporary files for that name. Call this function only when no
+    process is writing these files.
+    """
     for entry in folder.glob(
         f".{glob.escape(name)}.????????{_PARTIAL}" if name else f".*{_PARTIAL}"
     ):
@@ -187,37 +205,45 @@ def remove_partial_files(folder: Path, name: str | None = None) -> None:
 
 
 def is_occupied(folder: Path) -> bool:
-    """Whether a file, or a folder with visible entries, is already there."""
+    """Return whether `folder` is an existing file, or a folder with entries that are not hidden."""
     return any(folder.glob("[!.]*")) if folder.is_dir() else folder.exists()
 
 
 def exists_on_shared_storage(path: Path) -> bool:
-    """Whether a file that another machine writes is there yet."""
-    with contextlib.suppress(OSError):  # listing, unlike a look-up, refreshes NFS's cache
+    """Return whether a file exists, even if another machine has only just written it."""
+    # Listing the folder refreshes the cache of NFS, but `path.exists()` does not.
+    with contextlib.suppress(OSError):
         return path.name in os.listdir(path.parent)
     return False
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file, in hexadecimal."""
     return OpenFile(path).sha256()
 
 
-def _keep_as_previous(folder: Path, names: list[str]) -> None:
+def _back_up_entries(folder: Path, names: list[str]) -> None:
+    """Back up the entries `names` of `folder` in `folder / PREVIOUS`, as hard links if possible."""
+
     def link(source: Any, target: Any) -> None:
         try:
             os.link(source, target)
-        except OSError:  # a file system that has no links
+        except OSError:  # Some file systems have no hard links.
             shutil.copyfile(source, target)
 
     shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
     (folder / PREVIOUS).mkdir()
     for entry in (folder / name for name in names):
-        kept = folder / PREVIOUS / entry.name
-        shutil.copytree(entry, kept, copy_function=link) if entry.is_dir() else link(entry, kept)
+        backup = folder / PREVIOUS / entry.name
+        if entry.is_dir():
+            shutil.copytree(entry, backup, copy_function=link)
+        else:
+            link(entry, backup)
     _sync(folder / PREVIOUS)
 
 
-def _partial_name(path: Path) -> Path:
+def _partial_path(path: Path) -> Path:
+    """Return a unique, hidden path next to `path`, for content that is still being written."""
     return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
 
 
@@ -226,7 +252,7 @@ def _sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
             raise
     finally:
         os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Fetching the few files of a model that we read, into the hub's usual cache."""
+"""Download the model files that mindseq reads from the Hugging Face Hub, into the Hub's cache."""
 
 from __future__ import annotations
 
@@ -19,17 +19,22 @@ WEIGHTS_AND_TOKENIZER = (
 
 @functools.cache
 def download(name: str, patterns: tuple[str, ...]) -> Path:
-    """`name` may end in @revision. Without a network, the cached copy is used."""
-    hub = import_extra("huggingface_hub", "hub", f"{name} is no folder, and a Hugging Face name")
+    """Download the files of the model `name` that match `patterns`, and return their folder.
+
+    `name` may end in @revision. Without a network, the cached copy is used.
+    """
+    purpose = f"there is no folder {name}, and downloading it from Hugging Face"
+    hub = import_extra("huggingface_hub", "hub", purpose)
     repository, _, revision = name.partition("@")
     try:
         folder = hub.snapshot_download(
             repository, revision=revision or None, allow_patterns=list(patterns)
         )
-    except Exception as error:  # its errors depend on the HTTP library of its release
+    except Exception as error:  # The exception types differ between releases of huggingface_hub.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"{name} is not a model: it is no folder here, and Hugging Face does not give it "
-            f"({reason}). Check the name; HF_ENDPOINT names a mirror, and HF_TOKEN a login."
+            f"{name} is not a model: there is no folder with that name, and the download from "
+            f"Hugging Face failed ({reason}). Check the name. Set HF_ENDPOINT to use a mirror, or "
+            "HF_TOKEN to log in."
         ) from error
     return Path(folder)

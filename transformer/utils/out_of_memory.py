@@ -1,4 +1,4 @@
-"""Turn an out-of-memory failure into a message that names the way out. No MindSpore is needed."""
+"""Turn an out-of-memory failure into a clear message. This module does not import MindSpore."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from transformer.utils.errors import RunError
 _OUT_OF_MEMORY = re.compile(
     r"out of (host |device )?memory|memory (is )?not enough|memory isn't enough|bad_alloc"
     r"|(alloc|malloc|allocate)( \w+){0,2} failed|cannot allocate memory"
-    # A C++ operator of ours returns ENOMEM.
+    # Our C++ operators return ENOMEM when an allocation fails.
     rf"|AOT kernel.* is {errno.ENOMEM}\b",
     re.IGNORECASE,
 )

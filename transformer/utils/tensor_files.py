@@ -30,7 +30,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _READ_AS = {**_DTYPES, "BF16": np.dtype("<u2")}  # NumPy has no bf16, so its bits are read.
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
-_ENTRY_BYTES = 160  # This holds a tensor's type, shape and offsets in the header.
+_ENTRY_BYTES = 160  # This is enough for one tensor's type, shape and offsets in the header.
 _CHECKSUM_KEY = "sha256"
 
 
@@ -39,17 +39,19 @@ class DamagedTensorFile(UserError):
 
     def __init__(self, path: Path, reason: object) -> None:
         super().__init__(f"{path} is missing or damaged ({reason}). Restore it from a copy.")
-        self.path, self.reason = path, str(reason)
+        self.path = path
+        self.reason = str(reason)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self.reason)
 
 
 class LazyTensors(Mapping[str, np.ndarray]):
-    """A mapping that makes each array when it is asked for, and does not keep it."""
+    """A mapping that reads or computes each array on access, and does not keep it in memory."""
 
     def __init__(self, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
-        self._names, self._read = dict.fromkeys(names), read
+        self._names = dict.fromkeys(names)
+        self._read = read
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._names:
@@ -67,14 +69,19 @@ class LazyTensors(Mapping[str, np.ndarray]):
 
 
 class _Entry(NamedTuple):
+    """The type, the shape and the location of one tensor in a safetensors file."""
+
     dtype: str
     shape: tuple[int, ...]
-    start: int  # The offset in the file.
+    start: int  # `start` and `end` are byte offsets from the start of the file.
     end: int
 
 
 class TensorFile:
-    """An open safetensors file. It keeps its content even if another file takes its name."""
+    """An open safetensors file, whose tensors are read one at a time.
+
+    It still reads the original content after another file is renamed to the same path.
+    """
 
     def __init__(self, file: Path | OpenFile) -> None:
         self.path = file if isinstance(file, Path) else file.path
@@ -101,6 +108,7 @@ class TensorFile:
         return values.astype(np.float32, copy=False)
 
     def read_as_stored(self, name: str) -> np.ndarray:
+        """Return a tensor in its stored type. A bf16 tensor is returned as its uint16 bits."""
         entry = self._entries[name]
         values = np.empty(entry.shape, _READ_AS[entry.dtype])
         self._file.read_into(values.reshape(-1).view(np.uint8).data, entry.start)
@@ -111,7 +119,10 @@ class TensorFile:
         return self.metadata.get(_CHECKSUM_KEY)
 
     def verify(self, checksum_with: str) -> None:
-        """Compare the file with the checksum that `write_tensor_file` put into it."""
+        """Raise DamagedTensorFile if the file does not match its stored checksum.
+
+        `checksum_with` must be the metadata key that was passed to `write_tensor_file`.
+        """
         digest = hashlib.sha256(self.metadata.get(checksum_with, "").encode())
         for name, entry in sorted(self._entries.items()):
             digest.update(_label(name, _READ_AS.get(entry.dtype, np.dtype("V1")), entry.shape))
@@ -127,9 +138,10 @@ def write_tensor_file(
     metadata: Mapping[str, str],
     checksum_with: str | None = None,
 ) -> None:
-    """Write `tensors` atomically, and ask for each of them only once.
+    """Write a safetensors file atomically. Each value of `tensors` is accessed only once.
 
-    With `checksum_with`, the file gets a SHA-256 of its tensors and of that entry of `metadata`.
+    If `checksum_with` names a key of `metadata`, the file stores a SHA-256 checksum of the tensors
+    and of that metadata value.
     """
     digest = hashlib.sha256(metadata[checksum_with].encode()) if checksum_with else None
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
@@ -161,6 +173,7 @@ def write_tensor_file(
 
 
 def _label(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    """Return the bytes that represent a tensor's name, type and shape in the checksum."""
     return f"{name}{dtype.str}{shape}".encode()
 
 
@@ -182,7 +195,7 @@ def _read_header(file: OpenFile) -> tuple[dict[str, str], dict[str, _Entry]]:
         )
         for name, entry in header.items()
     }
-    for name, entry in sorted(entries.items(), key=lambda item: item[1][2:]):
+    for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].end)):
         numbers = (*entry.shape, entry.start, entry.end)
         is_valid = all(type(number) is int and number >= 0 for number in numbers)
         if is_valid and entry.dtype in _READ_AS:

@@ -1,4 +1,7 @@
-"""Reading text in bounded memory so that line N is line N, however the file was saved."""
+"""Read text files line by line, in bounded memory.
+
+The lines and their numbers do not depend on the file's compression, encoding or line endings.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,10 @@ from transformer.utils.compression import iter_bytes
 from transformer.utils.errors import UserError
 
 MAX_LINE_LENGTH = 1_000_000  # characters
-BAD_BYTES = "\udc80"  # stands for what did not decode: no valid text holds a lone surrogate
+# This character replaces bytes that cannot be decoded. Valid text never has a lone surrogate.
+BAD_BYTES = "\udc80"
 
-# UTF-32's marks come first, as one of them starts with UTF-16's.
+# The UTF-32 marks come first, because the UTF-32-LE mark starts with the UTF-16-LE mark.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -27,7 +31,7 @@ _BYTE_ORDER_MARKS = {
 
 def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeDecodeError)
-    # A broken character of GBK must not take the line end after it along.
+    # In encodings such as GBK, skip only one byte, because the next byte may be a line ending.
     return BAD_BYTES, error.end if error.encoding.startswith("utf") else error.start + 1
 
 
@@ -35,15 +39,19 @@ codecs.register_error("mindseq-mark", _mark_bad_bytes)
 
 
 class TextEncoding(NamedTuple):
-    """How bytes become text. A byte order mark goes before `encoding`."""
+    """The settings for decoding a file. A byte order mark in the file overrides `encoding`."""
 
     encoding: str = "utf-8"
-    advice: str = "Save the file as UTF-8."  # ends the message about bytes that do not decode
-    marks_bad_bytes: bool = False  # with BAD_BYTES, in place of that message
+    # This sentence ends the error message about bytes that cannot be decoded.
+    advice: str = "Save the file as UTF-8."
+    # If true, such bytes become BAD_BYTES instead of causing an error.
+    marks_bad_bytes: bool = False
 
     def refusal(self, origin: object, line: int) -> UserError:
+        """Return the error for a line that cannot be decoded."""
         return UserError(
-            f"{origin}, line {line}: not {self.encoding.upper()} text, or a NUL. {self.advice}"
+            f"{origin}, line {line}: not {self.encoding.upper()} text, or the line contains a NUL "
+            f"character. {self.advice}"
         )
 
 
@@ -51,6 +59,7 @@ UTF_8 = TextEncoding()
 
 
 def check_encoding(name: str) -> str:
+    """Return `name`, or raise a ValueError if it is not the name of a text encoding."""
     try:
         b"a".decode(name, "mindseq-mark")
     except (LookupError, ValueError):
@@ -60,6 +69,7 @@ def check_encoding(name: str) -> str:
 
 @contextlib.contextmanager
 def open_input(path: Path) -> Iterator[IO[bytes]]:
+    """Open `path` to read bytes. Raise a UserError if the file is missing or cannot be read."""
     try:
         with path.open("rb") as stream:
             yield stream
@@ -70,25 +80,29 @@ def open_input(path: Path) -> Iterator[IO[bytes]]:
 
 
 def iter_lines(path: Path, decoding: TextEncoding = UTF_8) -> Iterator[str]:
-    """The lines of a plain or compressed file, without their endings."""
+    """Yield the lines of a plain or compressed file, without their line endings."""
     return itertools.chain.from_iterable(iter_line_groups(path, decoding))
 
 
 def read_text(path: Path, limit: int = 50_000_000) -> str:
-    """All of a file that should be small: at most `limit` characters."""
+    """Return the text of a small file. Raise a UserError if it has more than `limit` characters."""
     lines, size = [], 0
     for line in iter_lines(path):
         lines.append(line)
         size += len(line) + 1
         if size > limit:
             raise UserError(
-                f"{path} is over the limit of {limit:,} characters. Is it the right file?"
+                f"{path} is over the limit of {limit:,} characters. Check that it is the "
+                "right file."
             )
     return "\n".join(lines)
 
 
 def seems_to_be_utf_8_instead(path: Path, decoding: TextEncoding) -> bool:
-    """A legacy encoding takes most UTF-8 without a fault, and makes nonsense of it."""
+    """Return whether a file looks like UTF-8, although `decoding` names a legacy encoding.
+
+    A legacy encoding such as GBK decodes most UTF-8 without an error, but gives the wrong text.
+    """
     if codecs.lookup(decoding.encoding).name.startswith("utf") or not path.is_file():
         return False
     with open_input(path) as stream:
@@ -98,6 +112,7 @@ def seems_to_be_utf_8_instead(path: Path, decoding: TextEncoding) -> bool:
 
 
 def iter_line_groups(path: Path, decoding: TextEncoding = UTF_8) -> Iterator[list[str]]:
+    """Yield the lines of a plain or compressed file in lists, one list for each block read."""
     with open_input(path) as stream:
         yield from iter_stream_line_groups(stream, str(path), decoding)
 
@@ -105,55 +120,59 @@ def iter_line_groups(path: Path, decoding: TextEncoding = UTF_8) -> Iterator[lis
 def iter_stream_line_groups(
     stream: IO[bytes], origin: str, decoding: TextEncoding = UTF_8
 ) -> Iterator[list[str]]:
-    """The lines that have come so far, again and again.
+    """Yield the lines of `stream` in lists, as soon as each line is complete.
 
-    Only `\\n` ends a line, or `\\r` in a text with no `\\n` at all.
+    Only `\\n` ends a line. In a text that has no `\\n` at all, `\\r` ends a line.
     """
-    done = 0
+    lines_read = 0
     for text, ending in _whole_lines(iter_text(iter_bytes(stream, origin), decoding.encoding)):
         lines = text.split(ending)
-        if "\r" in text or "\ufeff" in text:  # a mark on any line, since files get concatenated
+        # Any line may start with a byte order mark, because users concatenate files.
+        if "\r" in text or "\ufeff" in text:
             lines = [line.rstrip("\r").removeprefix("\ufeff") for line in lines]
         if BAD_BYTES in text and not decoding.marks_bad_bytes:
-            at = next(at for at, line in enumerate(lines) if BAD_BYTES in line)
-            raise decoding.refusal(origin, done + at + 1)
+            index = next(index for index, line in enumerate(lines) if BAD_BYTES in line)
+            raise decoding.refusal(origin, lines_read + index + 1)
         if len(text) > MAX_LINE_LENGTH:
-            for number, line in enumerate(lines, start=done + 1):
+            for number, line in enumerate(lines, start=lines_read + 1):
                 if len(line) > MAX_LINE_LENGTH:
                     raise UserError(
                         f"{origin}, line {number}: over the limit of {MAX_LINE_LENGTH:,} "
-                        "characters. Split the text into sentences, one a line."
+                        "characters. Split the text so that each line has one sentence."
                     )
-        done += len(lines)
+        lines_read += len(lines)
         yield lines
 
 
 def iter_text(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
-    """Decode `blocks`, with BAD_BYTES for what is not text."""
+    """Yield the decoded text of `blocks`. Invalid bytes and NUL characters become BAD_BYTES."""
     head = b""
     while any(mark.startswith(head) for mark in _BYTE_ORDER_MARKS) and (more := next(blocks, b"")):
         head += more
     encoding = codecs.lookup(encoding).name
-    if encoding in ("utf-16", "utf-32"):  # with no mark, as Windows writes them
+    if encoding in ("utf-16", "utf-32"):  # Without a mark, assume Windows' byte order.
         encoding += "-le"
     encoding = next(
-        (to for mark, to in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding
+        (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding
     )
     decoder = codecs.getincrementaldecoder(encoding)("mindseq-mark")
     for block in itertools.chain([head], blocks):
         yield decoder.decode(block).replace("\0", BAD_BYTES)
-    # All that is pending: a decoder hands back one broken character a call.
+    # Flush the decoder in a loop, because each call returns only one broken character.
     while rest := decoder.decode(b"", final=True):
         yield rest
 
 
 def _whole_lines(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Runs of whole lines, each with the ending between them. An overlong line ends the runs."""
+    """Yield (text, line ending) pairs, in which each text consists of complete lines.
+
+    A line that is too long is yielded before it is complete, so that the caller can refuse it.
+    """
     rest, ending, has_newline = "", "\n", False
     for text in texts:
         rest += text
         if "\n" in text:
-            if ending == "\r":  # so all before it was one line
+            if ending == "\r":  # The earlier text was in fact one line, which is too long.
                 yield " " * (MAX_LINE_LENGTH + 1), ending
             has_newline = True
         elif not has_newline and len(rest) > MAX_LINE_LENGTH + 1:
@@ -161,7 +180,7 @@ def _whole_lines(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
         if ending in rest:
             whole, _, rest = rest.rpartition(ending)
             yield whole, ending
-        if len(rest) > MAX_LINE_LENGTH + 2:  # with room for a mark and a carriage return
+        if len(rest) > MAX_LINE_LENGTH + 2:  # Allow for a byte order mark and a "\r".
             yield rest.replace("\r", " "), ending
     if rest not in ("", "\ufeff"):
         yield (rest, "\n") if has_newline else (rest.removesuffix("\r"), "\r")

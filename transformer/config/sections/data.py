@@ -1,4 +1,4 @@
-"""The options of corpora and their cleaning. `docs/data.md` explains them."""
+"""The `data` section of a config: the corpora and their cleaning. See `docs/data.md`."""
 
 from typing import Annotated, Any, Literal, Optional, Union
 
@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from transformer.config.fields import Count, Integer, Number, Positive, Section
 from transformer.utils.text_files import check_encoding
 
-ROW_ALIGNMENT = 16  # the NPU's matrix unit works on blocks of 16
+ROW_ALIGNMENT = 16  # The matrix unit of an NPU works on blocks of 16.
 MAX_LENGTH = 16384
 SPLITS = ("train", "valid", "test")
 SINGLE_FILE_FORMATS = ("tsv", "csv", "jsonl", "parquet", "tmx", "mindrecord")
@@ -15,16 +15,17 @@ PATH_KEYS = ("source", "target", *SINGLE_FILE_FORMATS)
 
 
 def as_list(value: Any) -> list[Any]:
+    """Return a list unchanged, None as an empty list, and any other value as a list of one item."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _one_or_more_texts(value: Any) -> Any:
-    if not value or not all(type(one) in (str, int) and one != "" for one in as_list(value)):
+def _check_texts(value: Any) -> Any:
+    if not value or not all(type(item) in (str, int) and item != "" for item in as_list(value)):
         raise ValueError("should be a name or a list of names")
     return value
 
 
-def _columns(value: Any) -> Any:
+def _check_columns(value: Any) -> Any:
     if not isinstance(value, list) or len(value) < 2 or not all(map(_is_column, value)):
         raise ValueError("should list a source and a target column, as in [en, de] or [2, 3]")
     if len(set(value)) < len(value):
@@ -36,113 +37,177 @@ def _is_column(value: Any) -> bool:
     return (type(value) is int and value > 0) or (type(value) is str and bool(value.strip()))
 
 
-def _encodings(value: Union[str, list[str]]) -> Union[str, list[str]]:
+def _check_encodings(value: Union[str, list[str]]) -> Union[str, list[str]]:
     for name in as_list(value):
         check_encoding(name)
     return value
 
 
 def check_tag(tag: str) -> str:
+    """Return `tag`, or raise a ValueError if it is not one word of at most 100 characters."""
     if tag.split() != [tag] or len(tag) > 100:
         raise ValueError("should be one short word, such as <2zh>")
     return tag
 
 
-Texts = Annotated[Union[str, list[str]], BeforeValidator(_one_or_more_texts)]
+Texts = Annotated[Union[str, list[str]], BeforeValidator(_check_texts)]
 Switch = Literal["auto", True, False]
 
 
 class Corpus(Section):
-    source: Optional[str] = None  # Parallel text: a path, a pattern for shards, or a URL.
-    target: Optional[Texts] = None  # Its translations. Several are a test set's references.
-    tsv: Optional[str] = None  # Cells between tabs, with no quoting.
-    csv: Optional[str] = None  # As spreadsheets save it.
-    jsonl: Optional[str] = None  # A record on each line.
-    parquet: Optional[str] = None  # Needs the extra `parquet`.
-    tmx: Optional[str] = None  # A translation memory.
-    mindrecord: Optional[str] = None  # The prefix of ModelZoo's files.
-    # Names, or numbers from 1: the source, then the references.
-    columns: Optional[Annotated[list[Union[int, str]], BeforeValidator(_columns)]] = None
-    header: Switch = "auto"  # Whether the first row of a TSV or CSV file names its columns.
-    delimiter: Literal["auto", "comma", "semicolon", "tab", "pipe"] = "auto"  # Of a CSV file.
-    # Such as `gb18030`, or one for each file. By default UTF-8, or what a byte order mark says.
-    encoding: Optional[Annotated[Texts, AfterValidator(_encodings)]] = None
-    weight: Annotated[Positive, Field(le=1000)] = 1.0  # How often an epoch shows each pair.
-    tag: Optional[Annotated[str, AfterValidator(check_tag)]] = None  # One word before each source.
+    """Each corpus under `data.train`, `data.valid` and `data.test` has these keys.
+
+    Set either both `source` and `target`, or exactly one of `tsv`, `csv`, `jsonl`, `parquet`, `tmx`
+    and `mindrecord`.
+    """
+
+    # This text file has one source sentence on each line. Give a path, a URL, or a pattern such as
+    # `train.*.en` for several shards.
+    source: Optional[str] = None
+    # This text file has the translation of each line of `source`. A validation or test set may list
+    # several files, one for each reference.
+    target: Optional[Texts] = None
+    # The corpus is this file of tab-separated columns. Quotation marks are read as ordinary text.
+    tsv: Optional[str] = None
+    # The corpus is this CSV file, in the form that spreadsheet programs save.
+    csv: Optional[str] = None
+    # The corpus is this JSON Lines file, which has one record on each line.
+    jsonl: Optional[str] = None
+    # The corpus is this Parquet file. Reading it needs the extra `parquet`.
+    parquet: Optional[str] = None
+    tmx: Optional[str] = None  # The corpus is this translation memory in the TMX format.
+    # The corpus is the set of ModelZoo MindRecord files whose paths start with this prefix.
+    mindrecord: Optional[str] = None
+    # This list names the source column and then the target columns. Give column names, or column
+    # numbers that start at 1.
+    columns: Optional[Annotated[list[Union[int, str]], BeforeValidator(_check_columns)]] = None
+    # If true, the first row of a TSV or CSV file holds the column names. `auto` guesses this from
+    # the file.
+    header: Switch = "auto"
+    # This character separates the cells of a CSV file. `auto` detects it from the file.
+    delimiter: Literal["auto", "comma", "semicolon", "tab", "pipe"] = "auto"
+    # The files are read in this text encoding, such as `gb18030`. A list gives one encoding for
+    # each file. The default is UTF-8, or the encoding that a byte order mark indicates.
+    encoding: Optional[Annotated[Texts, AfterValidator(_check_encodings)]] = None
+    # Each epoch uses every pair of this training corpus this many times. With 0.5, each epoch uses
+    # half of the pairs.
+    weight: Annotated[Positive, Field(le=1000)] = 1.0
+    # This word, such as `<2zh>`, is put before each source sentence of the corpus.
+    tag: Optional[Annotated[str, AfterValidator(check_tag)]] = None
 
     @model_validator(mode="after")
-    def _names_one_form(self) -> "Corpus":
-        given = [key for key in PATH_KEYS if getattr(self, key)]
-        if given != ["source", "target"] and (len(given) != 1 or given[0] in ("source", "target")):
+    def _check_format(self) -> "Corpus":
+        path_keys = [key for key in PATH_KEYS if getattr(self, key)]
+        is_single_file = len(path_keys) == 1 and path_keys[0] in SINGLE_FILE_FORMATS
+        if path_keys != ["source", "target"] and not is_single_file:
             raise ValueError(
                 f"needs either both source and target, or one of {', '.join(SINGLE_FILE_FORMATS)}"
             )
-        form = self.format
-        has_no_meaning = {
-            "columns": self.columns and form in ("text", "mindrecord"),
-            "header": self.header != "auto" and form not in ("tsv", "csv"),
-            "delimiter": self.delimiter != "auto" and form != "csv",
-            "encoding": self.encoding and form in ("parquet", "mindrecord"),
+        file_format = self.format
+        is_unsupported = {
+            "columns": self.columns and file_format in ("text", "mindrecord"),
+            "header": self.header != "auto" and file_format not in ("tsv", "csv"),
+            "delimiter": self.delimiter != "auto" and file_format != "csv",
+            "encoding": self.encoding and file_format in ("parquet", "mindrecord"),
         }
-        for key in filter(has_no_meaning.get, has_no_meaning):
-            raise ValueError(f"is in the format {form}, which takes no {key}")
+        for key in is_unsupported:
+            if is_unsupported[key]:
+                raise ValueError(
+                    f"is in the format {file_format}, which has no {key} option. Remove that key"
+                )
         if len(as_list(self.encoding)) not in (0, 1, len(self.locations)):
             raise ValueError("needs one encoding, or one for each of its files")
         return self
 
     @property
     def format(self) -> str:
+        """The name of the file format, which is "text" for a `source` file with a `target` file."""
         return next((key for key in SINGLE_FILE_FORMATS if getattr(self, key)), "text")
 
     @property
     def locations(self) -> list[tuple[str, str]]:
-        """Each path, pattern or URL, with its key."""
-        return [(key, one) for key in PATH_KEYS for one in as_list(getattr(self, key)) if one]
+        """The (key, location) pairs of the corpus. A location is a path, a pattern or a URL."""
+        return [(key, path) for key in PATH_KEYS for path in as_list(getattr(self, key)) if path]
 
 
 class CleaningConfig(Section):
-    """`auto` is on, except for a corpus that would lose most of its pairs to that step."""
+    """These keys choose which training pairs are dropped before training.
 
-    strip: bool = True  # Remove each side's outer white space.
-    empty: bool = True  # Drop a pair with a blank side. One with two always goes.
-    copies: Switch = "auto"  # Drop a pair whose sides are the same, apart from case.
-    # Drop a pair if a side is not in the script that most of its corpus has on that side.
+    `auto` turns a step on, except for a corpus that would lose more than half of its pairs in that
+    step.
+    """
+
+    # If true, white space is removed from the start and the end of each source and target.
+    strip: bool = True
+    # This step drops a pair if its source or its target is blank. A pair with two blank sides is
+    # always dropped.
+    empty: bool = True
+    # This step drops a pair if its source and its target are the same text, ignoring case.
+    copies: Switch = "auto"
+    # This step drops a pair if its source or its target is in a different script (such as Latin or
+    # Chinese) from most of that side of the corpus.
     wrong_script: Switch = "auto"
-    overlap: Switch = "auto"  # Drop a pair that also stands in a validation or test set.
-    # Drop a pair that came before with the same tag. It stays in the corpus of most weight.
+    overlap: Switch = "auto"  # This step drops a pair that is also in a validation or test set.
+    # This step drops repeated pairs that have the same tag. The copy in the corpus with the highest
+    # `weight` is kept.
     duplicates: bool = True
-    min_length: Integer = 0  # Drop a pair if a side has fewer pieces.
-    # Drop a pair if a side has over `max_ratio` times the other's pieces.
+    # A pair is dropped if its source or its target has fewer tokens than this.
+    min_length: Integer = 0
+    # This step drops a pair if one side has more than `max_ratio` times as many tokens as the other
+    # side.
     length_ratio: Switch = "auto"
-    max_ratio: Annotated[Number, Field(gt=1)] = 3.0  # Fewer than 4 pieces count as 4.
+    # The `length_ratio` step allows at most this ratio between the lengths of the two sides. A side
+    # with fewer than 4 tokens counts as 4 tokens.
+    max_ratio: Annotated[Number, Field(gt=1)] = 3.0
 
 
 BleuTokenizer = Literal["none", "13a", "intl", "zh", "char"]
 
 
 class HoldOutConfig(Section):
-    valid: Optional[Count] = None  # Sources; by default 5% of them, at most 1,000.
-    test: Integer = 0  # Sources, which `eval` then scores.
+    """These keys take a validation set and a test set out of the training data."""
+
+    # This many different source sentences are held out for validation. The default is 5% of the
+    # sources, but at most 1,000.
+    valid: Optional[Count] = None
+    # This many different source sentences are held out as a test set, which `mindseq eval` scores.
+    test: Integer = 0
 
 
 class DataConfig(Section):
-    root: Optional[str] = None  # The folder or URL that corpus paths count from.
-    train: dict[str, Corpus] = Field(default={})  # Corpora by name; with none, the sample task.
-    valid: dict[str, Corpus] = Field(default={})  # With none, a slice of `train` is held out.
-    test: dict[str, Corpus] = Field(default={})  # What `eval` scores.
-    hold_out: HoldOutConfig = HoldOutConfig()  # Slices of `train`.
-    source_language: Optional[str] = None  # Such as `en`: picks the source among named columns.
-    # Picks the target, and BLEU's tokenizer, which is otherwise guessed from the script.
+    """These keys name the corpora. [A corpus](#a-corpus) lists the keys that each corpus has."""
+
+    root: Optional[str] = None  # Relative corpus paths start from this folder or URL.
+    # This map gives the training corpora by name. If it is empty, the run trains on the built-in
+    # sample task.
+    train: dict[str, Corpus] = Field(default={})
+    # This map gives the validation sets by name. If it is empty, some training pairs are held out
+    # for validation.
+    valid: dict[str, Corpus] = Field(default={})
+    # This map gives the test sets by name. `mindseq eval` scores them.
+    test: dict[str, Corpus] = Field(default={})
+    # This section sets how many training sentences are held out for validation and testing.
+    hold_out: HoldOutConfig = HoldOutConfig()
+    # This language code, such as `en`, selects the source column in a file with named columns.
+    source_language: Optional[str] = None
+    # This language code, such as `zh`, selects the target column and the tokenizer for BLEU.
+    # Without it, that tokenizer is guessed from the script of the text.
     target_language: Optional[str] = None
-    # BLEU's tokenizer, whatever the language: `none` is for text that is tokenized already. It is
-    # stored with the model.
+    # BLEU uses this sacreBLEU tokenizer for every language. Use `none` for text that is already
+    # tokenized. The choice is saved with the model.
     bleu_tokenizer: Optional[BleuTokenizer] = None
-    source_prefix: Optional[str] = None  # Put before each source, and stored with the model.
-    bad_bytes: Literal["refuse", "drop"] = "refuse"  # For training pairs that do not decode.
-    clean: CleaningConfig = CleaningConfig()  # Which training pairs are left out.
-    # Tokens a side, with tag and end token. Longer pairs are left out.
+    # This text is put before each source sentence. It is saved with the model.
+    source_prefix: Optional[str] = None
+    # This key decides what happens to a training pair with bytes that cannot be decoded. `refuse`
+    # stops with an error, and `drop` leaves the pair out.
+    bad_bytes: Literal["refuse", "drop"] = "refuse"
+    # This section chooses which training pairs are dropped.
+    clean: CleaningConfig = CleaningConfig()
+    # A training pair is dropped if its source or its target has more tokens than this. The tag and
+    # the end token are counted.
     max_length: Annotated[Count, Field(ge=2, le=MAX_LENGTH)] = 256
-    # Pairs are packed into rows this long, a multiple of 16. By default the data decides.
+    # Pairs are packed into rows of this many tokens. The value must be a multiple of 16. By default
+    # it is chosen from the sentence lengths of the corpus.
     row_length: Optional[Annotated[Count, Field(le=MAX_LENGTH, multiple_of=ROW_ALIGNMENT)]] = None
 
     @field_validator(*SPLITS, mode="before")
@@ -155,7 +220,7 @@ class DataConfig(Section):
         return {name: corpus for name, corpus in corpora.items() if corpus is not None}
 
     @model_validator(mode="after")
-    def _fits_each_split(self) -> "DataConfig":
+    def _check_splits(self) -> "DataConfig":
         for name, corpus in self.train.items():
             if len(corpus.columns or corpus.locations) > 2:
                 raise ValueError(
@@ -165,19 +230,31 @@ class DataConfig(Section):
         for split in ("valid", "test"):
             for name, corpus in getattr(self, split).items():
                 if corpus.weight != 1:
-                    raise ValueError(f"data.{split}.{name}.weight: only training takes weights")
+                    raise ValueError(
+                        f"data.{split}.{name}.weight is set, but only a training corpus can have "
+                        "a weight. Remove that key"
+                    )
                 if self.train and corpus.tag not in (None, *self.tags):
-                    raise ValueError(f"data.{split}.{name}.tag is that of no training corpus")
+                    raise ValueError(
+                        f"data.{split}.{name}.tag is not the tag of any training corpus. "
+                        "Use a tag from data.train, or remove that key"
+                    )
         if self.hold_out.valid and (self.valid or self.is_sample):
-            raise ValueError("data.hold_out.valid needs a data.train and no data.valid")
+            raise ValueError(
+                "data.hold_out.valid can be used only if data.train is set and data.valid is empty"
+            )
         if self.hold_out.test and (self.test or self.is_sample):
-            raise ValueError("data.hold_out.test needs a data.train and no data.test")
+            raise ValueError(
+                "data.hold_out.test can be used only if data.train is set and data.test is empty"
+            )
         return self
 
     @property
     def is_sample(self) -> bool:
+        """Whether the run trains on the built-in sample task, because no corpus is named."""
         return not self.train
 
     @property
     def tags(self) -> list[str]:
+        """The different tags of the training corpora, in sorted order."""
         return sorted({corpus.tag for corpus in self.train.values() if corpus.tag})

@@ -1,4 +1,4 @@
-"""The options of an evaluation suite: its tasks, and the gauntlet that sums them up."""
+"""The `evaluation` section of a config: a suite of tasks, and the gauntlet that combines them."""
 
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Optional
 
@@ -15,52 +15,70 @@ Metric = Literal["bleu", "chrf", "ter"]
 
 @kind("task")
 class TaskConfig(PartConfig):
+    """Each task scores the model on one data set."""
+
     spellings: ClassVar = {"icl_task_type": "name", "dataset_uri": "jsonl"}
 
     @property
     def shots(self) -> list[int]:
+        """The numbers of few-shot examples. The task runs once for each number."""
         return [0]
 
 
 @built_by("evaluation.translation_task:TranslationTask")
 class TranslationTaskConfig(TaskConfig, Corpus):
-    """A test set, with the keys of any corpus."""
+    """This task translates a test set. It accepts all the keys of [a corpus](#a-corpus)."""
 
     name: str = "translation"
-    metrics: list[Metric] = Field(default=["bleu", "chrf", "ter"], min_length=1)  # From sacreBLEU.
-    target_language: Optional[str] = None  # Picks the tokenizers; by default the model's.
-    bleu_tokenizer: Optional[BleuTokenizer] = None  # In place of that language's.
-    resamples: Annotated[Count, Field(ge=100, le=10000)] = 1000  # For intervals and p-values.
-    decoding: dict[str, Any] = Field(default={})  # Keys of `decoding`, over the model's own.
+    # sacreBLEU computes these metrics for the translations.
+    metrics: list[Metric] = Field(default=["bleu", "chrf", "ter"], min_length=1)
+    # This language code selects the tokenizers that the metrics use. The default is the model's
+    # target language.
+    target_language: Optional[str] = None
+    # BLEU uses this tokenizer instead of the usual one for the target language.
+    bleu_tokenizer: Optional[BleuTokenizer] = None
+    # Confidence intervals and p-values are computed from this many bootstrap resamples.
+    resamples: Annotated[Count, Field(ge=100, le=10000)] = 1000
+    # This map takes keys of the `decoding` section. They override the model's defaults for this
+    # task.
+    decoding: dict[str, Any] = Field(default={})
 
     @field_validator("decoding")
     @classmethod
-    def _is_decoding(cls, given: dict[str, Any]) -> dict[str, Any]:
-        checked = DecodingConfig.model_validate({"sample": True, **given})
-        return {key: None if given[key] is None else getattr(checked, key) for key in given}
+    def _check_decoding(cls, options: dict[str, Any]) -> dict[str, Any]:
+        checked = DecodingConfig.model_validate({"sample": True, **options})
+        return {key: None if options[key] is None else getattr(checked, key) for key in options}
 
     @model_validator(mode="after")
-    def _has_no_weight(self) -> "TranslationTaskConfig":
+    def _refuse_weight(self) -> "TranslationTaskConfig":
         if self.weight != 1:
-            raise ValueError("takes its weight in the gauntlet, not here")
+            raise ValueError(
+                "cannot have a weight. Set the weight on its benchmark in the gauntlet"
+            )
         return self
 
 
 class InContextConfig(TaskConfig):
+    """The keys that all in-context learning tasks share."""
+
     spellings: ClassVar = {**TaskConfig.spellings, "prelimiter": "question_prelimiter"}
 
-    jsonl: str  # The examples, in LLM Foundry's format.
-    # The task runs once for each of these numbers of solved examples before the question.
+    jsonl: str  # This JSON Lines file holds the examples, in the format of LLM Foundry.
+    # The prompt shows this many solved examples before the question. The task runs once for each
+    # number in the list.
     num_fewshot: Annotated[list[Integer], BeforeValidator(as_list), Field(min_length=1)] = Field(
         default=[0]
     )
-    prompt_string: str = ""  # Before everything.
-    example_delimiter: str = "\n"  # Between examples.
-    question_prelimiter: str = ""  # Before each question.
-    continuation_delimiter: str = " "  # Between a question and its answer.
-    has_categories: bool = False  # Score each `category` apart, and the task as their mean.
-    fewshot_random_seed: Integer = 1234  # Picks the solved examples, from the file itself.
-    batch_size: Count = 8  # Examples that the model is given at a time.
+    prompt_string: str = ""  # Every prompt starts with this text.
+    example_delimiter: str = "\n"  # This text separates the examples in a prompt.
+    question_prelimiter: str = ""  # This text is put before each question.
+    continuation_delimiter: str = " "  # This text is put between a question and its answer.
+    # If true, the examples are grouped by their `category` field. Each category gets a score, and
+    # the task's score is the mean of those scores.
+    has_categories: bool = False
+    # This seed chooses the solved examples, which are drawn from the same file as the questions.
+    fewshot_random_seed: Integer = 1234
+    batch_size: Count = 8  # The model processes this many examples at a time.
 
     @property
     def shots(self) -> list[int]:
@@ -69,34 +87,54 @@ class InContextConfig(TaskConfig):
 
 @built_by("evaluation.in_context:LanguageModelling", "language_modelling")
 class LanguageModellingConfig(InContextConfig):
-    """`context`, `continuation`: right if each token of the latter is the likeliest."""
+    """This task tests whether the model predicts the continuation of a text.
+
+    Each example has the fields `context` and `continuation`. The example is correct if every token
+    of the continuation is the model's most likely token.
+    """
 
     name: str = "language_modeling"
 
 
 @built_by("evaluation.in_context:MultipleChoice")
 class MultipleChoiceConfig(InContextConfig):
-    """`query`, `choices`, `gold`: the choice with the best mean log-probability a token."""
+    """This task tests whether the model prefers the correct answer to a question.
+
+    Each example has the fields `query`, `choices` and `gold`. The model's answer is the choice with
+    the highest mean log-probability per token.
+    """
 
     name: str = "multiple_choice"
 
 
 @built_by("evaluation.in_context:Schema")
 class SchemaConfig(InContextConfig):
-    """`context_options`, `continuation`, `gold`: the context that makes the latter likeliest."""
+    """This task tests whether the model chooses the correct context for a continuation.
+
+    Each example has the fields `context_options`, `continuation` and `gold`. The model's answer is
+    the context after which the continuation is most likely.
+    """
 
     name: str = "schema"
 
 
 @built_by("evaluation.in_context:QuestionAnswering", "generation_task_with_answers")
 class QuestionAnsweringConfig(InContextConfig):
-    """`context`, `answer`, `aliases`: right if the greedy output starts with one of them."""
+    """This task generates an answer to each question with greedy search.
+
+    Each example has the fields `context`, `answer` and `aliases`. The example is correct if the
+    output starts with the answer or with one of the aliases.
+    """
 
     name: str = "question_answering"
-    do_normalization: bool = True  # Compare without case, punctuation and English articles.
-    cot_delimiter: str = ""  # Between an example's `chain_of_thought` and its answer.
-    early_stopping_criteria: Optional[Names] = None  # The output is cut at any of these texts.
-    max_length: Optional[Count] = None  # Tokens; by default enough for the longest answer.
+    # If true, the comparison of answers ignores case, punctuation and English articles.
+    do_normalization: bool = True
+    # This text is put between the `chain_of_thought` field of an example and its answer.
+    cot_delimiter: str = ""
+    # The output is cut where any of these strings first appears.
+    early_stopping_criteria: Optional[Names] = None
+    # The model generates at most this many tokens. The default is enough for the longest answer.
+    max_length: Optional[Count] = None
 
 
 if TYPE_CHECKING:
@@ -106,59 +144,95 @@ else:
 
 
 class Benchmark(Section):
-    name: str  # A task's label. A translation counts by its first metric, over 100.
-    num_fewshot: Optional[Integer] = None  # Needed if the task has several.
-    random_baseline: Optional[Fraction] = None  # By default the accuracy of guessing.
-    weight: Positive = 1.0  # In its category, times that from `weighting`.
+    """A benchmark adds the score of one task to a category."""
+
+    # The benchmark uses the task that has this label. The score of a translation task is its first
+    # metric divided by 100.
+    name: str
+    # The benchmark uses the task's result for this number of solved examples. The key is required
+    # if the task lists several numbers.
+    num_fewshot: Optional[Integer] = None
+    # `subtract_random_baseline` subtracts this value from the task's score. The default is the
+    # accuracy of random guessing.
+    random_baseline: Optional[Fraction] = None
+    # The task has this weight in its category. It is multiplied by the weight that the gauntlet's
+    # `weighting` gives.
+    weight: Positive = 1.0
 
 
 class Category(Section):
-    name: str  # Of its score.
-    benchmarks: list[Benchmark] = Field(min_length=1)  # Its score is their weighted mean.
-    weight: Positive = 1.0  # In the overall score.
+    """A category combines the scores of several tasks into one score."""
+
+    name: str  # The score of the category is reported under this name.
+    # The score of the category is the weighted mean of these benchmarks.
+    benchmarks: list[Benchmark] = Field(min_length=1)
+    weight: Positive = 1.0  # The category has this weight in the overall score.
 
 
 class GauntletConfig(Section):
-    categories: list[Category] = Field(min_length=1)  # Each gets one score.
-    # A task counts once, by its number of examples, or by the binary logarithm of that.
+    """The gauntlet combines the scores of the tasks into category scores and an overall score."""
+
+    # The gauntlet reports one score for each of these categories.
+    categories: list[Category] = Field(min_length=1)
+    # `equal` gives all tasks of a category the same weight. `sample_sz` weights each task by its
+    # number of examples, and `log_sample_sz` by the base-2 logarithm of that number.
     weighting: Annotated[
         Literal["equal", "sample_sz", "log_sample_sz"],
-        BeforeValidator(lambda one: str(one).lower()),
+        BeforeValidator(lambda value: str(value).lower()),
     ] = "equal"
-    subtract_random_baseline: bool = True  # So that guessing scores 0.
-    rescale_accuracy: bool = True  # After that, so that all right scores 1.
-    averages: dict[str, Names] = Field(default={})  # Further scores, each over some categories.
+    # If true, the random baseline is subtracted from each task's score, so that random guessing
+    # scores 0.
+    subtract_random_baseline: bool = True
+    # If true, each score is rescaled after the baseline is subtracted, so that a perfect result
+    # scores 1.
+    rescale_accuracy: bool = True
+    # Each entry of this map adds a score. Its key is the name of the score, and its value lists the
+    # categories to average.
+    averages: dict[str, Names] = Field(default={})
 
     @model_validator(mode="after")
-    def _names_are_sound(self) -> "GauntletConfig":
+    def _check_score_names(self) -> "GauntletConfig":
         names = [category.name for category in self.categories]
         if len({*names, *self.averages, "overall"}) <= len(names) + len(self.averages):
-            raise ValueError("needs a different name for each score, and none called overall")
-        for unknown in {name for some in self.averages.values() for name in some} - set(names):
-            raise ValueError(f"has no category {unknown!r}, only {', '.join(names)}")
+            raise ValueError(
+                "needs a different name for each category and each average, and the name "
+                "'overall' is reserved"
+            )
+        for unknown in {name for members in self.averages.values() for name in members} - set(
+            names
+        ):
+            raise ValueError(f"has no category {unknown!r}. Its categories are: {', '.join(names)}")
         return self
 
 
 class EvaluationConfig(Section):
+    """These keys define a suite of tasks. `mindseq eval` runs it, and so does validation."""
+
     spellings: ClassVar = {"icl_tasks": "tasks", "eval_gauntlet": "gauntlet"}
 
-    # By label, or a list in which each has a `label`.
+    # The suite runs these tasks. Write them as a map from labels to tasks, or as a list in which
+    # each task has a `label`.
     tasks: Tasks = Field(default={})
-    gauntlet: Optional[GauntletConfig] = None  # Sums the tasks up.
-    # In training, the suite runs in the first validation after each of these, and in the last one.
-    # By default it runs in every one.
+    # This section combines the scores of the tasks into summary scores.
+    gauntlet: Optional[GauntletConfig] = None
+    # During training, the suite runs at this interval, as part of the next validation. It also runs
+    # in the last validation. By default it runs in every validation.
     every: Optional[PositiveLength] = None
 
     @model_validator(mode="after")
-    def _gauntlet_names_tasks(self) -> "EvaluationConfig":
+    def _check_benchmarks(self) -> "EvaluationConfig":
         for category in self.gauntlet.categories if self.gauntlet else ():
-            for one in category.benchmarks:
-                if one.name not in self.tasks:
-                    known = ", ".join(self.tasks) or "none"
-                    raise ValueError(f"has no task {one.name!r} for its gauntlet, only {known}")
-                shots = self.tasks[one.name].shots
-                if one.num_fewshot not in [*shots, *[None] * (len(shots) == 1)]:
+            for benchmark in category.benchmarks:
+                if benchmark.name not in self.tasks:
+                    labels = ", ".join(self.tasks) or "none"
                     raise ValueError(
-                        f"needs a num_fewshot of {shots} for {one.name} in its gauntlet"
+                        f"has no task {benchmark.name!r} for its gauntlet. Its tasks are: {labels}"
+                    )
+                shots = self.tasks[benchmark.name].shots
+                uses_only_result = benchmark.num_fewshot is None and len(shots) == 1
+                if not uses_only_result and benchmark.num_fewshot not in shots:
+                    raise ValueError(
+                        f"needs a num_fewshot for the benchmark {benchmark.name} in its gauntlet. "
+                        f"Choose one of {shots}"
                     )
         return self

@@ -1,4 +1,4 @@
-"""The options of the model, and of starting from another."""
+"""The `model` and `finetune` sections of a config."""
 
 from typing import Annotated, Any, Literal, Optional
 
@@ -12,7 +12,7 @@ Size = Annotated[Count, Field(le=2**20)]
 VocabularySize = Annotated[Count, Field(le=2**24)]
 _MAX_LAYERS = 1024
 
-# These leave the weights and their meaning as they are.
+# These keys do not affect what the weights mean, so a resume or fine-tuning may change them.
 FREE_MODEL_KEYS = (
     "dropout",
     "attention_dropout",
@@ -21,10 +21,11 @@ FREE_MODEL_KEYS = (
     "low_precision_norm",
 )
 
+# This maps a key and a shorthand value, such as `activation: swiglu`, to the keys that it sets.
 _SHORTHANDS: dict[tuple[str, str], dict[str, Any]] = {
     **{
-        ("activation", short): {"activation": activation, "gated_ffn": True}
-        for short, activation in (
+        ("activation", shorthand): {"activation": activation, "gated_ffn": True}
+        for shorthand, activation in (
             ("glu", "sigmoid"),
             ("reglu", "relu"),
             ("geglu", "gelu"),
@@ -42,62 +43,99 @@ _SHORTHANDS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 class ModelConfig(Section):
-    hidden_size: Annotated[Size, Field(multiple_of=2)] = 128  # The width of the model.
-    ffn_size: Size = 256  # The width inside the feed-forward blocks.
-    heads: Count = 4  # Of attention.
-    kv_heads: Optional[Count] = None  # Fewer heads of keys and values, each shared by a group.
-    attention_size: Optional[Size] = None  # Of all heads together; by default `hidden_size`.
-    # With 0, the source is a prompt that the decoder continues.
+    """These keys set the architecture and the size of the Transformer."""
+
+    # The embeddings and the hidden states have this many dimensions.
+    hidden_size: Annotated[Size, Field(multiple_of=2)] = 128
+    ffn_size: Size = 256  # The inner layer of each feed-forward block has this many dimensions.
+    heads: Count = 4  # Each attention block has this many heads.
+    # Keys and values have this many heads, and a group of query heads shares each of them
+    # (grouped-query attention). The default is `heads`.
+    kv_heads: Optional[Count] = None
+    # All attention heads together have this many dimensions. The default is `hidden_size`.
+    attention_size: Optional[Size] = None
+    # The encoder has this many layers. With 0, the model is decoder-only, and the source is a
+    # prompt that the decoder continues.
     encoder_layers: Annotated[Integer, Field(le=_MAX_LAYERS)] = 2
-    decoder_layers: Annotated[Count, Field(le=_MAX_LAYERS)] = 2  # The decoder's depth.
-    dropout: Fraction = 0.1  # On embeddings and on each block's output.
-    attention_dropout: Fraction = 0.0  # On attention weights.
-    ffn_dropout: Fraction = 0.0  # After the activation.
-    # LLM Foundry's `layernorm`, `rmsnorm` and their `low_precision_` forms are accepted too.
+    decoder_layers: Annotated[Count, Field(le=_MAX_LAYERS)] = 2  # The decoder has this many layers.
+    # This dropout rate applies to the embeddings and to the output of each attention and
+    # feed-forward block.
+    dropout: Fraction = 0.1
+    attention_dropout: Fraction = 0.0  # This dropout rate applies to the attention weights.
+    # This dropout rate applies after the activation in each feed-forward block.
+    ffn_dropout: Fraction = 0.0
+    # `layer` chooses LayerNorm, and `rms` chooses RMSNorm. LLM Foundry's names `layernorm`,
+    # `rmsnorm`, `low_precision_layernorm` and `low_precision_rmsnorm` are also accepted.
     norm: Literal["layer", "rms"] = "layer"
-    norm_position: Literal["pre", "post"] = "pre"  # On a block's input, or on its residual sum.
-    norm_epsilon: Positive = 1e-5  # Added to the variance.
-    # In fp16 and bf16, a norm's input, weights and output have that type. Its sums stay fp32.
+    # `pre` normalizes the input of each block. `post` normalizes the sum of the block's output and
+    # the residual.
+    norm_position: Literal["pre", "post"] = "pre"
+    # Each norm adds this value to the variance, to avoid division by zero.
+    norm_epsilon: Positive = 1e-5
+    # If true, the input, weights and output of each norm are 16-bit when the model runs in fp16 or
+    # bf16. The sums inside the norm are still computed in fp32.
     low_precision_norm: bool = False
-    embedding_norm: bool = False  # A norm after the embeddings.
-    # `gelu` is the exact one. `glu`, `reglu`, `geglu` and `swiglu` are short for `gated_ffn` with
-    # `sigmoid`, `relu`, `gelu` and `silu`.
+    embedding_norm: bool = False  # If true, a norm is applied after the embeddings.
+    # The feed-forward blocks use this activation. `gelu` is the exact GELU, and `gelu_tanh` is its
+    # tanh approximation. The shorthands `glu`, `reglu`, `geglu` and `swiglu` turn on `gated_ffn`
+    # and choose `sigmoid`, `relu`, `gelu` and `silu`, in that order.
     activation: Literal["relu", "gelu", "gelu_tanh", "silu", "sigmoid"] = "relu"
-    gated_ffn: bool = False  # The activation gates a second projection.
-    # `relative` is T5's. `sinusoidal_inclusive` is ModelZoo's, whose longest wavelength is exactly
-    # 10,000 · 2π. `alibi`, `rotary` and `relative` act in self-attention alone.
+    # If true, each feed-forward block multiplies its activation by a second projection of the
+    # input, as in SwiGLU.
+    gated_ffn: bool = False
+    # This key chooses the position encoding. `relative` is the position bias of T5.
+    # `sinusoidal_inclusive` is ModelZoo's variant, whose longest wavelength is exactly 10,000 · 2π.
+    # `alibi`, `rotary` and `relative` apply only in self-attention.
     positions: Literal[
         "sinusoidal", "sinusoidal_inclusive", "learned", "relative", "alibi", "rotary"
     ] = "sinusoidal"
-    max_positions: Optional[Size] = None  # The most tokens it takes; else `data.max_length`.
-    relative_buckets: Annotated[Count, Field(ge=4)] = 32  # `relative`: the kinds of distance.
-    relative_distance: Annotated[Count, Field(le=MAX_LENGTH)] = 128  # From which all are alike.
-    rotary_base: Annotated[Positive, Field(gt=1)] = 10000.0  # `rotary`: θ of the wavelengths.
-    attention_bias: bool = False  # In attention's projections.
-    ffn_bias: bool = True  # In the feed-forward projections.
-    output_bias: bool = False  # In the output projection.
-    scale_embeddings: bool = True  # Multiply them by √`hidden_size`.
-    scale_attention: bool = True  # Divide scores by the root of the head size.
-    scale_output: bool = False  # Divide the last states by √`hidden_size`.
-    logit_scale: Positive = 1.0  # Multiplies the logits. `inv_sqrt_d_model` is `scale_output`.
-    logit_soft_cap: Optional[Positive] = None  # After that, logits become cap · tanh(logit / cap).
-    wide_outputs: bool = False  # In fp16, keep activations and each block's output in fp32.
-    share_embeddings: bool = True  # One table for both sides; needs `tokenizer.joint`.
-    tie_output: bool = True  # The output projection is the target's table.
+    # The model accepts sequences of at most this many tokens. The default is `data.max_length`.
+    max_positions: Optional[Size] = None
+    # With `positions: relative`, the distances between tokens are grouped into this many buckets.
+    relative_buckets: Annotated[Count, Field(ge=4)] = 32
+    # With `positions: relative`, distances beyond this value share one bucket.
+    relative_distance: Annotated[Count, Field(le=MAX_LENGTH)] = 128
+    # With `positions: rotary`, the wavelengths are computed from this base (RoPE's θ).
+    rotary_base: Annotated[Positive, Field(gt=1)] = 10000.0
+    attention_bias: bool = False  # If true, the linear layers of attention have a bias.
+    ffn_bias: bool = True  # If true, the linear layers of the feed-forward blocks have a bias.
+    # If true, the output projection, which computes the logits, has a bias.
+    output_bias: bool = False
+    scale_embeddings: bool = True  # If true, the token embeddings are multiplied by √`hidden_size`.
+    # If true, the attention scores are divided by the square root of the head size.
+    scale_attention: bool = True
+    # If true, the decoder's final hidden states are divided by √`hidden_size`.
+    scale_output: bool = False
+    # The logits are multiplied by this factor. The value `inv_sqrt_d_model` is a shorthand for
+    # `scale_output: true`.
+    logit_scale: Positive = 1.0
+    # If this cap is set, each logit becomes cap · tanh(logit / cap). The cap is applied after
+    # `logit_scale`.
+    logit_soft_cap: Optional[Positive] = None
+    # If true, the feed-forward activations and the output of each block stay in fp32 when the model
+    # runs in fp16. T5 needs this to avoid overflow.
+    wide_outputs: bool = False
+    # If true, the source and the target use the same embedding table. This needs `tokenizer.joint:
+    # true`.
+    share_embeddings: bool = True
+    # If true, the output projection uses the weights of the target embedding table.
+    tie_output: bool = True
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_out(cls, given: Any) -> Any:
-        for (key, short), meaning in _SHORTHANDS.items():
-            if isinstance(given, dict) and given.get(key) == short:
-                for other in meaning.keys() - {key}:
-                    if given.get(other) is False:
-                        raise ValueError(f"model.{key} is {short}, which needs model.{other}: true")
-                given = {**given, **meaning}
-        return given
+    def _expand_shorthands(cls, values: Any) -> Any:
+        for (key, shorthand), expansion in _SHORTHANDS.items():
+            if isinstance(values, dict) and values.get(key) == shorthand:
+                for implied_key in expansion.keys() - {key}:
+                    if values.get(implied_key) is False:
+                        raise ValueError(
+                            f"model.{key} is {shorthand}, which needs model.{implied_key}: true"
+                        )
+                values = {**values, **expansion}
+        return values
 
     @model_validator(mode="after")
-    def _fits_together(self) -> "ModelConfig":
+    def _check_consistency(self) -> "ModelConfig":
         key = "attention_size" if self.attention_size else "hidden_size"
         if getattr(self, key) % self.heads:
             raise ValueError(
@@ -113,13 +151,19 @@ class ModelConfig(Section):
                 f"model.positions is rotary, which needs an even head size, not {self.head_size}"
             )
         for key in ("rotary_base", "relative_buckets", "relative_distance"):
-            needed, default = key.partition("_")[0], ModelConfig.model_fields[key].default
-            if self.positions != needed and getattr(self, key) != default:
-                raise ValueError(f"model.{key} needs model.positions: {needed}")
+            required_positions = key.partition("_")[0]
+            default = ModelConfig.model_fields[key].default
+            if self.positions != required_positions and getattr(self, key) != default:
+                raise ValueError(f"model.{key} needs model.positions: {required_positions}")
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
-            raise ValueError("model.relative_distance must be over half of model.relative_buckets")
+            raise ValueError(
+                "model.relative_distance must be greater than half of model.relative_buckets"
+            )
         if not self.encoder_layers and not self.share_embeddings:
-            raise ValueError("model.encoder_layers is 0, which needs one vocabulary and one table")
+            raise ValueError(
+                "model.encoder_layers is 0, which needs tokenizer.joint: true and "
+                "model.share_embeddings: true"
+            )
         return self
 
     @property
@@ -132,39 +176,54 @@ class ModelConfig(Section):
 
     @property
     def logit_shape(self) -> tuple[float, float]:
-        """The scale and the cap as the kernels take them."""
+        """The scale and the soft cap of the logits, for the kernels. A cap of 0 means no cap."""
         return self.logit_scale, self.logit_soft_cap or 0.0
 
     @property
     def biases_attention(self) -> bool:
+        """Whether the position encoding adds a bias to the attention scores."""
         return self.positions in ("relative", "alibi")
 
 
 class LoraConfig(Section):
-    rank: Optional[Annotated[Count, Field(le=1024)]] = None  # With it, only adapters are trained.
-    alpha: Optional[Positive] = None  # They count alpha / rank; by default twice the rank.
-    targets: list[str] = Field(default=["*"], min_length=1)  # Patterns for the layers' matrices.
+    """LoRA trains small low-rank adapters, and leaves the original weights unchanged."""
+
+    # Setting this key turns LoRA on. The adapters have this rank, and only the adapters are
+    # trained.
+    rank: Optional[Annotated[Count, Field(le=1024)]] = None
+    # The output of each adapter is multiplied by `alpha` / `rank`. The default is twice the rank.
+    alpha: Optional[Positive] = None
+    # A weight matrix in the layers gets an adapter if its name matches one of these patterns. The
+    # patterns work as in `finetune.freeze`.
+    targets: list[str] = Field(default=["*"], min_length=1)
 
     @model_validator(mode="after")
-    def _has_a_rank(self) -> "LoraConfig":
+    def _require_rank(self) -> "LoraConfig":
         if not self.rank and (self.alpha or self.targets != ["*"]):
-            raise ValueError("needs a rank")
+            raise ValueError("needs a rank. Set finetune.lora.rank, for example to 8")
         return self
 
     @property
     def scale(self) -> float:
+        """The factor by which the output of an adapter is multiplied."""
         return self.alpha / self.rank if self.alpha and self.rank else 2.0
 
 
 class FinetuneConfig(Section):
-    model: Optional[str] = None  # To start from: a model, a run, a Hugging Face one or a `.ckpt`.
-    # Patterns for weights that stay as they are. One may match a whole name, or any run of the
-    # parts between its dots.
+    """These keys start training from an existing model instead of from random weights."""
+
+    # Training starts from this model. Give a model folder, a run folder, a Hugging Face name or
+    # folder, or a ModelZoo `.ckpt` file.
+    model: Optional[str] = None
+    # Weights whose names match one of these patterns are not trained. A pattern may contain `*`. It
+    # can match a whole name, or consecutive dot-separated parts of a name, such as
+    # `encoder.layers.0`.
     freeze: list[str] = Field(default=[])
-    lora: LoraConfig = LoraConfig()  # Low-rank adapters.
+    # This section trains low-rank adapters (LoRA) instead of the whole model.
+    lora: LoraConfig = LoraConfig()
 
     @model_validator(mode="after")
-    def _has_a_model(self) -> "FinetuneConfig":
+    def _require_model(self) -> "FinetuneConfig":
         if not self.model and (self.freeze or self.lora.rank):
-            raise ValueError("needs a model to start from")
+            raise ValueError("needs a model to start from. Set finetune.model")
         return self

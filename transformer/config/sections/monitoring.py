@@ -1,4 +1,4 @@
-"""The options of each callback and logger."""
+"""The config keys of each built-in callback and logger."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Optional, Union
@@ -10,182 +10,242 @@ from transformer.config.lengths import Length, PositiveLength, parse_length
 from transformer.config.registry import PartConfig, built_by, kind
 
 
-def _count_or_length(given: Any) -> Any:
-    if not parse_length(given)[0]:
+def _count_or_length(value: Any) -> Any:
+    """Return a plain number as an int, and a length with a unit unchanged."""
+    if not parse_length(value)[0]:
         raise ValueError("should be greater than 0")
-    return given if re.search("[a-df-z%]", str(given)) else int(parse_length(given)[0])
+    has_unit = re.search("[a-df-z%]", str(value))  # An "e" alone is an exponent, as in 1e3.
+    return value if has_unit else int(parse_length(value)[0])
 
 
 @kind("callback")
 class CallbackConfig(PartConfig):
-    pass
+    """A callback adds an action to training, such as logging a metric or stopping early."""
 
 
 @built_by("training.callbacks.monitors:RateMonitor")
 class RateMonitorConfig(CallbackConfig):
-    """Logs the learning rate of each of the optimizer's groups, as `lr/<group>`."""
+    """This callback logs the learning rate of each weight group, as `lr/<group>`."""
 
     name: str = "lr_monitor"
 
 
 @built_by("training.callbacks.monitors:SpeedMonitor")
 class SpeedMonitorConfig(CallbackConfig):
-    """Logs real target tokens, updates and matmul operations a second, under `speed/`."""
+    """This callback logs the training speed, under `speed/`.
+
+    It gives the updates, the target tokens (without padding) and the matmul FLOPs per second.
+    """
 
     spellings: ClassVar = {"gpu_flops_available": "peak_flops", "window_size": "window"}
 
     name: str = "speed_monitor"
-    window: Count = 100  # The updates that it averages over, or else one row's worth.
-    peak_flops: Optional[Positive] = None  # Of one device. With it, `utilisation` is logged too.
+    # The speed is averaged over this many updates, or over `training.log_every` updates if that is
+    # more.
+    window: Count = 100
+    # One device can do at most this many FLOPs per second. If this key is set, the callback also
+    # logs `speed/utilisation`.
+    peak_flops: Optional[Positive] = None
 
 
 @built_by("training.callbacks.monitors:MemoryMonitor")
 class MemoryMonitorConfig(CallbackConfig):
-    """Logs the host's resident and peak megabytes, under `memory/`."""
+    """This callback logs the current and the peak host memory in megabytes, under `memory/`."""
 
     name: str = "memory_monitor"
 
 
 @built_by("training.callbacks.monitors:OptimizerMonitor")
 class OptimizerMonitorConfig(CallbackConfig):
-    """Logs the norms of each weight, its gradient before clipping and its step, under `norm/`."""
+    """This callback logs three norms for each weight, under `norm/`.
+
+    They are the norms of the weight, of its gradient before clipping, and of its optimizer step.
+    """
 
     spellings: ClassVar = {"batch_log_interval": "every"}
 
     name: str = "optimizer_monitor"
-    every: PositiveLength = 100  # It reads all weights, in the first row after each of these.
+    # The callback reads all weights at this interval, and adds the norms to the next logged row.
+    every: PositiveLength = 100
 
 
 @built_by("training.callbacks.monitors:TimeLeft", "runtime_estimator")
 class TimeLeftConfig(CallbackConfig):
-    """Logs `seconds_left`, with the validations to come."""
+    """This callback logs the estimated remaining time, as `seconds_left`.
+
+    The estimate includes the remaining validations.
+    """
 
     name: str = "time_left"
 
 
 @built_by("training.callbacks.monitors:Differences", "fdiff_metrics")
 class DifferencesConfig(CallbackConfig):
-    """Logs each metric's change since the row before, as `<metric>_fdiff`."""
+    """This callback logs how much each metric changed since its last value, as `<metric>_fdiff`."""
 
     spellings: ClassVar = {"diff_train_metrics": "training", "diff_eval_metrics": "validation"}
 
     name: str = "differences"
-    training: bool = False  # Of `loss` and `grad_norm`.
-    validation: bool = True  # Of all that a validation measures.
+    training: bool = False  # If true, the changes of `loss` and `grad_norm` are logged.
+    validation: bool = True  # If true, the changes of all validation metrics are logged.
 
 
 @built_by("training.callbacks.samples_and_snapshots:SampleTranslations", "generate_callback")
 class SampleTranslationsConfig(CallbackConfig):
-    """Translates a few sentences, for the log, the loggers and `samples.jsonl`."""
+    """This callback translates a few sentences during training.
+
+    The translations are written to the log, to the loggers and to `samples.jsonl`.
+    """
 
     spellings: ClassVar = {"prompts": "sources", "interval": "every"}
 
     name: str = "sample_translations"
-    sources: Optional[Names] = None  # By default, the first three of the validation set.
-    every: PositiveLength = 100  # It runs in the first row after each of these.
-    max_length: Count = 128  # Tokens.
+    # The callback translates these sentences. The default is the first three sources of the
+    # validation set.
+    sources: Optional[Names] = None
+    # The callback translates at this interval, when the next row of metrics is logged.
+    every: PositiveLength = 100
+    max_length: Count = 128  # Each translation has at most this many tokens.
 
 
 @built_by("training.callbacks.control:EarlyStopping", "early_stopper")
 class EarlyStoppingConfig(CallbackConfig):
-    """Ends the run when a metric of the validation has stopped improving."""
+    """This callback ends the run when a validation metric has stopped improving."""
 
     name: str = "early_stopping"
-    monitor: str = "bleu"  # A field of the validation row.
-    better: Literal["auto", "higher", "lower"] = "auto"  # `auto` is lower for a loss and for TER.
-    # Validations with no improvement; or, with a unit, a length such as `10ep` or `500ba`.
+    # The callback watches this field of the validation rows in `metrics.jsonl`.
+    monitor: str = "bleu"
+    # This key says whether a higher or a lower value is better. `auto` means lower for a loss and
+    # for TER, and higher for other metrics.
+    better: Literal["auto", "higher", "lower"] = "auto"
+    # The run ends after this many validations without an improvement. A value with a unit, such as
+    # `10ep` or `500ba`, is a length of training instead.
     patience: Annotated[Union[int, str], BeforeValidator(_count_or_length)] = 5
-    min_delta: Number = 0.0  # A gain of no more than this is none.
+    # The metric must improve by more than this amount to count as an improvement.
+    min_delta: Number = 0.0
 
 
 @built_by("training.callbacks.control:RateScaling")
 class RateScalingConfig(CallbackConfig):
-    """Multiplies every learning rate, as one may want after a resume."""
+    """This callback multiplies every learning rate by a constant, for example after a resume."""
 
     name: str = "global_lr_scaling"
-    lr_scale: Positive  # A decay by the `schedule` stays as it is.
+    # Every learning rate is multiplied by this factor. Weight decay with `decay_by: schedule` is
+    # not affected.
+    lr_scale: Positive
 
 
 @built_by("training.callbacks.control:LayerFreezing")
 class LayerFreezingConfig(CallbackConfig):
-    """Holds some weights still. Unlike `finetune.freeze` it may change at a resume.
+    """This callback freezes some weights for all or part of the run.
 
-    Their gradients are still computed, and count in the norm that is clipped.
+    Unlike `finetune.freeze`, its settings may change when you resume. The gradients of the frozen
+    weights are still computed, and they are included in the norm for gradient clipping.
     """
 
     spellings: ClassVar = {"layer_names": "match"}
 
     name: str = "layer_freezing"
-    match: Names  # Patterns, as in `finetune.freeze`.
-    start: Length = 0  # They are frozen after this.
-    end: Optional[PositiveLength] = None  # They thaw after this.
+    # Weights whose names match one of these patterns are frozen. The patterns work as in
+    # `finetune.freeze`.
+    match: Names
+    start: Length = 0  # The weights are frozen from this point of the run.
+    # The weights are trained again from this point of the run. By default they stay frozen.
+    end: Optional[PositiveLength] = None
 
 
 @built_by("training.callbacks.control:ScheduledCollection")
 class ScheduledCollectionConfig(CallbackConfig):
-    """Collects Python's garbage on all ranks at once, so that none holds the others up."""
+    """This callback runs Python's garbage collector on all ranks at the same time.
+
+    Otherwise each rank pauses at a different time, and the other ranks must wait for it.
+    """
 
     spellings: ClassVar = {"batch_interval": "every"}
 
     name: str = "scheduled_gc"
-    every: PositiveLength = 1000  # Between collections.
+    every: PositiveLength = 1000  # The garbage collector runs at this interval.
 
 
 @built_by("training.callbacks.samples_and_snapshots:SingleFileModels", "mono_checkpoint_saver")
 class SingleFileConfig(CallbackConfig):
-    """At each checkpoint, writes `snapshots/update-N.safetensors`: a whole model, for `--model`."""
+    """This callback writes `snapshots/update-N.safetensors` at each checkpoint.
+
+    The file holds a complete model, which you can pass to `--model`.
+    """
 
     name: str = "single_file_model"
-    keep: Optional[Count] = None  # Only the newest; by default all.
+    # Only this many of the newest snapshots are kept. By default all snapshots are kept.
+    keep: Optional[Count] = None
 
 
 @built_by("training.callbacks.samples_and_snapshots:HuggingFaceFolders", "hf_checkpointer")
 class HuggingFaceFolderConfig(SingleFileConfig):
-    """At each checkpoint, writes `snapshots/update-N-hf/` for transformers."""
+    """This callback writes `snapshots/update-N-hf/` at each checkpoint.
+
+    The transformers library can load this folder.
+    """
 
     name: str = "huggingface_folder"
 
 
 @kind("logger")
 class LoggerConfig(PartConfig):
-    pass
+    """A logger sends the metrics and the sample translations of a run to another tool."""
 
 
 @built_by("training.logging.service_loggers:TensorBoardLogger")
 class TensorBoardConfig(LoggerConfig):
-    """Event files. Needs the extra `tensorboard`."""
+    """This logger writes TensorBoard event files. It needs the extra `tensorboard`."""
 
     name: str = "tensorboard"
-    log_dir: Optional[str] = None  # By default the run's `tensorboard/`.
+    # The event files are written to this folder. The default is `tensorboard/` in the run folder.
+    log_dir: Optional[str] = None
 
 
 @built_by("training.logging.service_loggers:MlflowLogger")
 class MlflowConfig(LoggerConfig):
-    """An MLflow run, which a resume goes on with. Needs the extra `mlflow`."""
+    """This logger writes to an MLflow run. It needs the extra `mlflow`.
+
+    When you resume training, the logger continues the same MLflow run.
+    """
 
     name: str = "mlflow"
-    # By default `MLFLOW_TRACKING_URI`, or else the SQLite file `mlflow/mlflow.db` in the run.
+    # MLflow stores the run at this URI. The default is the value of `MLFLOW_TRACKING_URI`, or else
+    # the SQLite file `mlflow/mlflow.db` in the run folder.
     tracking_uri: Optional[str] = None
-    experiment_name: str = "mindseq"  # It is made if need be.
-    run_name: Optional[str] = None  # By default the name of the run's folder.
-    tags: dict[str, str] = Field(default={})  # Of the run.
+    # The run belongs to this MLflow experiment, which is created if it does not exist.
+    experiment_name: str = "mindseq"
+    # MLflow shows the run under this name. The default is the name of the run folder.
+    run_name: Optional[str] = None
+    tags: dict[str, str] = Field(default={})  # These tags are added to the MLflow run.
 
 
 @built_by("training.logging.service_loggers:WandbLogger")
 class WandbConfig(LoggerConfig):
-    """A Weights & Biases run, with its files in the run's `wandb/`. Needs the extra `wandb`."""
+    """This logger writes to a Weights & Biases (W&B) run. It needs the extra `wandb`.
+
+    Its local files are in `wandb/` in the run folder.
+    """
 
     name: str = "wandb"
-    project: str = "mindseq"  # It is made if need be.
-    entity: Optional[str] = None  # A user or a team.
-    group: Optional[str] = None  # Of runs.
-    run_name: Optional[str] = None  # By default the name of the run's folder.
-    tags: list[str] = Field(default=[])  # Of the run.
-    mode: Optional[Literal["online", "offline"]] = None  # By default `WANDB_MODE`, or online.
+    # The run belongs to this W&B project, which is created if it does not exist.
+    project: str = "mindseq"
+    entity: Optional[str] = None  # This W&B user or team owns the run.
+    group: Optional[str] = None  # W&B shows the run in this group of runs.
+    # W&B shows the run under this name. The default is the name of the run folder.
+    run_name: Optional[str] = None
+    tags: list[str] = Field(default=[])  # These tags are added to the W&B run.
+    # `online` uploads the metrics, and `offline` only writes local files. The default is the value
+    # of `WANDB_MODE`, or else `online`.
+    mode: Optional[Literal["online", "offline"]] = None
 
 
 @built_by("training.logging.base_logger:MemoryLogger", "inmemory", "in_memory_logger")
 class MemoryLoggerConfig(LoggerConfig):
-    """Keeps everything for `transformer.MemoryLogger.records(run_dir)`."""
+    """This logger keeps its records in memory.
+
+    Read them in Python with `transformer.MemoryLogger.records(run_dir)`.
+    """
 
     name: str = "in_memory"

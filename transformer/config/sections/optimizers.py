@@ -1,4 +1,4 @@
-"""The options of each optimizer."""
+"""The config keys of each built-in optimizer."""
 
 from typing import Annotated, ClassVar, Literal, Optional
 
@@ -9,43 +9,59 @@ from transformer.config.registry import PartConfig, built_by, kind
 
 DecayBy = Literal["rate", "schedule"]
 
-# These fix the kind or the size of an optimizer's state.
+# These keys determine the layout of an optimizer's state, so a resume cannot change them.
 STATE_KEYS = ("name", "delay", "timeout")
 
 
 class WeightGroup(Section):
+    """A group gives some weights a different learning rate or weight decay."""
+
     spellings: ClassVar = {"lr": "learning_rate"}
 
-    # Patterns, as in `finetune.freeze`. A weight belongs to the first group that matches it.
+    # The group contains the weights whose names match one of these patterns. The patterns work as
+    # in `finetune.freeze`. A weight belongs to the first group that matches it.
     match: Names
-    learning_rate: Optional[Positive] = None  # The peak for these weights.
-    weight_decay: Optional[Number] = None  # For these weights, be they norms or biases.
+    # The weights of the group use this peak learning rate.
+    learning_rate: Optional[Positive] = None
+    # The weights of the group use this weight decay. It also applies to norm weights and biases in
+    # the group.
+    weight_decay: Optional[Number] = None
 
 
 @kind("optimizer", default="adamw")
 class OptimizerConfig(PartConfig):
+    """The optimizer updates the weights from their gradients."""
+
     spellings: ClassVar = {"lr": "learning_rate", "eps": "epsilon"}
 
-    learning_rate: Positive = 0.001  # The schedule's peak.
-    weight_decay: Number = 0.0  # Decoupled from the gradient. Norms and biases get none.
-    # What multiplies `weight_decay` in an update: the learning `rate`, as in PyTorch, or only the
-    # `schedule`, which is that rate over its peak, as in LLM Foundry.
+    # The learning rate rises to this peak value during the warm-up.
+    learning_rate: Positive = 0.001
+    # This weight decay is applied directly to the weights, separately from the gradient. Norm
+    # weights and biases are not decayed.
+    weight_decay: Number = 0.0
+    # With `rate`, each update multiplies `weight_decay` by the current learning rate, as PyTorch
+    # does. With `schedule`, it multiplies `weight_decay` by the current rate divided by the peak
+    # rate, as LLM Foundry does.
     decay_by: DecayBy = "rate"
-    groups: list[WeightGroup] = Field(default=[])  # Weights with a rate or a decay of their own.
+    # Each group in this list gives some weights a different learning rate or weight decay.
+    groups: list[WeightGroup] = Field(default=[])
 
 
 @built_by("training.optimizers.adam:Adam")
 class AdamConfig(OptimizerConfig):
-    """Adam with bias correction. It is `adamw` with other defaults."""
+    """This optimizer is Adam with bias correction. It differs from `adamw` only in its defaults."""
 
     name: str = "adam"
-    betas: tuple[Fraction, Fraction] = (0.9, 0.98)  # Of the means of the gradient and its square.
-    epsilon: Positive = 1e-8  # Added to the root of the mean square.
+    # These two values are the decay rates of the moving averages of the gradient and of the squared
+    # gradient.
+    betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    # This value is added to the denominator of the step, to avoid division by zero.
+    epsilon: Positive = 1e-8
 
 
 @built_by("training.optimizers.adam:Adam")
 class AdamWConfig(AdamConfig):
-    """Adam with decoupled weight decay."""
+    """This optimizer is Adam with decoupled weight decay."""
 
     name: str = "adamw"
     learning_rate: Positive = 0.003
@@ -54,7 +70,7 @@ class AdamWConfig(AdamConfig):
 
 @built_by("training.optimizers.adam:Adam")
 class DecoupledAdamWConfig(AdamConfig):
-    """`adamw` with LLM Foundry's defaults and kind of decay."""
+    """This optimizer is `adamw` with the defaults and the weight decay rule of LLM Foundry."""
 
     name: str = "decoupled_adamw"
     weight_decay: Number = 1e-5
@@ -64,46 +80,60 @@ class DecoupledAdamWConfig(AdamConfig):
 
 @built_by("training.optimizers.muon:Muon")
 class MuonConfig(AdamConfig):
-    """Orthogonalised momentum for the layers' matrices, with Q, K and V apart; AdamW for the rest.
+    """Muon updates the weight matrices of the layers with orthogonalized momentum.
 
-    Steps are scaled by 0.2 times the root of the longer side, so that one rate serves both.
+    It treats the Q, K and V projections as separate matrices, and uses AdamW for all other weights.
+    The step of a matrix is multiplied by 0.2 times the square root of its larger dimension, so that
+    one learning rate suits both Muon and AdamW.
     """
 
     name: str = "muon"
     learning_rate: Positive = 0.005
     weight_decay: Number = 0.1
-    momentum: Fraction = 0.95  # Nesterov's.
-    newton_schulz_steps: Annotated[Count, Field(le=20)] = 5  # Of the orthogonalisation.
+    momentum: Fraction = 0.95  # The weight matrices use Nesterov momentum with this coefficient.
+    # The orthogonalization runs this many Newton-Schulz iterations.
+    newton_schulz_steps: Annotated[Count, Field(le=20)] = 5
 
 
 @built_by("training.optimizers.adafactor:Adafactor")
 class AdafactorConfig(OptimizerConfig):
-    """Adafactor as in PyTorch. A matrix's state is one number for each row and each column.
+    """This optimizer is Adafactor, as PyTorch implements it.
 
-    A step is relative to the weight's size, and the rate counts as at most 1 / √update.
+    For a matrix, it stores only one number for each row and each column. Each step is proportional
+    to the root mean square (RMS) of the weight. At update t, the learning rate is limited to 1 /
+    √t.
     """
 
     name: str = "adafactor"
     learning_rate: Positive = 0.01
-    forgetting: Annotated[Positive, Field(le=1)] = 0.8  # A new square counts update^-forgetting.
-    epsilon: Positive = 2**-23  # The least root of a mean square.
-    least_size: Positive = 1e-3  # A weight counts as having at least this root mean square.
-    clip: Annotated[Number, Field(ge=1)] = 1.0  # The largest root mean square of a direction.
+    # At update t, the new squared gradient has the weight t^(-`forgetting`) in the moving average.
+    forgetting: Annotated[Positive, Field(le=1)] = 0.8
+    # The estimated RMS of the gradient is at least this value, to avoid division by zero.
+    epsilon: Positive = 2**-23
+    # If the RMS of a weight is below this value, the step size is computed from this value instead.
+    least_size: Positive = 1e-3
+    # The normalized gradient is scaled down if its RMS is above this value.
+    clip: Annotated[Number, Field(ge=1)] = 1.0
 
 
 @built_by("training.optimizers.lion:Lion", "lion", "decoupled_lionw")
 class LionConfig(OptimizerConfig):
-    """Lion: each step is the sign of a momentum."""
+    """This optimizer is Lion, which moves each weight by the sign of its momentum."""
 
     name: str = "lionw"
     learning_rate: Positive = 1e-4
     decay_by: DecayBy = "schedule"
-    betas: tuple[Fraction, Fraction] = (0.9, 0.99)  # Of the step's direction and of the momentum.
+    # The first value mixes the momentum with the gradient to give the direction of the step. The
+    # second value is the decay rate of the momentum.
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
 
 
 @built_by("training.optimizers.lion:Lion8Bit", "decoupled_lionw_8b")
 class Lion8BitConfig(LionConfig):
-    """Lion with its momentum stored as int8, and a scale for every 64 values: 8.5 bits a weight."""
+    """This optimizer is Lion with its momentum stored as int8.
+
+    Each block of 64 values shares one scale, so the state takes 8.5 bits per weight.
+    """
 
     name: str = "lion_8bit"
     learning_rate: Positive = 1e-3
@@ -111,20 +141,28 @@ class Lion8BitConfig(LionConfig):
 
 @built_by("training.optimizers.lion:ClipLion")
 class ClipLionConfig(LionConfig):
-    """Lion that shrinks a tensor's gradient when its norm is an outlier."""
+    """This variant of Lion clips the gradient of a tensor when its norm is unusually large."""
 
     name: str = "clip_lion"
-    outlier_threshold: Positive = 5.0  # An outlier is over this many times the usual norm.
-    # The usual norm is the mean of this many updates, which ended this many updates ago.
+    # A norm is an outlier if it is more than this many times the usual norm of the tensor.
+    outlier_threshold: Positive = 5.0
+    # The usual norm of a tensor is its mean norm over a window of this many updates. The window
+    # ends this many updates before the current update.
     delay: Annotated[Count, Field(le=10000)] = 500
 
 
 @built_by("training.optimizers.lion:AdaptiveRateLion")
 class AdaptiveRateLionConfig(ClipLionConfig):
-    """Lion that lowers a tensor's rate for a while when its momentum's norm is an outlier."""
+    """This variant of Lion lowers the learning rate of a tensor after an outlier.
+
+    An outlier is an update in which the norm of the tensor's momentum is unusually large.
+    """
 
     name: str = "adalr_lion"
     outlier_threshold: Positive = 10.0
-    timeout: Annotated[Count, Field(le=10000)] = 100  # Updates for which an outlier counts.
-    lr_penalty: Annotated[Positive, Field(le=1)] = 0.707  # The rate's factor for each outlier.
-    min_scale: Annotated[Positive, Field(le=1)] = 1e-4  # The least factor in all.
+    # An outlier lowers the learning rate for this many updates.
+    timeout: Annotated[Count, Field(le=10000)] = 100
+    # Each recent outlier multiplies the learning rate of the tensor by this factor.
+    lr_penalty: Annotated[Positive, Field(le=1)] = 0.707
+    # The combined factor of all recent outliers is never lower than this value.
+    min_scale: Annotated[Positive, Field(le=1)] = 1e-4
