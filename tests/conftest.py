@@ -35,12 +35,12 @@ def _cpu():
 
     start_device("cpu")
     cpu_library.library()
-    gc.freeze()  # each compile runs the collector, which need not walk PyTorch every time
+    gc.freeze()  # Each compile runs the garbage collector, which can then skip PyTorch's objects.
 
 
 @pytest.fixture(autouse=True)
 def _private_cache(monkeypatch, tmp_path_factory):
-    """Only the compiled operators are shared."""
+    """Give each test an empty cache, in which only the compiled operators are shared."""
     cache = tmp_path_factory.mktemp("cache")
     (cache / "kernels").symlink_to(cpu_library.library().path.parent)
     monkeypatch.setenv("MINDSEQ_CACHE", str(cache))
@@ -48,7 +48,7 @@ def _private_cache(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def three_threads():
-    """So that the CPU operators split their work, and unevenly."""
+    """Make the CPU operators split their work into three unequal parts."""
     library = cpu_library.library()
     before = library.threads
     library.configure(cpu_library.find_blas(), 3)

@@ -62,7 +62,7 @@ def test_the_loss_of_packed_prompts_and_its_lora_gradients_match_pytorch(tmp_pat
     adapters[f"{stem}.lora_b"].set_data(
         Tensor(np.random.RandomState(0).randn(96, 2).astype("f") / 9)
     )
-    trained = {name: one.asnumpy() for name, one in adapters.items()}
+    trained = {name: weight.asnumpy() for name, weight in adapters.items()}
     merged = merge_trained(open_any_model(folder).read_weights(), trained, 3.0)
 
     theirs = Theirs(folder)
@@ -71,7 +71,7 @@ def test_the_loss_of_packed_prompts_and_its_lora_gradients_match_pytorch(tmp_pat
     ids = [theirs.ids(*pair) for pair in [*PAIRS[:2], ("We", " Wir"), ("One", " eins")]]
     logits = torch.cat([theirs.forward(*pair) for pair in ids])
     expected = torch.nn.functional.cross_entropy(
-        logits, torch.tensor([one for _, own in ids for one in own])
+        logits, torch.tensor([token for _, target in ids for token in target])
     )
     expected.backward()
 
@@ -111,7 +111,7 @@ def test_lora_with_a_prefix_resumes_without_its_origin_and_is_merged(tmp_path):
     ids = [theirs.ids(f"We: {en}", de) for en, de in PreparedData.open(run.data).held_out["valid"]]
     logits = torch.cat([theirs.forward(*pair) for pair in ids])
     loss = torch.nn.functional.cross_entropy(
-        logits, torch.tensor([one for _, own in ids for one in own])
+        logits, torch.tensor([token for _, target in ids for token in target])
     )
     assert best["valid_loss"] == pytest.approx(loss.item(), abs=1e-3)
     with pytest.raises(UserError, match=r"cannot resume.*finetune\.lora\.rank"):

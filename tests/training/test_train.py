@@ -105,7 +105,7 @@ def test_a_finished_run_says_so_and_is_left_alone(copied_run, caplog):
 )
 def test_a_change_that_breaks_a_resume_is_refused_by_name(copied_run, change):
     before = snapshot(copied_run)
-    kept = [one for one in LEARNING_RUN if "optimizer" not in one or "optimizer" not in change]
+    kept = [key for key in LEARNING_RUN if "optimizer" not in key or "optimizer" not in change]
     with pytest.raises(UserError, match=f"cannot resume.*{change.split('=')[0]}"):
         train(config_of(copied_run, *kept, change))
     assert snapshot(copied_run) == before
@@ -124,7 +124,7 @@ def test_the_last_epochs_average_becomes_the_model_and_stays_it(tmp_path, own_co
     updates, (half, last) = run.checkpoints.updates()[-4:], read_metrics(run.path, "bleu")
     assert updates[-1] == last["update"] == pytest.approx(2 * half["update"], abs=1)
     kept = [run.checkpoints.load(update).parts["model"] for update in updates]
-    mean = {name: sum(one[name] for one in kept) / 4 for name in kept[0]}
+    mean = {name: sum(weights[name] for weights in kept) / 4 for name in kept[0]}
     assert_same_weights(dict(open_model(run.path).read_weights()), mean, 1e-6)
 
     # The same command mends a run that was killed at its end, and then changes nothing.
@@ -284,7 +284,9 @@ def test_train_refuses_what_is_no_config(config):
 
 @pytest.mark.slow
 def test_two_vocabularies_a_tag_and_a_held_out_test_set_from_text_to_export(tmp_path, capsys):
-    write_lines(tmp_path / "a", (f"We say {at} in this way.\t我們說{at}。" for at in range(99)))
+    write_lines(
+        tmp_path / "a", (f"We say {number} in this way.\t我們說{number}。" for number in range(99))
+    )
     settings = [
         *SHORT,
         f"data={{root: {tmp_path}, hold_out: {{test: 9}}, train: {{a: {{tsv: a, tag: <2zh>}}}}}}",
@@ -313,7 +315,7 @@ def test_two_vocabularies_a_tag_and_a_held_out_test_set_from_text_to_export(tmp_
 def test_scores_on_another_validation_set_start_the_ranking_afresh():
     progress = RunProgress()
     scores = [(50, 1.0, "a"), (40, 0.5, "a"), (50, 0.9, "a"), (None, None, "a"), (10, 3.0, "b")]
-    rows = [dict(zip(("bleu", "valid_loss", "valid_set"), one)) for one in scores]
+    rows = [dict(zip(("bleu", "valid_loss", "valid_set"), values)) for values in scores]
     assert [progress.record_validation(row) for row in rows] == [True, False, True, False, True]
 
 

@@ -1,4 +1,4 @@
-"""Model folders and export folders: finding, describing, reading and writing. No MindSpore."""
+"""Open and save model folders and one-file models. This module does not import MindSpore."""
 
 from __future__ import annotations
 
@@ -39,24 +39,24 @@ FORMAT_VERSION = 1
 MODEL_INDEX = "model.json"
 EXPORT_INDEX = "export.json"
 _WEIGHTS = "model.safetensors"
-_DESCRIPTION_KEY = "mindseq"  # in the metadata of a model that is one file, beside its tokenizers
+_DESCRIPTION_KEY = "mindseq"  # A one-file model keeps its description under this metadata key.
 _OPEN_ATTEMPTS = 200
 
 
 @dataclass(frozen=True)
 class ModelCard:
-    """Everything about a model but its weights."""
+    """Everything that describes a model, except for its weights."""
 
     spec: ModelSpec
     tokenizers: Tokenizers
     decoding: DecodingConfig
     target_language: str | None
-    tags: tuple[str, ...] = ()  # that stood before the sources in training
-    bleu_tokenizer: BleuTokenizer | None = None  # in place of the language's
-    strips_text: bool = False  # whether training removed the white space around each sentence
+    tags: tuple[str, ...] = ()  # The tags that stood before the sources in training.
+    bleu_tokenizer: BleuTokenizer | None = None  # It replaces the language's usual one.
+    strips_text: bool = False  # Whether training removed the white space around each sentence.
 
     def save(self, index: Path, **details: Any) -> None:
-        """Write the tokenizers, then the description `index`, which makes its folder valid."""
+        """Write the tokenizers, and then the description `index`, which makes the folder valid."""
         self.tokenizers.save(index.parent)
         write_json(index, self.describe(**details))
 
@@ -66,6 +66,7 @@ class ModelCard:
             raise UserError(f"the model was not trained with the tag {tag[:100]!r}. {known}.")
 
     def describe(self, **details: Any) -> dict[str, Any]:
+        """Return the content of `model.json`, with `details` as further fields."""
         return {
             "format_version": FORMAT_VERSION,
             "model": self.spec.model_dump(),
@@ -81,11 +82,13 @@ class ModelCard:
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A model or an export on disk, whose weights are read only on demand."""
+
     folder: Path
     card: ModelCard
     description: dict[str, Any]
     is_export: bool
-    # Checks names and shapes, and reads nothing more until a weight is asked for.
+    # This verifies the file. The mapping that it returns reads each weight when it is asked for.
     read_weights: Callable[[], Mapping[str, np.ndarray]]
 
     def with_prefix(self, prefix: str | None) -> StoredModel:
@@ -115,11 +118,14 @@ class _Snapshot:
     files: dict[str, OpenFile]
 
     def verified(self, path: Path) -> OpenFile:
+        """Return the open file, or raise a UserError if it is missing or fails its checksum."""
         file = self.files.get(path.name)
         expected = self.description.get("sha256", {}).get(path.name)
         if file is None:
             raise UserError(f"{path} is missing or damaged. Restore it from a copy.")
         if expected and file.sha256() != expected:
+            if self.index.name == EXPORT_INDEX:
+                raise UserError(f"{path} is missing or damaged. Copy it again, or export again.")
             raise UserError(
                 f"{path} is damaged or belongs to another model: it does not match its checksum "
                 f"in {self.index.name}. Restore it from a copy. If you changed it on purpose, "
@@ -150,7 +156,7 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
 
 
 def _take_snapshot(path: Path) -> _Snapshot:
-    """Open the files again if a writer replaced any of them meanwhile."""
+    """Open a model's files, and try again if a writer replaced any of them meanwhile."""
     folder = path / "model" if (path / RUN_INDEX).is_file() else path
     for _ in range(_OPEN_ATTEMPTS):
         indexes = _find_indexes(folder)
@@ -185,8 +191,12 @@ def _open_files(index: Path) -> _Snapshot:
     description = read_versioned_json(index, FORMAT_VERSION)
     files = {}
     for path in (index.parent / _WEIGHTS, *_tokenizer_files(index, description)):
-        with contextlib.suppress(FileNotFoundError):  # It is reported when it is needed.
+        try:
             files[path.name] = OpenFile(path)
+        except FileNotFoundError:
+            continue  # A missing file is reported when it is needed.
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}. Check that file.") from error
     return _Snapshot(index, description, files)
 
 
@@ -217,7 +227,10 @@ def _damage_error(index: Path, reason: object) -> UserError:
 
 
 def _open_file(path: Path) -> StoredModel:
-    file = TensorFile(path)
+    try:
+        file = TensorFile(path)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check that file.") from error
     try:
         description = json.loads(file.metadata[_DESCRIPTION_KEY])
         version = int(description["format_version"])

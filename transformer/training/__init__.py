@@ -1,1 +1,1 @@
-"""The loss, the training cells, optimizers, checkpoints and the loop."""
+"""Training. Start reading at `train.py`, which is the entry point, and then at `loop.py`."""

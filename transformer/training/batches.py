@@ -1,4 +1,4 @@
-"""This rank's batches, made ahead of the step that needs them."""
+"""Build the batches of this rank ahead of the step that needs them."""
 
 from __future__ import annotations
 
@@ -16,14 +16,18 @@ from transformer.runtime.device import to_device
 
 
 class UpdateBatches(NamedTuple):
-    micro_batches: list[Any]  # each is the six inputs of a training cell
-    tokens: int  # real target tokens, over all ranks
-    cursor: Cursor  # after this update; the sampler itself may be further ahead
+    """This rank's share of one update."""
+
+    micro_batches: list[Any]  # Each holds the six inputs of a training cell.
+    tokens: int  # The target tokens of all ranks, without padding.
+    cursor: Cursor  # The position after this update. The sampler may be further ahead.
 
 
 class BatchSource:
+    """Takes rows from the sampler, and divides them among ranks and micro-batches."""
+
     def __init__(
-        self, config: Config, data: PreparedData, rank: int, ranks: int, most_rows: int | None
+        self, config: Config, data: PreparedData, rank: int, ranks: int, max_rows: int | None
     ) -> None:
         training = config.training
         self.row_length = data.row_length
@@ -31,14 +35,16 @@ class BatchSource:
         self.layout = UpdateLayout.plan(
             max(1, training.tokens_per_update // self.row_length),
             ranks,
-            min(rows_per_batch, most_rows or rows_per_batch),
+            min(rows_per_batch, max_rows or rows_per_batch),
         )
         self._sampler = data.sampler(config.seed)
-        self._data, self._rank, self._training = data, rank, training
+        self._data = data
+        self._rank = rank
+        self._training = training
         self._prefetch = config.runtime.prefetch
 
     def planned_updates(self) -> int | None:
-        """The length of the run, unless only its minutes are limited."""
+        """Return the length of the run, or None if only `max_minutes` limits it."""
         limits = [self._training.max_updates]
         if self._training.max_epochs:
             rows = self._sampler.count_rows(self._training.max_epochs)
@@ -46,6 +52,7 @@ class BatchSource:
         return min(filter(None, limits), default=None)
 
     def units(self) -> Units:
+        """Return how many updates make an epoch, and how many tokens make an update."""
         rows = self._sampler.count_rows(1)
         return Units(
             rows / self.layout.rows,
@@ -53,14 +60,17 @@ class BatchSource:
         )
 
     def updates_from(self, cursor: Cursor) -> Generator[UpdateBatches]:
-        """A thread packs, and this one starts each copy to the device `prefetch` updates early."""
+        """Yield the updates from `cursor` on.
+
+        A background thread packs them. Each copy to the device starts `prefetch` updates early.
+        """
         on_host = self._on_host(cursor)
         on_device: collections.deque[UpdateBatches] = collections.deque()
         with ThreadPoolExecutor(1, "batches") as packer:
-            coming = packer.submit(next, on_host)
+            pending = packer.submit(next, on_host)
             while True:
-                update = coming.result()
-                coming = packer.submit(next, on_host)
+                update = pending.result()
+                pending = packer.submit(next, on_host)
                 tensors = [
                     [to_device(array, early=self._prefetch > 0) for array in batch]
                     for batch in update.micro_batches
@@ -70,7 +80,8 @@ class BatchSource:
                     yield on_device.popleft()
 
     def _on_host(self, cursor: Cursor) -> Iterator[UpdateBatches]:
-        data, shape = self._data, (self.layout.rows_per_batch, self.row_length)
+        data = self._data
+        shape = (self.layout.rows_per_batch, self.row_length)
         while True:
             rows, cursor = self._sampler.take(cursor, self.layout.rows, self._training.max_epochs)
             micro_batches = [

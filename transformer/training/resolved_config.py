@@ -1,4 +1,4 @@
-"""What the data decides of a run's config and of its model. No MindSpore."""
+"""Fill in the values of a run's config and model that depend on the prepared data."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from transformer.model.spec import ModelSpec
 from transformer.training.run_folder import RunFolder
 
 
-def resolved(config: Config, data: PreparedData) -> Config:
-    """`config` with the values that the data decides."""
+def resolve_config(config: Config, data: PreparedData) -> Config:
+    """Return `config` with the real vocabulary sizes, row length and token counts."""
     config = config.model_copy(deep=True)
     config.tokenizer.vocab_size = data.tokenizers.target.vocab_size
     if not config.tokenizer.joint:
@@ -18,9 +18,9 @@ def resolved(config: Config, data: PreparedData) -> Config:
     config.data.row_length = row_length = data.row_length
     training = config.training
     if pairs := training.pairs_per_batch or training.pairs_per_update:
-        # In whole rows a batch, so that an update is a whole number of batches.
-        mean = max(float(side.mean()) for side in data.packed_lengths())
-        tokens = max(round(pairs * mean / row_length), 1) * row_length
+        # A batch gets a whole number of rows, so that an update is a whole number of batches.
+        mean_length = max(float(side.mean()) for side in data.packed_lengths())
+        tokens = max(round(pairs * mean_length / row_length), 1) * row_length
         if training.pairs_per_batch:
             training.tokens_per_batch = tokens
         if training.pairs_per_update:
@@ -30,8 +30,9 @@ def resolved(config: Config, data: PreparedData) -> Config:
 
 
 def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
+    """Return the description of the model that this run trains."""
     start_tags = open_model(run.start).card.tags if config.finetune.model else ()
-    spec = ModelSpec.from_config(resolved(config, data))
+    spec = ModelSpec.from_config(resolve_config(config, data))
     return ModelCard(
         spec,
         data.tokenizers,
@@ -41,3 +42,6 @@ def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
         config.data.bleu_tokenizer,
         config.data.clean.strip,
     )
+
+
+resolved = resolve_config

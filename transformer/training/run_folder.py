@@ -1,4 +1,4 @@
-"""A run folder: who may write to it, and its metrics. No MindSpore."""
+"""The files of a run folder, the lock that allows only one writer, and the rows of metrics."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ FORMAT_VERSION = 1
 
 
 class RunFolder:
+    """The paths inside one run folder. Creating this object writes nothing."""
+
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         if path is None:
             raise UserError("run_dir is not set. Set it, or read the config with load_config.")
@@ -45,7 +47,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.data = self.path / "data"
         self.model = self.path / "model"
-        self.start = self.path / "start"  # a copy of the model that fine-tuning starts from
+        self.start = self.path / "start"  # A copy of the model that fine-tuning starts from.
         self.logs = self.path / "logs"
         self.checkpoints = CheckpointFolder(self.path / "checkpoints", self.path / "progress.json")
         self._index = self.path / RUN_INDEX
@@ -53,6 +55,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str] | None) -> RunFolder:
+        """Return the run at `path`, or raise a UserError if there is none."""
         run = cls(path)
         if not run._index.is_file():
             problem = f"holds no {RUN_INDEX}" if run.path.exists() else "does not exist"
@@ -61,7 +64,7 @@ class RunFolder:
         return run
 
     def check_is_run_folder(self) -> None:
-        """Refuse a folder in which a run would replace somebody's files."""
+        """Raise a UserError if a run in this folder would replace files that are not from a run."""
         if self._index.is_file():
             read_versioned_json(self._index, FORMAT_VERSION)
             return
@@ -85,16 +88,20 @@ class RunFolder:
                 )
 
     def check_is_idle(self) -> None:
+        """Raise a UserError if a running job holds the folder's lock."""
         if self._lock.exists():
-            with self._locked(fcntl.LOCK_SH):  # shared, as every machine's launcher asks at once
+            # The lock is shared, because the launchers of all machines check at the same time.
+            with self._locked(fcntl.LOCK_SH):
                 pass
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Be the folder's only writer. The system lifts the lock when a process dies."""
+        """Lock the folder for writing. The system releases the lock if the process dies."""
         self.check_is_run_folder()
         with self._locked(fcntl.LOCK_EX) as lock:
-            with contextlib.suppress(OSError):  # only a courtesy, and the disk may be full
+            with contextlib.suppress(
+                OSError
+            ):  # This only helps messages, and the disk may be full.
                 lock.truncate(0)
                 lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             for folder in (self.path, self.data, self.model, self.start, self.checkpoints.folder):
@@ -106,6 +113,7 @@ class RunFolder:
             yield
 
     def mark(self, finished: bool) -> None:
+        """Write run.json, which marks the folder as a run and says whether it is finished."""
         write_json(self._index, {"format_version": FORMAT_VERSION, "finished": finished})
 
     def was_finished(self) -> bool:
@@ -119,25 +127,22 @@ class RunFolder:
         write_bytes(self.config, dump_yaml(content).encode())
 
     def append(self, file: Path, row: dict[str, Any]) -> None:
+        """Add one JSON line to `file`, and wait until it is on the disk."""
         with explain_write_errors(file), file.open("a") as stream:
-            stream.write(json.dumps(_plain(row), default=str) + "\n")
+            stream.write(json.dumps(_as_json_value(row), default=str) + "\n")
             stream.flush()
             os.fsync(stream.fileno())
 
     def rewind(self, update: int, validated_at: int) -> None:
-        """Drop the later rows, which a resume writes again, and any torn row."""
-        for file in (self.metrics, *[self.samples] * self.samples.exists()):
-            kept = (
-                row
-                for row in read_rows(file)
-                if row["update"]
-                <= (
-                    validated_at
-                    if "valid_loss" in row or row.get("origin") == "validation"
-                    else update
-                )
-            )
-            write_bytes(file, "".join(json.dumps(row) + "\n" for row in kept).encode())
+        """Remove incomplete rows, and the later rows that a resume will write again."""
+
+        def is_kept(row: dict[str, Any]) -> bool:
+            is_validation = "valid_loss" in row or row.get("origin") == "validation"
+            return bool(row["update"] <= (validated_at if is_validation else update))
+
+        for file in (self.metrics, self.samples) if self.samples.exists() else (self.metrics,):
+            lines = (json.dumps(row) + "\n" for row in read_rows(file) if is_kept(row))
+            write_bytes(file, "".join(lines).encode())
 
     @contextlib.contextmanager
     def _locked(self, kind: int) -> Iterator[IO[bytes]]:
@@ -154,12 +159,14 @@ class RunFolder:
                     "choose another folder with --run-dir."
                 ) from None
             except OSError:
-                logger.warning("%s cannot be locked here: start only one job in it.", self.path)
+                logger.warning(
+                    "%s is on a file system that has no locks. Start only one job in it.", self.path
+                )
             yield stream
 
 
 def read_rows(file: Path) -> list[dict[str, Any]]:
-    """Without any that is torn."""
+    """Return the rows of a JSON Lines file, without any that is incomplete."""
     rows = []
     for line in file.read_bytes().splitlines() if file.exists() else []:
         with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -168,11 +175,11 @@ def read_rows(file: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN, and no numbers of NumPy's, which a callback may well add."""
+def _as_json_value(value: Any) -> Any:
+    """Convert NumPy values, which a callback may add, to plain ones, and NaN to None."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {str(key): _plain(one) for key, one in value.items()}
+        return {str(key): _as_json_value(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return list(map(_plain, value))
+        return list(map(_as_json_value, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

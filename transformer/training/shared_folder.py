@@ -1,4 +1,4 @@
-"""Making sure at the start that all ranks see one run folder."""
+"""Check at the start of a job that all ranks see the same run folder."""
 
 from __future__ import annotations
 
@@ -10,29 +10,32 @@ from transformer.training.run_folder import RunFolder
 from transformer.utils.errors import UserError
 from transformer.utils.files import exists_on_shared_storage, write_bytes
 
-_PATIENCE_SECONDS = 20  # a network file system shows new files with a delay
+_WAIT_SECONDS = 20  # A network file system shows new files with a delay.
 
 
 def check_folder_is_shared(run: RunFolder, group: ProcessGroup) -> None:
+    """Raise a UserError if a marker file that rank 0 writes does not reach every rank."""
     if group.size == 1:
         return
 
-    def leave_token() -> str:
+    def write_marker() -> str:
         name = f".shared-{uuid.uuid4().hex}"
         write_bytes(run.path / name, b"")
         return name
 
-    token = run.path / group.run_on_leader(leave_token)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not exists_on_shared_storage(token) and time.monotonic() < deadline:
+    marker = run.path / group.run_on_leader(write_marker)
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not exists_on_shared_storage(marker) and time.monotonic() < deadline:
         time.sleep(0.5)
-    blind = [
-        rank for rank, sees in enumerate(group.gather(exists_on_shared_storage(token))) if not sees
+    unreached = [
+        rank
+        for rank, is_seen in enumerate(group.gather(exists_on_shared_storage(marker)))
+        if not is_seen
     ]
     if group.is_leader:
-        token.unlink(missing_ok=True)
-    if blind:
+        marker.unlink(missing_ok=True)
+    if unreached:
         raise UserError(
             f"the machines do not share the run folder {run.path}: what rank 0 writes there does "
-            f"not reach ranks {blind}. Give --run-dir a folder on storage that all of them mount."
+            f"not reach ranks {unreached}. Choose a --run-dir on storage that all of them mount."
         )

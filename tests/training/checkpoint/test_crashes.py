@@ -48,10 +48,12 @@ def unbroken(flags, tmp_path_factory):
 def assert_same_run(run, unbroken):
     for kind in ("loss", "bleu"):
         rows, expected = (
-            [{**row, "seconds": 0} for row in read_metrics(one, kind)] for one in (run, unbroken)
+            [{**row, "seconds": 0} for row in read_metrics(path, kind)] for path in (run, unbroken)
         )
         assert rows == expected
-    end, expected_end = (RunFolder(one).checkpoints.load(UPDATES).parts for one in (run, unbroken))
+    end, expected_end = (
+        RunFolder(path).checkpoints.load(UPDATES).parts for path in (run, unbroken)
+    )
     for part in expected_end:
         assert_same_weights(end[part], expected_end[part])
     assert list(snapshot(run / "model").values()) == list(snapshot(unbroken / "model").values())

@@ -8,7 +8,7 @@ import termios
 import pytest
 
 from transformer.training.logging.progress_bar import TrainingProgressBar
-from transformer.training.run_progress import RunProgress
+from transformer.training.run_progress import RunProgress, Stopwatch
 
 
 @pytest.mark.parametrize("rows", [24, 0], ids=["a terminal", "a terminal of unknown size"])
@@ -19,7 +19,7 @@ def test_progress_is_a_bar_where_one_can_be_drawn_and_else_plain_lines(rows, mon
     with open(screen, "rb", buffering=0) as drawn, open(terminal, "w") as stream:
         monkeypatch.setattr(sys, "stderr", stream)
         progress = RunProgress()
-        display = TrainingProgressBar(progress, planned_updates=10, minutes=None)
+        display = TrainingProgressBar(Stopwatch(progress), planned_updates=10, minutes=None)
         for update in (1, 2):
             progress.update, progress.tokens, progress.seconds = update, 3000 * update, 2 * update
             display.show(1.5, {"skipped": 0})

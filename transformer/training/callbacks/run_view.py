@@ -1,4 +1,4 @@
-"""A run in progress, as callbacks see it."""
+"""The argument `run` that each hook of a callback receives."""
 
 from __future__ import annotations
 
@@ -17,119 +17,131 @@ from transformer.distributed.group import ProcessGroup
 from transformer.training.logging.metrics_writer import MetricsWriter
 from transformer.training.run_progress import RunProgress
 from transformer.training.step.train_step import TrainStep
-from transformer.training.validation import Validator
+from transformer.training.validator import Validator
 from transformer.translation.translator import Translator
+
+_SAMPLED_PAIRS = 100_000  # About this many pairs are enough to estimate the cost of a token.
 
 
 class Run:
-    """The run as callbacks see it. docs/extending.md has what is public."""
+    """A running job, as callbacks see it. docs/extending.md lists what is public."""
 
     def __init__(
         self,
         config: Config,
         data: PreparedData,
-        trainer: TrainStep,
+        train_step: TrainStep,
         validator: Validator,
         progress: RunProgress,
-        journal: MetricsWriter,
+        metrics: MetricsWriter,
         group: ProcessGroup,
     ) -> None:
-        self.config, self.card, self.validation_examples = (
-            config,
-            validator.card,
-            validator.examples,
-        )
-        self.folder: Path = journal.folder.path
-        self.ranks, self.is_leader = group.size, group.is_leader
+        self.config = config
+        self.card = validator.card
+        self.validation_examples = validator.examples
+        self.folder: Path = metrics.folder.path
+        self.ranks = group.size
+        self.is_leader = group.is_leader
         self.stop_reason: str | None = None
-        self.is_ending = False  # true in the last validation
-        self._data, self._trainer, self._validator = data, trainer, validator
-        self._progress, self._journal, self._group = progress, journal, group
-        self._scales: dict[object, tuple[float, list[str] | None]] = {}
+        self.is_ending = False  # This is true during the last validation.
+        self._data = data
+        self._train_step = train_step
+        self._validator = validator
+        self._progress = progress
+        self._metrics = metrics
+        self._group = group
+        # Each owner has a factor, and the names of the weights that it applies to, or None for all.
+        self._rate_factors: dict[object, tuple[float, list[str] | None]] = {}
 
     @property
     def update(self) -> int:
-        """Updates so far, skipped ones included."""
+        """The number of updates so far, including the skipped ones."""
         return self._progress.update
 
     @property
     def tokens(self) -> int:
+        """The number of target tokens that have been trained on, without padding."""
         return self._progress.tokens
 
     @property
     def seconds(self) -> float:
-        """Without validation."""
+        """The seconds spent on training so far, without validation."""
         return self._progress.seconds
 
     @property
     def elapsed(self) -> float:
-        """Seconds, with everything."""
+        """All wall-clock seconds of the run so far."""
         return self._progress.elapsed
 
     def updates_in(self, length: int | str) -> float:
-        """A length such as 100, "2ep", "1e6tok" or "10%" as a number of updates."""
-        updates, share = self._trainer.units.split(length)
-        return updates + share * self._trainer.schedule.run_length
+        """Convert a length such as 100, "2ep", "1e6tok" or "10%" to a number of updates."""
+        updates, share_of_run = self._train_step.units.split(length)
+        return updates + share_of_run * self._train_step.schedule.run_length
 
     def stop(self, reason: str) -> None:
-        """Finish the run on all ranks: from a validation at once, and else an update later."""
+        """Finish the run on all ranks: at once from `on_validation`, or else one update later."""
         self.stop_reason = reason or "a callback asked for it"
 
     def scale_learning_rate(
         self, owner: object, factor: float, names: Iterable[str] | None = None
     ) -> None:
-        """Set `owner`'s factor on the rate of some weights or all. Call it on every rank."""
+        """Multiply the learning rate of the weights in `names`, or of all weights, by `factor`.
+
+        This replaces the earlier factor of the same `owner`. Call it on every rank.
+        """
         if not (0 <= factor < math.inf and (factor or names is not None)):
             raise ValueError(f"a learning rate cannot be scaled by {factor}")
-        self._scales[owner] = (factor, None if names is None else list(names))
-        of_all, of_some = 1.0, dict.fromkeys(self._trainer.optimizer.names, 1.0)
-        for own_factor, own_names in self._scales.values():
-            of_all *= own_factor if own_names is None else 1
-            for name in own_names or ():
-                of_some[name] *= own_factor
-        self._trainer.optimizer.scale_rates(of_all, of_some)
+        self._rate_factors[owner] = (factor, None if names is None else list(names))
+        optimizer = self._train_step.optimizer
+        common_factor = 1.0
+        weight_factors = dict.fromkeys(optimizer.names, 1.0)
+        for owner_factor, owner_names in self._rate_factors.values():
+            if owner_names is None:
+                common_factor *= owner_factor
+            for name in owner_names or ():
+                weight_factors[name] *= owner_factor
+        optimizer.scale_rates(common_factor, weight_factors)
 
     def learning_rates(self) -> dict[str, float]:
-        """Of each trainable weight, in the last update that was applied."""
-        return self._trainer.optimizer.last_rates()
+        """Return the learning rate of each trainable weight in the last applied update."""
+        return self._train_step.optimizer.last_rates()
 
     def gradient_norms(self) -> dict[str, float]:
-        """Of each trainable weight, in the last update and before clipping."""
-        return dict(
-            zip(self._trainer.optimizer.names, self._trainer.cell.last_norms.asnumpy().tolist())
-        )
+        """Return the gradient norm of each trainable weight in the last update, before clipping."""
+        norms = self._train_step.cell.last_norms.asnumpy().tolist()
+        return dict(zip(self._train_step.optimizer.names, norms))
 
     def trainable_weights(self) -> dict[str, np.ndarray]:
-        """Copies."""
-        return {
-            name: np.array(one.asnumpy())
-            for name, one in self._trainer.model.trainable_weights().items()
-        }
+        """Return a copy of each trainable weight."""
+        weights = self._train_step.model.trainable_weights()
+        return {name: np.array(weight.asnumpy()) for name, weight in weights.items()}
 
     def weights(self) -> Mapping[str, np.ndarray]:
-        """The whole model as validation sees it, to be read before the next update."""
-        return self._trainer.evaluation_weights()
+        """Return all weights as validation uses them. Read them before the next update."""
+        return self._train_step.evaluation_weights()
 
     @contextlib.contextmanager
     def translator(self) -> Iterator[Translator]:
-        """With those weights, for the length of the block."""
+        """Yield a Translator with the weights that validation uses. It works inside the block."""
         with self._validator.translator() as translator:
             yield translator
 
     def operations_per_token(self) -> float:
-        """Those of the matmuls that training needs for a real target token."""
-        stride = max(len(self._data.targets.lengths) // 100_000, 1)
-        lengths = (side.lengths[::stride] for side in (self._data.sources, self._data.targets))
-        return self.card.spec.training_operations(*lengths) * (
-            2 if self.config.training.r_drop else 1
-        )
+        """Return the floating-point operations of the matmuls that train on one target token."""
+        sources, targets = self._data.sources.lengths, self._data.targets.lengths
+        stride = max(len(targets) // _SAMPLED_PAIRS, 1)
+        passes = 2 if self.config.training.r_drop else 1
+        return passes * self.card.spec.training_operations(sources[::stride], targets[::stride])
 
     def on_leader(self, work: Callable[[], Any]) -> Any:
-        """Every rank must call this. Rank 0 does `work`, and all get its JSON-like result."""
+        """Run `work` on rank 0, and return its result on all ranks. Every rank must call this.
+
+        The result must be something that JSON can hold.
+        """
         return self._group.run_on_leader(work)
 
     def log_samples(
         self, origin: str, examples: Sequence[Example], translations: Sequence[str]
     ) -> None:
-        """Each example is a source and its references."""
-        self._journal.add_samples(self.update, origin, examples, translations)
+        """Record sample translations. Each example is a source followed by its references."""
+        self._metrics.add_samples(self.update, origin, examples, translations)

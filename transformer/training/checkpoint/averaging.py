@@ -1,4 +1,4 @@
-"""A model's weights from a run's checkpoints: one, or the mean of the last. No MindSpore."""
+"""Make a model's weights from a run's checkpoints, by averaging them or by taking one."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def average_checkpoints(run: RunFolder, last: int) -> tuple[Mapping[str, np.ndar
         trained = [run.checkpoints.load(update).parts["model"] for update in updates[-last:]]
     except DamagedCheckpoint as error:
         raise UserError(f"{error}. Restore it from a copy, or remove it.") from error
-    # Adapters are merged first, since the mean of their products is no product of means.
+    # LoRA adapters are merged first: the mean of their products is not the product of their means.
     models = whole_weights(run, load_run_config(run.config).finetune, *trained)
 
     def mean(name: str) -> np.ndarray:
@@ -55,6 +55,7 @@ def recent_checkpoints(run: RunFolder) -> list[int]:
 
 
 def _is_kept_only_as_best(run: RunFolder, update: int, later_updates: list[int]) -> bool:
+    """Return whether this is a best checkpoint whose direct successor has been removed."""
     state = run.checkpoints.read_state(later_updates[0])
     if (state["progress"]["best"] or {}).get("update") != update:
         return False
@@ -71,7 +72,7 @@ def _is_kept_only_as_best(run: RunFolder, update: int, later_updates: list[int])
 def whole_weights(
     run: RunFolder, finetune: FinetuneConfig, *trained: Mapping[str, np.ndarray]
 ) -> list[Mapping[str, np.ndarray]]:
-    """Return a whole model for each of `trained`. In fine-tuning, those lack the frozen weights."""
+    """Return a whole model for each of `trained`, by adding the weights that were frozen."""
     if not finetune.model:
         return list(trained)
     start = open_model(run.start).read_weights()

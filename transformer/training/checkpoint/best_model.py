@@ -1,4 +1,4 @@
-"""Keeping a run's `model/` equal to its best checkpoint, or to their mean. No MindSpore."""
+"""Write a run's `model/` folder from its best checkpoint, or from the mean of the last ones."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from transformer.training.checkpoint.averaging import (
 from transformer.training.checkpoint.folder import DamagedCheckpoint
 from transformer.training.resolved_config import model_card
 from transformer.training.run_folder import RunFolder
-from transformer.training.run_progress import RunProgress, is_better_than
+from transformer.training.run_progress import RunProgress, describe_validation, is_better_than
 from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def publish_best_model(
         # A model of the first release lacks `strips_text`, which is no reason to replace it.
         stored_card = replace(stored.card, strips_text=card.strips_text)
         is_same = validation == progress.best and stored_card.describe() == card.describe()
-        # A better one stays: its checkpoint was lost, so it is the only copy of those weights.
+        # A better model stays. Its checkpoint was lost, so it is the only copy of those weights.
         if (is_same or is_better_than(validation, progress.best)) and _is_whole(stored):
             return
     try:
@@ -56,21 +56,49 @@ def publish_final_model(
     average_last: int | None,
 ) -> None:
     """Write the model that a finished run leaves. This also mends a missing or damaged one."""
-    if not average_last:
+    if average_last:
+        _publish_average(run, config, data, average_last)
+    else:
         publish_best_model(run, config, data, progress)
-        return
+    check_model_is_whole(run)
+
+
+def log_final_model(run: RunFolder, progress: RunProgress) -> None:
+    """Tell the user which model the finished run has left, and where."""
+    description = open_model(run.model).description
+    if updates := description.get("averaged"):
+        subject = f"The mean of {len(updates)} checkpoints from update {updates[0]} on"
+    else:
+        best = description["validation"]
+        subject = f"The best model, of update {best['update']} with {describe_validation(best)},"
+    logger.info(
+        "Finished after %d updates and %s target tokens. %s is in %s",
+        progress.update,
+        f"{progress.tokens:,}",
+        subject,
+        run.model,
+    )
+
+
+def _publish_average(run: RunFolder, config: Config, data: PreparedData, average_last: int) -> None:
     updates = recent_checkpoints(run)[-average_last:]
     with contextlib.suppress(UserError):
         stored = open_model(run.model)
-        # Checkpoints may have been removed since, to save room.
+        # Checkpoints may have been removed since, to save disk space.
         if set(updates) <= set(stored.description.get("averaged", ())) and _is_whole(stored):
             return
+    if len(updates) < average_last:
+        logger.warning(
+            "training.average_last is %d, but the run has only %d recent checkpoint(s) to average.",
+            average_last,
+            len(updates),
+        )
     weights, _ = average_checkpoints(run, len(updates))
     save_model(run.model, model_card(run, config, data), weights, averaged=updates)
 
 
 def check_model_is_whole(run: RunFolder) -> None:
-    """Refuse to call a run finished whose model is damaged and could not be written again."""
+    """Raise a UserError if the model of a finished run is still missing or damaged."""
     try:
         open_model(run.model).read_weights()
     except UserError as error:

@@ -1,4 +1,4 @@
-"""A run's checkpoints. Each is one safetensors file with a checksum. No MindSpore is needed."""
+"""The checkpoint files of a run. Each is one safetensors file with a checksum."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class CheckpointFolder:
             try:
                 return self.load(update)
             except DamagedCheckpoint as error:
-                logger.warning("%s, so it is passed over.", error)
+                logger.warning("%s, so an earlier one is tried.", error)
         if updates:
             raise UserError(
                 f"every checkpoint in {self.folder} is damaged. Restore one from a copy, or start "
@@ -113,6 +113,7 @@ class CheckpointFolder:
                 self.path(later).replace(self.path(later).with_suffix(suffix))
 
     def prune(self, keep: int, best: int | None) -> None:
+        """Remove all checkpoints but the newest `keep` and the one of the update `best`."""
         for update in self.updates()[:-keep]:
             if update != best:
                 self.path(update).unlink(missing_ok=True)
@@ -154,5 +155,5 @@ def _part_of(file: TensorFile, part: str) -> Arrays:
 
 
 def _amendment_checksum(file: TensorFile, state: str) -> str:
-    """The checksum covers the checkpoint's own, so that an amendment fits no other checkpoint."""
+    """Hash `state` with the checkpoint's checksum, so that it fits no other checkpoint."""
     return hashlib.sha256(f"{file.checksum}{state}".encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Which changes to a configuration a run can go on with."""
+"""Decide whether a run can be resumed after its config, its data or its model has changed."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from transformer.utils.errors import UserError
 logger = logging.getLogger(__name__)
 
 _FREE_MODEL_KEYS = tuple(f"model.{key}" for key in FREE_MODEL_KEYS)
-_WAY_OUT = "Undo the change, or start a new run with --run-dir."
+_ADVICE = "Undo the change, or start a new run with --run-dir."
 
 
 def run_identity(config: Config, data: PreparedData) -> dict[str, Any]:
-    """What a checkpoint records, so that a later start can be compared with it."""
+    """Return what a checkpoint records of its run, so that a resume can be compared with it."""
     return {
         "config": flatten(config.model_dump(mode="json")),
         "recipe": data.recipe,
@@ -37,8 +37,11 @@ def run_identity(config: Config, data: PreparedData) -> dict[str, Any]:
     }
 
 
-def restore_requests(config: Config, identity: dict[str, Any]) -> Config:
-    """Naming the value that the run derived, as its config.yaml does, is no change."""
+def undo_derived_values(config: Config, identity: dict[str, Any]) -> Config:
+    """Return `config` with each value that the run derived replaced by the value first asked for.
+
+    A run's own config.yaml holds the derived values, and resuming with it must count as no change.
+    """
     config = config.model_copy(deep=True)
     for key, derived in identity["derived"].items():
         section, name = key.split(".")
@@ -48,39 +51,42 @@ def restore_requests(config: Config, identity: dict[str, Any]) -> Config:
 
 
 def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, Any]) -> None:
-    """Refuse a change to the weights, the optimizer's state or the order of the data."""
+    """Raise a UserError for a change to the model, the optimizer's state or the data order."""
     new, old = flatten(config.model_dump(mode="json")), identity["config"]
     old_recipe = with_defaults(identity["recipe"])
-    # These two change the digest of the text too, and are then the better thing to name.
+    # These two keys also change the digest of the text. If they differ, the message names them.
     is_read_alike = all(recipe[key] == old_recipe[key] for key in (MIX_KEY, GIVEN_TOKENIZER_KEY))
     if recipe["data.train"] != old_recipe["data.train"] and is_read_alike:
         raise UserError(
-            f"cannot resume {config.run_dir}: the text of data.train has changed. {_WAY_OUT}"
+            f"cannot resume {config.run_dir}: the text of data.train has changed. {_ADVICE}"
         )
     if old.get("finetune.model") and not config.finetune.model:
-        raise UserError(f"cannot resume {config.run_dir}: finetune.model was set. {_WAY_OUT}")
-    old = {**flatten(Config().model_dump(mode="json")), **old}  # for keys that came later
+        raise UserError(f"cannot resume {config.run_dir}: finetune.model was set. {_ADVICE}")
+    old = {**flatten(Config().model_dump(mode="json")), **old}  # Later releases added keys.
     fixed = [(key, old.get(key), value) for key, value in new.items() if _is_fixed(key)] + [
         (key, old_recipe.get(key), value) for key, value in recipe.items()
     ]
     for key, before, now in fixed:
         if before != now:
             raise UserError(
-                f"cannot resume {config.run_dir}: {key} was {before} and is now {now}. {_WAY_OUT}"
+                f"cannot resume {config.run_dir}: {key} was {before} and is now {now}. {_ADVICE}"
             )
 
 
-def check_same_start(config: Config, own_copy: StoredModel) -> None:
-    """`finetune.model` may have moved, but must be the same model."""
-    before, now = own_copy.read_weights(), open_starting_model(config).read_weights()
-    if before.keys() != now.keys() or not all(np.array_equal(before[one], now[one]) for one in now):
+def check_same_start(config: Config, run_copy: StoredModel) -> None:
+    """Raise a UserError unless `finetune.model`, which may have moved, has the same weights."""
+    before, now = run_copy.read_weights(), open_starting_model(config).read_weights()
+    if before.keys() != now.keys() or not all(
+        np.array_equal(before[name], now[name]) for name in now
+    ):
         raise UserError(
             f"cannot resume {config.run_dir}: finetune.model, {config.finetune.model}, is not the "
-            f"model that it started from. {_WAY_OUT}"
+            f"model that the run started from. {_ADVICE}"
         )
 
 
 def check_same_tokens(data: PreparedData, identity: dict[str, Any]) -> None:
+    """Raise a UserError if the prepared data is not the data that the run was trained on."""
     if data.fingerprint != identity["fingerprint"]:
         raise UserError(
             "cannot resume: the run's data folder was prepared again and came out differently. "
@@ -89,8 +95,9 @@ def check_same_tokens(data: PreparedData, identity: dict[str, Any]) -> None:
 
 
 def log_changes(config: Config, identity: dict[str, Any]) -> None:
+    """Log each config key whose value differs from the one in the checkpoint."""
     new, old = flatten(config.model_dump(mode="json")), identity["config"]
-    # A key that came with a later release, and was left alone, is no change.
+    # A key that a later release added, and that still has its default, is not a change.
     stated = flatten(config.model_dump(mode="json", exclude_defaults=True))
     for key in sorted((stated.keys() | old.keys()) - {"run_dir"}):
         if new.get(key) != old.get(key):
@@ -98,13 +105,17 @@ def log_changes(config: Config, identity: dict[str, Any]) -> None:
 
 
 def has_same_callbacks(config: Config, identity: dict[str, Any]) -> bool:
-    both = (flatten(config.model_dump(mode="json")), identity["config"])
-    now, before = ({key: one[key] for key in one if key.startswith("callbacks.")} for one in both)
-    return now == before
+    def callback_keys(flat_config: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in flat_config.items() if key.startswith("callbacks.")}
+
+    return callback_keys(flatten(config.model_dump(mode="json"))) == callback_keys(
+        identity["config"]
+    )
 
 
 def _is_fixed(key: str) -> bool:
+    """Return whether a config key must keep its value for the whole run."""
     if key == "finetune.model":
-        return False  # `check_same_start` compares the weights
+        return False  # `check_same_start` compares the weights instead.
     is_model_shape = key.startswith(("model.", "finetune.")) and key not in _FREE_MODEL_KEYS
-    return is_model_shape or key in ("seed", *(f"training.optimizer.{one}" for one in STATE_KEYS))
+    return is_model_shape or key in ("seed", *(f"training.optimizer.{name}" for name in STATE_KEYS))

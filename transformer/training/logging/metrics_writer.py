@@ -1,4 +1,4 @@
-"""All that rank 0 notes of a run: metrics, samples, the loggers' copies and the report."""
+"""Write a run's metrics, sample translations and report, and pass them on to the loggers."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ logger = logging.getLogger(__name__)
 
 
 class MetricsWriter:
-    """Until it is opened, as on every other rank, it does nothing."""
+    """Writes on rank 0, which opens it. On the other ranks it stays closed and does nothing."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self._is_open = folder, False
+        self.folder = folder
+        self._is_open = False
         self._loggers: list[GuardedLogger] = []
 
     def open(self, config: Config, progress: RunProgress) -> None:
+        """Remove the rows that lie after the resumed checkpoint, and start the loggers."""
         self.folder.rewind(progress.update, progress.validated_at)
         self._is_open = True
         for label, options in config.loggers.items():
@@ -37,9 +39,10 @@ class MetricsWriter:
     def add_row(self, row: dict[str, Any]) -> None:
         if self._is_open:
             self.folder.append(self.folder.metrics, row)
-            real = {key: float(one) for key, one in row.items() if isinstance(one, numbers.Real)}
             finite = {
-                key: one for key, one in real.items() if math.isfinite(one) and key != "update"
+                key: float(value)
+                for key, value in row.items()
+                if key != "update" and isinstance(value, numbers.Real) and math.isfinite(value)
             }
             self._send("log", row["update"], finite)
 
@@ -60,14 +63,14 @@ class MetricsWriter:
         try:
             if self._is_open:
                 write_report([self.folder], self.folder.report)
-        except Exception as error:  # no picture is worth a run
+        except Exception as error:  # A failure to draw the report must not end the run.
             logger.warning("%s could not be written: %s", self.folder.report, error)
 
     def close(self, has_finished: bool) -> None:
-        for one in self._loggers:
-            one.close(has_finished)
+        for service in self._loggers:
+            service.close(has_finished)
         self._loggers.clear()
 
     def _send(self, method: str, *arguments: Any) -> None:
-        for one in self._loggers:
-            one.send(method, *arguments)
+        for service in self._loggers:
+            service.send(method, *arguments)

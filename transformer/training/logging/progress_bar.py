@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, plain lines anywhere else."""
+"""Show the progress of training on standard error: a bar on a terminal, or else plain lines."""
 
 from __future__ import annotations
 
@@ -8,38 +8,38 @@ from typing import Any
 
 from tqdm import tqdm
 
-from transformer.training.run_progress import RunProgress
+from transformer.training.run_progress import Stopwatch
 from transformer.utils.progress_bar import can_draw_bars
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_REDRAWS = 0.2
+
 
 class TrainingProgressBar:
+    """Shows the update, the loss, the speed and the time that is left."""
+
     def __init__(
-        self, progress: RunProgress, planned_updates: int | None, minutes: float | None
+        self, stopwatch: Stopwatch, planned_updates: int | None, minutes: float | None
     ) -> None:
-        self._progress, self._planned, self._minutes = progress, planned_updates, minutes
-        self._first: tuple[float, int, int] | None = None
+        self._stopwatch = stopwatch
+        self._progress = stopwatch.progress
+        self._planned_updates = planned_updates
+        self._minutes = minutes
         self._bar = tqdm(
             total=planned_updates,
-            initial=progress.update,
+            initial=self._progress.update,
             bar_format=("{percentage:3.0f}%|{bar}| " if planned_updates else "") + "{desc}",
             disable=not (can_draw_bars() and logger.isEnabledFor(logging.INFO)),
             dynamic_ncols=True,
         )
         self._drawn_at = 0.0
 
-    def seconds_per_update(self) -> float | None:
-        """Counted from the end of this process's first update, which holds the compile."""
-        progress = self._progress
-        self._first = self._first or (progress.seconds, progress.update, progress.tokens)
-        updates = progress.update - self._first[1]
-        return (progress.seconds - self._first[0]) / updates if updates else None
-
     def show(self, loss: float, row: dict[str, Any] | None) -> None:
-        """`row` is the one for metrics.jsonl, on the updates that have one."""
-        of_planned = f"/{self._planned}" if self._planned else ""
-        parts = [f"update {self._progress.update}{of_planned}", f"loss {loss:.3f}", *self._pace()]
+        """Show the last update. `row` is its row for metrics.jsonl, or None if it has none."""
+        total = f"/{self._planned_updates}" if self._planned_updates else ""
+        parts = [f"update {self._progress.update}{total}", f"loss {loss:.3f}"]
+        parts += self._describe_pace()
         if row and row["skipped"]:
             parts.append(f"{row['skipped']} skipped")
         if row and "device_memory_mb" in row:
@@ -49,19 +49,22 @@ class TrainingProgressBar:
                 logger.info("%s", ", ".join(parts))
             return
         self._bar.n = self._progress.update
-        is_due = time.monotonic() - self._drawn_at > 0.2
-        self._bar.set_description_str(", ".join(parts), refresh=is_due)
-        if is_due:
+        is_redraw_due = time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_REDRAWS
+        self._bar.set_description_str(", ".join(parts), refresh=is_redraw_due)
+        if is_redraw_due:
             self._drawn_at = time.monotonic()
 
     def close(self) -> None:
         self._bar.close()
 
-    def _pace(self) -> list[str]:
-        progress, each = self._progress, self.seconds_per_update()
-        if not each or self._first is None:
+    def _describe_pace(self) -> list[str]:
+        progress, pace = self._progress, self._stopwatch.pace()
+        if pace is None:
             return []
-        rate = (progress.tokens - self._first[2]) / (progress.seconds - self._first[0])
-        left = [each * (self._planned - progress.update)] if self._planned else []
-        left += [60 * self._minutes - progress.elapsed] if self._minutes else []
-        return [f"{rate:,.0f} tokens/s", f"{tqdm.format_interval(max(min(left), 0))} left"]
+        seconds_left = []  # There is one estimate for each limit of the run.
+        if self._planned_updates:
+            seconds_left.append(pace.seconds_per_update * (self._planned_updates - progress.update))
+        if self._minutes:
+            seconds_left.append(60 * self._minutes - progress.elapsed)
+        time_left = tqdm.format_interval(max(min(seconds_left), 0))
+        return [f"{pace.tokens_per_second:,.0f} tokens/s", f"{time_left} left"]

@@ -1,0 +1,97 @@
+"""Compute the validation loss and the greedy BLEU with the weights that are being trained."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from transformer.data.corpus import Example
+from transformer.decoding.engines.cpu_engine import CpuEngine
+from transformer.decoding.engines.model_engine import ModelEngine
+from transformer.distributed.group import ProcessGroup
+from transformer.evaluation.directions import direction_metrics, unusual_tokenizers
+from transformer.evaluation.model_outputs import ModelOutputs, run_model
+from transformer.model.saved_model import ModelCard
+from transformer.runtime.device import release_compiler_memory
+from transformer.text.line_warnings import expecting_cut_outputs
+from transformer.training.step.train_step import TrainStep
+from transformer.translation.translator import Translator
+from transformer.utils.errors import NotANumberError
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_COUNT = 8
+# The CPU engine is faster on a packed copy of the weights. Beyond this many, memory matters more.
+_MAX_COPIED_WEIGHTS = 25_000_000
+_GREEDY: dict[str, Any] = {"beam": 1, "sample": False, "mbr": False}
+
+
+class Validator:
+    """Scores the model on the validation pairs. Each rank translates its share of them."""
+
+    def __init__(
+        self, train_step: TrainStep, card: ModelCard, examples: list[Example], group: ProcessGroup
+    ) -> None:
+        self.card = card
+        self.examples = examples
+        # A few examples of the last validation on this rank, and their translations.
+        self.samples: tuple[list[Example], list[str]] = ([], [])
+        self._train_step = train_step
+        self._group = group
+        self._local_examples = examples[group.rank :: group.size]
+        self._bos_id = card.tokenizers.target.bos_id
+        # The graphs read the weights where they are. The CPU engine is made anew each time.
+        model = train_step.model
+        self._graph_engine = None if model.backend.is_fused else ModelEngine(model, self._bos_id)
+        self._set_digest = _digest_validation_set(card, examples)
+        # Early in training a model may never end a sentence, which would make validation slow.
+        references = card.tokenizers.target.sentences([example[1] for example in examples])
+        limit = 2 * max(map(len, references))
+        self._max_length = min(limit, card.decoding.max_length or limit)
+
+    @contextlib.contextmanager
+    def translator(self) -> Iterator[Translator]:
+        """Yield a Translator with the current weights, or with their moving average."""
+        if self._graph_engine is None:
+            spec, weights = self.card.spec, self._train_step.evaluation_weights()
+            packs = sum(map(math.prod, spec.weight_shapes().values())) <= _MAX_COPIED_WEIGHTS
+            yield Translator(CpuEngine(spec, weights, self._bos_id, packs), self.card)
+        else:
+            with self._train_step.averaged():
+                yield Translator(self._graph_engine, self.card)
+
+    def validate(self, update: int) -> dict[str, Any]:
+        """Return the row for metrics.jsonl, which is the same on every rank."""
+        examples, has_text = self._local_examples, self.card.tokenizers.target.has_text
+        try:
+            with self.translator() as translator, expecting_cut_outputs():
+                outputs = run_model(
+                    translator, examples, has_text, max_length=self._max_length, **_GREEDY
+                )
+        except NotANumberError:
+            outputs = ModelOutputs([], [], math.nan, 0, 0)
+        release_compiler_memory()
+        stride = max(len(examples) // _SAMPLE_COUNT, 1)
+        sampled = slice(0, stride * _SAMPLE_COUNT, stride)
+        self.samples = (examples[sampled], outputs.hypotheses[sampled])
+        joined = ModelOutputs.join([ModelOutputs(*share) for share in self._group.gather(outputs)])
+        if not math.isfinite(joined.loss_sum):
+            logger.warning("The model's output on the validation set is not a number.")
+            return {"update": update, "valid_loss": None, "bleu": None}
+        scores = joined.scores(self.card.target_language, self.card.bleu_tokenizer, has_text)
+        loss = scores.pop("loss")
+        del scores["chrf_signature"]
+        scores.update(direction_metrics(scores.pop("directions", {})))
+        return {"update": update, "valid_loss": loss, **scores, "valid_set": self._set_digest}
+
+
+def _digest_validation_set(card: ModelCard, examples: list[Example]) -> str:
+    """Return a digest that changes whenever scores can no longer be compared with earlier ones."""
+    scoring = [card.target_language, *filter(None, [card.bleu_tokenizer])]
+    scoring += unusual_tokenizers(card, examples)
+    return hashlib.sha256(json.dumps([examples, *scoring]).encode()).hexdigest()[:8]
