@@ -1,3 +1,5 @@
+"""Test writing, verifying and loading MINDIR exports."""
+
 import json
 import shutil
 from pathlib import Path
@@ -12,7 +14,8 @@ from transformer import Translator, UserError
 from transformer.cli.main import main
 from transformer.data.sample_task import sample_pairs
 from transformer.export import mindir
-from transformer.export.folder import Export, checked_graphs
+from transformer.export.folder import ExportWriter
+from transformer.export.loading import verified_graph_files
 from transformer.model.saved_model import open_model
 
 SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:200]))
@@ -25,10 +28,10 @@ def test_an_export_holds_graphs_and_no_checkpoint(export_folder):
     }
     assert names == {*graphs, "tokenizer.model", "export.json"}
     step = json.loads((export_folder / "export.json").read_text())["graphs"]["decoder_step"]
-    described = [port["name"] for port in step["inputs"]]
+    described = [tensor_spec["name"] for tensor_spec in step["inputs"]]
     assert described[:3] == ["tokens", "parents", "position"] and len(described) == 4 + 2 * 2 * 2
     stored = mind_ir_pb2.ModelProto.FromString((export_folder / step["file"]).read_bytes())
-    assert [one.name for one in stored.graph.input] == described
+    assert [graph_input.name for graph_input in stored.graph.input] == described
     for graph in export_folder.glob("*.mindir"):
         content = graph.read_bytes()
         assert b"MatMul" in content and b"Custom" not in content
@@ -36,15 +39,15 @@ def test_an_export_holds_graphs_and_no_checkpoint(export_folder):
 
 @pytest.mark.slow
 def test_a_moved_export_translates_as_the_model_in_a_fresh_process(export_folder, translator):
-    done = mindseq(
+    process = mindseq(
         "translate", "--model", export_folder, "--jsonl", stdin="\n".join(SOURCES).encode()
     )
-    assert done.returncode == 0, done.stderr
-    exported = [json.loads(line) for line in done.stdout.splitlines()]
+    assert process.returncode == 0, process.stderr
+    records = [json.loads(line) for line in process.stdout.splitlines()]
     expected = [best for (best,) in translator.translate_n_best(SOURCES, 1)]
-    assert sum(one["text"] == to.text for one, to in zip(exported, expected)) >= 199
-    assert [one["score"] for one in exported] == pytest.approx(
-        [to.score for to in expected], abs=1e-3
+    assert sum(record["text"] == best.text for record, best in zip(records, expected)) >= 199
+    assert [record["score"] for record in records] == pytest.approx(
+        [best.score for best in expected], abs=1e-3
     )
 
 
@@ -78,8 +81,8 @@ def test_graphs_that_disagree_with_the_model_replace_nothing(
 
 
 @pytest.mark.slow
-def test_split_files_in_fp16_with_fixed_sizes(translator, tmp_path, monkeypatch):
-    monkeypatch.setattr(serialization, "TOTAL_SAVE", 1)  # kB, from which on MindSpore splits
+def test_a_split_fp16_export_with_fixed_sizes_matches_the_model(translator, tmp_path, monkeypatch):
+    monkeypatch.setattr(serialization, "TOTAL_SAVE", 1)  # MindSpore splits files above 1 kB.
     model = saved_variant("gpt", translator, tmp_path, in_fp16=True)
     folder = exported(
         model, "--weights fp16 --samples 2 --seed 1 --batch-sizes 1 4 --lengths 16 32"
@@ -88,33 +91,34 @@ def test_split_files_in_fp16_with_fixed_sizes(translator, tmp_path, monkeypatch)
     size = sum(path.stat().st_size for path in (folder / "decoder_step_variables").iterdir())
     assert size < 0.6 * (model / "model.safetensors").stat().st_size
     export = assert_same_results(folder, model, beam=2, sample=False)
-    with pytest.raises(UserError, match="largest beam is 2, and 3 is asked for"):
+    with pytest.raises(UserError, match="largest beam is 2, but the request needs 3"):
         export.translate(["a"], samples=3)
 
 
-def test_whenever_an_export_is_killed_one_is_whole(export_folder, tmp_path, monkeypatch):
-    folder, moments = shutil.copytree(export_folder, tmp_path / "export"), []
+def test_the_folder_holds_a_complete_export_at_every_moment_of_a_replacement(export_folder, tmp_path, monkeypatch):
+    folder = shutil.copytree(export_folder, tmp_path / "export")
+    folder_copies = []
     for name in ("encoder_lite.cpp", "encoder_lite_0123abcd.mindir", ".new.0123abcd.partial"):
         (folder / name).touch()
 
-    def then_look(change):
+    def copy_folder_after(change):
         def changed(*arguments, **keywords):
             result = change(*arguments, **keywords)
-            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+            folder_copies.append(shutil.copytree(folder, tmp_path / str(len(folder_copies))))
             return result
 
         return changed
 
-    with Export(folder, open_model(folder).card) as export:
+    with ExportWriter(folder, open_model(folder).card) as export:
         (export.staging / "search.mindir").write_text("new")
-        export.describe(form="search", graphs={"search": {"file": "search.mindir"}})
+        export.write_description(form="search", graphs={"search": {"file": "search.mindir"}})
         for name in ("unlink", "replace"):
-            monkeypatch.setattr(Path, name, then_look(getattr(Path, name)))
+            monkeypatch.setattr(Path, name, copy_folder_after(getattr(Path, name)))
     monkeypatch.undo()
-    counts = [len(checked_graphs(open_model(moment))) for moment in moments]
+    counts = [len(verified_graph_files(open_model(folder_copy))) for folder_copy in folder_copies]
     assert len(counts) > 5 and counts == [2] * (len(counts) - 1) + [1]
-    left = {path.name for path in folder.iterdir()}
-    assert left == {"search.mindir", "tokenizer.model", "export.json", "encoder_lite.cpp"}
+    remaining = {path.name for path in folder.iterdir()}
+    assert remaining == {"search.mindir", "tokenizer.model", "export.json", "encoder_lite.cpp"}
 
 
 def test_a_damaged_graph_is_named(export_folder, tmp_path):
@@ -124,7 +128,7 @@ def test_a_damaged_graph_is_named(export_folder, tmp_path):
         Translator.load(folder)
 
 
-def test_a_tokenizer_that_still_loads_is_checked_too(export_folder, tmp_path):
+def test_a_changed_tokenizer_file_is_detected(export_folder, tmp_path):
     file = shutil.copytree(export_folder, tmp_path / "export") / "tokenizer.model"
     file.write_bytes(file.read_bytes().replace(b"Montag", b"Mantog"))
     with pytest.raises(UserError, match=r"tokenizer\.model is missing or damaged"):
@@ -163,7 +167,7 @@ def test_a_newer_or_damaged_description_is_explained(export_folder, tmp_path, ch
         ("--form search --temperature 2", "holds a beam search"),
     ],
 )
-def test_flags_that_do_not_fit(trained_run, tmp_path, capsys, flags, message):
+def test_conflicting_export_flags_are_refused(trained_run, tmp_path, capsys, flags, message):
     command = ["export", "--model", str(trained_run), "--output", str(tmp_path / "export")]
     assert main([*command, *flags.split()]) == 2
     assert message in capsys.readouterr().err and not any(tmp_path.iterdir())

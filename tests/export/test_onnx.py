@@ -1,3 +1,5 @@
+"""Compare ONNX exports with the models that they were made from."""
+
 import subprocess
 import sys
 
@@ -32,13 +34,13 @@ def test_int8_is_small_and_runs_in_a_process_without_mindspore(trained_run, tran
         "import sys; sys.modules['mindspore'] = None\n"
         "from transformer.cli.main import main; sys.exit(main())"
     )
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", code, "translate", "--model", folder],
         input="\n".join(SENTENCES),
         capture_output=True,
         text=True,
         env=environment(),
     )
-    assert done.returncode == 0, done.stderr
-    pairs = zip(done.stdout.splitlines(), translator.translate(SENTENCES))
-    assert sum(found == expected for found, expected in pairs) >= 194
+    assert process.returncode == 0, process.stderr
+    pairs = zip(process.stdout.splitlines(), translator.translate(SENTENCES))
+    assert sum(actual == expected for actual, expected in pairs) >= 194

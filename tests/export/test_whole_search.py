@@ -1,3 +1,5 @@
+"""Test the exports whose graph contains the whole search."""
+
 import subprocess
 import sys
 
@@ -5,7 +7,7 @@ import pytest
 
 from tests.export.variants import SENTENCES, assert_same_results, exported, saved_variant
 from tests.helpers import blocks
-from transformer import UserError
+from transformer import Translator, UserError
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +17,7 @@ def folder(trained_run, tmp_path_factory):
     return exported(trained_run, "--form search", tmp_path_factory.mktemp("search"))
 
 
-def test_it_finds_what_our_search_finds_and_refuses_what_it_cannot_do(folder, trained_run):
+def test_the_export_matches_the_model_and_refuses_unsupported_requests(folder, trained_run):
     export = assert_same_results(folder, trained_run, SENTENCES)
     with pytest.raises(UserError, match="has beam 4, not 2"):
         export.translate(["a"], beam=2)
@@ -23,18 +25,19 @@ def test_it_finds_what_our_search_finds_and_refuses_what_it_cannot_do(folder, tr
         lambda: export.translate_n_best(["a"], 2),
         lambda: export.translate(["a"], target_prefix="b"),
         lambda: export.score(["a"], ["b"]),
+        lambda: Translator.load([trained_run, folder]),
     ):
         with pytest.raises(UserError, match="--form steps"):
             call()
 
 
-def test_the_manuals_example_needs_nothing_of_ours(folder, translator):
+def test_the_example_in_the_manual_runs_without_mindseq(folder, translator):
     (example,) = blocks("deploy.md", "python")
     example = example.replace("runs/mine/export-search", str(folder))
     example = example.replace("Good morning.", SENTENCES[0])
-    barred = "import sys; sys.modules['transformer'] = None\n"
-    done = subprocess.run([sys.executable, "-c", barred + example], capture_output=True, text=True)
-    assert done.stdout.splitlines() == translator.translate(SENTENCES[:1]), done.stderr
+    block_mindseq = "import sys; sys.modules['transformer'] = None\n"
+    process = subprocess.run([sys.executable, "-c", block_mindseq + example], capture_output=True, text=True)
+    assert process.stdout.splitlines() == translator.translate(SENTENCES[:1]), process.stderr
 
 
 @pytest.mark.parametrize(
@@ -49,6 +52,6 @@ def test_the_manuals_example_needs_nothing_of_ours(folder, translator):
         ("gpt", "", {"beam": 1, "repetition_penalty": 1.3, "no_repeat_ngram": 3}),
     ],
 )
-def test_other_families_and_rules(translator, tmp_path, name, flags, decoding):
+def test_other_families_and_logits_processors_match_the_model(translator, tmp_path, name, flags, decoding):
     model = saved_variant(name, translator, tmp_path, **decoding)
     assert_same_results(exported(model, f"--form search {flags}"), model)

@@ -1,4 +1,4 @@
-"""A Translator in another process."""
+"""Test sending a Translator to another process."""
 
 import copy
 import multiprocessing
@@ -15,27 +15,27 @@ from transformer import Translator, UserError
 LINES = ["We meet", " at 7 \n"]
 
 
-def sent(translator):
+def repickled(translator):
     return pickle.loads(pickle.dumps(translator))
 
 
-def test_it_keeps_its_models_and_prefix_in_another_working_directory(tmp_path, monkeypatch):
+def test_an_unpickled_translator_keeps_its_models_and_prefix_in_another_working_directory(tmp_path, monkeypatch):
     for folder, scale in (("here/a", 1), ("here/b", 2), ("there/a", 3), ("there/b", 4)):
         (tmp_path / folder).mkdir(parents=True)
         save_tiny_model(tmp_path / folder, scale=scale)
     monkeypatch.chdir(tmp_path / "here")
     translator = Translator.load(["a", "b"], source_prefix="Go: ")
     monkeypatch.chdir(tmp_path / "there")
-    assert sent(sent(translator)).score(LINES, LINES) == translator.score(LINES, LINES)
-    assert sent(translator).engine is sent(translator).engine  # a worker loads it once
-    assert copy.copy(translator).engine is translator.engine
+    assert repickled(repickled(translator)).score(LINES, LINES) == translator.score(LINES, LINES)
+    assert repickled(translator).searcher is repickled(translator).searcher  # The model is loaded once.
+    assert copy.copy(translator).searcher is translator.searcher
 
 
 @pytest.mark.parametrize("change", [{"scale": 2}, {"strips_text": True}])
-def test_it_refuses_a_folder_that_now_holds_another_model(tmp_path, change):
+def test_an_unpickled_translator_refuses_a_folder_that_now_holds_another_model(tmp_path, change):
     translator = Translator.load(save_tiny_model(tmp_path))
     save_tiny_model(tmp_path, **change)
-    received = sent(translator)  # an error here would break a pool
+    received = repickled(translator)  # An error here would break a process pool.
     with pytest.raises(UserError, match="has changed since"):
         received.translate(LINES)
     shutil.rmtree(tmp_path)
@@ -43,7 +43,7 @@ def test_it_refuses_a_folder_that_now_holds_another_model(tmp_path, change):
         received.score(LINES, LINES)
 
 
-def test_weights_that_are_only_in_memory_are_not_sent():
+def test_weights_that_are_only_in_memory_are_not_repickled():
     with pytest.raises(UserError, match="only in memory"):
         pickle.dumps(recording_translator(tiny_card()))
 

@@ -1,4 +1,4 @@
-"""What a model is given of a text, and what the user is told about its output."""
+"""Test how the Translator prepares its input text, and which warnings it gives about outputs."""
 
 import copy
 import io
@@ -24,10 +24,10 @@ from transformer import Translator, UserError
 from transformer.cli.main import main
 from transformer.convert.open_model import open_any_model
 from transformer.data.sample_task import sample_pairs
-from transformer.decoding.engines.graph_engine import HostArrays
+from transformer.decoding.arrays import HostArrays
 from transformer.decoding.options import search_options
 from transformer.evaluation.model_outputs import run_model
-from transformer.export.whole_search import WholeSearch
+from transformer.export.whole_search import WholeSearchExport
 from transformer.serving.app import make_app
 from transformer.serving.limits import ServerLimits
 from transformer.text.lines import is_blank
@@ -63,12 +63,13 @@ def test_a_model_with_an_encoder_never_sees_a_line_end(model, end):
     assert results(translator, " We meet ", "Wir") != expected
 
 
-def test_an_open_file_gives_what_its_lines_give(model, tmp_path):
-    translator, path = Translator.load(model), tmp_path / "test.en"
+def test_an_open_file_translates_like_a_list_of_its_lines(model, tmp_path):
+    translator = Translator.load(model)
+    path = tmp_path / "test.en"
     path.write_bytes("\ufeffWe meet\r\n\r\nat 7\r\n".encode())
     with open(path, encoding="utf-8") as lines:
-        found = translator.translate_n_best(lines, 1)
-    assert found == translator.translate_n_best(["We meet", "", "at 7"], 1)
+        translations = translator.translate_n_best(lines, 1)
+    assert translations == translator.translate_n_best(["We meet", "", "at 7"], 1)
 
 
 @pytest.mark.parametrize("family", ["plain", "gpt"])
@@ -76,7 +77,7 @@ def test_a_model_that_was_trained_on_stripped_text_gets_stripped_text(tmp_path, 
     translator = Translator.load(save_tiny_model(tmp_path, family, strips_text=True))
     expected = results(translator, "We meet", "Wir", tag=TAG)
     assert results(translator, "\t We meet\u3000\n", " Wir\t", tag=TAG) == expected
-    assert results(translator, f"{TAG}   We meet ", "Wir") == expected  # as a test set has it
+    assert results(translator, f"{TAG}   We meet ", "Wir") == expected  # A test set has this form.
 
 
 def test_other_prompts_and_their_continuations_keep_their_white_space(tmp_path):
@@ -84,8 +85,8 @@ def test_other_prompts_and_their_continuations_keep_their_white_space(tmp_path):
     recorder = recording_translator(translator.card)
     recorder.translate(["  We meet \n"])
     source, target = tiny_tokenizer().sentences(["  We meet \n", " at 7\n"])
-    assert recorder.engine.sources == [source]
-    expected = translator.engine.score([source], [target])
+    assert recorder.searcher.sources == [source]
+    expected = translator.scoring_engine().score([source], [target])
     assert translator.score(["  We meet \n"], [" at 7\n"]) == expected
 
 
@@ -96,11 +97,13 @@ def test_an_ensemble_strips_text_if_any_member_does(model, tmp_path):
 
 
 @pytest.mark.parametrize("strips_text", [True, False])
-def test_stripping_survives_the_way_to_hugging_face_and_back(tmp_path, strips_text):
-    ours, theirs, back = save_tiny_model(tmp_path, strips_text=strips_text), "hf", "back"
-    assert main(["export", f"--model={ours}", "--format=hf", f"--output={tmp_path / theirs}"]) == 0
-    assert main(["import", str(tmp_path / theirs), f"--output={tmp_path / back}"]) == 0
-    assert open_any_model(tmp_path / back).card.strips_text is strips_text
+def test_stripping_survives_export_to_hugging_face_and_import(tmp_path, strips_text):
+    original = save_tiny_model(tmp_path, strips_text=strips_text)
+    hf_folder = tmp_path / "hf"
+    imported = tmp_path / "back"
+    assert main(["export", f"--model={original}", "--format=hf", f"--output={hf_folder}"]) == 0
+    assert main(["import", str(hf_folder), f"--output={imported}"]) == 0
+    assert open_any_model(imported).card.strips_text is strips_text
 
 
 def test_a_line_is_blank_if_unicode_says_that_nothing_of_it_shows():
@@ -114,7 +117,7 @@ def test_invisible_lines_give_empty_ones_and_other_lines_keep_such_characters(ca
     translator = recording_translator(replace(card, tokenizers=card.tokenizers.with_prefix("Go: ")))
     lines = ["\u200b", "We\u200cmeet", " \u200e\ufe0f\xad\n", "\x1a"]
     assert translator.translate(lines, tag=TAG) == ["", "am am", "", ""]
-    assert translator.engine.sources == tiny_tokenizer().sentences([f"Go: {TAG} We\u200cmeet"])
+    assert translator.searcher.sources == tiny_tokenizer().sentences([f"Go: {TAG} We\u200cmeet"])
     assert not caplog.messages
 
 
@@ -158,12 +161,13 @@ def test_a_prompt_that_leaves_too_little_room_is_not_told_to_raise_max_length(ca
 
 
 @pytest.mark.parametrize("forced_end", [False, True])
-def test_a_whole_search_tells_of_cut_outputs_too(caplog, forced_end):
-    card, end = tiny_card(max_length=3, forced_end=forced_end), tiny_tokenizer().eos_id
+def test_a_whole_search_export_warns_about_cut_outputs(caplog, forced_end):
+    card = tiny_card(max_length=3, forced_end=forced_end)
+    end = tiny_tokenizer().eos_id
     ids = np.array([[9, end, -1], [9, 9, end if forced_end else 9]])
     outputs = (ids, np.array([2, 3]), np.zeros(2), np.zeros(2))
-    engine = WholeSearch(lambda *_: outputs, search_options(card), HostArrays(), None)
-    Translator(engine, card).translate(["We", "We"])
+    export = WholeSearchExport(lambda *_: outputs, search_options(card), HostArrays(), None)
+    Translator(export, card).translate(["We", "We"])
     (message,) = caplog.messages
     assert "line 2 is cut at 3 tokens. Export the model again" in message
 
@@ -189,8 +193,9 @@ def test_eval_warns_of_cut_outputs_unless_they_are_expected(model, caplog):
     assert "line 1 is cut" in caplog.text
 
 
-def test_the_server_tells_cut_outputs_from_cut_texts():
-    translator, texts = recording_translator(tiny_card()), ["", "We", "We " * 60]
+def test_the_server_reports_cut_outputs_and_cut_texts_separately():
+    translator = recording_translator(tiny_card())
+    texts = ["", "We", "We " * 60]
     assert post(translator, texts=texts) == {"translations": ["", "am am", "am am"], "cut": [2]}
     answer = post(translator, texts=texts, max_length=1)
     assert answer == {"translations": ["", "am", "am"], "cut": [2], "cut_outputs": [1, 2]}
@@ -200,13 +205,13 @@ def test_the_server_tells_cut_outputs_from_cut_texts():
 def test_a_target_prefix_follows_the_forced_first_token(options):
     (forced,) = tiny_tokenizer().encode("Wir")
     translator = recording_translator(tiny_card(forced_first_id=forced), length=3)
-    found = translator.translate(["We"] * 3, target_prefix=["um", "", "Wir um"], **options)
-    assert found == ["Wir um am", "Wir am am", "Wir um am"]
+    translations = translator.translate(["We"] * 3, target_prefix=["um", "", "Wir um"], **options)
+    assert translations == ["Wir um am", "Wir am am", "Wir um am"]
 
 
 def test_a_forced_start_token_is_not_doubled():
     tokenizer = copy.copy(tiny_tokenizer())
-    tokenizer.opening = tokenizer.encode("Wir")  # as BART has <s>
+    tokenizer.opening = tokenizer.encode("Wir")  # This plays the role of <s> in BART.
     card = tiny_card(tokenizer=tokenizer, forced_first_id=tokenizer.opening[0])
     assert recording_translator(card, 3).translate(["We"], target_prefix="um") == ["Wir um am"]
 
@@ -214,14 +219,15 @@ def test_a_forced_start_token_is_not_doubled():
 @pytest.mark.parametrize("is_tagged_already", [False, True])
 def test_a_cut_prompt_keeps_its_start_token_prefix_and_tag(is_tagged_already):
     tokenizer = tiny_tokenizer().with_prefix("Go: ")
-    tokenizer.opening, tokenizer.closing = [tokenizer.bos_id], []
+    tokenizer.opening = [tokenizer.bos_id]
+    tokenizer.closing = []
     translator = recording_translator(tiny_card("gpt", tokenizer))
     prompt = "am " * 99 + "Wir"
     if is_tagged_already:
         translator.translate([f"{TAG} {prompt}"])
     else:
         translator.translate([prompt], tag=TAG)
-    (ids,) = translator.engine.sources
+    (ids,) = translator.searcher.sources
     assert len(ids) == 48 - 6 and ids[0] == tokenizer.bos_id
     assert regex.fullmatch(f"Go: {TAG}( am)+ Wir", tokenizer.decode(ids))
 
@@ -280,7 +286,7 @@ def test_scoring_refuses_a_wrong_type(name, value):
         recording_translator(tiny_card()).score(**{"sources": ["a"], "targets": ["b"], name: value})
 
 
-def test_numpy_values_and_iterators_are_right_types():
+def test_numpy_values_and_iterators_are_accepted():
     translator = recording_translator(tiny_card())
     options = {"beam": np.int64(2), "length_penalty": np.float32(1), "banned_ids": (7, np.int32(8))}
     ((best,),) = translator.translate_n_best(iter(np.array(["We"])), np.int64(1), **options)

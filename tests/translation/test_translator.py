@@ -1,3 +1,5 @@
+"""Test the Translator with a small trained model."""
+
 import logging
 
 import numpy as np
@@ -14,26 +16,26 @@ from transformer.runtime.backend import Backend
 SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:200]))
 
 
-def count_different(these, those):
-    assert len(these) == len(those)
-    return sum(this != that for this, that in zip(these, those))
+def count_different(first_lines, second_lines):
+    assert len(first_lines) == len(second_lines)
+    return sum(left != right for left, right in zip(first_lines, second_lines))
 
 
 @pytest.mark.parametrize("beam", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_a_translation_does_not_depend_on_its_batch(translator, beam):
-    usual = translator.translate(SOURCES, beam=beam, batch_size=64)
-    assert count_different(usual, translator.translate(SOURCES[::-1], beam, 7)[::-1]) <= 1
-    assert usual[:10] == translator.translate(SOURCES[:10], beam=beam, batch_size=1)
+    expected = translator.translate(SOURCES, beam=beam, batch_size=64)
+    assert count_different(expected, translator.translate(SOURCES[::-1], beam, 7)[::-1]) <= 1
+    assert expected[:10] == translator.translate(SOURCES[:10], beam=beam, batch_size=1)
 
 
-def test_a_short_line_beside_a_long_one(translator):
+def test_a_long_line_in_the_batch_does_not_change_a_short_line(translator):
     short, long = "We", " ".join(SOURCES[:3])
     (alone,) = translator.translate_n_best([short], 4)
     for lines in ([short, long], [long, short]):
         beside = translator.translate_n_best(lines, 4)[lines.index(short)]
-        assert [one.text for one in beside] == [one.text for one in alone]
-        assert [one.score for one in beside] == pytest.approx(
-            [one.score for one in alone], abs=1e-4
+        assert [translation.text for translation in beside] == [translation.text for translation in alone]
+        assert [translation.score for translation in beside] == pytest.approx(
+            [translation.score for translation in alone], abs=1e-4
         )
 
 
@@ -47,8 +49,8 @@ def test_the_cached_decoder_and_the_scorer_agree_with_pytorch(translator, traine
 
     sources, wrong = [*SOURCES[:20], "", "x"], [*TARGETS[20:40], "x", ""]
     assert translator.score(sources, wrong) == expected(sources, wrong)
-    found = [best for (best,) in translator.translate_n_best(SOURCES[:20], 1)]
-    assert [one.log_prob for one in found] == expected(SOURCES[:20], [one.text for one in found])
+    translations = [best for (best,) in translator.translate_n_best(SOURCES[:20], 1)]
+    assert [translation.log_prob for translation in translations] == expected(SOURCES[:20], [translation.text for translation in translations])
 
 
 def test_blank_lines_stay_blank_and_change_nothing(translator):
@@ -98,16 +100,16 @@ def test_a_model_that_never_ends_stops_at_its_limit_and_cut_lines_are_named(tran
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda one: one.translate("a sentence"), "list of strings"),
-        (lambda one: one.translate([None]), "line 1"),
-        (lambda one: one.translate(["a", "\ud800"]), "line 2"),
-        (lambda one: one.translate(["a"], beam=0), "beam"),
-        (lambda one: one.translate(["a"], beam=10**6), "beam"),
-        (lambda one: one.translate(["a"], batch_size=-1), "batch_size"),
-        (lambda one: one.translate_n_best(["a"], 3, beam=2), "beam of at least 3"),
-        (lambda one: one.score(["a"], []), "1 sources but 0 targets"),
+        (lambda translator: translator.translate("a sentence"), "list of strings"),
+        (lambda translator: translator.translate([None]), "line 1"),
+        (lambda translator: translator.translate(["a", "\ud800"]), "line 2"),
+        (lambda translator: translator.translate(["a"], beam=0), "beam"),
+        (lambda translator: translator.translate(["a"], beam=10**6), "beam"),
+        (lambda translator: translator.translate(["a"], batch_size=-1), "batch_size"),
+        (lambda translator: translator.translate_n_best(["a"], 3, beam=2), "beam of at least 3"),
+        (lambda translator: translator.score(["a"], []), "1 sources but 0 targets"),
     ],
 )
-def test_bad_arguments(translator, call, message):
+def test_invalid_arguments_raise_a_user_error(translator, call, message):
     with pytest.raises(UserError, match=message):
         call(translator)

@@ -1,4 +1,4 @@
-"""Random models that need no training, and an engine that shows what it was given."""
+"""Random models that need no training, and an engine that records its sources."""
 
 import functools
 import json
@@ -9,7 +9,8 @@ from tests.kernels.cases import variant
 from transformer import Translator
 from transformer.config.sections.decoding import DecodingConfig
 from transformer.data.sample_task import sample_pairs
-from transformer.decoding.engines.base import Candidates
+from transformer.decoding.engines.base import Engine, score_by_steps
+from transformer.decoding.search.candidates import Candidates
 from transformer.model.saved_model import ModelCard, save_model
 from transformer.text.tokenizers.pair import Tokenizers
 from transformer.text.tokenizers.sentence_piece import train_sentence_piece
@@ -24,7 +25,7 @@ def tiny_tokenizer():
 
 
 def tiny_card(family="plain", tokenizer=None, **decoding):
-    """The family "gpt" has no encoder. Each takes 48 positions."""
+    """Return the card of a model with 48 positions. The family "gpt" has no encoder."""
     tokenizer = tokenizer or tiny_tokenizer()
     spec, _ = variant(family, tokenizer.vocab_size)
     options = DecodingConfig(**{"beam": 1, "max_length": 6, **decoding})
@@ -41,13 +42,13 @@ def save_tiny_model(folder, family="plain", strips_text=False, scale=1.0):
     return folder
 
 
-class RecordingEngine:
-    """Writes the word "am" `length` times and then ends. It keeps the sources that it gets."""
-
-    parallel_batches = 1
+class RecordingEngine(Engine):
+    """Records its sources, and writes the word "am" `length` times before the end token."""
 
     def __init__(self, tokenizer, length):
-        self.sources, self._tokenizer, self._length = [], tokenizer, length
+        self.sources = []
+        self._tokenizer = tokenizer
+        self._length = length
 
     def start(self, sources, beam, batch_size):
         self.sources += map(list, sources)
@@ -55,10 +56,14 @@ class RecordingEngine:
 
     def step(self, state, tokens, parents, top_k):
         state["steps"] += 1
-        size, word = self._tokenizer.vocab_size, self._tokenizer.encode("am")[-1]
+        size = self._tokenizer.vocab_size
+        word = self._tokenizer.encode("am")[-1]
         log_probs = np.full((*tokens.shape, size), -30.0)
         log_probs[..., self._tokenizer.eos_id if state["steps"] > self._length else word] = -0.01
         return Candidates(np.broadcast_to(np.arange(size), log_probs.shape), log_probs)
+
+    def score(self, sources, targets):
+        return score_by_steps(self, sources, targets, self._tokenizer.bos_id)
 
 
 def recording_translator(card, length=2):

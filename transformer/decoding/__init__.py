@@ -1,1 +1,1 @@
-"""One search over engines that step a decoder."""
+"""Decoding: the searches, the KV cache, and the engines that run a model one step at a time."""

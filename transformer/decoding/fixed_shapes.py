@@ -1,4 +1,7 @@
-"""The few shapes that decoding keeps to where each new one costs a compile. No MindSpore."""
+"""The few input shapes that decoding uses where each new shape needs a compile.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -10,40 +13,50 @@ _SHORTEST_LENGTH = 32
 
 
 def fixed_length(length: int) -> int:
-    """The next of 32, 64, 128..."""
+    """Round `length` up to a power of two that is at least 32."""
     return max(_SHORTEST_LENGTH, 1 << (length - 1).bit_length())
 
 
 class FixedShapes(NamedTuple):
-    """Source and cache share one length. What is left empty follows from the request."""
+    """The batch sizes, lengths and beam to which the inputs of a graph are padded.
+
+    The sources and the KV cache are padded to the same length. If a field is empty or 0, that size
+    is chosen from the request.
+    """
 
     batches: tuple[int, ...] = ()
     lengths: tuple[int, ...] = ()
     beam: int = 0
 
     @classmethod
-    def read(cls, stored: dict[str, Any]) -> FixedShapes:
+    def from_json(cls, stored: dict[str, Any]) -> FixedShapes:
         return cls(tuple(stored["batches"]), tuple(stored["lengths"]), int(stored["beam"]))
 
-    def rows(self, sentences: int, batch_size: int) -> int:
-        return _next_of(self.batches, sentences, "batch") if self.batches else batch_size
+    def padded_rows(self, sentences: int, batch_size: int) -> int:
+        return _round_up_to(self.batches, sentences, "batch") if self.batches else batch_size
 
-    def length(self, tokens: int) -> int:
-        return _next_of(self.lengths, tokens, "length") if self.lengths else fixed_length(tokens)
+    def padded_length(self, tokens: int) -> int:
+        if not self.lengths:
+            return fixed_length(tokens)
+        return _round_up_to(self.lengths, tokens, "length")
 
-    def width(self, beam: int) -> int:
-        return _next_of((self.beam,), beam, "beam") if self.beam else beam
+    def padded_beam(self, beam: int) -> int:
+        return _round_up_to((self.beam,), beam, "beam") if self.beam else beam
 
     def positions(self, has_encoder: bool) -> int:
-        """The most that always fit. A prompt is padded on the left, and its output follows that."""
+        """Return the largest number of positions that always fits into these lengths.
+
+        A decoder-only model has fewer, because its output follows a prompt that is already padded.
+        """
         *shorter, longest = self.lengths
         return longest if has_encoder else min(shorter[-1], longest - shorter[-1])
 
 
-def _next_of(sizes: tuple[int, ...], needed: int, what: str) -> int:
+def _round_up_to(sizes: tuple[int, ...], needed: int, axis_name: str) -> int:
+    """Return the smallest of the ascending `sizes` that is at least `needed`."""
     if needed > sizes[-1]:
         raise UserError(
-            f"this export's largest {what} is {sizes[-1]}, and {needed} is asked for. Lower that, "
-            "or export again with other sizes."
+            f"this export's largest {axis_name} is {sizes[-1]}, but the request needs {needed}. "
+            f"Use a smaller {axis_name}, or export the model again with larger sizes."
         )
     return next(size for size in sizes if size >= needed)

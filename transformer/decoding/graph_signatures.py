@@ -1,4 +1,4 @@
-"""The inputs and outputs of the decoding graphs, for compiling them and for describing them."""
+"""The inputs and outputs of the decoding graphs, which compiling and exporting both need."""
 
 from __future__ import annotations
 
@@ -8,33 +8,46 @@ from transformer.model.spec import ModelSpec
 
 
 class TensorSpec(NamedTuple):
+    """One input or output of a graph."""
+
     name: str
     dtype: str
-    shape: tuple[Any, ...]  # a size, or the name of an axis that may have any size
+    shape: tuple[Any, ...]  # Each entry is a size, or the name of an axis that may have any size.
 
 
 class Signature(NamedTuple):
+    """All inputs and outputs of one graph, in order."""
+
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
 
     def describe(self) -> dict[str, Any]:
-        return {side: [port._asdict() for port in ports] for side, ports in self._asdict().items()}
+        """Return the signature in the form in which `export.json` stores it."""
+        return {
+            "inputs": [tensor_spec._asdict() for tensor_spec in self.inputs],
+            "outputs": [tensor_spec._asdict() for tensor_spec in self.outputs],
+        }
 
 
 def search_signature(max_length: int) -> Signature:
+    """Return the signature of the graph that contains the whole search."""
     inputs = [
-        TensorSpec(name, "int32", ("sentences", "source_length"))
-        for name in ("source_ids", "source_mask")
+        TensorSpec("source_ids", "int32", ("sentences", "source_length")),
+        TensorSpec("source_mask", "int32", ("sentences", "source_length")),
     ]
-    each = (("lengths", "int32"), ("scores", "fp32"), ("log_probs", "fp32"))
-    ids = TensorSpec("ids", "int32", ("sentences", max_length))
-    return Signature(
-        inputs, [ids, *(TensorSpec(name, dtype, ("sentences",)) for name, dtype in each)]
-    )
+    outputs = [
+        TensorSpec("ids", "int32", ("sentences", max_length)),
+        TensorSpec("lengths", "int32", ("sentences",)),
+        TensorSpec("scores", "fp32", ("sentences",)),
+        TensorSpec("log_probs", "fp32", ("sentences",)),
+    ]
+    return Signature(inputs, outputs)
 
 
 def signatures(spec: ModelSpec, precision: str) -> dict[str, Signature]:
-    def per_layer(prefix: str, rows: str, length: str) -> list[TensorSpec]:
+    """Return the signatures of the encoder graph and the step graph, by graph name."""
+
+    def keys_and_values(prefix: str, rows: str, length: str) -> list[TensorSpec]:
         return [
             TensorSpec(
                 f"{prefix}_{kind}_{layer}",
@@ -47,7 +60,9 @@ def signatures(spec: ModelSpec, precision: str) -> dict[str, Signature]:
 
     source_ids = TensorSpec("source_ids", "int32", ("sentences", "source_length"))
     source_mask = source_ids._replace(name="source_mask")
-    encoded = per_layer("memory" if spec.has_encoder else "prompt", "sentences", "source_length")
+    encoded = keys_and_values(
+        "memory" if spec.has_encoder else "prompt", "sentences", "source_length"
+    )
     memory = encoded if spec.has_encoder else []
     tokens = TensorSpec("tokens", "int32", ("hypotheses",))
     step_inputs = [tokens, tokens._replace(name="parents"), TensorSpec("position", "int32", (1,))]
@@ -56,7 +71,12 @@ def signatures(spec: ModelSpec, precision: str) -> dict[str, Signature]:
     return {
         "encoder": Signature([source_ids, source_mask], encoded),
         "decoder_step": Signature(
-            [*step_inputs, source_mask, *memory, *per_layer("cache", "cache_rows", "cache_length")],
-            [log_probs, *per_layer("new_cache", "hypotheses", "cache_length"), logsumexp],
+            [
+                *step_inputs,
+                source_mask,
+                *memory,
+                *keys_and_values("cache", "cache_rows", "cache_length"),
+            ],
+            [log_probs, *keys_and_values("new_cache", "hypotheses", "cache_length"), logsumexp],
         ),
     }

@@ -1,66 +1,121 @@
-"""From a model's defaults and what is asked for to the options of a search. No MindSpore."""
+"""Combine a model's decoding defaults with the caller's options into the options of a search.
 
-from __future__ import annotations
+This module does not import MindSpore.
+"""
 
-from typing import Any
+# Pydantic evaluates these annotations, and Python 3.9 cannot evaluate `X | None`.
 
-from pydantic import ValidationError
+from typing import Any, Optional
+
+from pydantic import ConfigDict, ValidationError
 
 from transformer.config.error_messages import complaint
 from transformer.config.sections.decoding import DecodingConfig
-from transformer.decoding.search.logits_processors import SearchOptions
+from transformer.decoding.search.requests import Ids
 from transformer.model.saved_model import ModelCard
 from transformer.utils.errors import UserError
 
 _SAMPLES_FOR_MBR = 16
 
 
+class SearchOptions(DecodingConfig):
+    """The decoding options of one search, together with the facts that it needs about the model.
+
+    `DecodingConfig` declares and explains the options. In sampling, `beam` holds the number of
+    samples, and `samples` is not used.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    max_length: int  # Here the limit is always known. It includes the end token.
+    bos_id: int
+    eos_id: int
+    # For a decoder-only model, the number of positions that the prompt and the output share.
+    prompt_window: Optional[int] = None
+
+    def __init__(self, *positional: Any, **fields: Any) -> None:
+        names = ("beam", "max_length", "length_penalty", "batch_size", "bos_id", "eos_id")
+        super().__init__(**dict(zip(names, positional)), **fields)
+
+    def apply_length_penalty(self, log_prob: Any, length: Any) -> Any:
+        """Return the score of an output. The arguments may be numbers or arrays."""
+        measure = (5 + length) / 6 if self.length_measure == "gnmt" else length
+        return log_prob / measure**self.length_penalty
+
+    def output_limit(self, source: Ids) -> int:
+        """Return the maximum length of the output for `source`, including its end token."""
+        if not self.prompt_window:
+            return self.max_length
+        return min(self.max_length, self.prompt_window + 1 - len(source))
+
+    def is_cut(self, source: Ids, output: Ids) -> bool:
+        """Return whether the length limit ended `output`. A forced end token counts as a cut."""
+        reached_limit = len(output) >= self.output_limit(source)
+        return reached_limit and (self.forced_end or output[-1] != self.eos_id)
+
+
 def search_options(
-    card: ModelCard, /, n_best: int = 1, beam: int | None = None, **others: Any
+    card: ModelCard, /, n_best: int = 1, beam: Optional[int] = None, **options: Any
 ) -> SearchOptions:
-    """The model's defaults with the given options over them, checked."""
+    """Return the model's decoding defaults, overridden by each option that is not None.
+
+    Raise a UserError if an option is invalid or if two options conflict.
+    """
     if n_best < 1:
         raise UserError(f"n_best should be at least 1, not {n_best}.")
-    given = {name: value for name, value in {"beam": beam, **others}.items() if value is not None}
-    options = checked_decoding(card.decoding, given)
-    if options.sample and (beam or 1) > 1:
-        raise UserError("sampling has no beam. Ask for a number of samples, or turn sampling off.")
-    if beam is None or options.sample:
-        usual = (_SAMPLES_FOR_MBR if options.mbr else 1) if options.sample else options.beam
-        options = checked_decoding(options, {"beam": options.samples or max(usual, n_best)})
-    if given.get("min_length", 0) > (options.max_length or card.spec.max_positions):
-        raise UserError(f"min_length is {options.min_length}, which is over max_length.")
-    if n_best > options.beam:
-        needed = f"at least {n_best} samples" if options.sample else f"a beam of at least {n_best}"
-        raise UserError(f"the {n_best} best need {needed}, not {options.beam}.")
-    if options.mbr and options.beam < 2:
-        raise UserError("mbr chooses among several hypotheses. Raise the beam or the samples.")
-    tokenizer, limit = card.tokenizers.target, card.spec.max_positions
-    if (options.forced_first_id or 0) >= tokenizer.vocab_size:
-        raise UserError(f"forced_first_id should be below {tokenizer.vocab_size}.")
-    banned = {*tokenizer.suppressed_ids(), *options.banned_ids}
+    options = {"beam": beam, **options}
+    overrides = {name: value for name, value in options.items() if value is not None}
+    config = _with_overrides(card.decoding, overrides)
+    if config.sample and (beam or 1) > 1:
+        raise UserError("sampling has no beam. Set samples instead of beam, or turn sampling off.")
+    if beam is None or config.sample:
+        config = _with_overrides(config, {"beam": _hypothesis_count(config, n_best)})
+
+    tokenizer = card.tokenizers.target
+    max_positions = card.spec.max_positions
+    if overrides.get("min_length", 0) > (config.max_length or max_positions):
+        raise UserError(f"min_length is {config.min_length}, which is over max_length.")
+    if n_best > config.beam:
+        needed = f"at least {n_best} samples" if config.sample else f"a beam of at least {n_best}"
+        raise UserError(f"the {n_best} best translations need {needed}, not {config.beam}.")
+    if config.mbr and config.beam < 2:
+        raise UserError("mbr needs several hypotheses. Set beam or samples to at least 2.")
+    if (config.forced_first_id or 0) >= tokenizer.vocab_size:
+        raise UserError(
+            f"forced_first_id should be below the vocabulary size, {tokenizer.vocab_size}."
+        )
+    banned_ids = {*tokenizer.suppressed_ids(), *config.banned_ids}
     return SearchOptions(
-        **options.model_dump(exclude={"max_length", "banned_ids", "samples"}),
-        max_length=min(options.max_length or limit, limit),
+        **config.model_dump(exclude={"max_length", "banned_ids", "samples"}),
+        max_length=min(config.max_length or max_positions, max_positions),
+        banned_ids=sorted(token for token in banned_ids if token is not None),
         bos_id=tokenizer.bos_id,
         eos_id=tokenizer.eos_id,
-        banned_ids=tuple(sorted(token for token in banned if token is not None)),
-        prompt_window=None if card.spec.has_encoder else limit,
+        prompt_window=None if card.spec.has_encoder else max_positions,
     )
 
 
-def checked_decoding(defaults: DecodingConfig, given: dict[str, Any]) -> DecodingConfig:
-    for unknown in given.keys() - DecodingConfig.model_fields.keys():
-        raise UserError(
-            f"there is no decoding option {unknown!r}, only "
-            f"{', '.join(DecodingConfig.model_fields)}."
-        )
+def _hypothesis_count(config: DecodingConfig, n_best: int) -> int:
+    """Return the number of beams or samples to use when the caller has not set a beam."""
+    if not config.sample:
+        return max(config.beam, n_best)
+    return config.samples or max(_SAMPLES_FOR_MBR if config.mbr else 1, n_best)
+
+
+def _with_overrides(defaults: DecodingConfig, overrides: dict[str, Any]) -> DecodingConfig:
+    """Apply `overrides` to `defaults`. Raise a UserError for an unknown name or a bad value."""
+    for name in overrides:
+        if name not in DecodingConfig.model_fields:
+            raise UserError(
+                f"there is no decoding option {name!r}. The options are "
+                f"{', '.join(DecodingConfig.model_fields)}."
+            )
     try:
-        return defaults.with_options(given)
+        return defaults.with_options(overrides)
     except ValidationError as error:
-        finding = error.errors()[0]
-        if not finding["loc"]:
-            raise UserError(f"{complaint(finding)}.") from None
+        problem = error.errors()[0]
+        if not problem["loc"]:
+            raise UserError(f"{complaint(problem)}.") from None
         raise UserError(
-            f"{finding['loc'][0]} {complaint(finding)}, not {finding['input']!r}."
+            f"{problem['loc'][0]} {complaint(problem)}, not {problem['input']!r}."
         ) from None

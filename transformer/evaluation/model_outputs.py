@@ -1,4 +1,4 @@
-"""Running a model over a test set."""
+"""Run a model over a test set, and collect its translations and losses."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from transformer.data.corpus import Example
 from transformer.evaluation.directions import Direction, find_directions, scores_by_direction
 from transformer.evaluation.metrics import Tokenization, corpus_scores
 from transformer.evaluation.tags import tag_of, without_unknown_tags
-from transformer.export.whole_search import WholeSearch
 from transformer.text.lines import replace_line_breaks
 from transformer.translation.translator import Translator
 
@@ -18,22 +17,23 @@ logger = logging.getLogger(__name__)
 
 
 class ModelOutputs(NamedTuple):
-    """What a model makes of some pairs. The outputs of the parts of a set add up."""
+    """A model's translations and losses for a test set, or for a part of a test set."""
 
     hypotheses: list[str]
-    references: list[list[str]]  # of each sentence
+    references: list[list[str]]  # Each sentence has one or more references.
     loss_sum: float
-    tokens: int
-    too_long: int  # pairs that the loss leaves out
-    sources: Sequence[str] = ()  # with their tags
-    tags: Sequence[str] = ()  # of each sentence, or empty
-    losses: Sequence[tuple[float, int]] = ()  # of each sentence: its sum and its tokens
+    tokens: int  # The number of target tokens in `loss_sum`.
+    too_long: int  # The number of pairs that are too long for the model, and so have no loss.
+    sources: Sequence[str] = ()  # The sources include their tags.
+    tags: Sequence[str] = ()  # The tag of each sentence, or an empty string.
+    losses: Sequence[tuple[float, int]] = ()  # The summed loss and token count of each sentence.
 
     @classmethod
     def join(cls, parts: Sequence[ModelOutputs]) -> ModelOutputs:
+        """Combine the outputs for the parts of a test set, in order."""
         return cls(
-            [line for part in parts for line in part.hypotheses],
-            [line for part in parts for line in part.references],
+            [hypothesis for part in parts for hypothesis in part.hypotheses],
+            [references for part in parts for references in part.references],
             sum(part.loss_sum for part in parts),
             sum(part.tokens for part in parts),
             sum(part.too_long for part in parts),
@@ -45,43 +45,48 @@ class ModelOutputs(NamedTuple):
     def directions(
         self, language: str | None, tokenizer: str | None, is_language_stated: bool = False
     ) -> list[Direction]:
+        """Group the sentences by translation direction."""
         return find_directions(
             self.sources, self.tags, self.references, language, tokenizer, is_language_stated
         )
 
     def scores(self, language: str | None, tokenizer: str | None, has_text: bool) -> dict[str, Any]:
-        """`language` and `tokenizer` are those of the model."""
+        """Return the scores, given the model's target language and BLEU tokenizer."""
         return self.scores_of(self.directions(language, tokenizer), has_text)
 
     def scores_of(self, directions: Sequence[Direction], has_text: bool) -> dict[str, Any]:
-        """BLEU, chrF, and the loss: the unsmoothed cross-entropy per target token."""
+        """Return BLEU, chrF and the loss (the unsmoothed cross-entropy per target token)."""
         if self.too_long:
-            logger.warning("The loss leaves out %d pairs that are too long.", self.too_long)
-        of_text: dict[str, Any] = dict.fromkeys(("bleu", "chrf", "signature", "chrf_signature"))
+            logger.warning(
+                "The loss leaves out %d pairs that are too long for the model.", self.too_long
+            )
+        text_scores: dict[str, Any] = dict.fromkeys(("bleu", "chrf", "signature", "chrf_signature"))
         if has_text:
-            of_text = scores_by_direction(_scores, [self.hypotheses], self.references, directions)
-        for direction in directions if "directions" in of_text else ():
-            loss_sum, tokens = map(sum, zip(*direction.select(self.losses)))
-            of_text["directions"][direction.name]["loss"] = loss_sum / tokens if tokens else None
+            text_scores = scores_by_direction(
+                _corpus_scores, [self.hypotheses], self.references, directions
+            )
+        if "directions" in text_scores:
+            for direction in directions:
+                loss_sum, tokens = map(sum, zip(*direction.select(self.losses)))
+                loss = loss_sum / tokens if tokens else None
+                text_scores["directions"][direction.name]["loss"] = loss
         return {
-            **of_text,
+            **text_scores,
             "loss": self.loss_sum / self.tokens if self.tokens else None,
             "sentences": len(self.references),
         }
 
 
-def _scores(
+def _corpus_scores(
     outputs: Sequence[Sequence[str]], references: Sequence[Sequence[str]], tokenizer: Tokenization
 ) -> dict[str, Any]:
     return corpus_scores(outputs[0], references, tokenizer=tokenizer)
 
 
 def references_of(translator: Translator, examples: Sequence[Example]) -> list[list[str]]:
-    """In the form of the model's output."""
-    return [
-        list(map(translator.card.tokenizers.target.normalise_reference, one[1:]))
-        for one in examples
-    ]
+    """Return each example's references, normalised in the same way as the model's output."""
+    normalise = translator.card.tokenizers.target.normalise_reference
+    return [list(map(normalise, example[1:])) for example in examples]
 
 
 def run_model(
@@ -91,30 +96,32 @@ def run_model(
     tags: Collection[str] = (),
     **decoding: Any,
 ) -> ModelOutputs:
-    """The loss is that of the first references. Sources may start with `tags` or the model's."""
+    """Translate the examples if `translates` is set, and compute the loss of each first reference.
+
+    A source may start with one of `tags` or with one of the model's tags.
+    """
     tags = {*tags, *translator.card.tags}
     tagged_sources = [example[0] for example in examples]
     sources = without_unknown_tags(tagged_sources, tags, translator.card)
     targets = [example[1] for example in examples]
     hypotheses = translator.translate(sources, **decoding) if translates else []
-    has_loss = not isinstance(translator.engine, WholeSearch)
-    losses = _losses(translator, sources, targets) if has_loss else {}
+    losses = _pair_losses(translator, sources, targets) if translator.can_score else {}
     return ModelOutputs(
         [replace_line_breaks(hypothesis) for hypothesis in hypotheses],
         references_of(translator, examples),
         sum(loss for loss, _ in losses.values()),
         sum(tokens for _, tokens in losses.values()),
-        len(examples) - len(losses) if has_loss else 0,
+        len(examples) - len(losses) if translator.can_score else 0,
         tagged_sources,
         [tag_of(source, tags) for source in tagged_sources],
         [losses.get(index, (0.0, 0)) for index in range(len(examples))],
     )
 
 
-def _losses(
+def _pair_losses(
     translator: Translator, sources: Sequence[str], targets: Sequence[str]
 ) -> dict[int, tuple[float, int]]:
-    """The summed loss and the target tokens of each pair that fits the model, by its index."""
+    """Return the summed loss and target length of each pair that fits the model, by its index."""
     lengths = [
         (len(translator.encode(source)), len(translator.encode(target, "target")))
         for source, target in zip(sources, targets)
@@ -122,11 +129,11 @@ def _losses(
     spec = translator.card.spec
     fitting = [
         index
-        for index, both in enumerate(lengths)
-        if spec.positions_of(*both) <= spec.max_positions
+        for index, pair_lengths in enumerate(lengths)
+        if spec.positions_of(*pair_lengths) <= spec.max_positions
     ]
     log_probs = translator.score(
-        *([side[index] for index in fitting] for side in (sources, targets))
+        [sources[index] for index in fitting], [targets[index] for index in fitting]
     )
     return {index: (-log_prob, lengths[index][1]) for index, log_prob in zip(fitting, log_probs)}
 
@@ -138,6 +145,9 @@ def translations(
     role: str,
     decoding: dict[str, Any],
 ) -> list[str]:
-    """Each on a single line. `role` names the model in a warning about a tag."""
-    given = without_unknown_tags(sources, tags, translator.card, role)
-    return list(map(replace_line_breaks, translator.translate(given, **decoding)))
+    """Translate the sources, and replace the line breaks in each translation with spaces.
+
+    `role` is the name for the model in a warning about an unknown tag.
+    """
+    sources = without_unknown_tags(sources, tags, translator.card, role)
+    return list(map(replace_line_breaks, translator.translate(sources, **decoding)))

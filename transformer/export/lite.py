@@ -1,4 +1,8 @@
-"""MindSpore Lite on Ascend: what its converter needs, and running what that makes. No MindSpore."""
+"""MindSpore Lite on Ascend: write the config for its converter, and run the converted graphs.
+
+Lite compiles a graph for a fixed list of input shapes, which it calls *gears*, and accepts no
+other shape. This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -13,63 +17,66 @@ from typing import Any
 import numpy as np
 
 from transformer.config.schema import parse_device
-from transformer.decoding.engines.base import Engine
-from transformer.decoding.engines.graph_engine import HostArrays
+from transformer.decoding.arrays import HostArrays
+from transformer.decoding.engines.base import Searcher
 from transformer.decoding.fixed_shapes import FixedShapes, fixed_length
 from transformer.decoding.graph_signatures import Signature
 from transformer.decoding.options import search_options
-from transformer.export.folder import checked_graphs, engine_over, graph_names
+from transformer.export.loading import graph_names, searcher_from_graphs, verified_graph_files
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.utils.errors import RunError, UserError
 
-MOST_GEARS, MOST_ROWS = 100, 2048
+MOST_GEARS = 100
+MOST_ROWS = 2048
 
-# Its own default is fp16 throughout, which would narrow the norms and the softmax too.
+# By default Lite runs everything in fp16, which would include the norms and the softmax.
 _PRECISION_MODES = {"fp32": "preferred_fp32", "fp16": "enforce_origin"}
 
 
-def usual_sizes(card: ModelCard) -> FixedShapes:
-    """Enough for all that the model takes."""
+def default_shapes(card: ModelCard) -> FixedShapes:
+    """Return shapes that fit every input of the model, for an export that names no shapes."""
     longest = fixed_length(card.spec.max_positions) * (1 if card.spec.has_encoder else 2)
     lengths = sorted({min(fixed_length(1) << power, longest) for power in range(16)})
-    batches = sorted(
-        {1, min(8, card.decoding.batch_size), min(card.decoding.batch_size, MOST_ROWS)}
-    )
+    batch_size = card.decoding.batch_size
+    batches = sorted({1, min(8, batch_size), min(batch_size, MOST_ROWS)})
     return FixedShapes(tuple(batches), tuple(lengths), search_options(card).beam)
 
 
-def converter_config(signature: Signature, sizes: FixedShapes, precision: str) -> str:
-    """Lite compiles one *gear* for each batch and length, and takes no other shape."""
-    gears = []
-    for rows, length in itertools.product(sizes.batches, sizes.lengths):
-        axes = dict.fromkeys(("hypotheses", "cache_rows"), rows * sizes.beam)
-        axes.update(sentences=rows, source_length=length, cache_length=length)
-        gears.append([[axes.get(size, size) for size in port.shape] for port in signature.inputs])
+def converter_config(signature: Signature, shapes: FixedShapes, precision: str) -> str:
+    """Return the config file for `converter_lite`, with a gear for each batch size and length."""
+    gears = [
+        {
+            "sentences": rows,
+            "hypotheses": rows * shapes.beam,
+            "cache_rows": rows * shapes.beam,
+            "source_length": length,
+            "cache_length": length,
+        }
+        for rows, length in itertools.product(shapes.batches, shapes.lengths)
+    ]
+    # With several gears, each named axis is declared as -1, and its sizes are listed separately.
+    declared_sizes = gears[0] if len(gears) == 1 else dict.fromkeys(gears[0], -1)
+    input_shapes = []
+    for tensor_spec in signature.inputs:
+        sizes = [str(declared_sizes.get(axis, axis)) for axis in tensor_spec.shape]
+        input_shapes.append(f"{tensor_spec.name}:{','.join(sizes)}")
     lines = [
         "[ascend_context]",
         f"precision_mode={_PRECISION_MODES[precision]}",
         "[acl_build_options]",
+        'input_format="ND"',
+        f'input_shape="{";".join(input_shapes)}"',
     ]
-    free = [
-        [isinstance(size, str) and len(gears) > 1 for size in port.shape]
-        for port in signature.inputs
-    ]
-    shapes = (
-        f"{port.name}:"
-        + ",".join("-1" if is_free else str(size) for size, is_free in zip(shape, own))
-        for port, shape, own in zip(signature.inputs, gears[0], free)
-    )
-    lines += ['input_format="ND"', f'input_shape="{";".join(shapes)}"']
     if len(gears) > 1:
-        listed = (
-            itertools.compress(itertools.chain(*gear), itertools.chain(*free)) for gear in gears
-        )
-        lines.append(f'ge.dynamicDims="{";".join(",".join(map(str, gear)) for gear in listed)}"')
+        axes = [axis for tensor_spec in signature.inputs for axis in tensor_spec.shape]
+        named_axes = [axis for axis in axes if isinstance(axis, str)]
+        dynamic_dims = [",".join(str(gear[axis]) for axis in named_axes) for gear in gears]
+        lines.append(f'ge.dynamicDims="{";".join(dynamic_dims)}"')
     return "\n".join(lines) + "\n"
 
 
 def converter_commands(stored: StoredModel) -> list[str]:
-    """To be run on the Ascend host."""
+    """Return the shell commands that convert the export's graphs on the Ascend host."""
     folder = stored.folder
     return [
         shlex.join(
@@ -88,60 +95,68 @@ def converter_commands(stored: StoredModel) -> list[str]:
 
 
 def converted_files(stored: StoredModel) -> list[Path]:
-    """Empty unless every graph is converted and Lite is installed."""
-    found = [
-        # A large one is split, as MindSpore's are.
-        next(iter(sorted(stored.folder.glob(f"{_converted_name(stored, name)}*.mindir"))), None)
-        for name in graph_names(stored)
-    ]
-    is_usable = (
-        all(found)
-        and stored.description.get("lite_sizes")
-        and importlib.util.find_spec("mindspore_lite")
-    )
-    return list(filter(None, found)) if is_usable else []
+    """Return the converted graphs, or an empty list if one is missing or Lite is not installed."""
+    paths = []
+    for name in graph_names(stored):
+        # Like MindSpore, the converter splits a large graph and then adds a suffix to its name.
+        matches = sorted(stored.folder.glob(f"{_converted_name(stored, name)}*.mindir"))
+        if not matches:
+            return []
+        paths.append(matches[0])
+    can_run = stored.description.get("lite_sizes") and importlib.util.find_spec("mindspore_lite")
+    return paths if can_run else []
 
 
-def load_lite(stored: StoredModel, device: str) -> Engine:
-    checked_graphs(stored)
-    card = parse_device(device)[1] or 0
-    graphs = [_Converted(path, card) for path in converted_files(stored)]
-    return engine_over(
-        graphs, stored, HostArrays(), FixedShapes.read(stored.description["lite_sizes"])
-    )
+def load_lite(stored: StoredModel, device: str) -> Searcher:
+    """Load the converted graphs of an export onto the NPU that `device` names."""
+    verified_graph_files(stored)
+    device_id = parse_device(device)[1] or 0
+    graphs = [_LiteGraph(path, device_id) for path in converted_files(stored)]
+    shapes = FixedShapes.from_json(stored.description["lite_sizes"])
+    return searcher_from_graphs(graphs, stored, HostArrays(), shapes)
 
 
-def _converted_name(stored: StoredModel, graph: str) -> str:
-    """With a digest, so that what was converted from an earlier export is never run."""
+def _converted_name(stored: StoredModel, graph_name: str) -> str:
+    """Return the file name of a converted graph, without its suffix.
+
+    The name contains a digest of the export, so a file from an earlier export is never run.
+    """
     digest = hashlib.sha256(repr(stored.description.get("sha256")).encode()).hexdigest()
-    return f"{graph}_lite_{digest[:8]}"
+    return f"{graph_name}_lite_{digest[:8]}"
 
 
-class _Converted:
-    def __init__(self, path: Path, card: int) -> None:
+class _LiteGraph:
+    """A converted graph that can be called with NumPy arrays."""
+
+    def __init__(self, path: Path, device_id: int) -> None:
         lite = importlib.import_module("mindspore_lite")
         context = lite.Context()
         context.target = ["ascend"]
-        context.ascend.device_id = card
-        self._model, self._path = lite.Model(), path
+        context.ascend.device_id = device_id
+        self._model = lite.Model()
+        self._path = path
         try:
             self._model.build_from_file(str(path), lite.ModelType.MINDIR, context)
         except RuntimeError as error:
             raise UserError(
-                f"MindSpore Lite cannot load {path} ({error}). Convert it again, or remove it."
+                f"MindSpore Lite cannot load {path} ({error}). Convert the graph again, or remove "
+                "this file."
             ) from error
-        self._shapes: list[list[int]] = []
+        self._last_shapes: list[list[int]] = []
 
     def __call__(self, *arrays: np.ndarray) -> list[Any]:
-        model, shapes = self._model, [list(array.shape) for array in arrays]
+        model = self._model
+        shapes = [list(array.shape) for array in arrays]
         try:
-            if shapes != (self._shapes or [list(one.shape) for one in model.get_inputs()]):
+            current = self._last_shapes or [list(tensor.shape) for tensor in model.get_inputs()]
+            if shapes != current:
                 model.resize(model.get_inputs(), shapes)
-            self._shapes, inputs = shapes, model.get_inputs()
+            self._last_shapes = shapes
+            inputs = model.get_inputs()
             for tensor, array in zip(inputs, arrays):
                 tensor.set_data_from_numpy(np.ascontiguousarray(array))
-            # Copies, as it uses the same memory for the next call.
-            return [np.array(one.get_data_to_numpy()) for one in model.predict(inputs)]
+            # The outputs are copied, because Lite reuses their memory in the next call.
+            return [np.array(output.get_data_to_numpy()) for output in model.predict(inputs)]
         except RuntimeError as error:
-            self._shapes = []
+            self._last_shapes = []
             raise RunError(f"MindSpore Lite failed on {self._path}: {error}") from error

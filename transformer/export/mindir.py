@@ -1,9 +1,8 @@
-"""A model as MINDIR graphs: writing them, and running them with MindSpore."""
+"""Export a model as MINDIR graphs, and load such an export with MindSpore."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import os
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ import mindspore as ms
 from mindspore import nn
 from mindspore.train import mind_ir_pb2
 
-from transformer.decoding.engines.base import Engine
+from transformer.decoding.engines.base import Searcher
 from transformer.decoding.engines.device_engine import DeviceArrays, DeviceEngine, placeholders
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.decoding.fixed_shapes import FixedShapes
@@ -22,9 +21,15 @@ from transformer.decoding.graph_signatures import Signature, search_signature, s
 from transformer.decoding.graphs import EncoderGraph, StepGraph
 from transformer.decoding.options import search_options
 from transformer.export import lite
-from transformer.export.folder import Export, checked_graphs, engine_over, usage
+from transformer.export.folder import ExportWriter
+from transformer.export.loading import (
+    incomplete_description_error,
+    searcher_from_graphs,
+    verified_graph_files,
+)
 from transformer.export.search_graph import SearchGraph
-from transformer.model.saved_model import EXPORT_INDEX, ModelCard, StoredModel
+from transformer.export.usage import usage_text
+from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.model.transformer import Transformer
 from transformer.runtime.chips import parse_version
 from transformer.runtime.device import current_chip
@@ -41,92 +46,108 @@ def export_mindir(
     sizes: FixedShapes | None = None,
     **details: Any,
 ) -> float:
-    """Returns how far it is from `model` on a token. If too far, `folder` stays as it was."""
+    """Write and verify a MINDIR export, and return its difference from `model` per token.
+
+    If the difference is too large, raise a RunError and leave `folder` unchanged. `details` are
+    added to `export.json`.
+    """
     precision = model.backend.precision
-    cells, ports = graph_cells(model), signatures(card.spec, precision)
-    gears = sizes or lite.usual_sizes(card)
+    lite_shapes = sizes or lite.default_shapes(card)
     if form == "search":
         options = search_options(card)
         cells = {"search": SearchGraph(model, options, has_fixed_shapes=bool(sizes))}
-        ports, details["search"] = (
-            {"search": search_signature(options.max_length)},
-            dataclasses.asdict(options),
-        )
-    is_for_lite = precision != "bf16" and (form == "steps" or sizes)  # whose shapes must be fixed
-    with Export(folder, card) as export:
+        graph_signatures = {"search": search_signature(options.max_length)}
+        details["search"] = options.model_dump(exclude={"samples"})
+    else:
+        cells = graph_cells(model)
+        graph_signatures = signatures(card.spec, precision)
+    # Lite needs fixed shapes, which the whole-search graph has only if `sizes` is set.
+    is_for_lite = precision != "bf16" and (form == "steps" or sizes)
+    with ExportWriter(folder, card) as export:
         graphs = {}
-        for name, signature in ports.items():
+        for name, signature in graph_signatures.items():
             path = save_graph(cells[name], signature, export.staging, name)
             graphs[name] = {"file": path.name, **signature.describe()}
             if is_for_lite:
                 graphs[name]["lite_config"] = f"{name}.cfg"
                 path.with_name(f"{name}.cfg").write_text(
-                    lite.converter_config(signature, gears, precision)
+                    lite.converter_config(signature, lite_shapes, precision)
                 )
-        stored = export.describe(
+        stored = export.write_description(
             format="mindir",
             form=form,
             precision=precision,
             mindspore_version=ms.__version__,
             sizes=sizes and sizes._asdict(),
-            lite_sizes=gears._asdict() if is_for_lite else None,
+            lite_sizes=lite_shapes._asdict() if is_for_lite else None,
             **details,
-            usage=usage(card.spec, form),
+            usage=usage_text(card.spec, form),
             graphs=graphs,
         )
         reference = ModelEngine(model, card.tokenizers.target.bos_id)
-        return export.check(load_mindir(stored), reference, precision)
+        return export.verify(load_mindir(stored), reference, precision)
 
 
-def load_mindir(stored: StoredModel) -> Engine:
+def load_mindir(stored: StoredModel) -> Searcher:
+    """Load the graphs of a MINDIR export onto MindSpore's current device."""
     try:
         precision = current_chip().resolve_precision(stored.description["precision"])
-        sizes = stored.description.get("sizes") and FixedShapes.read(stored.description["sizes"])
+        stored_shapes = stored.description.get("sizes")
+        fixed_shapes = FixedShapes.from_json(stored_shapes) if stored_shapes else None
     except UserError as error:
         raise UserError(f"{stored.folder} must be exported again for this chip: {error}") from None
     except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{stored.folder / EXPORT_INDEX} lacks {error}. Export again.") from error
-    paths = checked_graphs(stored)
-    made_with = str(stored.description.get("mindspore_version"))
-    if parse_version(made_with)[:2] > parse_version(ms.__version__)[:2]:
+        raise incomplete_description_error(stored, error) from error
+    paths = verified_graph_files(stored)
+    export_version = str(stored.description.get("mindspore_version"))
+    if parse_version(export_version)[:2] > parse_version(ms.__version__)[:2]:
         logger.warning(
-            "%s was exported with MindSpore %s, and this is %s. If an operator is missing, export "
-            "again with this one.",
+            "%s was exported with MindSpore %s, but the installed version is %s. If an operator "
+            "is missing, export the model again with the installed version.",
             stored.folder,
-            made_with,
+            export_version,
             ms.__version__,
         )
-    graphs, card = [nn.GraphCell(ms.load(str(path))) for path in paths], stored.card
-    if len(graphs) > 1:
-        return DeviceEngine(
-            graphs[0], graphs[1], card.spec, precision, card.tokenizers.target.bos_id, sizes
-        )
-    if current_chip().is_ascend:
-        sizes = sizes or FixedShapes()
-    else:
-        graphs[0].set_inputs(*placeholders(search_signature(1)))
-    return engine_over(graphs, stored, DeviceArrays(), sizes)
+    graphs = [nn.GraphCell(ms.load(str(path))) for path in paths]
+    if stored.description["form"] == "steps":
+        encoder_graph, step_graph = graphs
+        spec = stored.card.spec
+        bos_id = stored.card.tokenizers.target.bos_id
+        return DeviceEngine(encoder_graph, step_graph, spec, precision, bos_id, fixed_shapes)
+    if current_chip().needs_fixed_shapes:
+        fixed_shapes = fixed_shapes or FixedShapes()
+    else:  # The inputs of the whole-search graph do not depend on `max_length`.
+        graphs[0].set_inputs(*placeholders(search_signature(max_length=1)))
+    return searcher_from_graphs(graphs, stored, DeviceArrays(), fixed_shapes)
 
 
 def graph_cells(model: Transformer) -> dict[str, nn.Cell]:
+    """Return the two cells of an export of the form "steps", by graph name."""
     return {"encoder": EncoderGraph(model), "decoder_step": StepGraph(model)}
 
 
 def save_graph(cell: nn.Cell, signature: Signature, folder: Path, name: str) -> Path:
-    with _working_in(folder):  # MindSpore refuses a name with a space or a non-ASCII letter in it
+    """Export `cell` as a MINDIR file in `folder`, and return the path of that file."""
+    with _working_directory(folder):  # MindSpore refuses a path with a space or a non-ASCII letter.
         ms.export(cell, *placeholders(signature), file_name=name, file_format="MINDIR")
-    # Above 1 GiB it is <name>_graph.mindir, with the weights in a folder beside it.
+    # Above 1 GiB, the file is <name>_graph.mindir, and the weights are in a folder beside it.
     (path,) = folder.glob(f"{name}*.mindir")
-    for written in folder.rglob("*"):  # MindSpore lets only their owner read them
+    for written in folder.rglob("*"):  # MindSpore makes its files readable only by their owner.
         written.chmod(folder.stat().st_mode & (0o777 if written.is_dir() else 0o666))
-    _name_inputs(path, signature)
+    _rename_inputs(path, signature)
     return path
 
 
-def _name_inputs(path: Path, signature: Signature) -> None:
-    """MindSpore's own names hold a colon, at which Lite's converter splits a name from a shape."""
+def _rename_inputs(path: Path, signature: Signature) -> None:
+    """Rename the inputs of a MINDIR file to the names in `signature`.
+
+    MindSpore's names contain a colon, which Lite's converter reads as the start of a shape.
+    """
     proto = mind_ir_pb2.ModelProto.FromString(path.read_bytes())
-    names = {node.name: port.name for node, port in zip(proto.graph.input, signature.inputs)}
+    names = {
+        node.name: tensor_spec.name
+        for node, tensor_spec in zip(proto.graph.input, signature.inputs)
+    }
     for node in proto.graph.input:
         node.name = names[node.name]
     for graph in (proto.graph, *proto.functions):
@@ -136,10 +157,10 @@ def _name_inputs(path: Path, signature: Signature) -> None:
 
 
 @contextlib.contextmanager
-def _working_in(folder: Path) -> Iterator[None]:
-    before = Path.cwd()
+def _working_directory(folder: Path) -> Iterator[None]:
+    previous_directory = Path.cwd()
     os.chdir(folder)
     try:
         yield
     finally:
-        os.chdir(before)
+        os.chdir(previous_directory)

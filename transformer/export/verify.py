@@ -1,67 +1,74 @@
-"""How far an export is from its model, in a token's log-probability. No MindSpore."""
+"""Measure how much an export differs from its model, in log-probability per token.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from transformer.decoding.engines.base import Engine
-from transformer.decoding.options import search_options
+from transformer.decoding.engines.base import Engine, Searcher
+from transformer.decoding.options import SearchOptions, search_options
 from transformer.decoding.search.batching import search
-from transformer.decoding.search.logits_processors import SearchOptions
-from transformer.export.whole_search import WholeSearch
 from transformer.model.saved_model import ModelCard
 
 
-def largest_difference(
-    exported: Engine, reference: Engine, card: ModelCard, is_fixed: bool
+def step_graphs_difference(
+    exported: Searcher, reference: Engine, card: ModelCard, has_fixed_shapes: bool
 ) -> float:
-    """Search with the export, and have the model's training graph score what it finds.
+    """Search with the export, score the results with the model, and return the largest difference.
 
-    That covers padding, the cache with its reordering and growth, and sentences that drop out.
+    The search exercises padding, the reordering and growth of the KV cache, and the removal of
+    finished sentences. The model scores with its training graph.
     """
-    (tokenizer, target), limit = card.tokenizers, card.spec.max_positions
+    source_tokenizer, target_tokenizer = card.tokenizers
+    max_positions = card.spec.max_positions
     rng = np.random.RandomState(0)
-    sources = [
-        [*rng.randint(0, tokenizer.vocab_size, min(length, limit - 1)).tolist(), tokenizer.eos_id]
-        for length in (1, 4, 9, 17, 30)
-    ]
+    sources = []
+    for length in (1, 4, 9, 17, 30):
+        ids = rng.randint(0, source_tokenizer.vocab_size, min(length, max_positions - 1))
+        sources.append([*ids.tolist(), source_tokenizer.eos_id])
     options = SearchOptions(
-        min(3, search_options(card).beam) if is_fixed else 3,
-        min(limit, 20),
-        1.0,
-        min(len(sources), card.decoding.batch_size),
-        target.bos_id,
-        target.eos_id,
-        prompt_window=None if card.spec.has_encoder else limit,
+        beam=min(3, search_options(card).beam) if has_fixed_shapes else 3,
+        max_length=min(max_positions, 20),
+        batch_size=min(len(sources), card.decoding.batch_size),
+        bos_id=target_tokenizer.bos_id,
+        eos_id=target_tokenizer.eos_id,
+        prompt_window=None if card.spec.has_encoder else max_positions,
     )
     try:
-        found = [
-            (source, hypothesis)
-            for source, hypotheses in zip(sources, search(exported, sources, options))
-            for hypothesis in hypotheses
-        ]
+        results = search(exported, sources, options)
     except FloatingPointError:
         return float("nan")
-    expected = reference.score([source for source, _ in found], [one.ids for _, one in found])
-    differences = [abs(one.log_prob - to) / len(one.ids) for (_, one), to in zip(found, expected)]
+    repeated_sources = [source for source, result in zip(sources, results) for _ in result]
+    hypotheses = [hypothesis for result in results for hypothesis in result]
+    expected = reference.score(repeated_sources, [hypothesis.ids for hypothesis in hypotheses])
+    differences = [
+        abs(hypothesis.log_prob - expected_log_prob) / len(hypothesis.ids)
+        for hypothesis, expected_log_prob in zip(hypotheses, expected)
+    ]
     return float(np.max(differences))
 
 
-def difference_of_searches(exported: WholeSearch, reference: Engine, card: ModelCard) -> float:
-    """In the middle of a few, since rounding may flip a near tie and so change a whole output."""
-    tokenizer, limit = card.tokenizers.source, card.spec.max_positions
-    texts = (
-        ["The dog runs.", "4", "We meet at 7 on Monday, and we leave at 9.", "Thank you"]
-        if tokenizer.has_text
-        else ["5 6", "7", "8 9 5 6", "9 7"]
-    )
-    sources = [ids[:limit] for ids in tokenizer.sentences(texts)]
+def whole_search_difference(exported: Searcher, reference: Engine, card: ModelCard) -> float:
+    """Search four sentences with both, and return the second largest difference.
+
+    The largest is ignored, because rounding may flip a near tie and change a whole output.
+    """
+    tokenizer = card.tokenizers.source
+    if tokenizer.has_text:
+        texts = ["The dog runs.", "4", "We meet at 7 on Monday, and we leave at 9.", "Thank you"]
+    else:
+        texts = ["5 6", "7", "8 9 5 6", "9 7"]
+    sources = [ids[: card.spec.max_positions] for ids in tokenizer.sentences(texts)]
+    options = search_options(card)
     try:
-        found, expected = (search(one, sources, exported.options) for one in (exported, reference))
+        actual_results = search(exported, sources, options)
+        expected_results = search(reference, sources, options)
     except FloatingPointError:
         return float("nan")
     differences = [
-        abs(this[0].log_prob - that[0].log_prob) / len(that[0].ids)
-        for this, that in zip(found, expected)
+        abs(actual[0].log_prob - expected[0].log_prob) / len(expected[0].ids)
+        for actual, expected in zip(actual_results, expected_results)
     ]
     return float(np.sort(differences)[-2])

@@ -1,11 +1,12 @@
-"""Checks of the types of the arguments that `Translator` takes. No MindSpore."""
+"""Check the types of the arguments of `Translator`. This module does not import MindSpore."""
 
 from __future__ import annotations
 
+import functools
 import numbers
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
@@ -18,11 +19,13 @@ _LARGEST_INTEGER = 2**31 - 1
 
 
 def wrong_type(name: str, expected: str, value: Any) -> UserError:
-    found = "None" if value is None else type(value).__name__
-    return UserError(f"{name} should be {expected}, not {found}.")
+    """Return the error for the argument `name`, whose `value` is not of the `expected` type."""
+    actual = "None" if value is None else type(value).__name__
+    return UserError(f"{name} should be {expected}, not {actual}.")
 
 
 def check_text(name: str, text: Any) -> None:
+    """Raise a UserError unless `text` is a valid Unicode string within the length limit."""
     if not isinstance(text, str):
         raise wrong_type(name, "a string", text)
     if len(text) > MAX_LINE_LENGTH:
@@ -34,6 +37,7 @@ def check_text(name: str, text: Any) -> None:
 
 
 def as_texts(name: str, lines: Any, first_line_number: int = 1) -> list[str]:
+    """Return the iterable `lines` as a list. Raise a UserError if any item is not valid text."""
     if isinstance(lines, str):
         raise UserError(
             f'{name} should be a list of strings. For one sentence, pass ["the sentence"].'
@@ -48,7 +52,7 @@ def as_texts(name: str, lines: Any, first_line_number: int = 1) -> list[str]:
         texts = list(iterator)
     except UnicodeDecodeError as error:
         raise UserError(
-            f"{name} cannot be read as {error.encoding}. Open the file with its encoding."
+            f"{name} cannot be read as {error.encoding}. Open the file with the correct encoding."
         ) from error
     for number, text in enumerate(texts, start=first_line_number):
         check_text(f"line {number} of {name}", text)
@@ -56,6 +60,7 @@ def as_texts(name: str, lines: Any, first_line_number: int = 1) -> list[str]:
 
 
 def as_integer(name: str, value: Any, smallest: int) -> int:
+    """Return `value` as an int. Raise a UserError if it is not an integer or is out of range."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise wrong_type(name, "a whole number", value)
     if int(value) < smallest:
@@ -66,6 +71,7 @@ def as_integer(name: str, value: Any, smallest: int) -> int:
 
 
 def as_models(model: Any) -> list[str | os.PathLike[str] | StoredModel]:
+    """Return a single model or an ensemble as a list. Raise a UserError for any other type."""
     models = list(model) if isinstance(model, (list, tuple)) else [model]
     for member in models:
         location = os.fspath(member) if isinstance(member, os.PathLike) else member
@@ -75,24 +81,41 @@ def as_models(model: Any) -> list[str | os.PathLike[str] | StoredModel]:
 
 
 def check_option_types(options: Mapping[str, Any]) -> None:
-    """Refuse what `DecodingConfig` would convert, such as "4" to a number or 1 to True."""
+    """Raise a UserError for a decoding option whose type differs from that in `DecodingConfig`.
+
+    `DecodingConfig` itself would convert such a value, for example "4" to 4 or 1 to True.
+    """
     for name, value in options.items():
-        field = DecodingConfig.model_fields.get(name)
-        if field is None or value is None:
+        if name not in DecodingConfig.model_fields or value is None:
             continue
-        if field.annotation is bool:
+        declared_type = _declared_type(name)
+        if declared_type is bool:
             if not isinstance(value, (bool, np.bool_)):
                 raise wrong_type(name, "True or False", value)
-        elif name == "banned_ids":
-            if isinstance(value, (str, bytes)) or not isinstance(value, Iterable):
-                raise wrong_type(name, "a list of token ids", value)
-            # An iterator can be read only once, so it is left to `DecodingConfig`.
-            for token in value if isinstance(value, (list, tuple, set)) else ():
-                _check_number(f"each of {name}", token)
-        elif name == "length_measure":
+        elif declared_type is list:
+            _check_token_ids(name, value)
+        elif declared_type in (str, Literal):
             check_text(name, value)
         else:
             _check_number(name, value)
+
+
+@functools.cache
+def _declared_type(option: str) -> Any:
+    """Return the type of a field of `DecodingConfig`, without `Optional` and constraints."""
+    annotation = DecodingConfig.model_fields[option].annotation
+    while get_origin(annotation) in (Union, Annotated):
+        annotation = get_args(annotation)[0]
+    return get_origin(annotation) or annotation
+
+
+def _check_token_ids(name: str, value: Any) -> None:
+    if isinstance(value, (str, bytes)) or not isinstance(value, Iterable):
+        raise wrong_type(name, "a list of token ids", value)
+    # An iterator can be read only once, so `DecodingConfig` checks its items instead.
+    if isinstance(value, (list, tuple, set)):
+        for token in value:
+            _check_number(f"each item of {name}", token)
 
 
 def _check_number(name: str, value: Any) -> None:

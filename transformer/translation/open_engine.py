@@ -1,4 +1,7 @@
-"""The engine that runs a stored model, or several. MindSpore is loaded only if it is needed."""
+"""Choose and load the engine or export runtime that runs a stored model or an ensemble.
+
+MindSpore is imported only if the model needs it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from transformer.config.schema import parse_device
-from transformer.decoding.engines.base import Engine
+from transformer.decoding.engines.base import Searcher
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.ensemble import Ensemble
 from transformer.export.lite import converted_files, load_lite
@@ -17,43 +20,54 @@ from transformer.runtime.chips import check_device_request, host_may_have_npu, i
 from transformer.utils.errors import UserError
 
 
-def open_engine(
+def open_searcher(
     models: Sequence[StoredModel], device: str, precision: str, is_forked: bool = False
-) -> Engine:
-    """`is_forked` says that this process was forked from one that had loaded MindSpore."""
+) -> Searcher:
+    """Load the models, and return the searcher that runs them. Several models form an ensemble.
+
+    `is_forked` means that this process was forked from a process that had imported MindSpore.
+    """
     check_device_request(device, precision)
     for stored in models:
         exported_as = stored.description.get("precision")
         if stored.is_export and precision not in ("auto", exported_as):
             raise UserError(
-                f"{stored.folder} was exported in {exported_as}, which is fixed. Leave out "
-                f"--precision, or export again with --precision {precision}."
+                f"{stored.folder} was exported in {exported_as}, and an export cannot change its "
+                f"precision. Leave out --precision, or export again with "
+                f"--precision {precision}."
             )
-    engines = [_open_one(stored, device, precision, is_forked) for stored in models]
-    bos_id = models[0].card.tokenizers.target.bos_id
-    return engines[0] if len(engines) == 1 else Ensemble(engines, bos_id)
+    searchers = [_open_model(stored, device, precision, is_forked) for stored in models]
+    if len(searchers) == 1:
+        return searchers[0]
+    engines = []
+    for stored, searcher in zip(models, searchers):
+        engine = searcher.as_engine()
+        if engine is None:
+            raise UserError(
+                f"{stored.folder} was exported with --form search, so it cannot be part of an "
+                "ensemble. Use the original model, or export it with --form steps."
+            )
+        engines.append(engine)
+    return Ensemble(engines, models[0].card.tokenizers.target.bos_id)
 
 
 def shared_card(models: Sequence[StoredModel]) -> ModelCard:
-    """The first one's, with the limit on length that holds for all.
+    """Return the card of an ensemble: the first model's card, with the lowest length limit.
 
-    Text is stripped if any of the models was trained so, since that one never saw the white space.
+    The ensemble strips text if any of its models was trained on stripped text, because that model
+    has never seen outer white space. Raise a UserError if the models do not fit together.
     """
     if not models:
         raise UserError("an ensemble needs at least one model.")
     first = models[0].card
     for other in models[1:]:
-        cards = (first, other.card)
-        ours, theirs = (
-            (one.tokenizers.describe(), one.tokenizers.files(), one.spec.has_encoder)
-            for one in cards
-        )
-        if ours != theirs:
+        if _ensemble_key(first) != _ensemble_key(other.card):
             raise UserError(
-                f"{models[0].folder} and {other.folder} cannot form an ensemble: they need the "
-                "same tokenizers and prefix, and both an encoder or neither."
+                f"{models[0].folder} and {other.folder} cannot form an ensemble. They must have "
+                "the same tokenizers and source prefix, and either both or neither must have an "
+                "encoder."
             )
-    longest = min(one.card.spec.max_positions for one in models)
+    longest = min(stored.card.spec.max_positions for stored in models)
     return dataclasses.replace(
         first,
         spec=first.spec.model_copy(update={"max_positions": longest}),
@@ -61,38 +75,40 @@ def shared_card(models: Sequence[StoredModel]) -> ModelCard:
     )
 
 
-def _open_one(stored: StoredModel, device: str, precision: str, is_forked: bool) -> Engine:
-    kind = stored.description.get("format") if stored.is_export else None
-    if kind == "onnx":
-        if parse_device(device)[0] not in ("auto", "cpu"):
+def _ensemble_key(card: ModelCard) -> tuple[object, ...]:
+    """Return the properties that must be equal for all models of an ensemble."""
+    return card.tokenizers.describe(), card.tokenizers.files(), card.spec.has_encoder
+
+
+def _open_model(stored: StoredModel, device: str, precision: str, is_forked: bool) -> Searcher:
+    """Load one model with ONNX Runtime, MindSpore Lite, the CPU engine or MindSpore."""
+    export_format = stored.description.get("format") if stored.is_export else None
+    device_kind = parse_device(device)[0]
+    if export_format == "onnx":
+        if device_kind not in ("auto", "cpu"):
             raise UserError(
-                f"{stored.folder} is ONNX, which is run on the CPU. Leave out --device."
+                f"{stored.folder} is an ONNX export, which runs only on the CPU. "
+                "Leave out --device."
             )
         return load_onnx(stored)
-    if kind not in (None, "mindir"):
+    if export_format not in (None, "mindir"):
         raise UserError(
-            f"{stored.folder} is in the format {kind!r}, which this release lacks. Upgrade mindseq."
+            f"{stored.folder} is in the format {export_format!r}, which this release cannot run. "
+            "Upgrade mindseq."
         )
-    if (
-        kind
-        and parse_device(device)[0] in ("auto", "ascend")
-        and host_may_have_npu()
-        and converted_files(stored)
-    ):
+    may_use_lite = export_format and device_kind in ("auto", "ascend") and host_may_have_npu()
+    if may_use_lite and converted_files(stored):
         return load_lite(stored, device)
-    is_cpu, bos_id = is_known_to_be_cpu(device), stored.card.tokenizers.target.bos_id
+    bos_id = stored.card.tokenizers.target.bos_id
+    is_cpu = is_known_to_be_cpu(device)
     if not is_cpu:
         from transformer.runtime.device import start_device
 
-        is_cpu = start_device(device).name == "cpu"
-    if (
-        is_cpu
-        and precision in ("auto", "fp32")
-        and not stored.is_export
-        and not cpu_library.unavailable_reason()
-    ):
+        is_cpu = start_device(device).is_cpu
+    suits_cpu_engine = is_cpu and precision in ("auto", "fp32") and not stored.is_export
+    if suits_cpu_engine and not cpu_library.unavailable_reason():
         return CpuEngine(stored.card.spec, stored.read_weights(), bos_id)
-    if is_forked:  # a graph would wait for ever for MindSpore's threads, which a fork does not copy
+    if is_forked:  # A fork does not copy MindSpore's threads, so a graph would wait forever.
         raise UserError(
             f"{stored.folder} runs on MindSpore, which does not work in a forked process. Start "
             'the workers from multiprocessing.get_context("spawn").'

@@ -1,4 +1,4 @@
-"""Loading models so that another process can load the same ones again.
+"""Load models in a way that lets another process load the same models again.
 
 An engine holds compiled graphs and native memory, which cannot be pickled. Another process gets
 the models' paths instead, with fingerprints that show whether the files still hold those models.
@@ -20,37 +20,43 @@ from typing import NamedTuple
 import numpy as np
 
 from transformer.convert.open_model import open_any_model
-from transformer.decoding.engines.base import Engine
+from transformer.decoding.engines.base import Searcher
 from transformer.model.saved_model import ModelCard, StoredModel
-from transformer.translation.open_engine import open_engine, shared_card
+from transformer.translation.open_engine import open_searcher, shared_card
 from transformer.utils.errors import UserError
 from transformer.utils.tensor_files import LazyTensors
 
 _is_forked_from_mindspore = False
 
 
-def _note_fork() -> None:
+def _record_fork() -> None:
     global _is_forked_from_mindspore
     _is_forked_from_mindspore = "mindspore" in sys.modules
 
 
-os.register_at_fork(after_in_child=_note_fork)
+os.register_at_fork(after_in_child=_record_fork)
 
 
 class ModelReference(NamedTuple):
-    path: Path  # absolute, because another process may have another working directory
+    """The location of a stored model, and a fingerprint of its content."""
+
+    path: Path  # This is absolute, because another process may have another working directory.
     source_prefix: str
     fingerprint: str
 
 
 class LoadArguments(NamedTuple):
+    """Everything that another process needs to load the same models. It can be pickled."""
+
     models: tuple[ModelReference, ...]
     device: str
     precision: str
 
 
 class LoadedModels(NamedTuple):
-    engine: Engine
+    """The result of `load_models`."""
+
+    searcher: Searcher
     card: ModelCard
     arguments: LoadArguments
 
@@ -59,12 +65,13 @@ class _Fingerprinter:
     """Takes a checksum of each weight as the engine reads it, so that no file is read twice."""
 
     def __init__(self, stored: StoredModel) -> None:
-        self._stored, self._path = stored, stored.folder.absolute()
+        self._stored = stored
+        self._path = stored.folder.absolute()
         self._checksums: dict[str, int] = {}
         self.model = dataclasses.replace(stored, read_weights=self._read_weights)
 
     def reference(self) -> ModelReference:
-        """Call this after the engine has read the weights."""
+        """Return the model's reference. Call this only after the engine has read the weights."""
         card = self._stored.card
         tokenizers = {name: zlib.crc32(data) for name, data in card.tokenizers.files().items()}
         # An export has no weights to read. Its description holds the checksums of its graphs.
@@ -88,17 +95,19 @@ class _Fingerprinter:
 def load_models(
     models: Sequence[StoredModel], device: str, precision: str, is_forked: bool = False
 ) -> LoadedModels:
+    """Load the models, and record the arguments with which `reload_models` can load them."""
     card = shared_card(models)
     fingerprinters = [_Fingerprinter(stored) for stored in models]
-    engine = open_engine([member.model for member in fingerprinters], device, precision, is_forked)
-    references = tuple(member.reference() for member in fingerprinters)
-    return LoadedModels(engine, card, LoadArguments(references, device, precision))
+    tracked_models = [fingerprinter.model for fingerprinter in fingerprinters]
+    searcher = open_searcher(tracked_models, device, precision, is_forked)
+    references = tuple(fingerprinter.reference() for fingerprinter in fingerprinters)
+    return LoadedModels(searcher, card, LoadArguments(references, device, precision))
 
 
 # A process pool sends its arguments again with every task, and a worker should load them once.
 @functools.lru_cache(maxsize=1)
 def reload_models(arguments: LoadArguments) -> LoadedModels:
-    """Load the models that `load_models` loaded, and refuse them if they have changed."""
+    """Load the models that `arguments` names. Raise a UserError if their files have changed."""
     try:
         models = [open_any_model(path).with_prefix(prefix) for path, prefix, _ in arguments.models]
     except UserError as error:
@@ -106,10 +115,11 @@ def reload_models(arguments: LoadArguments) -> LoadedModels:
             f"a Translator from another process cannot open its model again: {error}"
         ) from error
     loaded = load_models(models, arguments.device, arguments.precision, _is_forked_from_mindspore)
-    for expected, found in zip(arguments.models, loaded.arguments.models):
-        if found.fingerprint != expected.fingerprint:
+    for expected, actual in zip(arguments.models, loaded.arguments.models):
+        if actual.fingerprint != expected.fingerprint:
             raise UserError(
                 f"{expected.path} has changed since this Translator was loaded, so another process "
-                "cannot open the same model. Load it again, from a copy if a run is replacing it."
+                "cannot open the same model. Call Translator.load again. If a training run keeps "
+                "replacing the model, load a copy of it."
             )
     return loaded

@@ -1,4 +1,4 @@
-"""The engine that calls the CPU operators, against the graphs of the same model."""
+"""Compare the engine that calls the CPU operators with the graphs of the same model."""
 
 import numpy as np
 import pytest
@@ -18,19 +18,20 @@ pytestmark = pytest.mark.usefixtures("three_threads")
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_search_and_the_scorer_agree_with_the_portable_training_graph(name):
     spec, weights = variant(name)
-    engine, sources = CpuEngine(spec, weights, 2), sentences(9)
-    found = search(engine, sources, search_options(spec))
+    engine = CpuEngine(spec, weights, 2)
+    sources = sentences(9)
+    batched = search(engine, sources, search_options(spec))
     alone = search(engine, sources, search_options(spec, batch_size=1))
-    assert [[one.ids for one in best] for best in found] == [
-        [one.ids for one in best] for best in alone
+    assert [[hypothesis.ids for hypothesis in hypotheses] for hypotheses in batched] == [
+        [hypothesis.ids for hypothesis in hypotheses] for hypotheses in alone
     ]
-    given, outputs, log_probs = zip(
-        *((source, one.ids, one.log_prob) for source, best in zip(sources, found) for one in best)
+    repeated_sources, outputs, log_probs = zip(
+        *((source, hypothesis.ids, hypothesis.log_prob) for source, hypotheses in zip(sources, batched) for hypothesis in hypotheses)
     )
-    assert max(map(len, outputs)) > 20  # so the cache has been compacted
-    expected = ModelEngine(Transformer(spec, Backend(), weights=weights), 2).score(given, outputs)
+    assert max(map(len, outputs)) > 20  # Outputs of this length make the cache compact itself.
+    expected = ModelEngine(Transformer(spec, Backend(), weights=weights), 2).score(repeated_sources, outputs)
     assert log_probs == pytest.approx(expected, abs=2e-3)
-    assert engine.score(given, outputs) == pytest.approx(expected, abs=2e-3)
+    assert engine.score(repeated_sources, outputs) == pytest.approx(expected, abs=2e-3)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -41,28 +42,30 @@ def test_weights_that_are_read_in_place_give_the_scores_of_packed_ones(name):
 
 
 @pytest.mark.parametrize("count", [1, 5, 130])
-def test_the_best_few_are_the_best_of_all(count):
-    engine, sources = CpuEngine(*variant("plain"), 2), sentences(3)
-    start, parents = np.full((3, 1), 2), np.arange(3)[:, None]
-    every, few = (
+def test_top_k_returns_the_most_likely_tokens_of_the_vocabulary(count):
+    engine = CpuEngine(*variant("plain"), 2)
+    sources = sentences(3)
+    start = np.full((3, 1), 2)
+    parents = np.arange(3)[:, None]
+    all_tokens, top_tokens = (
         engine.step(engine.start(sources, 1, 3), start, parents, k) for k in (None, count)
     )
-    np.testing.assert_allclose(np.exp(every.log_probs).sum(2), 1, 1e-5)
-    np.testing.assert_array_equal(few.tokens, np.argsort(-every.log_probs)[..., :count])
+    np.testing.assert_allclose(np.exp(all_tokens.log_probs).sum(2), 1, 1e-5)
+    np.testing.assert_array_equal(top_tokens.tokens, np.argsort(-all_tokens.log_probs)[..., :count])
     np.testing.assert_allclose(
-        few.log_probs, np.take_along_axis(every.log_probs, few.tokens, 2), 1e-5
+        top_tokens.log_probs, np.take_along_axis(all_tokens.log_probs, top_tokens.tokens, 2), 1e-5
     )
 
 
-@pytest.mark.parametrize("poison", [np.inf, np.nan])
+@pytest.mark.parametrize("bad_value", [np.inf, np.nan])
 @pytest.mark.parametrize("weight", ["output_bias", "encoder.layers.0.feed_forward.up.bias"])
-def test_an_overflow_is_seen(weight, poison):
+def test_a_weight_that_is_not_finite_raises_an_error(weight, bad_value):
     spec, weights = variant("bart")
-    weights[weight][-1] = poison
+    weights[weight][-1] = bad_value
     with pytest.raises(FloatingPointError):
         search(CpuEngine(spec, weights, 2), sentences(2), search_options(spec))
 
 
 def test_translating_does_not_load_mindspore(trained_run):
-    done = mindseq("translate", "--model", trained_run, stdin=b"one", PYTHONPROFILEIMPORTTIME="1")
-    assert done.returncode == 0 and "numpy" in done.stderr and "mindspore" not in done.stderr
+    process = mindseq("translate", "--model", trained_run, stdin=b"one", PYTHONPROFILEIMPORTTIME="1")
+    assert process.returncode == 0 and "numpy" in process.stderr and "mindspore" not in process.stderr

@@ -1,7 +1,6 @@
-"""Sampling against the model's probabilities, and the other options against transformers."""
+"""Compare sampling with the model's probabilities, and the other options with transformers."""
 
 import collections
-import dataclasses
 import itertools
 import json
 
@@ -12,7 +11,7 @@ import scipy.stats
 import torch
 
 from tests.convert.hub_models import Theirs
-from tests.decoding.search.test_beam import BOS, EOS, OPTIONS, MadeUpEngine, next_log_probs
+from tests.decoding.search.test_beam import BOS, EOS, OPTIONS, FakeEngine, next_log_probs
 from tests.helpers import mindseq, write_lines
 from transformer import Translator, UserError
 from transformer.data.sample_task import sample_pairs
@@ -20,19 +19,19 @@ from transformer.decoding.engines.ensemble import Ensemble
 from transformer.decoding.search.batching import search
 
 SOURCES = [source for source, _ in sample_pairs("test")[:12]]
-HOT = {"temperature": 2.0, "seed": 1, "max_length": 12}
+HIGH_TEMPERATURE = {"temperature": 2.0, "seed": 1, "max_length": 12}
 
 
-def chance_of(ids, temperature, top_k, top_p):
-    """Worked out the slow way."""
-    chance = 1.0
-    for at, token in enumerate(ids):
-        probs = np.exp(next_log_probs([7], [BOS, *ids[:at]]) / temperature)
-        ranked = [one for one in np.argsort(-probs) if one != BOS][: top_k or None]
+def sampling_probability(ids, temperature, top_k, top_p):
+    """Return the probability of sampling `ids`, computed directly from the definitions."""
+    probability = 1.0
+    for index, token in enumerate(ids):
+        probs = np.exp(next_log_probs([7], [BOS, *ids[:index]]) / temperature)
+        ranked = [word for word in np.argsort(-probs) if word != BOS][: top_k or None]
         shares = probs[ranked] / probs[ranked].sum()
-        kept = [one for place, one in enumerate(ranked) if shares[:place].sum() < top_p]
-        chance *= probs[token] / probs[kept].sum() if token in kept else 0
-    return chance
+        kept = [word for rank, word in enumerate(ranked) if shares[:rank].sum() < top_p]
+        probability *= probs[token] / probs[kept].sum() if token in kept else 0
+    return probability
 
 
 @pytest.mark.slow
@@ -40,14 +39,13 @@ def chance_of(ids, temperature, top_k, top_p):
     ("temperature", "top_k", "top_p"), [(1, 0, 1), (2, 3, 1), (1.5, 0, 0.8), (3, 3, 0.6)]
 )
 def test_sampling_frequencies_fit_the_probabilities(temperature, top_k, top_p):
-    chosen = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    options = dataclasses.replace(
-        OPTIONS, beam=10, max_length=2, batch_size=64, sample=True, seed=0, **chosen
-    )
-    found = search(MadeUpEngine(), [[7]] * 300, options)
-    counts = collections.Counter(tuple(one.ids) for samples in found for one in samples)
-    every = [(EOS,), *itertools.product((2, 3, 4), (EOS, 2, 3, 4))]
-    expected = {ids: 3000 * chance for ids in every if (chance := chance_of(ids, **chosen))}
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    sampling = {"beam": 10, "max_length": 2, "batch_size": 64, "sample": True, "seed": 0}
+    options = OPTIONS.model_copy(update={**sampling, **settings})
+    results = search(FakeEngine(), [[7]] * 300, options)
+    counts = collections.Counter(tuple(hypothesis.ids) for samples in results for hypothesis in samples)
+    all_outputs = [(EOS,), *itertools.product((2, 3, 4), (EOS, 2, 3, 4))]
+    expected = {ids: 3000 * probability for ids in all_outputs if (probability := sampling_probability(ids, **settings))}
     assert counts.keys() <= expected.keys() and len(counts) > 1
     assert (
         scipy.stats.chisquare([counts[ids] for ids in expected], [*expected.values()]).pvalue
@@ -55,86 +53,88 @@ def test_sampling_frequencies_fit_the_probabilities(temperature, top_k, top_p):
     )
 
 
-def test_a_real_models_first_tokens_fit_too(translator):
-    engine, source = translator.engine, [translator.encode("and")]
+def test_sampled_first_tokens_fit_the_probabilities_of_a_real_model(translator):
+    engine = translator.scoring_engine()
+    source = [translator.encode("and")]
     first = engine.step(engine.start(source, 1, 1), np.array([[2]]), np.array([[0]]), 6)
-    found = translator.translate_n_best(
+    results = translator.translate_n_best(
         ["and"] * 20, 200, max_length=1, temperature=3, top_k=6, seed=2
     )
-    counts = collections.Counter(round(one.log_prob, 3) for samples in found for one in samples)
+    counts = collections.Counter(round(hypothesis.log_prob, 3) for samples in results for hypothesis in samples)
     shares = torch.softmax(torch.tensor(first.log_probs[0, 0]).double() / 3, 0).numpy()
     assert sorted(counts) == pytest.approx(sorted(first.log_probs[0, 0]), abs=2e-3)
     assert (
-        scipy.stats.chisquare([counts[one] for one in sorted(counts)[::-1]], 4000 * shares).pvalue
+        scipy.stats.chisquare([counts[log_prob] for log_prob in sorted(counts)[::-1]], 4000 * shares).pvalue
         > 0.001
     )
 
 
 def test_a_seed_fixes_each_lines_samples_whatever_its_batch(translator):
-    whole = translator.translate(SOURCES, **HOT)
-    assert translator.translate(SOURCES, batch_size=5, **HOT) == whole
-    assert translator.translate(SOURCES[7:], first_line_number=8, **HOT) == whole[7:]
-    assert translator.translate(SOURCES, **{**HOT, "seed": 2}) != whole
-    assert translator.translate(SOURCES, **{**HOT, "seed": None}) != translator.translate(
-        SOURCES, **{**HOT, "seed": None}
+    whole = translator.translate(SOURCES, **HIGH_TEMPERATURE)
+    assert translator.translate(SOURCES, batch_size=5, **HIGH_TEMPERATURE) == whole
+    assert translator.translate(SOURCES[7:], first_line_number=8, **HIGH_TEMPERATURE) == whole[7:]
+    assert translator.translate(SOURCES, **{**HIGH_TEMPERATURE, "seed": 2}) != whole
+    assert translator.translate(SOURCES, **{**HIGH_TEMPERATURE, "seed": None}) != translator.translate(
+        SOURCES, **{**HIGH_TEMPERATURE, "seed": None}
     )
     assert translator.translate(SOURCES, top_k=1) == translator.translate(SOURCES, beam=1)
 
 
 def test_mbr_takes_the_sample_of_best_mean_chrf(translator):
     for samples, (best, *_) in zip(
-        translator.translate_n_best(SOURCES[:4], 6, **HOT),
-        translator.translate_n_best(SOURCES[:4], 2, samples=6, mbr=True, **HOT),
+        translator.translate_n_best(SOURCES[:4], 6, **HIGH_TEMPERATURE),
+        translator.translate_n_best(SOURCES[:4], 2, samples=6, mbr=True, **HIGH_TEMPERATURE),
     ):
-        texts = [one.text for one in samples]
+        texts = [hypothesis.text for hypothesis in samples]
         means = [
-            np.mean([sacrebleu.sentence_chrf(this, [that]).score for that in texts])
-            for this in texts
+            np.mean([sacrebleu.sentence_chrf(text, [reference]).score for reference in texts])
+            for text in texts
         ]
         assert (best.text, best.score) == (texts[np.argmax(means)], pytest.approx(max(means)))
 
 
 def test_an_ensemble_takes_the_mean_of_the_probabilities():
-    class Other(MadeUpEngine):
+    class ShiftedEngine(FakeEngine):
         def start(self, sources, beam, batch_size):
             return super().start([[*source, 5] for source in sources], beam, batch_size)
 
-    ensemble = Ensemble([MadeUpEngine(), Other()], BOS)
-    for one in search(ensemble, [[7]], OPTIONS)[0]:
+    ensemble = Ensemble([FakeEngine(), ShiftedEngine()], BOS)
+    for hypothesis in search(ensemble, [[7]], OPTIONS)[0]:
         steps = [
             np.mean(
                 [
-                    np.exp(next_log_probs(source, [BOS, *one.ids[:at]])[token])
+                    np.exp(next_log_probs(source, [BOS, *hypothesis.ids[:index]])[token])
                     for source in ([7], [7, 5])
                 ]
             )
-            for at, token in enumerate(one.ids)
+            for index, token in enumerate(hypothesis.ids)
         ]
-        assert one.log_prob == pytest.approx(np.log(steps).sum())
-        assert ensemble.score([[7]], [one.ids]) == pytest.approx([one.log_prob])
+        assert hypothesis.log_prob == pytest.approx(np.log(steps).sum())
+        assert ensemble.score([[7]], [hypothesis.ids]) == pytest.approx([hypothesis.log_prob])
 
 
 def test_the_command_line_has_the_same_options(trained_run, translator, tmp_path):
-    lines, prefixes = [*SOURCES[:3], ""], ["Wir", "", "am Montag um", "x"]
+    lines = [*SOURCES[:3], ""]
+    prefixes = ["Wir", "", "am Montag um", "x"]
     flags = ["--target-prefixes", write_lines(tmp_path / "starts", [*prefixes, " "]), "--n-best", 2]
     flags += ["--temperature", 2, "--top-p", 0.9, "--seed", 3, "--repetition-penalty", 1.2]
-    given = write_lines(tmp_path / "input", lines)
-    done = mindseq("translate", "--model", trained_run, trained_run, "--input", given, *flags)
+    input_file = write_lines(tmp_path / "input", lines)
+    process = mindseq("translate", "--model", trained_run, trained_run, "--input", input_file, *flags)
     options = {"temperature": 2, "top_p": 0.9, "seed": 3, "repetition_penalty": 1.2}
     expected = Translator.load([trained_run] * 2).translate_n_best(
         lines, 2, target_prefix=prefixes, **options
     )
-    found = [
-        [one["text"] for one in json.loads(line)["n_best"]] for line in done.stdout.splitlines()
+    results = [
+        [hypothesis["text"] for hypothesis in json.loads(line)["n_best"]] for line in process.stdout.splitlines()
     ]
-    assert found == [[one.text for one in own] for own in expected]
+    assert results == [[hypothesis.text for hypothesis in translations] for translations in expected]
     assert (
-        found[0][1].startswith("Wir")
-        and found[2][0].startswith("am Montag um")
-        and found[3] == [""]
+        results[0][1].startswith("Wir")
+        and results[2][0].startswith("am Montag um")
+        and results[3] == [""]
     )
-    done = mindseq("translate", "--model", trained_run, *flags, stdin=b"one\n")
-    assert done.returncode == 2 and "has 5 lines" in done.stderr
+    process = mindseq("translate", "--model", trained_run, *flags, stdin=b"one\n")
+    assert process.returncode == 2 and "has 5 lines" in process.stderr
 
 
 def test_an_ensemble_of_one_model_twice_is_that_model(trained_run, translator):
@@ -164,11 +164,11 @@ def test_an_export_applies_the_penalty_as_the_model_does(export_folder, translat
         ({"mbr": True, "beam": 1}, "several hypotheses"),
         ({"target_prefix": ["a", "b"]}, "1 lines but 2"),
         ({"target_prefix": "am am am", "max_length": 3}, "prefix of line 1"),
-        ({"banned_ids": list(range(2000))}, "forbid every token"),
-        ({"banned_ids": list(range(2000)), "sample": True}, "forbid every token"),
+        ({"banned_ids": list(range(2000))}, "forbid all_outputs token"),
+        ({"banned_ids": list(range(2000)), "sample": True}, "forbid all_outputs token"),
     ],
 )
-def test_bad_options(translator, options, message):
+def test_invalid_options_raise_a_user_error(translator, options, message):
     with pytest.raises(UserError, match=message):
         translator.translate(["one"], **options)
 
@@ -176,16 +176,17 @@ def test_bad_options(translator, options, message):
 @pytest.mark.slow
 def test_the_deterministic_options_give_transformers_output_on_t5_small(trained_run):
     name = "google-t5/t5-small"
-    ours, theirs = Translator.load(name), Theirs(name)
+    translator = Translator.load(name)
+    reference = Theirs(name)
     sentences = [
         "The more we read, the more we know, and the more we know, the more we read.",
         "Yes, yes, yes.",
     ]
-    prompts = [f"translate English to German: {one}" for one in sentences]
-    plain = {beam: ours.translate(prompts, beam, max_length=30) for beam in (1, 3)}
+    prompts = [f"translate English to German: {sentence}" for sentence in sentences]
+    plain = {beam: translator.translate(prompts, beam, max_length=30) for beam in (1, 3)}
     effective = set()
-    start = torch.tensor([[0, *theirs.tokenizer.encode("Wenn wir", add_special_tokens=False)]])
-    for beam, (our_options, their_options) in itertools.product(
+    start = torch.tensor([[0, *reference.tokenizer.encode("Wenn wir", add_special_tokens=False)]])
+    for beam, (options, reference_options) in itertools.product(
         (1, 3),
         [
             ({"repetition_penalty": 9}, {"repetition_penalty": 9.0}),
@@ -199,22 +200,22 @@ def test_the_deterministic_options_give_transformers_output_on_t5_small(trained_
         ],
     ):
         expected = [
-            theirs.generate(one, num_beams=beam, **{"max_new_tokens": 30, **their_options})
-            for one in prompts
+            reference.generate(prompt, num_beams=beam, **{"max_new_tokens": 30, **reference_options})
+            for prompt in prompts
         ]
-        assert ours.translate(prompts, beam, max_length=30, **our_options) == expected, our_options
-        effective.update(our_options if expected != plain[beam] else ())
+        assert translator.translate(prompts, beam, max_length=30, **options) == expected, options
+        effective.update(options if expected != plain[beam] else ())
     assert len(effective) == 4
 
-    inputs = theirs.tokenizer(prompts[0], return_tensors="pt")
+    inputs = reference.tokenizer(prompts[0], return_tensors="pt")
     details = {"output_scores": True, "return_dict_in_generate": True}
-    best = theirs.model.generate(
+    best = reference.model.generate(
         **inputs, num_beams=4, num_return_sequences=3, max_new_tokens=30, **details
     )
-    (found,) = ours.translate_n_best(prompts[:1], 3, 4, max_length=30)
-    assert [one.text for one in found] == theirs.tokenizer.batch_decode(
+    (translations,) = translator.translate_n_best(prompts[:1], 3, 4, max_length=30)
+    assert [hypothesis.text for hypothesis in translations] == reference.tokenizer.batch_decode(
         best.sequences, skip_special_tokens=True
     )
-    assert [one.score for one in found] == pytest.approx(best.sequences_scores.tolist(), abs=1e-4)
+    assert [hypothesis.score for hypothesis in translations] == pytest.approx(best.sequences_scores.tolist(), abs=1e-4)
     with pytest.raises(UserError, match="cannot form an ensemble"):
         Translator.load([name, trained_run])

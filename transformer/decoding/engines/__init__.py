@@ -1,1 +1,1 @@
-"""The engines, each of which runs a model one decoding step at a time."""
+"""The engines. An engine runs a model one decoding step at a time."""

@@ -1,74 +1,95 @@
-"""What the search needs from a model, wherever that model runs. No MindSpore."""
+"""The interface through which a `Translator` uses a model, and the base class of all engines.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
-Ids = Sequence[int]  # one sentence, with its end token
-SCORE_BATCH = 32
+from transformer.decoding.options import SearchOptions
+from transformer.decoding.search.beam import beam_search
+from transformer.decoding.search.candidates import StepDecoder
+from transformer.decoding.search.requests import Hypothesis, Ids, SearchRequest
+from transformer.decoding.search.sampling import draw_samples
+
+SCORE_BATCH_SIZE = 32
 
 
-class Candidates(NamedTuple):
-    """Next tokens and their log-probabilities, each [sentences, beam, choices], in any order."""
+class Searcher(Protocol):
+    """Turns a batch of sources into hypotheses.
 
-    tokens: np.ndarray
-    log_probs: np.ndarray
-    logsumexp: np.ndarray | None = None  # [sentences, beam, 1]: what the logits exceed those by
+    Every `Engine` is a searcher. So is an export whose graph contains the whole search.
+    """
+
+    parallel_batches: int  # The number of batches to decode in parallel, each on a thread.
+    max_length_advice: str  # A sentence that tells the user how to allow longer outputs.
+
+    def unsupported_reason(self, options: SearchOptions, n_best: int) -> str | None:
+        """Return a message for the user if this searcher cannot search with these options."""
+
+    def search_batch(
+        self, requests: Sequence[SearchRequest], options: SearchOptions
+    ) -> list[list[Hypothesis]]:
+        """Return the hypotheses of each request, best first."""
+
+    def as_engine(self) -> Engine | None:
+        """Return the engine that can run single steps and score targets, if there is one."""
 
 
-class Engine(Protocol):
-    parallel_batches: int  # that it pays to search side by side, each on a thread
+class Engine(StepDecoder):
+    """Runs a model one step at a time, so that beam search and sampling can drive it.
 
-    def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> Any:
-        """Encode at most `batch_size` sources, and return the state that `step` advances."""
+    A subclass implements `start`, `step` and `score`.
+    """
 
-    def step(
-        self, state: Any, tokens: np.ndarray, parents: np.ndarray, top_k: int | None
-    ) -> Candidates:
-        """Append `tokens` to the hypotheses `parents`; both are [sentences, beam].
+    parallel_batches = 1
+    max_length_advice = "Raise max_length (--max-length) to allow more."
 
-        A parent is `sentence * beam + place` as of the step before. A sentence that no parent
-        names is finished. With `top_k` only the likeliest tokens come back, otherwise all in order.
-        """
-
+    @abstractmethod
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
-        """The natural log-probability of each target."""
+        """Return the natural log-probability of each target, given its source."""
 
+    def search_batch(
+        self, requests: Sequence[SearchRequest], options: SearchOptions
+    ) -> list[list[Hypothesis]]:
+        """Run sampling or beam search, and return the hypotheses of each request, best first."""
+        if options.sample:
+            return draw_samples(self, requests, options)
+        return beam_search(self, requests, options)
 
-def likeliest(found: Candidates, count: int) -> Candidates:
-    """The best first, and ties to the lower id."""
-    tokens, log_probs, logsumexp = found
-    if count < tokens.shape[-1]:
-        kept = np.argpartition(log_probs, -count, axis=-1)[..., -count:]
-        tokens, log_probs = (np.take_along_axis(one, kept, -1) for one in (tokens, log_probs))
-    order = np.lexsort((tokens, -log_probs), axis=-1)
-    tokens, log_probs = (np.take_along_axis(one, order, -1) for one in (tokens, log_probs))
-    return Candidates(tokens, log_probs, logsumexp)
+    def unsupported_reason(self, options: SearchOptions, n_best: int) -> str | None:
+        """Return None, because an engine supports all decoding options."""
+        return None
+
+    def as_engine(self) -> Engine:
+        return self
 
 
 def score_by_steps(
-    engine: Engine,
+    decoder: StepDecoder,
     sources: Sequence[Ids],
     targets: Sequence[Ids],
     bos_id: int,
-    batch_size: int = SCORE_BATCH,
+    batch_size: int = SCORE_BATCH_SIZE,
 ) -> list[float]:
-    """For an engine that cannot take whole targets."""
+    """Score the targets token by token, for an engine that cannot read a whole target at once."""
     totals = np.zeros(len(sources))
     lengths = np.array([len(target) for target in targets])
     order = np.argsort(lengths, kind="stable")
     for start in range(0, len(order), batch_size):
         pairs = order[start : start + batch_size]
-        state = engine.start([sources[pair] for pair in pairs], 1, batch_size)
+        state = decoder.start([sources[pair] for pair in pairs], 1, batch_size)
         tokens = np.full(len(pairs), bos_id)
         for position in range(lengths[pairs].max()):
             (parents,) = np.nonzero(lengths[pairs] > position)
             pairs = pairs[parents]
-            found = engine.step(state, tokens[parents, None], parents[:, None], None)
+            candidates = decoder.step(state, tokens[parents, None], parents[:, None], None)
             tokens = np.array([targets[pair][position] for pair in pairs])
-            totals[pairs] += found.log_probs[np.arange(len(pairs)), 0, tokens]
-        del state  # so that the next batch does not count as one beside it
+            totals[pairs] += candidates.log_probs[np.arange(len(pairs)), 0, tokens]
+        del state  # Otherwise `CpuEngine` would count this batch as running beside the next batch.
     return [float(total) for total in totals]

@@ -1,208 +1,232 @@
-"""The engine for fp32 on a CPU. It compiles nothing, and needs no MindSpore.
-
-Keys and values are only ever appended to the cache. A hypothesis is a list of places in it, so
-that reordering the beams, or dropping a finished sentence, moves only those lists.
-"""
+"""The engine for fp32 on a CPU. It compiles no graph, and does not import MindSpore."""
 
 from __future__ import annotations
 
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from transformer.decoding.engines.base import Candidates, Ids
-from transformer.decoding.engines.cpu_model import CpuWeights, Pass, aligned
+from transformer.decoding.engines.base import Engine
+from transformer.decoding.engines.cpu_model import CpuWeights, ForwardPass
+from transformer.decoding.kv_cache import NO_SLOT, SlotKVCache
+from transformer.decoding.search.candidates import Candidates
+from transformer.decoding.search.requests import Ids
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
 from transformer.runtime.cpu_library import ABSENT
 
-_SMALL_MODEL = 100_000_000  # weights
-_MOST_BATCHES = 8  # beyond which they would wait for Python's lock
-_SCORED_TOKENS = 1024  # at a time, source and target together
+_SMALL_MODEL_PARAMETERS = 100_000_000
+_MAX_PARALLEL_BATCHES = 8  # More threads than this would wait for Python's global lock.
+_TOKENS_PER_SCORE_BATCH = 1024  # This counts the tokens of both the sources and the targets.
 
 
-class _Sentences(NamedTuple):
-    """Sentences laid end to end."""
+class _PackedSentences(NamedTuple):
+    """Sentences that are concatenated without padding."""
 
-    ids: np.ndarray
-    positions: np.ndarray
-    numbers: np.ndarray  # of each token's sentence, from 1
-    lengths: np.ndarray
+    ids: np.ndarray  # [tokens]
+    positions: np.ndarray  # [tokens]: the position of each token in its sentence
+    segment_ids: np.ndarray  # [tokens]: the number of each token's sentence, counted from 1
+    lengths: np.ndarray  # [sentences]
 
     @classmethod
-    def join(cls, sentences: Sequence[Ids]) -> _Sentences:
+    def pack(cls, sentences: Sequence[Ids]) -> _PackedSentences:
         lengths = np.array([len(sentence) for sentence in sentences])
-        positions = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+        starts = lengths.cumsum() - lengths
+        positions = np.arange(lengths.sum()) - starts.repeat(lengths)
         ids = np.array([token for sentence in sentences for token in sentence])
         return cls(ids, positions, np.arange(1, len(lengths) + 1).repeat(lengths), lengths)
 
-    def segments(self, keys: _Sentences, causal: bool) -> np.ndarray:
-        return np.concatenate([self.numbers, keys.numbers, [causal]]).astype(np.int32)[None]
+    def attention_segments(self, keys: _PackedSentences, causal: bool) -> np.ndarray:
+        """Return the attention operator's mask: query segments, key segments and a causal flag."""
+        return np.concatenate([self.segment_ids, keys.segment_ids, [causal]]).astype(np.int32)[None]
 
-    def places(self) -> np.ndarray:
-        """[sentences, longest]: where each one's tokens lie, after -1 for those that it lacks."""
+    def slot_mapping(self) -> np.ndarray:
+        """Return each sentence's token indices, [sentences, longest], padded on the left."""
         ends = self.lengths.cumsum()[:, None]
-        back = np.arange(self.lengths.max(), 0, -1)
-        return np.where(back <= self.lengths[:, None], ends - back, -1).astype(np.int32)
+        offsets_from_end = np.arange(self.lengths.max(), 0, -1)
+        is_token = offsets_from_end <= self.lengths[:, None]
+        return np.where(is_token, ends - offsets_from_end, NO_SLOT).astype(np.int32)
 
 
-@dataclass(eq=False)
-class _State:
-    """`places`, `source_places` and `positions` have a row for each hypothesis."""
+class _BatchState:
+    """The state of one batch between two steps. `CpuEngine.start` sets the fields."""
 
-    cache: list[np.ndarray]
-    used: int
-    places: np.ndarray
-    positions: np.ndarray
-    memory: list[np.ndarray]
-    source_places: np.ndarray
-    prompt_ends: np.ndarray | None = None  # what the first step takes in place of a start token
-    is_new: bool = True  # then there is a row for each sentence, as its beams are still alike
+    cache: SlotKVCache
+    positions: np.ndarray  # [hypotheses]: the position of the token that the next step reads
+    # The first step of a decoder-only model reads these tokens instead of the start token.
+    last_prompt_tokens: np.ndarray | None = None
+    # The beams of a sentence are identical before the first step, so they share one row.
+    is_first_step: bool = True
+
+    def reorder(self, parents: np.ndarray) -> None:
+        self.cache.reorder(parents)
+        self.positions = self.positions[parents]
 
 
-class CpuEngine:
+class CpuEngine(Engine):
+    """Decodes by calling the C++ operators directly.
+
+    With `packs`, the engine copies the weights into the layout that is fastest to multiply.
+    Otherwise it reads the weights in place, which is slower but saves memory.
+    """
+
     def __init__(
         self, spec: ModelSpec, weights: Mapping[str, np.ndarray], bos_id: int, packs: bool = True
     ) -> None:
-        """Unless it `packs` a copy of the weights, it reads them where they are."""
-        self._weights, self._spec, self._bos_id = CpuWeights(spec, weights, packs), spec, bos_id
-        # A small model's operators are too short to share out, and its caches take little room.
-        is_small = sum(map(math.prod, spec.weight_shapes().values())) <= _SMALL_MODEL
+        self._weights = CpuWeights(spec, weights, packs)
+        self._spec = spec
+        self._bos_id = bos_id
         self._threads = cpu_library.library().threads
-        self.parallel_batches = self._threads if is_small and self._threads <= _MOST_BATCHES else 1
-        self._under_way: weakref.WeakSet[_State] = weakref.WeakSet()
+        # The operators of a small model are too short to split over threads, and its caches are
+        # small. So each thread decodes a separate batch instead.
+        is_small = sum(map(math.prod, spec.weight_shapes().values())) <= _SMALL_MODEL_PARAMETERS
+        if is_small and self._threads <= _MAX_PARALLEL_BATCHES:
+            self.parallel_batches = self._threads
+        self._running_batches: weakref.WeakSet[_BatchState] = weakref.WeakSet()
 
-    def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> _State:
-        given = _Sentences.join(sources)
-        places = given.places()
-        state = _State([], 0, places[:, :0], 0 * given.lengths, [], places[:, :0])
-        self._under_way.add(state)
-        work = self._new_pass()
+    def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> _BatchState:
+        packed = _PackedSentences.pack(sources)
+        slots = packed.slot_mapping()
+        state = _BatchState()
+        self._running_batches.add(state)  # The batch counts as running during its prefill too.
+        forward = self._new_forward_pass()
         if self._spec.has_encoder:
-            state.memory = work.memory(self._whole(work, "encoder", given))
-            work.finish()
-            state.cache, state.source_places = [one[:0] for one in state.memory], places
-        else:  # the first step does each prompt's last token again
-            self._whole(work, "decoder", given, cache=state.cache)
-            state.used, state.prompt_ends = len(given.ids), given.ids[places[:, -1]]
-            state.places, state.positions = places[:, :-1], given.lengths - 1
+            cross_kv = forward.cross_attention_kv(self._run_stack(forward, "encoder", packed))
+            forward.run()
+            state.cache = SlotKVCache.for_sources(cross_kv, slots)
+            state.positions = np.zeros_like(packed.lengths)
+        else:
+            prompt_kv: list[np.ndarray] = []
+            self._run_stack(forward, "decoder", packed, kv_output=prompt_kv)
+            state.cache = SlotKVCache.for_prompts(prompt_kv, slots)
+            state.positions = packed.lengths - 1
+            state.last_prompt_tokens = packed.ids[slots[:, -1]]
         return state
 
     def step(
-        self, state: _State, tokens: np.ndarray, parents: np.ndarray, top_k: int | None
+        self, state: _BatchState, tokens: np.ndarray, parents: np.ndarray, top_k: int | None
     ) -> Candidates:
-        (sentences, beam), pieces = tokens.shape, self._spec.vocab_size
-        if state.is_new:
+        sentences, beam = tokens.shape
+        vocab_size = self._spec.vocab_size
+        if state.is_first_step:
             rows = parents[:, 0] // beam
-            ids = tokens[:, 0] if state.prompt_ends is None else state.prompt_ends[rows]
+            prompt_tokens = state.last_prompt_tokens
+            ids = tokens[:, 0] if prompt_tokens is None else prompt_tokens[rows]
         else:
-            rows, ids = parents.ravel(), tokens.ravel()
-        work = self._new_pass()
-        states = self._advance(work, state, ids, rows)
-        searches = top_k is not None and top_k < pieces
-        best = np.empty((len(ids), min(top_k or pieces, pieces)), np.int32)
-        if not searches:
-            best[:] = np.arange(pieces)
-        found = [best, *work.log_probs(states, best, searches)]
-        work.finish()
-        if state.is_new:
-            _select(state, np.arange(sentences).repeat(beam))
-            found, state.is_new = [one.repeat(beam, 0) for one in found], False
-        return Candidates(*(one.reshape(sentences, beam, -1) for one in found))
+            rows = parents.ravel()
+            ids = tokens.ravel()
+        state.reorder(rows)
+        forward = self._new_forward_pass()
+        hidden_states = self._decode_next_token(forward, state, ids)
+        selects_top_k = top_k is not None and top_k < vocab_size
+        next_tokens = np.empty((len(ids), min(top_k or vocab_size, vocab_size)), np.int32)
+        if not selects_top_k:
+            next_tokens[:] = np.arange(vocab_size)
+        fields = [next_tokens, *forward.log_probs(hidden_states, next_tokens, selects_top_k)]
+        forward.run()
+        if state.is_first_step:
+            state.reorder(np.arange(sentences).repeat(beam))
+            state.is_first_step = False
+            fields = [field.repeat(beam, 0) for field in fields]
+        return Candidates(*(field.reshape(sentences, beam, -1) for field in fields))
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
         totals: list[float] = []
-        first = tokens = 0
-        for last, (source, target) in enumerate(zip(sources, targets), start=1):
-            tokens += len(source) + len(target)
-            if tokens >= _SCORED_TOKENS or last == len(sources):
-                totals += self._score_some(sources[first:last], targets[first:last])
-                first, tokens = last, 0
+        start = 0
+        token_count = 0
+        for end, (source, target) in enumerate(zip(sources, targets), start=1):
+            token_count += len(source) + len(target)
+            if token_count >= _TOKENS_PER_SCORE_BATCH or end == len(sources):
+                totals += self._score_batch(sources[start:end], targets[start:end])
+                start = end
+                token_count = 0
         return totals
 
-    def _score_some(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
-        labels, has_encoder = _Sentences.join(targets), self._spec.has_encoder
-        leads = [[self._bos_id] if has_encoder else source for source in sources]
-        read = _Sentences.join([[*lead, *target][:-1] for lead, target in zip(leads, targets)])
-        work, source = self._new_pass(), _Sentences.join(sources) if has_encoder else None
-        states = self._whole(work, "decoder", read, source)
-        work.finish()
-        states = states[read.positions >= (read.lengths - labels.lengths).repeat(read.lengths)]
-        log_probs, _ = work.log_probs(states, labels.ids.astype(np.int32)[:, None], False)
-        work.finish()
-        totals = np.bincount(labels.numbers - 1, log_probs[:, 0], len(targets))
+    def _score_batch(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
+        has_encoder = self._spec.has_encoder
+        labels = _PackedSentences.pack(targets)
+        prompts = [[self._bos_id] if has_encoder else source for source in sources]
+        inputs = _PackedSentences.pack(
+            [[*prompt, *target][:-1] for prompt, target in zip(prompts, targets)]
+        )
+        packed_sources = _PackedSentences.pack(sources) if has_encoder else None
+        forward = self._new_forward_pass()
+        hidden_states = self._run_stack(forward, "decoder", inputs, packed_sources)
+        forward.run()
+        first_label_positions = (inputs.lengths - labels.lengths).repeat(inputs.lengths)
+        hidden_states = hidden_states[inputs.positions >= first_label_positions]
+        label_ids = labels.ids.astype(np.int32)[:, None]
+        log_probs, _ = forward.log_probs(hidden_states, label_ids, selects_top_k=False)
+        forward.run()
+        totals = np.bincount(labels.segment_ids - 1, log_probs[:, 0], len(targets))
         return [float(total) for total in totals]
 
-    def _new_pass(self) -> Pass:
-        return Pass(self._weights, on_one_thread=2 * len(self._under_way) > self._threads)
+    def _new_forward_pass(self) -> ForwardPass:
+        """Return a pass that uses only one thread if the running batches occupy most threads."""
+        single_threaded = 2 * len(self._running_batches) > self._threads
+        return ForwardPass(self._weights, single_threaded)
 
-    def _whole(
+    def _run_stack(
         self,
-        work: Pass,
+        forward: ForwardPass,
         stack: str,
-        text: _Sentences,
-        source: _Sentences | None = None,
-        cache: list[np.ndarray] | None = None,
+        inputs: _PackedSentences,
+        sources: _PackedSentences | None = None,
+        kv_output: list[np.ndarray] | None = None,
     ) -> np.ndarray:
-        """A stack's states for whole sentences. Each layer's keys and values join `cache`."""
-        longest = int(text.lengths.max())
-        bias = self._weights.bias(stack, np.arange(longest), longest)
-        segments = text.segments(text, causal=stack == "decoder")
+        """Queue the encoder or the decoder on whole sentences, and return its hidden states.
 
-        def to_self(layer: int, qkv: np.ndarray, context: np.ndarray) -> None:
-            if cache is not None:
-                work.finish()
-                cache.append(qkv[:, context.shape[1] :].copy())
-            work.attend(qkv, ABSENT, bias, segments, context)
+        With `sources`, the encoder runs on them first, and the decoder attends to the result.
+        With `kv_output`, the keys and values of each layer are appended to that list.
+        """
+        longest = int(inputs.lengths.max())
+        position_bias = self._weights.position_bias(stack, np.arange(longest), longest)
+        segments = inputs.attention_segments(inputs, causal=stack == "decoder")
 
-        if source is None:
-            return work.stack(stack, text.ids, text.positions, to_self)
-        memory = work.memory(self._whole(work, "encoder", source))
-        across = text.segments(source, causal=False)
+        def self_attention(layer: int, qkv: np.ndarray, context: np.ndarray) -> None:
+            if kv_output is not None:
+                forward.run()
+                kv_output.append(qkv[:, context.shape[1] :].copy())
+            forward.attend(qkv, ABSENT, position_bias, segments, context)
 
-        def to_source(layer: int, queries: np.ndarray, context: np.ndarray) -> None:
-            work.attend(queries, memory[layer], ABSENT, across, context)
+        if sources is None:
+            return forward.stack(stack, inputs.ids, inputs.positions, self_attention)
+        cross_kv = forward.cross_attention_kv(self._run_stack(forward, "encoder", sources))
+        cross_segments = inputs.attention_segments(sources, causal=False)
 
-        return work.stack(stack, text.ids, text.positions, to_self, to_source)
+        def cross_attention(layer: int, queries: np.ndarray, context: np.ndarray) -> None:
+            forward.attend(queries, cross_kv[layer], ABSENT, cross_segments, context)
 
-    def _advance(
-        self, work: Pass, state: _State, ids: np.ndarray, parents: np.ndarray
+        return forward.stack(stack, inputs.ids, inputs.positions, self_attention, cross_attention)
+
+    def _decode_next_token(
+        self, forward: ForwardPass, state: _BatchState, ids: np.ndarray
     ) -> np.ndarray:
-        _select(state, parents)
-        if state.used + len(ids) > len(state.cache[0]):
-            _make_room(state, len(ids))
-        new = np.arange(state.used, state.used + len(ids), dtype=np.int32)
-        state.places = np.concatenate([state.places, new[:, None]], axis=1)
-        length = state.places.shape[1]
-        bias = self._weights.bias("decoder", np.array([length - 1]), length)
+        """Queue the decoder on one new token per hypothesis, and return its hidden states."""
+        cache = state.cache
+        cache.append_slots()
+        length = cache.slot_mapping.shape[1]
+        position_bias = self._weights.position_bias("decoder", np.array([length - 1]), length)
 
-        def to_self(layer: int, qkv: np.ndarray, context: np.ndarray) -> None:
-            work.attend_to_cache(qkv, state.cache[layer], state.places, bias, context)
+        def self_attention(layer: int, qkv: np.ndarray, context: np.ndarray) -> None:
+            forward.attend_to_cache(
+                qkv, cache.self_kv[layer], cache.slot_mapping, position_bias, context
+            )
 
-        def to_source(layer: int, queries: np.ndarray, context: np.ndarray) -> None:
-            work.attend_to_cache(queries, state.memory[layer], state.source_places, ABSENT, context)
+        def cross_attention(layer: int, queries: np.ndarray, context: np.ndarray) -> None:
+            forward.attend_to_cache(
+                queries, cache.cross_kv[layer], cache.source_slot_mapping, ABSENT, context
+            )
 
-        states = work.stack(
-            "decoder", ids, state.positions, to_self, to_source if state.memory else None
+        hidden_states = forward.stack(
+            "decoder",
+            ids,
+            state.positions,
+            self_attention,
+            cross_attention if cache.cross_kv else None,
         )
-        state.used, state.positions = state.used + len(ids), state.positions + 1
-        return states
-
-
-def _select(state: _State, rows: np.ndarray) -> None:
-    state.places, state.positions = state.places[rows], state.positions[rows]
-    state.source_places = state.source_places[rows]
-
-
-def _make_room(state: _State, hypotheses: int) -> None:
-    """Most beams die soon, so only the rows that a hypothesis still names are moved."""
-    live = np.unique(state.places[state.places >= 0])
-    for layer, old in enumerate(state.cache):
-        state.cache[layer] = aligned(2 * len(live) + 16 * hypotheses, old.shape[1])
-        state.cache[layer][: len(live)] = old[live]
-    moved = np.searchsorted(live, state.places)
-    state.places, state.used = np.where(state.places < 0, -1, moved).astype(np.int32), len(live)
+        state.positions = state.positions + 1
+        return hidden_states

@@ -1,8 +1,10 @@
-"""The model's forward pass as direct calls of the CPU operators. No MindSpore.
+"""The model's forward pass, written as direct calls of the C++ operators.
 
-A decoding step is small, and a graph with free shapes spends far longer on launching its operators
-than on running them. So this repeats `model/layers.py`, which the tests hold it to. Sentences lie
-end to end with no padding, [N, C].
+A decoding step is small, so a graph with dynamic shapes spends far more time on launching its
+operators than on running them. This module therefore repeats the logic of `model/layers.py`, and
+the tests check that the two agree. It does not import MindSpore.
+
+Sentences are concatenated without padding, so hidden states are [N tokens, C features].
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from transformer.decoding.arrays import aligned_empty
 from transformer.model.positions import (
     alibi_slopes,
     fixed_positions,
@@ -23,55 +26,55 @@ from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
 from transformer.runtime.cpu_library import ABSENT
 
-_PANEL = 64  # columns
+_PANEL_WIDTH = 64  # The number of output features in one panel of a packed matrix.
 
-_REPLACED, _KEPT = np.zeros(1, np.float32), np.ones(1, np.float32)
+# The linear operator computes `y = x @ weight.T + bias + factor * y`. These are the two factors.
+_OVERWRITE = np.zeros(1, np.float32)
+_ACCUMULATE = np.ones(1, np.float32)
 
-# Takes a layer's number, its projections, and the array for the mixed values.
-Attend = Callable[[int, np.ndarray, np.ndarray], None]
-
-
-def aligned(*shape: int) -> np.ndarray:
-    """Uninitialised, and at the start of a cache line, so that no vector straddles two."""
-    memory = np.empty(math.prod(shape) + 16, np.float32)
-    return memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+# The arguments are the layer index, the projected inputs, and the array that receives the context.
+AttentionFunction = Callable[[int, np.ndarray, np.ndarray], None]
 
 
-class Panels:
-    """A matrix [F, C], kept in the form in which the BLAS multiplies few rows by it fastest."""
+class PackedMatrix:
+    """A weight [F, C], stored as panels that the BLAS multiplies fastest with a few input rows."""
 
     def __init__(self, matrix: np.ndarray) -> None:
         self.rows, width = matrix.shape
-        self.panels = aligned(-(-self.rows // _PANEL), width, _PANEL)
+        self.panels = aligned_empty(math.ceil(self.rows / _PANEL_WIDTH), width, _PANEL_WIDTH)
         self.panels[-1] = 0
-        for panel, first in zip(self.panels, range(0, self.rows, _PANEL)):
-            panel[:, : self.rows - first] = matrix[first : first + _PANEL].T
+        for panel, first in zip(self.panels, range(0, self.rows, _PANEL_WIDTH)):
+            panel[:, : self.rows - first] = matrix[first : first + _PANEL_WIDTH].T
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         if not 0 <= rows.min() <= rows.max() < self.rows:
-            raise IndexError(f"ids go from 0 to {self.rows - 1}")
-        return np.ascontiguousarray(self.panels[rows // _PANEL, :, rows % _PANEL])
+            raise IndexError(f"token ids must be between 0 and {self.rows - 1}")
+        return np.ascontiguousarray(self.panels[rows // _PANEL_WIDTH, :, rows % _PANEL_WIDTH])
 
 
 class UnpackedMatrix:
-    """A matrix [F, C] that is multiplied where it lies. This is slower, but needs no copy."""
+    """A weight [F, C] that is used in place. It is slower than `PackedMatrix` but needs no copy."""
 
     def __init__(self, matrix: np.ndarray) -> None:
-        self.rows, self.panels = len(matrix), np.ascontiguousarray(matrix, np.float32)
+        self.rows = len(matrix)
+        self.panels = np.ascontiguousarray(matrix, np.float32)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self.panels[rows]
 
 
 class CpuWeights:
+    """A model's weights and constants, in the forms that the C++ operators take."""
+
     def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray], packs: bool) -> None:
         self.spec = spec
-        self.matrices: dict[str, Panels | UnpackedMatrix] = {}
+        self.matrices: dict[str, PackedMatrix | UnpackedMatrix] = {}
         self.arrays: dict[str, np.ndarray] = {}
-        # The largest first, while there is most room for what reading one needs.
-        for name, shape in sorted(spec.weight_shapes().items(), key=lambda one: -math.prod(one[1])):
+        # Read the largest weights first, while the most memory is free for their temporary copies.
+        shapes = spec.weight_shapes()
+        for name, shape in sorted(shapes.items(), key=lambda item: -math.prod(item[1])):
             if name.endswith("_embedding") or (".layers." in name and len(shape) == 2):
-                layout = Panels if packs else UnpackedMatrix
+                layout = PackedMatrix if packs else UnpackedMatrix
                 self.matrices[name.removesuffix(".weight")] = layout(weights[name])
             else:
                 self.arrays[name] = np.array(weights[name], np.float32, order="C")
@@ -81,11 +84,11 @@ class CpuWeights:
         self.logit_shape = np.array(spec.logit_shape, np.float32)
         self.heads = np.array(spec.attention_heads.options, np.float32)
 
-    def bias(self, stack: str, queries: np.ndarray, keys: int) -> np.ndarray:
-        """[H, queries, keys], for queries at the given places in their sentence."""
+    def position_bias(self, stack: str, query_positions: np.ndarray, key_count: int) -> np.ndarray:
+        """Return the ALiBi or relative attention bias, [heads, queries, keys], or `ABSENT`."""
         if not self.spec.biases_attention:
             return ABSENT
-        offsets = np.arange(keys) - queries[:, None]
+        offsets = np.arange(key_count) - query_positions[:, None]
         if self.spec.positions == "alibi":
             return np.asarray(
                 -alibi_slopes(self.spec.heads)[:, None, None] * np.abs(offsets), np.float32
@@ -94,17 +97,22 @@ class CpuWeights:
         return np.ascontiguousarray(self.arrays[f"{stack}.relative_bias.weight"].T[:, buckets])
 
 
-class Pass:
-    """Operators are only noted, and run together in `finish`. Until then results are unwritten."""
+class ForwardPass:
+    """Queues calls of the C++ operators, and runs them together in `run`.
 
-    def __init__(self, weights: CpuWeights, on_one_thread: bool) -> None:
-        self._weights, self._spec, self._on_one_thread = weights, weights.spec, on_one_thread
+    The arrays that the other methods return hold their values only after `run`.
+    """
+
+    def __init__(self, weights: CpuWeights, single_threaded: bool) -> None:
+        self._weights = weights
+        self._spec = weights.spec
+        self._single_threaded = single_threaded
         self._library = cpu_library.library()
         self._calls: list[tuple[Any, ...]] = []
-        self._rooms: dict[tuple[str, int], np.ndarray] = {}
+        self._buffers: dict[tuple[str, int], np.ndarray] = {}
 
-    def finish(self) -> None:
-        self._library.run(self._calls, self._on_one_thread)
+    def run(self) -> None:
+        self._library.run(self._calls, self._single_threaded)
         self._calls.clear()
 
     def stack(
@@ -112,79 +120,103 @@ class Pass:
         name: str,
         ids: np.ndarray,
         positions: np.ndarray,
-        to_self: Attend,
-        to_source: Attend | None = None,
+        self_attention: AttentionFunction,
+        cross_attention: AttentionFunction | None = None,
     ) -> np.ndarray:
-        """The last states of the encoder or the decoder."""
-        spec, states = self._spec, self._embed(name, ids, positions)
+        """Queue the stack `name` ("encoder" or "decoder"), and return its final hidden states."""
+        spec = self._spec
+        states = self._embed(name, ids, positions)
         context = np.empty((len(ids), spec.heads * spec.head_size), np.float32)
-        rotation = self._rotation(positions) if spec.positions == "rotary" else None
-        for index in range(getattr(spec, f"{name}_layers")):
-            block = f"{name}.layers.{index}.self_attention"
-            qkv = self._linear(block, "qkv", self._enter(block, states))
-            to_self(index, self._note("Rotate", qkv, *rotation, qkv) if rotation else qkv, context)
-            self._leave(block, "output", context, states)
-            if to_source:
-                block = f"{name}.layers.{index}.cross_attention"
-                to_source(index, self._linear(block, "query", self._enter(block, states)), context)
-                self._leave(block, "output", context, states)
-            self._feed_forward(f"{name}.layers.{index}.feed_forward", states)
+        rotary_inputs = self._rotary_inputs(positions) if spec.positions == "rotary" else None
+        for layer in range(getattr(spec, f"{name}_layers")):
+            block = f"{name}.layers.{layer}.self_attention"
+            qkv = self._linear(block, "qkv", self._block_input(block, states))
+            if rotary_inputs:
+                self._queue("Rotate", qkv, *rotary_inputs, qkv)
+            self_attention(layer, qkv, context)
+            self._add_to_residual(block, "output", context, states)
+            if cross_attention:
+                block = f"{name}.layers.{layer}.cross_attention"
+                queries = self._linear(block, "query", self._block_input(block, states))
+                cross_attention(layer, queries, context)
+                self._add_to_residual(block, "output", context, states)
+            self._feed_forward(f"{name}.layers.{layer}.feed_forward", states)
         return self._norm(name, states, states) if spec.norm_position == "pre" else states
 
-    def memory(self, encoded: np.ndarray) -> list[np.ndarray]:
-        """Each decoder layer's keys and values of the source."""
-        blocks = [f"decoder.layers.{at}.cross_attention" for at in range(self._spec.decoder_layers)]
-        width = self._weights.matrices[f"{blocks[0]}.kv"].rows
-        return [self._linear(one, "kv", encoded, aligned(len(encoded), width)) for one in blocks]
+    def cross_attention_kv(self, encoder_states: np.ndarray) -> list[np.ndarray]:
+        """Return the keys and values of the sources for each decoder layer."""
+        cross_kv = []
+        for layer in range(self._spec.decoder_layers):
+            block = f"decoder.layers.{layer}.cross_attention"
+            output = aligned_empty(len(encoder_states), self._weights.matrices[f"{block}.kv"].rows)
+            cross_kv.append(self._linear(block, "kv", encoder_states, output))
+        return cross_kv
 
     def attend(
         self,
-        own: np.ndarray,
-        memory: np.ndarray,
+        projections: np.ndarray,
+        cross_kv: np.ndarray,
         bias: np.ndarray,
         segments: np.ndarray,
         context: np.ndarray,
     ) -> None:
-        self._note(
-            "Attention", own, memory, bias, segments, ABSENT, ABSENT, self._weights.heads, context
+        """Queue attention over whole sentences, which writes its result to `context`.
+
+        `projections` holds the queries. If `cross_kv` is `ABSENT`, it also holds keys and values.
+        """
+        heads = self._weights.heads
+        self._queue(
+            "Attention", projections, cross_kv, bias, segments, ABSENT, ABSENT, heads, context
         )
 
     def attend_to_cache(
         self,
-        own: np.ndarray,
+        projections: np.ndarray,
         cache: np.ndarray,
-        places: np.ndarray,
+        slot_mapping: np.ndarray,
         bias: np.ndarray,
         context: np.ndarray,
     ) -> None:
-        self._note("CachedAttention", own, cache, places, bias, self._weights.heads, context)
+        """Queue attention from one query per hypothesis to that hypothesis's slots in `cache`.
+
+        If `projections` also holds a key and a value, they are first stored in the last slot.
+        """
+        heads = self._weights.heads
+        self._queue("CachedAttention", projections, cache, slot_mapping, bias, heads, context)
 
     def log_probs(
-        self, states: np.ndarray, tokens: np.ndarray, searches: bool
+        self, states: np.ndarray, tokens: np.ndarray, selects_top_k: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Those of `tokens`, int32 [N, K], and the logits' log-sum-exp [N, 1].
+        """Return the log-probabilities of `tokens` (int32 [N, K]) and the logsumexp [N, 1].
 
-        If it `searches`, the tokens are first made the likeliest.
+        With `selects_top_k`, the operator first fills `tokens` with the K most likely ids.
         """
-        spec, weights = self._spec, self._weights
+        spec = self._spec
+        weights = self._weights
         table = weights.matrices["target_embedding" if spec.tie_output else "output_embedding"]
         if spec.scale_output:
-            self._note("Gate", np.full_like(states, spec.hidden_size**-0.5), states)
+            self._queue("Gate", np.full_like(states, spec.hidden_size**-0.5), states)
         bias = weights.arrays.get("output_bias", ABSENT)
-        options = np.array([table.rows, searches], np.int32)
-        totals, found = np.empty((len(tokens), 1), np.float32), np.empty(tokens.shape, np.float32)
+        options = np.array([table.rows, selects_top_k], np.int32)
+        logsumexp = np.empty((len(tokens), 1), np.float32)
+        log_probs = np.empty(tokens.shape, np.float32)
         inputs = (states, table.panels, bias, weights.logit_shape, options, tokens)
-        return self._note("LogProbabilities", *inputs, totals, found), totals
+        self._queue("LogProbabilities", *inputs, logsumexp, log_probs)
+        return log_probs, logsumexp
 
-    def _rotation(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        angles, heads = positions[:, None] * rotary_rates(self._spec), self._spec.attention_heads
-        turns = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-        return turns, np.array([heads.count + heads.kv_count, 1], np.float32)
+    def _rotary_inputs(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the cosines and sines for `positions`, and the options of the rotary operator."""
+        angles = positions[:, None] * rotary_rates(self._spec)
+        cos_sin = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+        heads = self._spec.attention_heads
+        return cos_sin, np.array([heads.count + heads.kv_count, 1], np.float32)
 
     def _embed(self, stack: str, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        spec, weights = self._spec, self._weights
-        is_own = stack == "encoder" and not spec.share_embeddings
-        states = weights.matrices["source_embedding" if is_own else "target_embedding"].take(ids)
+        spec = self._spec
+        weights = self._weights
+        uses_source_table = stack == "encoder" and not spec.share_embeddings
+        table_name = "source_embedding" if uses_source_table else "target_embedding"
+        states = weights.matrices[table_name].take(ids)
         if spec.scale_embeddings:
             states *= spec.hidden_size**0.5
         table = weights.arrays.get(f"{stack}.embedding.positions", weights.sinusoids)
@@ -193,27 +225,33 @@ class Pass:
         return self._norm(f"{stack}.embedding", states, states) if spec.embedding_norm else states
 
     def _feed_forward(self, block: str, states: np.ndarray) -> None:
-        entered, is_gated = self._enter(block, states), self._spec.gated_ffn
-        inner = self._linear(block, "gate" if is_gated else "up", entered)
-        self._note("Activate", inner, self._weights.activation, inner)
+        inputs = self._block_input(block, states)
+        is_gated = self._spec.gated_ffn
+        inner = self._linear(block, "gate" if is_gated else "up", inputs)
+        self._queue("Activate", inner, self._weights.activation, inner)
         if is_gated:
-            self._note("Gate", self._linear(block, "up", entered), inner)
-        self._leave(block, "down", inner, states)
+            self._queue("Gate", self._linear(block, "up", inputs), inner)
+        self._add_to_residual(block, "down", inner, states)
 
-    def _enter(self, block: str, states: np.ndarray) -> np.ndarray:
+    def _block_input(self, block: str, states: np.ndarray) -> np.ndarray:
+        """Return the input of a block, which a pre-norm model normalises first."""
         if self._spec.norm_position == "post":
             return states
-        return self._norm(block, states, self._room("entered", *states.shape))
+        return self._norm(block, states, self._buffer("block_input", *states.shape))
 
-    def _leave(self, block: str, last: str, inner: np.ndarray, states: np.ndarray) -> None:
-        self._linear(block, last, inner, states, _KEPT)
+    def _add_to_residual(
+        self, block: str, projection: str, inner: np.ndarray, states: np.ndarray
+    ) -> None:
+        """Project `inner` and add it to `states` in place. A post-norm model then normalises."""
+        self._linear(block, projection, inner, states, _ACCUMULATE)
         if self._spec.norm_position == "post":
             self._norm(block, states, states)
 
-    def _norm(self, owner: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def _norm(self, block: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         arrays = self._weights.arrays
-        gamma, beta = arrays[f"{owner}.norm.gamma"], arrays.get(f"{owner}.norm.beta", ABSENT)
-        return self._note("Norm", x, gamma, beta, self._weights.epsilon, y)
+        gamma = arrays[f"{block}.norm.gamma"]
+        beta = arrays.get(f"{block}.norm.beta", ABSENT)
+        return self._queue("Norm", x, gamma, beta, self._weights.epsilon, y)
 
     def _linear(
         self,
@@ -221,19 +259,20 @@ class Pass:
         name: str,
         x: np.ndarray,
         y: np.ndarray | None = None,
-        kept: np.ndarray = _REPLACED,
+        y_factor: np.ndarray = _OVERWRITE,
     ) -> np.ndarray:
         matrix = self._weights.matrices[f"{block}.{name}"]
         bias = self._weights.arrays.get(f"{block}.{name}.bias", ABSENT)
-        y = self._room(name, len(x), matrix.rows) if y is None else y
-        return self._note("PanelLinear", x, matrix.panels, bias, kept, y)
+        y = self._buffer(name, len(x), matrix.rows) if y is None else y
+        return self._queue("PanelLinear", x, matrix.panels, bias, y_factor, y)
 
-    def _room(self, role: str, rows: int, columns: int) -> np.ndarray:
-        """Every layer uses the same arrays, which so stay in the processor's cache."""
-        if (role, rows) not in self._rooms:
-            self._rooms[role, rows] = np.empty((rows, columns), np.float32)
-        return self._rooms[role, rows]
+    def _buffer(self, role: str, rows: int, columns: int) -> np.ndarray:
+        """Return a scratch array. All layers reuse it, so it stays in the CPU's cache."""
+        if (role, rows) not in self._buffers:
+            self._buffers[role, rows] = np.empty((rows, columns), np.float32)
+        return self._buffers[role, rows]
 
-    def _note(self, operator: str, *arrays: np.ndarray) -> np.ndarray:
+    def _queue(self, operator: str, *arrays: np.ndarray) -> np.ndarray:
+        """Queue one operator call, and return its last argument, which receives the output."""
         self._calls.append((self._library.address(operator), *arrays))
         return arrays[-1]

@@ -1,4 +1,4 @@
-"""The graph engine on MindSpore's device, where the cache stays."""
+"""The graph engine that runs on MindSpore's device and keeps the KV cache on that device."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from transformer.decoding.engines.graph_engine import GraphEngine, HostArrays
+from transformer.decoding.arrays import HostArrays
+from transformer.decoding.engines.graph_engine import GraphEngine
 from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.decoding.graph_signatures import Signature, TensorSpec, signatures
 from transformer.model.spec import ModelSpec
@@ -19,57 +20,65 @@ _DTYPES = {"int32": ms.int32, "fp32": ms.float32, "fp16": ms.float16, "bf16": ms
 
 
 def placeholders(signature: Signature) -> list[Tensor]:
+    """Return the example inputs with which MindSpore compiles or exports a graph."""
     return list(map(placeholder, signature.inputs))
 
 
-def placeholder(port: TensorSpec) -> Tensor:
-    shape = [None if isinstance(size, str) else size for size in port.shape]
-    dtype = _DTYPES[port.dtype]
+def placeholder(tensor_spec: TensorSpec) -> Tensor:
+    """Return a tensor with a dynamic shape if an axis is named, and otherwise a tensor of zeros."""
+    shape = [None if isinstance(size, str) else size for size in tensor_spec.shape]
+    dtype = _DTYPES[tensor_spec.dtype]
     return Tensor(shape=shape, dtype=dtype) if None in shape else zeros(shape, dtype)
 
 
 class DeviceArrays(HostArrays):
-    def __init__(self) -> None:
-        self._is_far = current_chip().is_ascend
+    """The operations of `HostArrays`, for MindSpore tensors."""
 
-    def put(self, array: np.ndarray) -> Tensor:
+    def __init__(self) -> None:
+        self._runs_top_k_on_device = current_chip().queues_launches
+
+    def from_numpy(self, array: np.ndarray) -> Tensor:
         return Tensor(array)
 
-    def get(self, tensor: Tensor) -> np.ndarray:
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
         return np.asarray(tensor.asnumpy())
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return zeros(shape, like.dtype)
 
-    def take(self, tensor: Tensor, rows: np.ndarray) -> Tensor:
+    def take_rows(self, tensor: Tensor, rows: np.ndarray) -> Tensor:
         return ops.gather(tensor, Tensor(rows.astype(np.int32)), 0)
 
-    def join(self, first: Tensor, second: Tensor, axis: int) -> Tensor:
+    def concatenate(self, first: Tensor, second: Tensor, axis: int) -> Tensor:
         return ops.concat((first, second), axis)
 
-    def best(self, log_probs: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
-        if not self._is_far:
-            return super().best(log_probs, count)
-        values, tokens = ops.topk(log_probs, count)  # so that only these few cross to the host
+    def top_k(self, log_probs: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+        if not self._runs_top_k_on_device:
+            return super().top_k(log_probs, count)
+        values, tokens = ops.topk(log_probs, count)  # Only these few values are copied to the host.
         return tokens.asnumpy(), values.asnumpy()
 
 
 class DeviceEngine(GraphEngine):
-    """On a CPU each graph is compiled once, for any shape. On an NPU each shape compiles anew."""
+    """Runs the two graphs with MindSpore.
+
+    On a CPU, each graph is compiled once and accepts any shape. An NPU compiles a graph again for
+    each new shape, so there the inputs are padded to a few fixed shapes.
+    """
 
     def __init__(
         self,
-        encoder: nn.Cell,
-        step: nn.Cell,
+        encoder_graph: nn.Cell,
+        step_graph: nn.Cell,
         spec: ModelSpec,
         precision: str,
         bos_id: int,
-        sizes: FixedShapes | None = None,
+        fixed_shapes: FixedShapes | None = None,
     ) -> None:
-        if is_ascend := current_chip().is_ascend:
-            sizes = sizes or FixedShapes()
-        for graph, signature in (
-            () if is_ascend else zip((encoder, step), signatures(spec, precision).values())
-        ):
-            graph.set_inputs(*placeholders(signature))
-        super().__init__(encoder, step, spec, bos_id, DeviceArrays(), sizes)
+        if current_chip().needs_fixed_shapes:
+            fixed_shapes = fixed_shapes or FixedShapes()
+        else:
+            graph_signatures = signatures(spec, precision)
+            encoder_graph.set_inputs(*placeholders(graph_signatures["encoder"]))
+            step_graph.set_inputs(*placeholders(graph_signatures["decoder_step"]))
+        super().__init__(encoder_graph, step_graph, spec, bos_id, DeviceArrays(), fixed_shapes)

@@ -1,4 +1,7 @@
-"""An engine over an encoder graph and a step graph, whatever runs them. No MindSpore."""
+"""The engine that calls an encoder graph and a step graph, on any runtime.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -8,151 +11,116 @@ from typing import Any
 
 import numpy as np
 
-from transformer.data.packing import round_up
-from transformer.decoding.engines.base import SCORE_BATCH, Candidates, Ids, score_by_steps
+from transformer.decoding.arrays import HostArrays
+from transformer.decoding.engines.base import SCORE_BATCH_SIZE, Engine, score_by_steps
 from transformer.decoding.fixed_shapes import FixedShapes
+from transformer.decoding.kv_cache import PaddedKVCache
+from transformer.decoding.search.candidates import Candidates
+from transformer.decoding.search.requests import Ids
 from transformer.model.spec import ModelSpec
-
-_CACHE_GROWTH = 8  # slots, where shapes are free
 
 Graph = Callable[..., Sequence[Any]]
 
 
-class HostArrays:
-    """What the engine does with tensors between two graphs. These are NumPy's."""
-
-    def put(self, array: np.ndarray) -> Any:
-        return array
-
-    def get(self, tensor: Any) -> np.ndarray:
-        return np.asarray(tensor)
-
-    def zeros(self, shape: Sequence[int], like: Any) -> Any:
-        return np.zeros(shape, like.dtype)
-
-    def take(self, tensor: Any, rows: np.ndarray) -> Any:
-        return tensor[rows]
-
-    def join(self, first: Any, second: Any, axis: int) -> Any:
-        return np.concatenate((first, second), axis)
-
-    def best(self, log_probs: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
-        values = self.get(log_probs)
-        tokens = np.argpartition(values, -count, axis=1)[:, -count:]
-        return tokens, np.take_along_axis(values, tokens, 1)
-
-
 @dataclass
-class _State:
-    source_mask: Any  # [rows, S]
-    memory: list[Any]
-    cache: list[Any]
-    rows: np.ndarray  # for each sentence that is still searched, its row in the tensors
-    position: int = 0
-    prompt_ends: np.ndarray | None = None  # what the first step takes in place of a start token
+class _BatchState:
+    """The state of one batch between two steps."""
+
+    cache: PaddedKVCache
+    # The first step of a decoder-only model reads these tokens instead of the start token.
+    last_prompt_tokens: np.ndarray | None
 
 
-def padded_sources(
+def pad_sources(
     sources: Sequence[Ids], rows: int, length: int, has_encoder: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and mask. Prompts are padded on the left."""
+    """Return the ids and the mask, each [rows, length].
+
+    Sources are padded on the right. The prompts of a decoder-only model are padded on the left.
+    """
     ids, mask = np.zeros((2, rows, length), np.int32)
-    mask[:, 0 if has_encoder else -1] = 1  # so that a filler row has a key to see
+    mask[:, 0 if has_encoder else -1] = 1  # A row without a source still needs one visible key.
     for row, source in enumerate(sources):
         columns = slice(len(source)) if has_encoder else slice(length - len(source), None)
-        ids[row, columns], mask[row, columns] = source, 1
+        ids[row, columns] = source
+        mask[row, columns] = 1
     return ids, mask
 
 
-class GraphEngine:
-    """With no `sizes` the graphs take any shape, and finished sentences drop out."""
+class GraphEngine(Engine):
+    """Decodes with the two graphs of `graphs.py`, which MindSpore, Lite or ONNX Runtime may run.
 
-    parallel_batches = 1
+    With `fixed_shapes`, every input is padded to one of those shapes. Without them, the graphs
+    must accept any shape, and finished sentences are removed from the batch.
+    """
 
     def __init__(
         self,
-        encoder: Graph,
-        step: Graph,
+        encoder_graph: Graph,
+        step_graph: Graph,
         spec: ModelSpec,
         bos_id: int,
         arrays: HostArrays,
-        sizes: FixedShapes | None = None,
+        fixed_shapes: FixedShapes | None = None,
     ) -> None:
-        self._encoder, self._step, self._spec, self._bos_id = encoder, step, spec, bos_id
-        self._arrays, self._sizes = arrays, sizes
+        self._encoder_graph = encoder_graph
+        self._step_graph = step_graph
+        self._spec = spec
+        self._bos_id = bos_id
+        self._arrays = arrays
+        self._fixed_shapes = fixed_shapes
 
-    def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> _State:
-        rows, length, slots, arrays = (
-            len(sources),
-            max(map(len, sources)),
-            _CACHE_GROWTH,
-            self._arrays,
+    def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> _BatchState:
+        arrays = self._arrays
+        has_encoder = self._spec.has_encoder
+        rows = len(sources)
+        length = max(map(len, sources))
+        if shapes := self._fixed_shapes:
+            rows = shapes.padded_rows(rows, batch_size)
+            beam = shapes.padded_beam(beam)
+            length = shapes.padded_length(length)
+        ids, mask = pad_sources(sources, rows, length, has_encoder)
+        source_mask = arrays.from_numpy(mask)
+        encoder_outputs = list(self._encoder_graph(arrays.from_numpy(ids), source_mask))
+        cache = PaddedKVCache(
+            encoder_outputs, source_mask, len(sources), beam, has_encoder, arrays, shapes
         )
-        if sizes := self._sizes:
-            rows, beam = sizes.rows(rows, batch_size), sizes.width(beam)
-            slots = length = sizes.length(length)
-        ids, mask = padded_sources(sources, rows, length, self._spec.has_encoder)
-        source_mask, searched = arrays.put(mask), np.arange(len(sources))
-        encoded = list(self._encoder(arrays.put(ids), source_mask))
-        if self._spec.has_encoder:
-            shape = (rows * beam, self._spec.attention_heads.kv_count, slots, self._spec.head_size)
-            return _State(
-                source_mask, encoded, [arrays.zeros(shape, one) for one in encoded], searched
-            )
-        # All prompts end in one slot, and the first step does that slot again.
-        cache = [arrays.take(tensor, np.arange(rows).repeat(beam)) for tensor in encoded]
-        return _State(source_mask, [], cache, searched, length - 1, ids[searched, -1:])
+        return _BatchState(cache, None if has_encoder else ids[: len(sources), -1:])
 
     def step(
-        self, state: _State, tokens: np.ndarray, parents: np.ndarray, top_k: int | None
+        self, state: _BatchState, tokens: np.ndarray, parents: np.ndarray, top_k: int | None
     ) -> Candidates:
-        beam, arrays = tokens.shape[1], self._arrays
-        width = self._sizes.width(beam) if self._sizes else beam
-        if state.prompt_ends is not None:
-            tokens, state.prompt_ends = state.prompt_ends.repeat(beam, axis=1), None
-        state.rows = state.rows[parents[:, 0] // beam]
-        cache_rows = state.rows[:, None] * width + parents % beam
-        if not self._sizes and len(state.rows) <= 0.75 * state.source_mask.shape[0]:
-            self._drop_finished(state)
-        if state.position == state.cache[0].shape[2]:
-            self._grow(state)
-        all_tokens, all_parents = np.zeros((2, state.source_mask.shape[0], width), np.int32)
-        all_tokens[state.rows, :beam], all_parents[state.rows, :beam] = tokens, cache_rows
-        given = (all_tokens.ravel(), all_parents.ravel(), np.array([state.position], np.int32))
-        log_probs, *state.cache, logsumexp = self._step(
-            *map(arrays.put, given), state.source_mask, *state.memory, *state.cache
+        cache = state.cache
+        beam = tokens.shape[1]
+        padded_beam = self._fixed_shapes.padded_beam(beam) if self._fixed_shapes else beam
+        if state.last_prompt_tokens is not None:
+            tokens = state.last_prompt_tokens.repeat(beam, axis=1)
+            state.last_prompt_tokens = None
+        parent_rows = cache.prepare_step(parents, padded_beam)
+        shape = (cache.source_mask.shape[0], padded_beam)
+        padded_tokens, padded_parents = np.zeros((2, *shape), np.int32)
+        padded_tokens[cache.live_rows, :beam] = tokens
+        padded_parents[cache.live_rows, :beam] = parent_rows
+        position = np.array([cache.position], np.int32)
+        inputs = (padded_tokens.ravel(), padded_parents.ravel(), position)
+        log_probs, *new_self_kv, logsumexp = self._step_graph(
+            *map(self._arrays.from_numpy, inputs),
+            cache.source_mask,
+            *cache.cross_kv,
+            *cache.self_kv,
         )
-        state.position += 1
-        found = (*self._candidates(log_probs, top_k), arrays.get(logsumexp))
-        return Candidates(*(one.reshape(*all_tokens.shape, -1)[state.rows, :beam] for one in found))
+        cache.update(new_self_kv)
+        fields = (*self._top_tokens(log_probs, top_k), self._arrays.to_numpy(logsumexp))
+        return Candidates(*(field.reshape(*shape, -1)[cache.live_rows, :beam] for field in fields))
 
     def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
-        largest = self._sizes.batches[-1] if self._sizes and self._sizes.batches else SCORE_BATCH
-        return score_by_steps(self, sources, targets, self._bos_id, largest)
+        shapes = self._fixed_shapes
+        batch_size = shapes.batches[-1] if shapes and shapes.batches else SCORE_BATCH_SIZE
+        return score_by_steps(self, sources, targets, self._bos_id, batch_size)
 
-    def _candidates(self, log_probs: Any, top_k: int | None) -> tuple[np.ndarray, np.ndarray]:
+    def _top_tokens(self, log_probs: Any, top_k: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the `top_k` best tokens, or all tokens, and their log-probabilities."""
         if top_k is not None and top_k < self._spec.vocab_size:
-            return self._arrays.best(log_probs, top_k)
-        values = self._arrays.get(log_probs)
+            return self._arrays.top_k(log_probs, top_k)
+        values = self._arrays.to_numpy(log_probs)
         return np.broadcast_to(np.arange(values.shape[1]), values.shape), values
-
-    def _grow(self, state: _State) -> None:
-        needed, arrays = state.position + 1, self._arrays
-        slots = self._sizes.length(needed) if self._sizes else round_up(needed, _CACHE_GROWTH)
-
-        def padded(tensor: Any) -> Any:
-            rows, heads, length, size = tensor.shape
-            return arrays.join(tensor, arrays.zeros((rows, heads, slots - length, size), tensor), 2)
-
-        state.cache = list(map(padded, state.cache))
-        if self._sizes:
-            state.memory, (rows, length) = list(map(padded, state.memory)), state.source_mask.shape
-            # The zeros in a prompt's mask count as the padding before it.
-            more = np.full((rows, slots - length), not state.memory, np.int32)
-            state.source_mask = arrays.join(state.source_mask, arrays.put(more), 1)
-
-    def _drop_finished(self, state: _State) -> None:
-        """The cache shrinks by itself, when the step graph gathers the parents' rows."""
-        state.source_mask = self._arrays.take(state.source_mask, state.rows)
-        state.memory = [self._arrays.take(tensor, state.rows) for tensor in state.memory]
-        state.rows = np.arange(len(state.rows))

@@ -1,6 +1,7 @@
-"""From sources to hypotheses, batch by batch. No MindSpore.
+"""Sort the sources by length, split them into batches, and search each batch.
 
-Every decision about a sentence looks at that sentence alone, so its neighbours cannot change it.
+Every decision about a sentence uses only that sentence, so the rest of its batch cannot change
+its result. This module does not import MindSpore.
 """
 
 from __future__ import annotations
@@ -9,35 +10,33 @@ import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from transformer.decoding.engines.base import Engine, Ids
-from transformer.decoding.search.beam import search_beams
-from transformer.decoding.search.logits_processors import Hypothesis, SearchOptions, SearchRequest
-from transformer.decoding.search.sampling import draw_samples
-from transformer.export.whole_search import WholeSearch
+from transformer.decoding.engines.base import Searcher
+from transformer.decoding.options import SearchOptions
+from transformer.decoding.search.requests import Hypothesis, Ids, SearchRequest
 
 
 def search(
-    engine: Engine, sources: Sequence[Ids | SearchRequest], options: SearchOptions
+    searcher: Searcher, sources: Sequence[Ids | SearchRequest], options: SearchOptions
 ) -> list[list[Hypothesis]]:
-    """Up to `beam` hypotheses for each source, best first. Sources are batched by length."""
+    """Return up to `options.beam` hypotheses for each source, best first."""
     requests = [
-        one if isinstance(one, SearchRequest) else SearchRequest(one, (), at)
-        for at, one in enumerate(sources)
+        source if isinstance(source, SearchRequest) else SearchRequest(source, line_number=index)
+        for index, source in enumerate(sources)
     ]
     order = sorted(range(len(requests)), key=lambda index: -len(requests[index].source))
-    size, method = options.batch_size, draw_samples if options.sample else search_beams
+    batches = [
+        [requests[index] for index in order[start : start + options.batch_size]]
+        for start in range(0, len(order), options.batch_size)
+    ]
 
-    def run(start: int) -> list[list[Hypothesis]]:
-        batch = [requests[at] for at in order[start : start + size]]
-        if isinstance(engine, WholeSearch):
-            return engine.search(batch, options)
-        return method(engine, batch, options)
+    def search_batch(batch: list[SearchRequest]) -> list[list[Hypothesis]]:
+        return searcher.search_batch(batch, options)
 
-    starts = range(0, len(order), size)
-    if (at_once := min(engine.parallel_batches, len(starts))) > 1:
-        with ThreadPoolExecutor(at_once, "search") as threads:
-            batches = list(threads.map(run, starts))
+    thread_count = min(searcher.parallel_batches, len(batches))
+    if thread_count > 1:
+        with ThreadPoolExecutor(thread_count, "search") as threads:
+            results = list(threads.map(search_batch, batches))
     else:
-        batches = list(map(run, starts))
-    found = dict(zip(order, itertools.chain(*batches)))
-    return [found[index] for index in range(len(requests))]
+        results = list(map(search_batch, batches))
+    hypotheses_by_index = dict(zip(order, itertools.chain(*results)))
+    return [hypotheses_by_index[index] for index in range(len(requests))]

@@ -1,4 +1,7 @@
-"""Beam search, of which greedy search is the case of one beam. No MindSpore."""
+"""Beam search. Greedy search is beam search with one beam.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -7,92 +10,101 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer.decoding.engines.base import Candidates, Engine, likeliest
-from transformer.decoding.search.logits_processors import (
-    Hypothesis,
-    LogitsProcessors,
-    SearchOptions,
-    SearchRequest,
-)
+from transformer.decoding.options import SearchOptions
+from transformer.decoding.search.candidates import Candidates, StepDecoder, top_candidates
+from transformer.decoding.search.logits_processors import LogitsProcessors
+from transformer.decoding.search.requests import Hypothesis, SearchRequest
 
-_MOST_SORTED = 200  # candidates of a hypothesis; of more, the best are picked out first
+# If a hypothesis has more candidates than this, the best are selected before they are sorted.
+_MAX_CANDIDATES_TO_SORT = 200
 
 
 class _Extensions(NamedTuple):
-    """Each sentence's best ways to go on, best first; each field is [sentences, choices]."""
+    """Hypotheses that were extended by one token, best first. Each field is [sentences, count]."""
 
-    log_probs: np.ndarray
+    log_probs: np.ndarray  # of the whole hypothesis, including the new token
     tokens: np.ndarray
     parents: np.ndarray
 
-    def pick(self, index: object) -> _Extensions:
+    def select(self, index: object) -> _Extensions:
         return _Extensions(*(field[index] for field in self))  # type: ignore[call-overload]
 
-    def pick_columns(self, columns: np.ndarray) -> _Extensions:
-        return self.pick((np.arange(len(columns))[:, None], columns))
+    def select_columns(self, columns: np.ndarray) -> _Extensions:
+        return self.select((np.arange(len(columns))[:, None], columns))
 
 
-class _Finished:
-    """Each sentence's `beam` best hypotheses that have ended."""
+class _FinishedHypotheses:
+    """Keeps the `beam` best finished hypotheses of each sentence."""
 
-    def __init__(self, count: int, options: SearchOptions) -> None:
-        self.kept: list[list[Hypothesis]] = [[] for _ in range(count)]
-        self.bars = np.full(count, -np.inf)  # the score that a live one must beat to be of use
+    def __init__(self, sentence_count: int, options: SearchOptions) -> None:
+        self.best: list[list[Hypothesis]] = [[] for _ in range(sentence_count)]
+        # The search of a sentence continues only while a live hypothesis scores above this.
+        self.scores_to_beat = np.full(sentence_count, -np.inf)
         self._options = options
 
-    def add(self, sentence: int, new: Hypothesis) -> None:
-        kept = self.kept[sentence]
-        kept[:] = sorted([*kept, new], key=lambda one: -one.score)[: self._options.beam]
-        if len(kept) == self._options.beam:
-            self.bars[sentence] = np.inf if self._options.early_stopping else kept[-1].score
+    def add(self, sentence: int, hypothesis: Hypothesis) -> None:
+        best = self.best[sentence]
+        best.append(hypothesis)
+        best.sort(key=lambda finished: -finished.score)
+        del best[self._options.beam :]
+        if len(best) == self._options.beam:
+            stops_now = self._options.early_stopping
+            self.scores_to_beat[sentence] = np.inf if stops_now else best[-1].score
 
 
-def search_beams(
-    engine: Engine, requests: Sequence[SearchRequest], options: SearchOptions
+def beam_search(
+    decoder: StepDecoder, requests: Sequence[SearchRequest], options: SearchOptions
 ) -> list[list[Hypothesis]]:
-    beam, rules, finished = (
-        options.beam,
-        LogitsProcessors(options, requests),
-        _Finished(len(requests), options),
-    )
-    state = engine.start([one.source for one in requests], beam, options.batch_size)
-    sentences = np.arange(len(requests))  # those that are still searched
+    """Return up to `options.beam` hypotheses for each request of one batch, best first."""
+    beam = options.beam
+    processors = LogitsProcessors(options, requests)
+    finished = _FinishedHypotheses(len(requests), options)
+    state = decoder.start([request.source for request in requests], beam, options.batch_size)
+    sentences = np.arange(len(requests))  # the batch indices of the unfinished sentences
     log_probs = np.full((len(requests), beam), -np.inf)
-    log_probs[:, 0] = 0.0  # the beams start out identical, so only one of them counts
+    log_probs[:, 0] = 0.0  # All beams are identical at the start, so only the first is used.
     parents = np.arange(log_probs.size).reshape(log_probs.shape)
     live = _Extensions(log_probs, np.full(log_probs.shape, options.bos_id), parents)
     outputs = np.zeros((log_probs.size, 0), np.int64)  # [sentences * beam, length]
     for length in range(1, options.max_length + 1):
-        # Enough that `beam` are left after the end token is set aside.
-        found = rules.step(engine, state, (live.tokens, live.parents), sentences, outputs, beam + 1)
-        best = _best_extensions(live.log_probs, found)
-        is_last, is_eos = rules.limits[sentences] == length, best.tokens == options.eos_id
-        own_lengths = rules.own_lengths(sentences, length)
-        ends = (is_eos | is_last[:, None]) & np.isfinite(best.log_probs)
+        # One of the candidates may be the end token, and `beam` others must remain.
+        candidates = processors.step(
+            decoder, state, live.tokens, live.parents, sentences, outputs, beam + 1
+        )
+        best = _best_extensions(live.log_probs, candidates)
+        reached_limit = processors.max_lengths[sentences] == length
+        is_eos = best.tokens == options.eos_id
+        generated_lengths = processors.generated_lengths(sentences, length)
+        ends = (is_eos | reached_limit[:, None]) & np.isfinite(best.log_probs)
         for row, column in np.argwhere(ends[:, :beam]).tolist():
             ids = [*outputs[best.parents[row, column]].tolist(), int(best.tokens[row, column])]
             log_prob = float(best.log_probs[row, column])
-            score = options.normalised(log_prob, int(own_lengths[row]))
+            score = options.apply_length_penalty(log_prob, int(generated_lengths[row]))
             finished.add(sentences[row], Hypothesis(ids, log_prob, score))
 
-        live = best.pick_columns(np.argsort(is_eos, axis=1, kind="stable")[:, :beam])
-        may_improve = (
-            options.normalised(live.log_probs[:, 0], own_lengths) > finished.bars[sentences]
-        )
-        goes_on = may_improve & ~is_last
-        if not goes_on.any():
+        # The best extensions that are not the end token stay live.
+        live = best.select_columns(np.argsort(is_eos, axis=1, kind="stable")[:, :beam])
+        best_live_scores = options.apply_length_penalty(live.log_probs[:, 0], generated_lengths)
+        continues = (best_live_scores > finished.scores_to_beat[sentences]) & ~reached_limit
+        if not continues.any():
             break
-        sentences, live = sentences[goes_on], live.pick(goes_on)
+        sentences = sentences[continues]
+        live = live.select(continues)
         outputs = np.concatenate([outputs[live.parents.ravel()], live.tokens.reshape(-1, 1)], 1)
-    return finished.kept
+    return finished.best
 
 
-def _best_extensions(log_probs: np.ndarray, found: Candidates) -> _Extensions:
-    sentences, beam, choices = found.tokens.shape
-    if choices > max(_MOST_SORTED, beam + 1):
-        found, choices = likeliest(found, beam + 1), beam + 1
-    totals = log_probs[:, :, None] + found.log_probs
+def _best_extensions(log_probs: np.ndarray, candidates: Candidates) -> _Extensions:
+    """Return each sentence's `2 * beam` best extensions. At most `beam` of them are end tokens."""
+    sentences, beam, choices = candidates.tokens.shape
+    if choices > max(_MAX_CANDIDATES_TO_SORT, beam + 1):
+        choices = beam + 1
+        candidates = top_candidates(candidates, choices)
+    totals = log_probs[:, :, None] + candidates.log_probs
     parents = np.arange(sentences * beam).repeat(choices)
-    every = _Extensions(*(one.reshape(sentences, -1) for one in (totals, found.tokens, parents)))
-    # At most `beam` of these are end tokens. Ties go to the lower id, whatever the engine's order.
-    return every.pick_columns(np.lexsort((every.tokens, -every.log_probs), axis=1)[:, : 2 * beam])
+    extensions = _Extensions(
+        *(field.reshape(sentences, -1) for field in (totals, candidates.tokens, parents))
+    )
+    # In a tie the lower id wins, so that the order of the decoder's candidates does not matter.
+    order = np.lexsort((extensions.tokens, -extensions.log_probs), axis=1)
+    return extensions.select_columns(order[:, : 2 * beam])

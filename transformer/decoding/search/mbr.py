@@ -1,4 +1,7 @@
-"""Minimum Bayes risk: the translation that agrees most with the others. No MindSpore."""
+"""Minimum Bayes risk (MBR) decoding prefers the translation that agrees most with the others.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,12 @@ from collections.abc import Sequence
 
 
 def mbr_scores(texts: Sequence[str]) -> list[float]:
-    """Each text's mean chrF with all of them, itself included, as the reference."""
+    """Return the mean chrF of each text against all the texts, including itself."""
     from sacrebleu.metrics import CHRF
 
-    counts, totals = Counter(texts), dict.fromkeys(texts, 0.0)
-    for reference, count in counts.items():
-        metric = CHRF(references=[[reference]])  # which finds its n-grams once
+    totals = dict.fromkeys(texts, 0.0)
+    for reference, count in Counter(texts).items():
+        metric = CHRF(references=[[reference]])  # This extracts the reference's n-grams only once.
         for text in totals:
             totals[text] += count * metric.corpus_score([text], None).score
     return [totals[text] / len(texts) for text in texts]

@@ -1,1 +1,1 @@
-"""ONNX exports: the MINDIR graphs, translated operator by operator, and run by ONNX Runtime."""
+"""ONNX export: convert the MINDIR graphs operator by operator, and run them with ONNX Runtime."""

@@ -1,4 +1,4 @@
-"""An ONNX graph as it is being made."""
+"""Build an ONNX graph node by node."""
 
 from __future__ import annotations
 
@@ -21,60 +21,69 @@ class Value(NamedTuple):
 
 
 class Builder:
-    """Operands are values, arrays or numbers."""
+    """Collects the nodes and constants of number ONNX graph.
+
+    An operand may be a `Value`, the name of a node's output, a NumPy array or a number.
+    """
 
     def __init__(self, quantizes: bool) -> None:
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
         self.quantizes = quantizes
-        self._numbers = itertools.count()
-        self._stored: dict[tuple[int, str], tuple[Any, Any]] = {}
+        self._name_counter = itertools.count()
+        self._cache: dict[tuple[int, str], tuple[Any, Any]] = {}
 
     def add(self, operator: str, *operands: Any, outputs: int = 1, **attributes: Any) -> Any:
-        """The name of the result, or a list of them."""
-        names = [f"{operator}_{next(self._numbers)}" for _ in range(outputs)]
-        inputs = [self.name_of(one) for one in operands]
+        """Add a node, and return the name of its output, or a list of names if it has several."""
+        names = [f"{operator}_{next(self._name_counter)}" for _ in range(outputs)]
+        inputs = [self.name_of(operand) for operand in operands]
         self.nodes.append(onnx.helper.make_node(operator, inputs, names, **attributes))
         return names[0] if outputs == 1 else names
 
     def name_of(self, operand: Any) -> str:
-        if isinstance(operand, (str, Value)):
-            return operand if isinstance(operand, str) else operand.name
-        return str(self.once(operand, "plain", lambda: self._store(np.asarray(operand))))
+        """Return the operand's name in the graph. An array or a number is stored as a constant."""
+        if isinstance(operand, str):
+            return operand
+        if isinstance(operand, Value):
+            return operand.name
+        return str(self._cached(operand, "plain", lambda: self._store(np.asarray(operand))))
 
-    def once(self, array: Any, use: str, make: Any) -> Any:
-        """So that a tied table is stored once."""
-        if (id(array), use) not in self._stored:
-            self._stored[id(array), use] = (array, make())  # which keeps its id taken
-        return self._stored[id(array), use][1]
+    def _cached(self, array: Any, purpose: str, compute: Any) -> Any:
+        """Call `compute` once for each array and purpose, so that a tied weight is stored once."""
+        key = (id(array), purpose)
+        if key not in self._cache:
+            # The entry keeps `array` alive, so that Python cannot reuse its id.
+            self._cache[key] = (array, compute())
+        return self._cache[key][1]
 
     def cast(self, operand: Any, dtype: Any) -> Any:
         if isinstance(operand, Value) and operand.dtype != dtype:
-            to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-            return self.add("Cast", operand, to=to)
+            onnx_dtype = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            return self.add("Cast", operand, to=onnx_dtype)
         return operand if isinstance(operand, Value) else np.asarray(operand, dtype)
 
-    def sizes(self, numbers: Any) -> Any:
-        """An int64 vector, of numbers some of which may be values."""
+    def int64_vector(self, numbers: Any) -> Any:
+        """Return an int64 vector operand. Each of `numbers` is a constant or a `Value`."""
         numbers = numbers if isinstance(numbers, tuple) else (numbers,)
-        if not any(isinstance(one, Value) for one in numbers):
+        if not any(isinstance(number, Value) for number in numbers):
             return np.array(numbers, np.int64)
         parts = (
-            self.add("Reshape", self.cast(one, np.int64), np.ones(1, np.int64)) for one in numbers
+            self.add("Reshape", self.cast(number, np.int64), np.ones(1, np.int64))
+            for number in numbers
         )
         return self.add("Concat", *parts, axis=0)
 
-    def in_8_bits(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """int8 codes, and a scale for each row."""
+    def quantize_rows(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the matrix as int8 values, and an fp32 scale for each row."""
 
         def quantize() -> tuple[np.ndarray, np.ndarray]:
             scales = np.maximum(np.abs(matrix).max(axis=1), 1e-30) / 127
             return np.rint(matrix / scales[:, None]).astype(np.int8), scales.astype(np.float32)
 
-        codes, scales = self.once(matrix, "int8", quantize)
-        return codes, scales
+        quantized, scales = self._cached(matrix, "int8", quantize)
+        return quantized, scales
 
     def _store(self, array: np.ndarray) -> str:
-        name = f"constant_{next(self._numbers)}"
+        name = f"constant_{next(self._name_counter)}"
         self.initializers.append(onnx.numpy_helper.from_array(array, name))
         return name

@@ -1,7 +1,8 @@
-"""Writing the two graphs as ONNX.
+"""Export the encoder graph and the step graph as ONNX.
 
-MindSpore's own exporter takes only static shapes. Its MINDIR has free ones, so that is translated,
-and the Cells stay the one definition of what is exported.
+MindSpore's ONNX exporter supports only static shapes, but its MINDIR exporter supports dynamic
+shapes. So this module exports MINDIR and converts the result. Both formats therefore come from the
+same cells.
 """
 
 from __future__ import annotations
@@ -16,74 +17,89 @@ import numpy as np
 from transformer import __version__
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.decoding.graph_signatures import Signature, TensorSpec, signatures
-from transformer.export.folder import Export, usage
+from transformer.export.folder import ExportWriter
 from transformer.export.mindir import graph_cells, save_graph
 from transformer.export.onnx.builder import Builder, Value, onnx
 from transformer.export.onnx.mindir_nodes import Graph, read_graph
 from transformer.export.onnx.operators import RULES
 from transformer.export.onnx.running import load_onnx
+from transformer.export.usage import usage_text
 from transformer.model.saved_model import ModelCard
 from transformer.model.transformer import Transformer
 from transformer.utils.errors import RunError
 
-_OPSET, _IR_VERSION = 18, 8
-_LARGEST_FILE = 2**31 - 2**26  # that protobuf can hold, with room for the operators
+_OPSET = 18
+_IR_VERSION = 8
+_MAX_EMBEDDED_BYTES = 2**31 - 2**26  # Protobuf's limit of 2 GiB, less 64 MiB for the nodes.
 _DTYPES = {"int32": np.dtype(np.int32), "fp32": np.dtype(np.float32)}
 
 
 def export_onnx(
     model: Transformer, card: ModelCard, folder: Path, in_8_bits: bool, **details: Any
 ) -> float:
-    """Returns how far it is from `model` on a token. If too far, `folder` stays as it was."""
-    cells, graphs = graph_cells(model), {}
-    with Export(folder, card) as export:
+    """Write and verify an ONNX export, and return its difference from `model` per token.
+
+    If the difference is too large, raise a RunError and leave `folder` unchanged. `details` are
+    added to `export.json`.
+    """
+    cells = graph_cells(model)
+    weights = "int8" if in_8_bits else "fp32"
+    graphs = {}
+    with ExportWriter(folder, card) as export:
         for name, signature in signatures(card.spec, "fp32").items():
             with tempfile.TemporaryDirectory(dir=export.staging) as scratch:
                 graph = read_graph(save_graph(cells[name], signature, Path(scratch), name))
-                _write(graph, signature, export.staging / f"{name}.onnx", in_8_bits)
+                _convert_and_save(graph, signature, export.staging / f"{name}.onnx", in_8_bits)
             graphs[name] = {"file": f"{name}.onnx", **signature.describe()}
-        kinds = {
-            "format": "onnx",
-            "form": "steps",
-            "precision": "fp32",
-            "weights": "int8" if in_8_bits else "fp32",
-        }
-        stored = export.describe(**kinds, **details, usage=usage(card.spec), graphs=graphs)
-        return export.check(
-            load_onnx(stored), ModelEngine(model, card.tokenizers.target.bos_id), kinds["weights"]
+        stored = export.write_description(
+            format="onnx",
+            form="steps",
+            precision="fp32",
+            weights=weights,
+            **details,
+            usage=usage_text(card.spec),
+            graphs=graphs,
         )
+        exported = load_onnx(stored)
+        reference = ModelEngine(model, card.tokenizers.target.bos_id)
+        return export.verify(exported, reference, weights)
 
 
-def _write(graph: Graph, signature: Signature, path: Path, in_8_bits: bool) -> None:
-    builder, known = Builder(in_8_bits), dict(graph.constants)
-    for name, port in zip(graph.inputs, signature.inputs):
-        known[name] = Value(port.name, _DTYPES[port.dtype], len(port.shape))
+def _convert_and_save(graph: Graph, signature: Signature, path: Path, in_8_bits: bool) -> None:
+    """Convert a MINDIR graph to ONNX, and save it to `path`."""
+    builder = Builder(in_8_bits)
+    values = dict(graph.constants)
+    for name, tensor_spec in zip(graph.inputs, signature.inputs):
+        values[name] = Value(tensor_spec.name, _DTYPES[tensor_spec.dtype], len(tensor_spec.shape))
     for node in graph.nodes:
         try:
-            result = RULES[node.operator](builder, node, *(known[name] for name in node.inputs))
+            result = RULES[node.operator](builder, node, *(values[name] for name in node.inputs))
         except (KeyError, NotImplementedError, TypeError) as error:
             raise RunError(
-                f"MindSpore {ms.__version__} gives the operator {node.operator} in a form that "
-                f"has no translation to ONNX here ({error!r}). Export with --format mindir."
+                f"the operator {node.operator}, as MindSpore {ms.__version__} writes it, cannot be "
+                f"converted to ONNX ({error!r}). Export with --format mindir instead."
             ) from error
-        known[node.name] = (
+        values[node.name] = (
             Value(result, node.dtype, node.rank) if isinstance(result, str) else result
         )
-    for value, port in zip(known[graph.output], signature.outputs):
-        builder.nodes.append(onnx.helper.make_node("Identity", [value.name], [port.name]))
+    for value, tensor_spec in zip(values[graph.output], signature.outputs):
+        builder.nodes.append(onnx.helper.make_node("Identity", [value.name], [tensor_spec.name]))
 
-    ports = ([_describe(port) for port in side] for side in signature)
+    inputs = list(map(_value_info, signature.inputs))
+    outputs = list(map(_value_info, signature.outputs))
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(builder.nodes, path.stem, *ports, builder.initializers),
+        onnx.helper.make_graph(builder.nodes, path.stem, inputs, outputs, builder.initializers),
         opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="mindseq",
         producer_version=__version__,
     )
-    is_large = sum(len(one.raw_data) for one in builder.initializers) > _LARGEST_FILE
+    is_large = (
+        sum(len(constant.raw_data) for constant in builder.initializers) > _MAX_EMBEDDED_BYTES
+    )
     onnx.save(model, path, save_as_external_data=is_large, location=f"{path.name}.data")
 
 
-def _describe(port: TensorSpec) -> Any:
-    dtype = onnx.helper.np_dtype_to_tensor_dtype(_DTYPES[port.dtype])
-    return onnx.helper.make_tensor_value_info(port.name, dtype, port.shape)
+def _value_info(tensor_spec: TensorSpec) -> Any:
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(_DTYPES[tensor_spec.dtype])
+    return onnx.helper.make_tensor_value_info(tensor_spec.name, dtype, tensor_spec.shape)

@@ -1,0 +1,52 @@
+"""Array operations that the engines and the KV cache share.
+
+This module does not import MindSpore.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def aligned_empty(*shape: int) -> np.ndarray:
+    """Return an uninitialised fp32 array whose address is a multiple of 64 bytes.
+
+    With this alignment, no SIMD vector crosses a boundary between two lines of the CPU's cache.
+    """
+    size = math.prod(shape)
+    buffer = np.empty(size + 16, np.float32)
+    start = (-buffer.ctypes.data % 64) // buffer.itemsize
+    return buffer[start : start + size].reshape(shape)
+
+
+class HostArrays:
+    """The tensor operations that run between two calls of a graph, implemented with NumPy.
+
+    `DeviceArrays` overrides them for tensors that stay on MindSpore's device.
+    """
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        return array
+
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        return np.asarray(tensor)
+
+    def zeros(self, shape: Sequence[int], like: Any) -> Any:
+        """Return zeros with the dtype of the tensor `like`."""
+        return np.zeros(shape, like.dtype)
+
+    def take_rows(self, tensor: Any, rows: np.ndarray) -> Any:
+        return tensor[rows]
+
+    def concatenate(self, first: Any, second: Any, axis: int) -> Any:
+        return np.concatenate((first, second), axis)
+
+    def top_k(self, log_probs: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's `count` most likely tokens and their log-probabilities, unsorted."""
+        values = self.to_numpy(log_probs)
+        tokens = np.argpartition(values, -count, axis=1)[:, -count:]
+        return tokens, np.take_along_axis(values, tokens, 1)

@@ -1,0 +1,186 @@
+"""The KV cache: the attention keys and values that decoding keeps from one step to the next.
+
+`CpuEngine` uses `SlotKVCache`, and `GraphEngine` uses `PaddedKVCache`. Each cache serves one batch.
+It holds the self-attention keys and values of the tokens so far, and the cross-attention keys and
+values of the sources. This module does not import MindSpore.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from transformer.data.packing import round_up
+from transformer.decoding.arrays import HostArrays, aligned_empty
+from transformer.decoding.fixed_shapes import FixedShapes
+
+NO_SLOT = -1
+
+_GROWTH_STEP = 8  # A padded cache without fixed shapes grows by this many positions at a time.
+_SHRINK_BELOW = 0.75  # It drops finished sentences once only this share of its rows is in use.
+
+
+class SlotKVCache:
+    """A cache in which each token has one slot, and a hypothesis is a list of slots.
+
+    New keys and values are only appended. Reordering the beams or dropping a finished sentence
+    changes only the lists, so no key or value is copied.
+
+    Attributes:
+        self_kv: For each layer, the self-attention keys and values, [slots, width].
+        slot_mapping: The slots of each hypothesis, [hypotheses, length].
+        cross_kv: For each layer, the keys and values of the sources, [source tokens, width].
+            The list is empty for a decoder-only model.
+        source_slot_mapping: The rows of `cross_kv` for each hypothesis, [hypotheses, length].
+
+    Both mappings are padded on the left with `NO_SLOT`.
+    """
+
+    def __init__(
+        self,
+        self_kv: list[np.ndarray],
+        slot_mapping: np.ndarray,
+        cross_kv: list[np.ndarray],
+        source_slot_mapping: np.ndarray,
+    ) -> None:
+        self.self_kv = self_kv
+        self.slot_mapping = slot_mapping
+        self.cross_kv = cross_kv
+        self.source_slot_mapping = source_slot_mapping
+        self._used_slots = len(self_kv[0])
+
+    @classmethod
+    def for_sources(cls, cross_kv: list[np.ndarray], source_slots: np.ndarray) -> SlotKVCache:
+        """Return the cache of an encoder-decoder model before its first step."""
+        empty_kv = [layer_kv[:0] for layer_kv in cross_kv]
+        return cls(empty_kv, source_slots[:, :0], cross_kv, source_slots)
+
+    @classmethod
+    def for_prompts(cls, prompt_kv: list[np.ndarray], prompt_slots: np.ndarray) -> SlotKVCache:
+        """Return the cache of a decoder-only model after the prefill.
+
+        The last token of each prompt is left out, because the first step reads that token again.
+        """
+        return cls(prompt_kv, prompt_slots[:, :-1], [], prompt_slots[:, :0])
+
+    def reorder(self, parents: np.ndarray) -> None:
+        """Make hypothesis `n` continue the previous hypothesis `parents[n]`."""
+        self.slot_mapping = self.slot_mapping[parents]
+        self.source_slot_mapping = self.source_slot_mapping[parents]
+
+    def append_slots(self) -> None:
+        """Give each hypothesis one new slot, which the attention operator then fills."""
+        count = len(self.slot_mapping)
+        if self._used_slots + count > len(self.self_kv[0]):
+            self._compact_and_grow()
+        new_slots = np.arange(self._used_slots, self._used_slots + count, dtype=np.int32)
+        self.slot_mapping = np.concatenate([self.slot_mapping, new_slots[:, None]], axis=1)
+        self._used_slots += count
+
+    def _compact_and_grow(self) -> None:
+        """Copy the slots that are still in use into new arrays that have free slots.
+
+        Most beams are dropped after a few steps, so many slots are no longer in use.
+        """
+        is_padding = self.slot_mapping == NO_SLOT
+        live_slots = np.unique(self.slot_mapping[~is_padding])
+        capacity = 2 * len(live_slots) + 16 * len(self.slot_mapping)
+        for layer, old_kv in enumerate(self.self_kv):
+            self.self_kv[layer] = aligned_empty(capacity, old_kv.shape[1])
+            self.self_kv[layer][: len(live_slots)] = old_kv[live_slots]
+        new_slots = np.searchsorted(live_slots, self.slot_mapping)
+        self.slot_mapping = np.where(is_padding, NO_SLOT, new_slots).astype(np.int32)
+        self._used_slots = len(live_slots)
+
+
+class PaddedKVCache:
+    """A cache of padded tensors, which the step graph takes as inputs and returns as outputs.
+
+    The step graph itself reorders the beams and writes the new keys and values. This class grows
+    the tensors and tracks which rows are in use. Without `fixed_shapes`, it also drops the rows
+    of finished sentences.
+
+    Attributes:
+        self_kv: A key and a value for each layer, each [rows * beam, heads, length, head size].
+        cross_kv: A key and a value for each layer, each [rows, heads, source length, head size].
+            The list is empty for a decoder-only model.
+        source_mask: 1 for a source token and 0 for padding, [rows, source length].
+        live_rows: The row of each unfinished sentence.
+        position: The index on the length axis at which the next step writes.
+    """
+
+    def __init__(
+        self,
+        encoder_outputs: list[Any],
+        source_mask: Any,
+        sentence_count: int,
+        beam: int,
+        has_encoder: bool,
+        arrays: HostArrays,
+        fixed_shapes: FixedShapes | None,
+    ) -> None:
+        self._arrays = arrays
+        self._fixed_shapes = fixed_shapes
+        self.source_mask = source_mask
+        self.live_rows = np.arange(sentence_count)
+        rows, heads, source_length, head_size = encoder_outputs[0].shape
+        if has_encoder:
+            length = source_length if fixed_shapes else _GROWTH_STEP
+            shape = (rows * beam, heads, length, head_size)
+            self.cross_kv = encoder_outputs
+            self.self_kv = [arrays.zeros(shape, tensor) for tensor in encoder_outputs]
+            self.position = 0
+        else:
+            beam_rows = np.arange(rows).repeat(beam)
+            self.cross_kv = []
+            self.self_kv = [arrays.take_rows(tensor, beam_rows) for tensor in encoder_outputs]
+            # All prompts end at the same position, and the first step reads that position again.
+            self.position = source_length - 1
+
+    def prepare_step(self, parents: np.ndarray, padded_beam: int) -> np.ndarray:
+        """Make space for one more token, and return the row of `self_kv` for each of `parents`.
+
+        `parents` is [sentences, beam]. The tensors have `padded_beam` rows for each sentence.
+        """
+        beam = parents.shape[1]
+        self.live_rows = self.live_rows[parents[:, 0] // beam]
+        parent_rows = self.live_rows[:, None] * padded_beam + parents % beam
+        rows = self.source_mask.shape[0]
+        if not self._fixed_shapes and len(self.live_rows) <= _SHRINK_BELOW * rows:
+            self._drop_finished_sentences()
+        if self.position == self.self_kv[0].shape[2]:
+            self._grow()
+        return np.asarray(parent_rows)
+
+    def update(self, new_self_kv: list[Any]) -> None:
+        """Keep the keys and values that the step graph returned, and move to the next position."""
+        self.self_kv = new_self_kv
+        self.position += 1
+
+    def _drop_finished_sentences(self) -> None:
+        # `self_kv` needs no work here: the step graph returns only the rows of the parents.
+        self.source_mask = self._arrays.take_rows(self.source_mask, self.live_rows)
+        self.cross_kv = [self._arrays.take_rows(tensor, self.live_rows) for tensor in self.cross_kv]
+        self.live_rows = np.arange(len(self.live_rows))
+
+    def _grow(self) -> None:
+        if not self._fixed_shapes:
+            length = round_up(self.position + 1, _GROWTH_STEP)
+            self.self_kv = [self._pad(tensor, length) for tensor in self.self_kv]
+            return
+        # With fixed shapes, the sources and the cache always have the same length.
+        length = self._fixed_shapes.padded_length(self.position + 1)
+        self.self_kv = [self._pad(tensor, length) for tensor in self.self_kv]
+        self.cross_kv = [self._pad(tensor, length) for tensor in self.cross_kv]
+        # The step graph counts the zeros in a prompt's mask as left padding, so add ones there.
+        rows, old_length = self.source_mask.shape
+        extension = np.full((rows, length - old_length), 0 if self.cross_kv else 1, np.int32)
+        self.source_mask = self._arrays.concatenate(
+            self.source_mask, self._arrays.from_numpy(extension), 1
+        )
+
+    def _pad(self, tensor: Any, length: int) -> Any:
+        rows, heads, old_length, head_size = tensor.shape
+        padding = self._arrays.zeros((rows, heads, length - old_length, head_size), tensor)
+        return self._arrays.concatenate(tensor, padding, 2)
