@@ -95,7 +95,9 @@ def test_a_split_fp16_export_with_fixed_sizes_matches_the_model(translator, tmp_
         export.translate(["a"], samples=3)
 
 
-def test_the_folder_holds_a_complete_export_at_every_moment_of_a_replacement(export_folder, tmp_path, monkeypatch):
+def test_the_folder_holds_a_complete_export_at_every_moment_of_a_replacement(
+    export_folder, tmp_path, monkeypatch
+):
     folder = shutil.copytree(export_folder, tmp_path / "export")
     folder_copies = []
     for name in ("encoder_lite.cpp", "encoder_lite_0123abcd.mindir", ".new.0123abcd.partial"):

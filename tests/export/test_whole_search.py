@@ -36,7 +36,9 @@ def test_the_example_in_the_manual_runs_without_mindseq(folder, translator):
     example = example.replace("runs/mine/export-search", str(folder))
     example = example.replace("Good morning.", SENTENCES[0])
     block_mindseq = "import sys; sys.modules['transformer'] = None\n"
-    process = subprocess.run([sys.executable, "-c", block_mindseq + example], capture_output=True, text=True)
+    process = subprocess.run(
+        [sys.executable, "-c", block_mindseq + example], capture_output=True, text=True
+    )
     assert process.stdout.splitlines() == translator.translate(SENTENCES[:1]), process.stderr
 
 
@@ -52,6 +54,8 @@ def test_the_example_in_the_manual_runs_without_mindseq(folder, translator):
         ("gpt", "", {"beam": 1, "repetition_penalty": 1.3, "no_repeat_ngram": 3}),
     ],
 )
-def test_other_families_and_logits_processors_match_the_model(translator, tmp_path, name, flags, decoding):
+def test_other_families_and_logits_processors_match_the_model(
+    translator, tmp_path, name, flags, decoding
+):
     model = saved_variant(name, translator, tmp_path, **decoding)
     assert_same_results(exported(model, f"--form search {flags}"), model)

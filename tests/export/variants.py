@@ -25,7 +25,9 @@ def saved_variant(name, translator, folder, in_fp16=False, **decoding):
     table = weights.get("output_embedding", weights["target_embedding"])
     table[tokenizer.eos_id] *= 4  # This makes some outputs end early.
     if in_fp16:
-        weights = {key: weight.astype(np.float16).astype(np.float32) for key, weight in weights.items()}
+        weights = {
+            key: weight.astype(np.float16).astype(np.float32) for key, weight in weights.items()
+        }
     decoding = translator.card.decoding.with_options({"max_length": 11, **decoding})
     save_model(folder / "model", replace(translator.card, spec=spec, decoding=decoding), weights)
     return folder / "model"

@@ -19,7 +19,9 @@ def repickled(translator):
     return pickle.loads(pickle.dumps(translator))
 
 
-def test_an_unpickled_translator_keeps_its_models_and_prefix_in_another_working_directory(tmp_path, monkeypatch):
+def test_an_unpickled_translator_keeps_its_models_and_prefix_in_another_working_directory(
+    tmp_path, monkeypatch
+):
     for folder, scale in (("here/a", 1), ("here/b", 2), ("there/a", 3), ("there/b", 4)):
         (tmp_path / folder).mkdir(parents=True)
         save_tiny_model(tmp_path / folder, scale=scale)
@@ -27,7 +29,9 @@ def test_an_unpickled_translator_keeps_its_models_and_prefix_in_another_working_
     translator = Translator.load(["a", "b"], source_prefix="Go: ")
     monkeypatch.chdir(tmp_path / "there")
     assert repickled(repickled(translator)).score(LINES, LINES) == translator.score(LINES, LINES)
-    assert repickled(translator).searcher is repickled(translator).searcher  # The model is loaded once.
+    assert (
+        repickled(translator).searcher is repickled(translator).searcher
+    )  # The model is loaded once.
     assert copy.copy(translator).searcher is translator.searcher
 
 

@@ -33,7 +33,9 @@ def test_a_long_line_in_the_batch_does_not_change_a_short_line(translator):
     (alone,) = translator.translate_n_best([short], 4)
     for lines in ([short, long], [long, short]):
         beside = translator.translate_n_best(lines, 4)[lines.index(short)]
-        assert [translation.text for translation in beside] == [translation.text for translation in alone]
+        assert [translation.text for translation in beside] == [
+            translation.text for translation in alone
+        ]
         assert [translation.score for translation in beside] == pytest.approx(
             [translation.score for translation in alone], abs=1e-4
         )
@@ -50,7 +52,9 @@ def test_the_cached_decoder_and_the_scorer_agree_with_pytorch(translator, traine
     sources, wrong = [*SOURCES[:20], "", "x"], [*TARGETS[20:40], "x", ""]
     assert translator.score(sources, wrong) == expected(sources, wrong)
     translations = [best for (best,) in translator.translate_n_best(SOURCES[:20], 1)]
-    assert [translation.log_prob for translation in translations] == expected(SOURCES[:20], [translation.text for translation in translations])
+    assert [translation.log_prob for translation in translations] == expected(
+        SOURCES[:20], [translation.text for translation in translations]
+    )
 
 
 def test_blank_lines_stay_blank_and_change_nothing(translator):

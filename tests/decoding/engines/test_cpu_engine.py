@@ -26,10 +26,16 @@ def test_the_search_and_the_scorer_agree_with_the_portable_training_graph(name):
         [hypothesis.ids for hypothesis in hypotheses] for hypotheses in alone
     ]
     repeated_sources, outputs, log_probs = zip(
-        *((source, hypothesis.ids, hypothesis.log_prob) for source, hypotheses in zip(sources, batched) for hypothesis in hypotheses)
+        *(
+            (source, hypothesis.ids, hypothesis.log_prob)
+            for source, hypotheses in zip(sources, batched)
+            for hypothesis in hypotheses
+        )
     )
     assert max(map(len, outputs)) > 20  # Outputs of this length make the cache compact itself.
-    expected = ModelEngine(Transformer(spec, Backend(), weights=weights), 2).score(repeated_sources, outputs)
+    expected = ModelEngine(Transformer(spec, Backend(), weights=weights), 2).score(
+        repeated_sources, outputs
+    )
     assert log_probs == pytest.approx(expected, abs=2e-3)
     assert engine.score(repeated_sources, outputs) == pytest.approx(expected, abs=2e-3)
 
@@ -67,5 +73,9 @@ def test_a_weight_that_is_not_finite_raises_an_error(weight, bad_value):
 
 
 def test_translating_does_not_load_mindspore(trained_run):
-    process = mindseq("translate", "--model", trained_run, stdin=b"one", PYTHONPROFILEIMPORTTIME="1")
-    assert process.returncode == 0 and "numpy" in process.stderr and "mindspore" not in process.stderr
+    process = mindseq(
+        "translate", "--model", trained_run, stdin=b"one", PYTHONPROFILEIMPORTTIME="1"
+    )
+    assert (
+        process.returncode == 0 and "numpy" in process.stderr and "mindspore" not in process.stderr
+    )

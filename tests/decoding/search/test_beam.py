@@ -1,4 +1,4 @@
-"""Test beam search with a fake model whose next token depends on the source and the whole prefix."""
+"""Test beam search with a fake model whose output depends on the source and the whole prefix."""
 
 import itertools
 
@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from transformer.decoding.engines.base import Engine, score_by_steps
-from transformer.decoding.search.candidates import Candidates
-from transformer.decoding.search.batching import search
 from transformer.decoding.options import SearchOptions
+from transformer.decoding.search.batching import search
+from transformer.decoding.search.candidates import Candidates
 
 BOS, EOS, WORDS = 0, 1, (2, 3, 4)
 SOURCES = [[index] * (1 + index % 4) for index in range(12)]
-OPTIONS = SearchOptions(beam=3, max_length=6, batch_size=5, bos_id=BOS, eos_id=EOS, banned_ids=[BOS])
+OPTIONS = SearchOptions(
+    beam=3, max_length=6, batch_size=5, bos_id=BOS, eos_id=EOS, banned_ids=[BOS]
+)
 
 
 def next_log_probs(source, prefix):
@@ -34,7 +36,9 @@ class FakeEngine(Engine):
     def step(self, state, tokens, parents, top_k):
         pairs = zip(parents.ravel(), tokens.ravel())
         state[:] = [(state[parent][0], [*state[parent][1], token]) for parent, token in pairs]
-        values = np.array([next_log_probs(*history) for history in state]).reshape(*tokens.shape, -1)
+        values = np.array([next_log_probs(*history) for history in state]).reshape(
+            *tokens.shape, -1
+        )
         best = np.argsort(values)[..., -top_k:] if top_k else np.indices(values.shape)[-1]
         return Candidates(best, np.take_along_axis(values, best, -1), values[..., :1] * 0)
 
@@ -68,10 +72,16 @@ def test_a_beam_that_holds_every_possible_output_ranks_them_all_correctly(penalt
 def test_hypotheses_are_distinct_ranked_and_carry_their_true_probability():
     for source, hypotheses in zip(SOURCES, run()):
         assert len({tuple(hypothesis.ids) for hypothesis in hypotheses}) == 3
-        assert [hypothesis.score for hypothesis in hypotheses] == sorted((hypothesis.score for hypothesis in hypotheses), reverse=True)
+        assert [hypothesis.score for hypothesis in hypotheses] == sorted(
+            (hypothesis.score for hypothesis in hypotheses), reverse=True
+        )
         for hypothesis in hypotheses:
             assert hypothesis.log_prob == pytest.approx(log_prob(source, hypothesis.ids))
-            assert BOS not in hypothesis.ids and EOS not in hypothesis.ids[:-1] and len(hypothesis.ids) <= 6
+            assert (
+                BOS not in hypothesis.ids
+                and EOS not in hypothesis.ids[:-1]
+                and len(hypothesis.ids) <= 6
+            )
 
 
 def test_results_do_not_depend_on_the_batch():

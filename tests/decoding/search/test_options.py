@@ -43,9 +43,15 @@ def test_sampling_frequencies_fit_the_probabilities(temperature, top_k, top_p):
     sampling = {"beam": 10, "max_length": 2, "batch_size": 64, "sample": True, "seed": 0}
     options = OPTIONS.model_copy(update={**sampling, **settings})
     results = search(FakeEngine(), [[7]] * 300, options)
-    counts = collections.Counter(tuple(hypothesis.ids) for samples in results for hypothesis in samples)
+    counts = collections.Counter(
+        tuple(hypothesis.ids) for samples in results for hypothesis in samples
+    )
     all_outputs = [(EOS,), *itertools.product((2, 3, 4), (EOS, 2, 3, 4))]
-    expected = {ids: 3000 * probability for ids in all_outputs if (probability := sampling_probability(ids, **settings))}
+    expected = {
+        ids: 3000 * probability
+        for ids in all_outputs
+        if (probability := sampling_probability(ids, **settings))
+    }
     assert counts.keys() <= expected.keys() and len(counts) > 1
     assert (
         scipy.stats.chisquare([counts[ids] for ids in expected], [*expected.values()]).pvalue
@@ -60,11 +66,15 @@ def test_sampled_first_tokens_fit_the_probabilities_of_a_real_model(translator):
     results = translator.translate_n_best(
         ["and"] * 20, 200, max_length=1, temperature=3, top_k=6, seed=2
     )
-    counts = collections.Counter(round(hypothesis.log_prob, 3) for samples in results for hypothesis in samples)
+    counts = collections.Counter(
+        round(hypothesis.log_prob, 3) for samples in results for hypothesis in samples
+    )
     shares = torch.softmax(torch.tensor(first.log_probs[0, 0]).double() / 3, 0).numpy()
     assert sorted(counts) == pytest.approx(sorted(first.log_probs[0, 0]), abs=2e-3)
     assert (
-        scipy.stats.chisquare([counts[log_prob] for log_prob in sorted(counts)[::-1]], 4000 * shares).pvalue
+        scipy.stats.chisquare(
+            [counts[log_prob] for log_prob in sorted(counts)[::-1]], 4000 * shares
+        ).pvalue
         > 0.001
     )
 
@@ -74,9 +84,9 @@ def test_a_seed_fixes_each_lines_samples_whatever_its_batch(translator):
     assert translator.translate(SOURCES, batch_size=5, **HIGH_TEMPERATURE) == whole
     assert translator.translate(SOURCES[7:], first_line_number=8, **HIGH_TEMPERATURE) == whole[7:]
     assert translator.translate(SOURCES, **{**HIGH_TEMPERATURE, "seed": 2}) != whole
-    assert translator.translate(SOURCES, **{**HIGH_TEMPERATURE, "seed": None}) != translator.translate(
+    assert translator.translate(
         SOURCES, **{**HIGH_TEMPERATURE, "seed": None}
-    )
+    ) != translator.translate(SOURCES, **{**HIGH_TEMPERATURE, "seed": None})
     assert translator.translate(SOURCES, top_k=1) == translator.translate(SOURCES, beam=1)
 
 
@@ -119,15 +129,20 @@ def test_the_command_line_has_the_same_options(trained_run, translator, tmp_path
     flags = ["--target-prefixes", write_lines(tmp_path / "starts", [*prefixes, " "]), "--n-best", 2]
     flags += ["--temperature", 2, "--top-p", 0.9, "--seed", 3, "--repetition-penalty", 1.2]
     input_file = write_lines(tmp_path / "input", lines)
-    process = mindseq("translate", "--model", trained_run, trained_run, "--input", input_file, *flags)
+    process = mindseq(
+        "translate", "--model", trained_run, trained_run, "--input", input_file, *flags
+    )
     options = {"temperature": 2, "top_p": 0.9, "seed": 3, "repetition_penalty": 1.2}
     expected = Translator.load([trained_run] * 2).translate_n_best(
         lines, 2, target_prefix=prefixes, **options
     )
     results = [
-        [hypothesis["text"] for hypothesis in json.loads(line)["n_best"]] for line in process.stdout.splitlines()
+        [hypothesis["text"] for hypothesis in json.loads(line)["n_best"]]
+        for line in process.stdout.splitlines()
     ]
-    assert results == [[hypothesis.text for hypothesis in translations] for translations in expected]
+    assert results == [
+        [hypothesis.text for hypothesis in translations] for translations in expected
+    ]
     assert (
         results[0][1].startswith("Wir")
         and results[2][0].startswith("am Montag um")
@@ -164,8 +179,8 @@ def test_an_export_applies_the_penalty_as_the_model_does(export_folder, translat
         ({"mbr": True, "beam": 1}, "several hypotheses"),
         ({"target_prefix": ["a", "b"]}, "1 lines but 2"),
         ({"target_prefix": "am am am", "max_length": 3}, "prefix of line 1"),
-        ({"banned_ids": list(range(2000))}, "forbid all_outputs token"),
-        ({"banned_ids": list(range(2000)), "sample": True}, "forbid all_outputs token"),
+        ({"banned_ids": list(range(2000))}, "forbid every token"),
+        ({"banned_ids": list(range(2000)), "sample": True}, "forbid every token"),
     ],
 )
 def test_invalid_options_raise_a_user_error(translator, options, message):
@@ -200,7 +215,9 @@ def test_the_deterministic_options_give_transformers_output_on_t5_small(trained_
         ],
     ):
         expected = [
-            reference.generate(prompt, num_beams=beam, **{"max_new_tokens": 30, **reference_options})
+            reference.generate(
+                prompt, num_beams=beam, **{"max_new_tokens": 30, **reference_options}
+            )
             for prompt in prompts
         ]
         assert translator.translate(prompts, beam, max_length=30, **options) == expected, options
@@ -216,6 +233,8 @@ def test_the_deterministic_options_give_transformers_output_on_t5_small(trained_
     assert [hypothesis.text for hypothesis in translations] == reference.tokenizer.batch_decode(
         best.sequences, skip_special_tokens=True
     )
-    assert [hypothesis.score for hypothesis in translations] == pytest.approx(best.sequences_scores.tolist(), abs=1e-4)
+    assert [hypothesis.score for hypothesis in translations] == pytest.approx(
+        best.sequences_scores.tolist(), abs=1e-4
+    )
     with pytest.raises(UserError, match="cannot form an ensemble"):
         Translator.load([name, trained_run])
