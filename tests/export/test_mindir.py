@@ -133,7 +133,7 @@ def test_a_damaged_graph_is_named(export_folder, tmp_path):
 def test_a_changed_tokenizer_file_is_detected(export_folder, tmp_path):
     file = shutil.copytree(export_folder, tmp_path / "export") / "tokenizer.model"
     file.write_bytes(file.read_bytes().replace(b"Montag", b"Mantog"))
-    with pytest.raises(UserError, match=r"tokenizer\.model is missing or damaged"):
+    with pytest.raises(UserError, match=r"tokenizer\.model is damaged.*checksum"):
         Translator.load(file.parent)
 
 
