@@ -1,4 +1,4 @@
-"""Writing pairs in each corpus format, and preparing them."""
+"""These helpers write pairs in each corpus format, read them back, and prepare them."""
 
 import csv
 import io
@@ -29,7 +29,7 @@ def as_csv(rows, **dialect):
 
 
 def as_jsonl(pairs, ensure_ascii=False):
-    """As Hugging Face writes it: nested, with the languages in alphabetical order."""
+    """Return JSON Lines as Hugging Face writes it: nested, with the languages sorted."""
     records = ({"id": "x", "translation": {"de": de, "en": en}} for en, de in pairs)
     return as_lines(json.dumps(record, ensure_ascii=ensure_ascii) for record in records)
 
@@ -49,6 +49,7 @@ def write_parquet(path, records, **options):
 
 
 def open_corpus(folder, split="train", data=(), **corpus):
+    """Return the reader of a corpus called `a`. `data` holds more keys of the data section."""
     settings = {"train": {"a": {"tsv": "unread"}}, split: {"a": corpus}, **dict(data)}
     return open_split(DataConfig(root=str(folder), **settings), split)[0]
 
@@ -66,13 +67,15 @@ def prepare(folder, *overrides, into="data"):
 
 
 def prepare_pairs(folder, pairs, *overrides):
+    """Write `pairs` to `a.tsv`, and prepare that file as the training corpus."""
     (folder / "a.tsv").write_text(as_tsv(pairs))
     return prepare(folder, "data.train.a.tsv=a.tsv", *overrides)
 
 
 def stored_pairs(data):
+    """Return the training pairs in prepared data, decoded to text."""
     source, target = data.tokenizers
     return [
-        (source.decode(data.sources[at]), target.decode(data.targets[at]))
-        for at in range(len(data.sources))
+        (source.decode(data.sources[index]), target.decode(data.targets[index]))
+        for index in range(len(data.sources))
     ]

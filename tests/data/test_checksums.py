@@ -1,4 +1,4 @@
-"""Damage to prepared data is refused, also where it keeps the size of a file."""
+"""Damaged prepared data is refused, even if the size of each file is unchanged."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ PAIRS = sample_pairs("train")[:2000]
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "_MOST_PAIRS", 333)  # so that blocks span several writes
+        patch.setattr(chunks, "_MAX_PAIRS", 333)  # so that blocks span several writes
         return prepare_pairs(tmp_path_factory.mktemp("prepared"), PAIRS)
 
 
@@ -33,19 +33,19 @@ def folder(prepared, tmp_path):
 
 
 @pytest.fixture
-def as_large(monkeypatch):
-    """Treat every store as a large one, of which two sentences are sampled."""
-    monkeypatch.setattr(token_store, "_MOST_IDS_VERIFIED_AT_START", 0, raising=False)
-    monkeypatch.setattr(token_store, "_SAMPLED_SENTENCES", 2, raising=False)
+def large_stores(monkeypatch):
+    """Treat every store as large, and sample only two sentences when it is opened."""
+    monkeypatch.setattr(token_store, "_MAX_IDS_VERIFIED_AT_START", 0)
+    monkeypatch.setattr(token_store, "_SAMPLED_SENTENCES", 2)
 
 
-def zero(path, part=slice(None)):
+def zero_ids(path, part=slice(None)):
     ids = np.fromfile(path, "<i4")
     ids[part] = 0
     ids.tofile(path)
 
 
-def reverse(path):
+def reverse_values(path):
     np.fromfile(path, "<i4")[::-1].tofile(path)
 
 
@@ -58,9 +58,9 @@ def remove_checksums(folder):
 
 
 DAMAGE = {
-    "source.ids": zero,
-    "target.ids": lambda path: zero(path, slice(5000, 5010)),
-    "target.lengths": reverse,
+    "source.ids": zero_ids,
+    "target.ids": lambda path: zero_ids(path, slice(5000, 5010)),
+    "target.lengths": reverse_values,
 }
 
 
@@ -75,7 +75,7 @@ def test_a_damaged_store_is_refused_when_it_is_opened(folder, name, has_checksum
         PreparedData.open(folder)
 
 
-def test_another_tokenizer_is_refused(folder, tmp_path_factory):
+def test_a_replaced_tokenizer_file_is_refused(folder, tmp_path_factory):
     other = prepare_pairs(tmp_path_factory.mktemp("other"), PAIRS[:300])
     shutil.copy(other.folder / "tokenizer.model", folder)
     with pytest.raises(UserError, match=r"tokenizer\.model does not match its checksum"):
@@ -88,28 +88,30 @@ def test_a_folder_without_checksums_opens(prepared, folder):
 
 
 @pytest.mark.parametrize("has_checksums", [True, False])
-def test_a_large_store_that_is_zeroed_is_refused_when_it_is_opened(folder, as_large, has_checksums):
+def test_a_large_store_that_is_zeroed_is_refused_when_it_is_opened(
+    folder, large_stores, has_checksums
+):
     if not has_checksums:
         remove_checksums(folder)
     assert len(PreparedData.open(folder).sources) == 1900
-    zero(folder / "target.ids", slice(5000, None))
+    zero_ids(folder / "target.ids", slice(5000, None))
     with pytest.raises(UserError, match=r"damaged \(.*target\.ids"):
         PreparedData.open(folder)
 
 
 def test_each_block_of_a_large_store_is_verified_once_when_it_is_read(
-    folder, as_large, monkeypatch
+    folder, large_stores, monkeypatch
 ):
     data = PreparedData.open(folder)
     blocks = sum(path.stat().st_size // 4 for path in folder.glob("*.checksums"))
     spy = Mock(wraps=zlib.crc32)
     monkeypatch.setattr(zlib, "crc32", spy)
     assert stored_pairs(data) == stored_pairs(data)
-    assert spy.call_count == blocks - 4 > 0  # the first and last of each side were sampled
+    assert spy.call_count == blocks - 4 > 0  # opening verified each side's first and last block
 
 
-def test_damage_in_a_large_store_stops_the_batches(folder, as_large):
-    zero(folder / "target.ids", slice(5000, 5010))
+def test_damage_in_a_large_store_is_refused_when_a_batch_reads_it(folder, large_stores):
+    zero_ids(folder / "target.ids", slice(5000, 5010))
     batches = BatchSource(config_for(folder), PreparedData.open(folder), 0, 1, None)
     with pytest.raises(UserError, match=r"damaged \(target\.ids does not match its checksum"):
         next(batches.updates_from(Cursor()))

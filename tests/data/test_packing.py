@@ -1,3 +1,5 @@
+"""Test how pairs are packed into rows, shuffled, and divided among ranks."""
+
 import itertools
 from unittest import mock
 
@@ -11,14 +13,15 @@ from transformer.data.packing import build_batch, pack
 from transformer.data.sampler import Cursor, RowSampler, UpdateLayout
 
 
-def like_sentences(count):
+def realistic_lengths(count):
+    """Return source and target lengths that are distributed like those of real sentences."""
     rng = np.random.RandomState(0)
     targets = np.clip(rng.gamma(8, 2, count), 2, 60).astype(int)
     return np.clip(targets + rng.randint(-3, 3, count), 2, 60), targets
 
 
 @given(st.lists(st.tuples(st.integers(1, 32), st.integers(1, 32)), max_size=60))
-def test_each_pair_gets_one_place_and_no_row_overflows(pairs):
+def test_each_pair_is_packed_once_and_no_row_overflows(pairs):
     lengths = np.array(pairs, int).reshape(-1, 2)
     rows = pack(*lengths.T, 32)
     assert sorted(pair for row in rows for pair in row) == list(range(len(pairs)))
@@ -26,7 +29,7 @@ def test_each_pair_gets_one_place_and_no_row_overflows(pairs):
 
 
 def test_rows_are_nearly_full():
-    sources, targets = like_sentences(3000)
+    sources, targets = realistic_lengths(3000)
     assert targets.sum() / (64 * len(pack(sources, targets, 64))) > 0.97
 
 
@@ -46,7 +49,7 @@ def test_a_batch_numbers_its_segments():
 @pytest.fixture
 def new_sampler(monkeypatch):
     monkeypatch.setattr(sampler, "WINDOW", 40)
-    return lambda seed=1: RowSampler(*like_sentences(100), 64, seed)
+    return lambda seed=1: RowSampler(*realistic_lengths(100), 64, seed)
 
 
 def test_each_epoch_holds_every_pair_once_in_a_new_order(new_sampler):
@@ -59,22 +62,22 @@ def test_each_epoch_holds_every_pair_once_in_a_new_order(new_sampler):
     assert new_sampler(seed=2).take(Cursor(), 5)[0] != rows[:5]
 
 
-def test_a_new_sampler_goes_on_from_any_cursor(new_sampler):
-    unbroken, _ = new_sampler().take(Cursor(), 70)
+def test_a_new_sampler_resumes_from_any_cursor(new_sampler):
+    uninterrupted, _ = new_sampler().take(Cursor(), 70)
     resumed, cursor = [], Cursor()
     for _ in range(10):
         rows, cursor = new_sampler().take(cursor, 7)
         resumed += rows
-    assert resumed == unbroken
+    assert resumed == uninterrupted
     assert cursor.epoch >= 2
 
 
 @given(st.integers(1, 70), st.integers(1, 9), st.integers(1, 20))
-def test_the_shares_of_an_update_are_disjoint_even_and_within_the_limit(rows, ranks, most):
-    layout = UpdateLayout.plan(rows, ranks, most)
+def test_the_shares_of_an_update_are_disjoint_even_and_within_the_limit(rows, ranks, max_rows):
+    layout = UpdateLayout.plan(rows, ranks, max_rows)
     shares = [share for rank in range(ranks) for share in layout.share(list(range(rows)), rank)]
     assert sorted(row for share in shares for row in share) == list(range(rows))
-    assert max(map(len, shares)) == layout.rows_per_batch <= most
+    assert max(map(len, shares)) == layout.rows_per_batch <= max_rows
     assert min(map(len, shares)) >= layout.rows_per_batch - 1
 
 
@@ -88,16 +91,17 @@ def test_no_pair_is_lost_repeated_or_misaligned_over_ranks_and_resumes(mix, stag
     """Each stage is a resume with its own ranks, micro-batch size and number of updates."""
     mix = [(2 * size, weight) for size, weight in [(1, 1), *mix]]
     weights = [weight for size, weight in mix for _ in range(size)]
-    lengths = [side[: len(weights)] for side in like_sentences(300)]
-    sources, targets = ([[at + 1] * size for at, size in enumerate(side)] for side in lengths)
+    lengths = [side[: len(weights)] for side in realistic_lengths(300)]
+    sources, targets = ([[pair + 1] * size for pair, size in enumerate(side)] for side in lengths)
     seen, cursor = [], Cursor()
     with mock.patch.object(sampler, "WINDOW", window):
-        for ranks, most_rows, updates in itertools.cycle(stages):
+        for ranks, max_rows, updates in itertools.cycle(stages):
             resumed = RowSampler(*lengths, 64, 1, mix)
-            layout = UpdateLayout.plan(rows, ranks, most_rows)
+            layout = UpdateLayout.plan(rows, ranks, max_rows)
             for _ in range(updates):
                 taken, cursor = resumed.take(cursor, rows, max_epochs=2)
-                for share in (one for rank in range(ranks) for one in layout.share(taken, rank)):
+                shares = [share for rank in range(ranks) for share in layout.share(taken, rank)]
+                for share in shares:
                     batch = build_batch(share, sources, targets, (layout.rows_per_batch, 64), 0)
                     seen += unpack(batch)
             if cursor.epoch == 2:
@@ -109,6 +113,7 @@ def test_no_pair_is_lost_repeated_or_misaligned_over_ranks_and_resumes(mix, stag
 
 
 def unpack(batch):
+    """Return the source ids and target ids of each pair in a batch."""
     return [
         [source[source_mask == segment].tolist(), target[target_mask == segment].tolist()]
         for source, source_mask, target, target_mask in zip(*batch[:2], *batch[4:])

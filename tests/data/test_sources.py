@@ -1,4 +1,4 @@
-"""Where corpora come from: URLs and the sample task."""
+"""Test corpus downloads, file digests and the built-in sample task."""
 
 import gzip
 import hashlib
@@ -11,9 +11,9 @@ import pytest
 
 from tests.data.corpora import read
 from transformer import UserError
-from transformer.data.download import cache_folder
 from transformer.data.sample_task import sample_pairs
 from transformer.utils import progress_bar
+from transformer.utils.files import cache_folder
 
 TABLE = b"one\teins\n"
 DIGEST = hashlib.sha256(TABLE).hexdigest()
@@ -24,7 +24,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     files = {"/raw/a.en.gz": gzip.compress(b"one\ntwo\n"), "/raw/a%20b.de": b"eins\nzwei\n"}
     files["/raw/a.tsv"] = TABLE
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between attempts
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # do not wait between attempts
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -45,7 +45,8 @@ def server(monkeypatch):
             pass
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.missing_bytes = [], 0
+        server.requests = []
+        server.missing_bytes = 0
         server.failures = []
         server.root = f"http://127.0.0.1:{server.server_port}/raw/"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -84,7 +85,7 @@ def test_a_download_shows_its_progress(server, monkeypatch, caplog):
     assert "Downloading: 9 of 9 bytes" in caplog.messages
 
 
-def test_a_download_with_another_digest_is_refused(server):
+def test_a_download_with_the_wrong_digest_is_refused(server):
     with pytest.raises(UserError, match=f"does not have the digest.*{DIGEST}"):
         read(server.root, tsv=f"a.tsv#sha256={'0' * 64}")
     assert {path.name for path in cache_folder().iterdir()} <= {"kernels"}
@@ -114,6 +115,5 @@ def test_a_digest_is_checked_for_a_local_file_too(tmp_path):
 def test_the_sample_splits_share_no_sentence():
     sources = [source for split in ("train", "valid", "test") for source, _ in sample_pairs(split)]
     assert len(set(sources)) == len(sources)
-    assert ("We meet at half past twelve.", "Wir treffen uns um halb eins.") in sample_pairs(
-        "train"
-    )
+    pair = ("We meet at half past twelve.", "Wir treffen uns um halb eins.")
+    assert pair in sample_pairs("train")

@@ -1,1 +1,4 @@
-"""From corpora to packed batches. NumPy only."""
+"""This package reads corpora, prepares them for training, and packs them into batches.
+
+It works with NumPy arrays, and does not import MindSpore in the calling process.
+"""

@@ -1,7 +1,8 @@
-"""Checksums that show damage to prepared data, also where it keeps a file's size."""
+"""Checksums detect damage to prepared data, even if a file's size is unchanged."""
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,8 +11,8 @@ import numpy as np
 
 from transformer.utils.errors import UserError
 
-# A batch reads sentences from all over a store, and each costs the check of one block. A block
-# is therefore small. Its size is part of the stored format.
+# A batch reads sentences from all over a token store, and reading a sentence verifies its whole
+# block. Blocks are therefore small. The block size is part of the stored format.
 IDS_PER_BLOCK = 4096
 
 _CHECKSUM_TYPE = "<u4"
@@ -19,11 +20,14 @@ _READ_SIZE = 1 << 20
 
 
 class DamagedDataError(UserError):
+    """A file in a folder of prepared data is missing or damaged."""
+
     @classmethod
     def of(cls, folder: Path, cause: object) -> DamagedDataError:
+        """Return the error for `folder`, with `cause` in its message."""
         return cls(
-            f"the prepared data in {folder} is damaged ({cause}). Delete that folder, and it is "
-            "prepared again."
+            f"the prepared data in {folder} is damaged ({cause}). Delete that folder, and the "
+            "next start will prepare the data again."
         )
 
 
@@ -45,13 +49,14 @@ def verify_files(folder: Path, expected: dict[str, int]) -> None:
 
 
 class BlockChecksums:
-    """The CRC-32 of each block of a stream of ids, computed while the stream is written."""
+    """Computes the CRC-32 of each block of token ids while the ids are written."""
 
     def __init__(self) -> None:
         self._checksums: list[int] = []
-        self._missing_ids = 0  # that would complete the last block
+        self._missing_ids = 0  # the number of ids that the last block still needs
 
     def update(self, ids: np.ndarray) -> None:
+        """Add the next ids to the checksums. They may start or end inside a block."""
         while len(ids):
             if not self._missing_ids:
                 self._checksums.append(0)
@@ -66,17 +71,18 @@ class BlockChecksums:
 
 
 class BlockVerifier:
-    """Verifies each block of a mapped file of ids once, when that block is first needed."""
+    """Verifies each block of a memory-mapped file of ids when the block is first read."""
 
     def __init__(self, ids: np.ndarray, ids_path: Path, checksums_path: Path) -> None:
-        self._ids, self._ids_path = ids, ids_path
+        self._ids = ids
+        self._ids_path = ids_path
         self._checksums = np.fromfile(checksums_path, _CHECKSUM_TYPE)
-        if len(self._checksums) != -(-len(ids) // IDS_PER_BLOCK):
+        if len(self._checksums) != math.ceil(len(ids) / IDS_PER_BLOCK):
             raise ValueError(f"{ids_path.name} does not match {checksums_path.name}")
         self._is_verified = bytearray(len(self._checksums))
 
     def verify(self, start: int, end: int) -> None:
-        """Raise UserError if a block that holds some of `ids[start:end]` is damaged."""
+        """Raise a UserError if a block that overlaps `ids[start:end]` is damaged."""
         for block in range(start // IDS_PER_BLOCK, (end - 1) // IDS_PER_BLOCK + 1):
             if self._is_verified[block]:
                 continue

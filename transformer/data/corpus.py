@@ -1,4 +1,4 @@
-"""The texts that a configuration names, whatever their format."""
+"""Open the corpora that a config names, and read their texts in any supported format."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from transformer.config.sections.data import Corpus, DataConfig
 from transformer.data.find_files import Shard, find_shards
-from transformer.data.readers.columns import ColumnSelection, Record
+from transformer.data.readers.context import ReaderContext, Record
 from transformer.data.readers.mindrecord import other_buckets, read_mindrecord
 from transformer.data.readers.records import read_jsonl, read_parquet
 from transformer.data.readers.tables import read_csv, read_tsv
@@ -36,7 +36,12 @@ _READERS = {
 
 
 class CorpusReader:
-    """One corpus, with its files found. Its doubts about them gather in `warnings`."""
+    """Reads one corpus, and collects the warnings about its files in `warnings`.
+
+    The constructor finds the files, and downloads them if necessary. `prefix` is put before the
+    corpus's keys in messages, as in `data.train.news.`. `may_drop` is true for training corpora,
+    the only ones from which `data.bad_bytes` may drop pairs.
+    """
 
     def __init__(
         self,
@@ -47,18 +52,22 @@ class CorpusReader:
         tokenizers: Tokenizers | None = None,
         may_drop: bool = False,
     ) -> None:
-        self.name, self.tag, self.weight = name, corpus.tag, corpus.weight
+        self.name = name
+        self.tag = corpus.tag
+        self.weight = corpus.weight
         self.shards = find_shards(corpus, data.root, prefix)
-        self._pieces = tokenizers.target if tokenizers else None
-        if corpus.mindrecord and not isinstance(self._pieces, ModelZooTokenizer):
+        self._target_tokenizer = tokenizers.target if tokenizers else None
+        if corpus.mindrecord and not isinstance(self._target_tokenizer, ModelZooTokenizer):
             raise UserError(
-                f"{prefix}mindrecord holds ids, which only ModelZoo's vocabulary can read. Use a "
-                "model or a tokenizer.vocab that has it, or name the text."
+                f"{prefix}mindrecord holds token ids, which can only be read with ModelZoo's "
+                "vocabulary. Set tokenizer.vocab to that vocabulary, use a model that has it, or "
+                "use the text files of the corpus."
             )
-        self.warnings: dict[str, None] = {}  # each once, however often the files are read
+        # This is an ordered set, so reading the files again does not repeat a warning.
+        self.warnings: dict[str, None] = {}
         if corpus.mindrecord and may_drop and (others := other_buckets(self.files)):
             self.warnings[f"{prefix}mindrecord leaves out {others[0]}. Name their prefix."] = None
-        self._request = ColumnSelection(
+        self._context = ReaderContext(
             corpus,
             prefix,
             (data.source_language, data.target_language),
@@ -71,25 +80,26 @@ class CorpusReader:
         return [file for shard in self.shards for file in shard]
 
     def records(self, shard: Shard) -> Iterator[Record]:
-        """Without the tag, and without the blank lines at the end."""
-        request = self._request
-        if request.corpus.mindrecord and isinstance(self._pieces, ModelZooTokenizer):
-            return read_mindrecord(shard, self._pieces)
+        """Yield the records of a shard. No tag is added, and blank last lines are skipped."""
+        context = self._context
+        if context.corpus.mindrecord and isinstance(self._target_tokenizer, ModelZooTokenizer):
+            return read_mindrecord(shard, self._target_tokenizer)
         if shard == self.shards[0]:
-            request.earlier_columns.clear()
-        decodings = [request.decoding(index) for index in range(len(shard))]
-        for file, decoding in zip(shard, decodings):
-            if seems_to_be_utf_8_instead(file, decoding):
-                request.warn(
-                    f"{file} is read as {decoding.encoding}, but seems to be UTF-8. Check "
-                    f"{request.prefix}encoding, which may list one for each side."
+            context.earlier_columns.clear()
+        encodings = [context.text_encoding(index) for index in range(len(shard))]
+        for file, encoding in zip(shard, encodings):
+            if seems_to_be_utf_8_instead(file, encoding):
+                context.warn(
+                    f"{file} is read as {encoding.encoding}, but seems to be UTF-8. Check "
+                    f"{context.prefix}encoding, which may list one for each side."
                 )
-        if request.corpus.format != "text":
-            return _without_blank_end(_READERS[request.corpus.format](shard[0], request))
-        return _without_blank_end(enumerate(iter_parallel(shard, decodings, request.warn), start=1))
+        if context.corpus.format != "text":
+            return _drop_trailing_blanks(_READERS[context.corpus.format](shard[0], context))
+        lines = iter_parallel(shard, encodings, context.warn)
+        return _drop_trailing_blanks(enumerate(lines, start=1))
 
     def examples(self, warn: Callable[[str], None] = logger.warning) -> list[Example]:
-        """All of a validation or test set, with its tag."""
+        """Return all examples of a validation or test set, with the tag before each source."""
         records = itertools.chain.from_iterable(map(self.records, self.shards))
         examples = [(tagged(self.tag, source), *targets) for _, (source, *targets) in records]
         for warning in self.warnings:
@@ -98,9 +108,15 @@ class CorpusReader:
 
 
 class _SampleReader(CorpusReader):
+    """Reads a split of the built-in sample task, which has no files."""
+
     def __init__(self, split: str) -> None:
-        self.name, self.tag, self.weight = "sample", None, 1.0
-        self.shards, self.warnings, self._split = [()], {}, split
+        self.name = "sample"
+        self.tag = None
+        self.weight = 1.0
+        self.shards = [()]  # one shard with no files
+        self.warnings = {}
+        self._split = split
 
     def records(self, shard: Shard) -> Iterator[Record]:
         return enumerate(sample_pairs(self._split), start=1)
@@ -109,7 +125,7 @@ class _SampleReader(CorpusReader):
 def open_split(
     data: DataConfig, split: str, tokenizers: Tokenizers | None = None
 ) -> list[CorpusReader]:
-    """The corpora of `train`, `valid` or `test`, in the order that the config names them.
+    """Return a reader for each corpus of `train`, `valid` or `test`, in the config's order.
 
     Only MindRecord files need `tokenizers`.
     """
@@ -125,16 +141,18 @@ def open_split(
 
 
 def tagged(tag: str | None, source: str) -> str:
+    """Return `source` with `tag` before it. A blank source gets no tag."""
     return f"{tag} {source}" if tag and not is_blank(source) else source
 
 
-def _without_blank_end(records: Iterator[Record]) -> Iterator[Record]:
+def _drop_trailing_blanks(records: Iterator[Record]) -> Iterator[Record]:
+    """Yield all records except the blank records at the end."""
     blank_lines = array.array("q")
     for line, texts in records:
         if is_blank(texts[0]) and all(map(is_blank, texts)):
             blank_lines.append(line)
             continue
         if blank_lines:
-            yield from ((blank, ("",) * len(texts)) for blank in blank_lines)
+            yield from ((blank_line, ("",) * len(texts)) for blank_line in blank_lines)
             del blank_lines[:]
         yield line, texts

@@ -1,4 +1,4 @@
-"""Corpora by URL, fetched once into a cache."""
+"""Download corpus files into a cache, and verify their digests."""
 
 from __future__ import annotations
 
@@ -27,19 +27,21 @@ _RETRIES = 3
 _BLOCK_SIZE = 1 << 16
 _DIGEST = re.compile(r"#(md5|sha1|sha224|sha256|sha384|sha512)=(.*)", re.IGNORECASE)
 _TEMPORARY_CLIENT_ERRORS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-_WAY_OUT = "Check the address, or fetch the files another way and pass --set data.root=FOLDER."
+_DOWNLOAD_ADVICE = (
+    "Check the address, or fetch the files another way and pass --set data.root=FOLDER."
+)
 
 
 class _TemporaryError(ValueError):
-    """Another attempt may succeed. pooch retries after a ValueError."""
+    """A download failed, but may succeed later. pooch retries after any ValueError."""
 
 
 class _PermanentError(Exception):
-    """Another attempt would fail in the same way."""
+    """A download failed, and another attempt would fail in the same way."""
 
 
 def split_digest(location: str) -> tuple[str, str | None]:
-    """Split `a.tsv#sha256=HEX` into `a.tsv` and `sha256:HEX`, which is how pooch writes it."""
+    """Split `a.tsv#sha256=HEX` into `a.tsv` and `sha256:HEX`, the form that pooch expects."""
     if not (match := _DIGEST.search(location)):
         return location, None
     algorithm, digits = match[1].lower(), match[2].lower()
@@ -47,13 +49,13 @@ def split_digest(location: str) -> tuple[str, str | None]:
     if not re.fullmatch(f"[0-9a-f]{{{length}}}", digits):
         raise UserError(
             f"{location}: #{algorithm}= must be followed by {length} hexadecimal digits and "
-            "nothing else. Put it at the end of a file's name, and not in data.root."
+            "nothing else. Put the digest at the end of a file name, not in data.root."
         )
     return location[: match.start()], f"{algorithm}:{digits}"
 
 
 def check_digest(path: Path, digest: str) -> None:
-    """Refuse a local file that does not have the digest that `split_digest` returned."""
+    """Raise a UserError unless a local file has `digest`, as returned by `split_digest`."""
     algorithm, expected = digest.split(":")
     try:
         actual = pooch.file_hash(path, algorithm)
@@ -67,21 +69,24 @@ def check_digest(path: Path, digest: str) -> None:
 
 
 def fetch(location: str) -> Path:
-    """Return the cached copy of a URL. Only a complete download is ever cached."""
+    """Return the path of the cached copy of a URL, and download the file first if necessary.
+
+    Only a complete download is cached.
+    """
     url, digest = split_digest(location)
-    ending = re.sub(r"[^\w.-]", "_", url.split("?")[0].rsplit("/", 1)[-1])[-60:]
-    name = f"{hashlib.sha256(url.encode()).hexdigest()[:16]}-{ending}"
+    url_file_name = re.sub(r"[^\w.-]", "_", url.split("?")[0].rsplit("/", 1)[-1])[-60:]
+    name = f"{hashlib.sha256(url.encode()).hexdigest()[:16]}-{url_file_name}"
     folder = cache_folder()
     cache = pooch.Pooch(folder, "", {name: digest}, {name: url}, retry_if_failed=_RETRIES)
-    pooch.get_logger().setLevel(logging.WARNING)  # it would print past our own logging
+    pooch.get_logger().setLevel(logging.WARNING)  # pooch's messages bypass our logging
     with explain_write_errors(folder / name):
         try:
             cache.fetch(name, downloader=_download)
         except (_TemporaryError, _PermanentError) as error:
-            raise UserError(f"cannot download {url}: {error}. {_WAY_OUT}") from error
+            raise UserError(f"cannot download {url}: {error}. {_DOWNLOAD_ADVICE}") from error
         except ValueError as error:
             raise UserError(
-                f"{url} does not have the digest that is stated for it. {error} Check the address "
+                f"{url} does not have the digest that you specified. {error} Check the address "
                 "and the digest."
             ) from error
         except PermissionError as error:
@@ -93,13 +98,14 @@ def fetch(location: str) -> Path:
 
 
 def _download(url: str, output_file: str, _cache: pooch.Pooch) -> None:
-    """Make one attempt for pooch.
+    """Download `url` to `output_file`. pooch calls this function once for each attempt.
 
-    pooch's own downloader is not used. It ignores the system's certificates, retries a 404, and
-    with urllib3 1.x accepts a body that is cut short.
+    The downloader in pooch is not used, because it ignores the system's certificates, retries after
+    a 404, and accepts a truncated body with urllib3 1.x.
     """
     logger.info("Downloading %s", url)
-    os.unlink(output_file)  # only its owner could read that file, and a cache may be shared
+    # Only the owner can read the file that pooch created, but users may share a cache.
+    os.unlink(output_file)
     with open(output_file, "xb") as stream:
         stream.writelines(_read_blocks(url))
         stream.flush()
@@ -107,6 +113,7 @@ def _download(url: str, output_file: str, _cache: pooch.Pooch) -> None:
 
 
 def _read_blocks(url: str) -> Iterator[bytes]:
+    """Yield the body of `url` in blocks, and show a progress bar."""
     try:
         quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
         with (
@@ -116,7 +123,7 @@ def _read_blocks(url: str) -> Iterator[bytes]:
             while block := response.read(_BLOCK_SIZE):
                 yield block
                 progress.advance(len(block))
-            if response.length:  # what the server promised and did not send
+            if response.length:  # the server sent fewer bytes than it announced
                 raise OSError(f"the connection closed {response.length} bytes early")
     except (OSError, ValueError, http.client.HTTPException) as error:
         if _is_permanent(error):
@@ -126,6 +133,7 @@ def _read_blocks(url: str) -> Iterator[bytes]:
 
 
 def _is_permanent(error: Exception) -> bool:
+    """Return whether repeating the download would cause the same error."""
     if isinstance(error, urllib.error.HTTPError):
         is_server_error = error.code >= HTTPStatus.INTERNAL_SERVER_ERROR
         return not is_server_error and error.code not in _TEMPORARY_CLIENT_ERRORS

@@ -1,4 +1,4 @@
-"""Several pairs a row, so that one shape holds a corpus with almost no padding."""
+"""Pack several sentence pairs into each row, so that fixed-shape batches need little padding."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import numpy as np
 
 Row = list[int]  # the indices of the pairs that share a row
 
-_LOOKAHEAD = 1024  # pairs among which a gap is filled
+_LOOKAHEAD = 1024  # the number of pairs that are searched to fill the rest of a row
 
 
 class Batch(NamedTuple):
-    """The inputs of the training cells, each int32 [rows, length].
+    """The inputs of the training cells. Each is an int32 array of shape [rows, length].
 
-    A mask holds segment numbers: 0 is padding, and 1, 2, 3... are the pairs of that row.
+    A mask holds segment numbers: 0 marks padding, and 1, 2, 3... mark the pairs in that row.
     """
 
     source_eos_ids: np.ndarray
@@ -27,34 +27,40 @@ class Batch(NamedTuple):
 
 
 def round_up(value: int, multiple: int) -> int:
+    """Return the smallest multiple of `multiple` that is at least `value`."""
     return -(-value // multiple) * multiple
 
 
 def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, row_length: int) -> list[Row]:
-    """Fill row after row with pairs, taken in the given order, until none is left.
+    """Distribute all pairs over rows of `row_length` tokens, and return the rows.
 
-    A row starts with the next pairs as they come, so it is a fair sample of lengths. Once there
-    is room for about one more, it takes the pair that fills it best.
+    A row first takes the next pairs in the given order, so that short or long pairs are not
+    preferred. When there is space for only about one more pair, the row takes the pair that fills
+    it best.
     """
     lengths = np.stack([source_lengths, target_lengths]).astype(np.int32)  # [2, pairs]
     if lengths.max(initial=0) > row_length:
-        raise ValueError(f"a sentence of {lengths.max()} tokens exceeds a row of {row_length}")
-    typical = float(lengths.max(axis=0).mean()) if lengths.size else 0.0
-    too_long = row_length + 1  # marks a pair that has its row
+        raise ValueError(
+            f"a sentence of {lengths.max()} tokens exceeds the row length of {row_length}"
+        )
+    mean_length = float(lengths.max(axis=0).mean()) if lengths.size else 0.0
+    already_packed = row_length + 1  # replaces the lengths of a pair once it is in a row
     rows: list[Row] = []
     for first in range(lengths.shape[1]):
         row: Row = []
-        room = np.full(2, row_length, np.int32)
-        while lengths[0, first] != too_long or row:
-            ahead = lengths[:, first : first + _LOOKAHEAD]
-            fits = (ahead[0] <= room[0]) & (ahead[1] <= room[1])
-            is_last = bool(row) and room.min() < 1.5 * typical
-            choice = int((fits * (ahead[0] + 2 * ahead[1]) if is_last else fits).argmax())
+        free_tokens = np.full(2, row_length, np.int32)  # for the source and the target
+        while lengths[0, first] != already_packed or row:
+            candidates = lengths[:, first : first + _LOOKAHEAD]
+            fits = (candidates[0] <= free_tokens[0]) & (candidates[1] <= free_tokens[1])
+            is_nearly_full = bool(row) and free_tokens.min() < 1.5 * mean_length
+            # Choose the first pair that fits or, to end the row, the largest pair that fits.
+            scores = fits * (candidates[0] + 2 * candidates[1]) if is_nearly_full else fits
+            choice = int(scores.argmax())
             if not fits[choice]:
                 break
             row.append(first + choice)
-            room -= ahead[:, choice]
-            ahead[:, choice] = too_long
+            free_tokens -= candidates[:, choice]
+            candidates[:, choice] = already_packed
         if row:
             rows.append(row)
     return rows
@@ -63,7 +69,10 @@ def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, row_length: int
 def packed_lengths(
     source_lengths: np.ndarray, target_lengths: np.ndarray, is_decoder_only: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The room that pairs take on each side of a row. A joined one's last token is no input."""
+    """Return how many positions each pair needs in a source row and in a target row.
+
+    A decoder-only model joins source and target, and the last token of the pair is not an input.
+    """
     if is_decoder_only:
         source_lengths = target_lengths = source_lengths + target_lengths - 1
     return source_lengths, target_lengths
@@ -77,27 +86,30 @@ def build_batch(
     bos_id: int,
     is_decoder_only: bool = False,
 ) -> Batch:
-    """Lay `rows` out in arrays of `shape`. Sources and targets are ids with their end token.
+    """Return the batch of `shape` that holds the pairs in `rows`.
 
-    For a model with no encoder, pairs are joined: the source stands where the start token would,
-    and `target_eos_mask` leaves it out of the loss.
+    `sources[pair]` and `targets[pair]` are token ids, including the end token.
+
+    For a decoder-only model, source and target are joined. The source replaces the start token, and
+    `target_eos_mask` excludes the source from the loss.
     """
     batch = Batch(*np.zeros((6, *shape), np.int32))
-    for index, row in enumerate(rows):
+    for row_index, row in enumerate(rows):
         source_start = target_start = 0
         for segment, pair in enumerate(row, start=1):
             source, target = sources[pair], targets[pair]
-            lead = source if is_decoder_only else [bos_id]
+            prompt = source if is_decoder_only else [bos_id]
             if not is_decoder_only:
-                span = index, slice(source_start, source_start + len(source))
-                batch.source_eos_ids[span], batch.source_eos_mask[span] = source, segment
+                span = row_index, slice(source_start, source_start + len(source))
+                batch.source_eos_ids[span] = source
+                batch.source_eos_mask[span] = segment
                 source_start += len(source)
-            first_label = target_start + len(lead) - 1
+            first_label = target_start + len(prompt) - 1
             end = first_label + len(target)
-            batch.target_sos_ids[index, target_start : first_label + 1] = lead
-            batch.target_sos_ids[index, first_label + 1 : end] = target[:-1]
-            batch.target_sos_mask[index, target_start:end] = segment
-            batch.target_eos_ids[index, first_label:end] = target
-            batch.target_eos_mask[index, first_label:end] = segment
+            batch.target_sos_ids[row_index, target_start : first_label + 1] = prompt
+            batch.target_sos_ids[row_index, first_label + 1 : end] = target[:-1]
+            batch.target_sos_mask[row_index, target_start:end] = segment
+            batch.target_eos_ids[row_index, first_label:end] = target
+            batch.target_eos_mask[row_index, first_label:end] = segment
             target_start = end
     return batch

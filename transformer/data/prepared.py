@@ -1,4 +1,4 @@
-"""A folder of prepared data, as training reads it."""
+"""Open a folder of prepared data for training."""
 
 from __future__ import annotations
 
@@ -25,15 +25,22 @@ from transformer.utils.files import read_versioned_json
 FORMAT_VERSION = 1
 INDEX = "data.json"
 REPORT = "report.json"
-JOINED_KEY = "whether model.encoder_layers is 0"
+# Recipes store this key, so its text must not change.
+DECODER_ONLY_KEY = "whether model.encoder_layers is 0"
 
-_SENTENCES_PER_ROW = 4  # of mean length; with fewer, rows cannot be filled well
+# A row should hold this many sentences of mean length. Shorter rows cannot be filled well.
+_SENTENCES_PER_ROW = 4
 
 
 class PreparedData:
+    """The tokenizers, token ids and held-out pairs in a folder that `Preparation` wrote.
+
+    `index` is the content of `data.json`. The constructor raises a UserError if a file is damaged.
+    """
+
     def __init__(self, folder: Path, index: dict[str, Any]) -> None:
         self.folder = folder
-        with _explaining_damage(folder):
+        with _explain_damage(folder):
             has_checksums = "checksums" in index
             if has_checksums:
                 verify_files(folder, index["checksums"])
@@ -44,11 +51,11 @@ class PreparedData:
                 for split in ("valid", "test")
             }
             self.recipe: dict[str, Any] = index["recipe"]
-            self.is_decoder_only = bool(self.recipe.get(JOINED_KEY))
+            self.is_decoder_only = bool(self.recipe.get(DECODER_ONLY_KEY))
             self.fingerprint: str = index["fingerprint"]
             self._mix = [(size, weight) for size, weight in index["mix"]]
             if not len(self.sources) == len(self.targets) == sum(size for size, _ in self._mix):
-                raise ValueError("its sides differ in length")
+                raise ValueError("the numbers of sources and targets do not match")
             if not has_checksums:
                 self._verify_without_checksums()
 
@@ -58,27 +65,34 @@ class PreparedData:
 
     @functools.cached_property
     def row_length(self) -> int:
+        """The number of tokens in a row: `data.row_length`, or a value that suits the data."""
         sides = self.packed_lengths()
         longest = max(int(side.max()) for side in sides)
-        roomy = max(int(side.mean() * _SENTENCES_PER_ROW) for side in sides)
-        fitting = round_up(max(longest, min(roomy, 128)), ROW_ALIGNMENT)
-        return int(self.recipe["data.row_length"] or fitting)
+        preferred = max(int(side.mean() * _SENTENCES_PER_ROW) for side in sides)
+        automatic = round_up(max(longest, min(preferred, 128)), ROW_ALIGNMENT)
+        return int(self.recipe["data.row_length"] or automatic)
 
     def packed_lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return how many positions each pair needs in a source row and in a target row."""
         return packed_lengths(self.sources.lengths, self.targets.lengths, self.is_decoder_only)
 
     def sampler(self, seed: int) -> RowSampler:
         return RowSampler(*self.packed_lengths(), self.row_length, seed, self._mix)
 
     def validation_examples(self, data: DataConfig) -> list[Example]:
+        """Return the held-out validation pairs, or else the examples of `data.valid`."""
         return self.held_out["valid"] or named_validation_examples(data, self.tokenizers)
 
     def report(self) -> dict[str, Any]:
-        with _explaining_damage(self.folder):
+        """Return the content of `report.json`."""
+        with _explain_damage(self.folder):
             return dict(json.loads((self.folder / REPORT).read_bytes()))
 
     def _verify_without_checksums(self) -> None:
-        """The fingerprint needs all ids, so a large store gets only a check of a sample."""
+        """Verify data from the first release, which has no checksums.
+
+        Computing the fingerprint reads all ids, so only a sample of a large store is checked.
+        """
         stores = (self.sources, self.targets)
         if all(store.is_small for store in stores):
             if fingerprint_of(stores) != self.fingerprint:
@@ -90,30 +104,33 @@ class PreparedData:
 
 
 def index_checksums(folder: Path, tokenizers: Tokenizers) -> dict[str, int]:
-    """Return the checksums that the index holds. Those of the ids are in files of their own."""
+    """Return the checksums to store in the index. The ids have separate checksum files."""
     names = [f"{side}.{suffix}" for side in SIDES for suffix in ("lengths", "checksums")]
     return file_checksums(folder, [*names, *tokenizers.files()])
 
 
 def named_validation_examples(data: DataConfig, tokenizers: Tokenizers | None) -> list[Example]:
+    """Return the examples of `data.valid` that have text in both source and target."""
     return [
         example
         for reader in open_split(data, "valid", tokenizers)
-        for example in reader.examples(warn=lambda _: None)  # `prepare` has warned
+        for example in reader.examples(warn=lambda _: None)  # `prepare` showed the warnings
         if not any(map(is_blank, example[:2]))
     ]
 
 
 def read_index(folder: Path) -> dict[str, Any]:
+    """Return the content of `data.json`, or raise a UserError if that file is damaged."""
     index = read_versioned_json(folder / INDEX, FORMAT_VERSION)
-    with _explaining_damage(folder):
+    with _explain_damage(folder):
         if not (isinstance(index["inputs"], dict) and index["recipe"]["data.train"]):
-            raise ValueError("it does not say what it was made from")
+            raise ValueError(f"{INDEX} does not record the inputs of the data")
     return index
 
 
 @contextmanager
-def _explaining_damage(folder: Path) -> Iterator[None]:
+def _explain_damage(folder: Path) -> Iterator[None]:
+    """Convert the errors that damaged files cause into a DamagedDataError for `folder`."""
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError) as error:

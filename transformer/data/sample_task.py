@@ -1,7 +1,7 @@
-"""The built-in task: English to German numbers, dates and times, in words.
+"""The built-in sample task translates numbers, dates and times from English to German.
 
-It needs no download, and a small model learns it in minutes. It still asks for reordering
-("twenty-one", "einundzwanzig") and arithmetic ("half past two", "halb drei").
+The task needs no download, and a small model learns it in minutes. The model must still learn
+reordering ("twenty-one" is "einundzwanzig") and arithmetic ("half past two" is "halb drei").
 """
 
 # ruff: noqa: SIM905
@@ -52,7 +52,7 @@ _EVENTS = (
     ("The course ends", "Der Kurs endet"),
     ("We meet", "Wir treffen uns"),
 )
-_OWNERS = (("We need", "Wir brauchen"), ("She buys", "Sie kauft"), ("I have", "Ich habe"))
+_SUBJECTS = (("We need", "Wir brauchen"), ("She buys", "Sie kauft"), ("I have", "Ich habe"))
 _THINGS = (
     ("apples", "Äpfel"),
     ("books", "Bücher"),
@@ -63,42 +63,47 @@ _THINGS = (
 
 
 def sample_pairs(split: str) -> list[Pair]:
-    """The pairs of `train`, `valid` or `test`. No sentence is in two of them."""
-    return list(_splits()[split])
+    """Return the pairs of `train`, `valid` or `test`. No sentence is in two splits."""
+    return list(_generate_splits()[split])
 
 
 @functools.cache
-def _splits() -> dict[str, list[Pair]]:
-    rng = random.Random(0)  # fixed, so that a run's seed does not move the test pairs
+def _generate_splits() -> dict[str, list[Pair]]:
+    rng = random.Random(0)  # the test pairs must not depend on the seed of a run
     target_of: dict[str, str] = {}
     while len(target_of) < sum(_SIZES.values()):
-        source, target = rng.choice((_purchase, _appointment, _appointment))(rng)
+        source, target = rng.choice((_random_purchase, _random_appointment, _random_appointment))(
+            rng
+        )
         target_of[source] = target
     pairs = list(target_of.items())
     rng.shuffle(pairs)
     return {split: [pairs.pop() for _ in range(size)] for split, size in _SIZES.items()}
 
 
-def _purchase(rng: random.Random) -> Pair:
-    parts = [rng.choice(_OWNERS)]
+def _random_purchase(rng: random.Random) -> Pair:
+    parts = [rng.choice(_SUBJECTS)]
     for index, thing in enumerate(rng.sample(_THINGS, rng.randint(1, 2))):
-        parts += [("and", "und")] * index + [_number(rng.randint(2, 99)), thing]
-    return _sentence(parts)
+        if index > 0:
+            parts.append(("and", "und"))
+        parts += [_spell_number(rng.randint(2, 99)), thing]
+    return _join_sentence(parts)
 
 
-def _appointment(rng: random.Random) -> Pair:
+def _random_appointment(rng: random.Random) -> Pair:
     day = rng.randrange(7)
     weekday = (f"on {_WEEKDAYS_EN[day]}", f"am {_WEEKDAYS_DE[day]}")
-    date, time = _date(rng), _time(rng)
+    date = _random_date(rng)
+    time = _random_time(rng)
     when = rng.choice(([date], [time], [weekday, time], [date, time]))
-    return _sentence([rng.choice(_EVENTS), *when])
+    return _join_sentence([rng.choice(_EVENTS), *when])
 
 
-def _sentence(parts: list[Pair]) -> Pair:
+def _join_sentence(parts: list[Pair]) -> Pair:
     return " ".join(en for en, _ in parts) + ".", " ".join(de for _, de in parts) + "."
 
 
-def _number(value: int) -> Pair:
+def _spell_number(value: int) -> Pair:
     if value < 20:
         return _SMALL_EN[value], _SMALL_DE[value]
     tens, units = divmod(value, 10)
@@ -108,25 +113,26 @@ def _number(value: int) -> Pair:
     return f"{en}-{_SMALL_EN[units]}", f"{'ein' if units == 1 else _SMALL_DE[units]}und{de}"
 
 
-def _date(rng: random.Random) -> Pair:
+def _random_date(rng: random.Random) -> Pair:
     month = rng.randrange(12)
     day = rng.randint(1, 28 if month == 1 else 30)
-    en, de = _number(day)
+    en, de = _spell_number(day)
     tens, hyphen, last = en.rpartition("-")
     en = tens + hyphen + _ORDINALS_EN.get(last, last + "th")
     de = _ORDINALS_DE.get(day, de + ("ten" if day < 20 else "sten"))
     return f"on the {en} of {_MONTHS_EN[month]}", f"am {de} {_MONTHS_DE[month]}"
 
 
-def _time(rng: random.Random) -> Pair:
+def _random_time(rng: random.Random) -> Pair:
     hour = rng.randint(1, 12)
-    (en, de), next_de = _number(hour), _SMALL_DE[hour % 12 + 1]
+    en, de = _spell_number(hour)
+    next_hour_de = _SMALL_DE[hour % 12 + 1]
     before_uhr = "ein" if hour == 1 else de
-    minutes_en, minutes_de = _number(rng.randint(10, 59))
+    minutes_en, minutes_de = _spell_number(rng.randint(10, 59))
     return rng.choice(
         (
             (f"at {en} o'clock", f"um {before_uhr} Uhr"),
-            (f"at half past {en}", f"um halb {next_de}"),
+            (f"at half past {en}", f"um halb {next_hour_de}"),
             (f"at a quarter past {en}", f"um Viertel nach {de}"),
             (f"at a quarter to {en}", f"um Viertel vor {de}"),
             (f"at {en} {minutes_en}", f"um {before_uhr} Uhr {minutes_de}"),

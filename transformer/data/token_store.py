@@ -1,4 +1,4 @@
-"""Token ids on disk, mapped into memory so that a corpus of any size costs little of it."""
+"""Store token ids on disk. The files are memory-mapped, so a large corpus needs little RAM."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ import numpy as np
 from transformer.data.checksums import BlockChecksums, BlockVerifier
 
 _ID_TYPE = "<i4"
-_MOST_IDS_VERIFIED_AT_START = 1 << 24  # 64 MB, which takes less than a tenth of a second
+_MAX_IDS_VERIFIED_AT_START = 1 << 24  # verifying 64 MB takes less than 0.1 seconds
 _SAMPLED_SENTENCES = 256
 
 
 class TokenStore:
-    """One side of a corpus: sentence `i` is `store[i]`, with its end token."""
+    """Reads one side of a corpus. `store[i]` is the ids of sentence `i`, with its end token."""
 
     def __init__(self, folder: Path, side: str, has_checksums: bool = False) -> None:
         self._ids_path = folder / f"{side}.ids"
@@ -27,13 +27,13 @@ class TokenStore:
         self._ids = np.asarray(np.memmap(self._ids_path, _ID_TYPE, mode="r"))
         if not len(self._ends) or self._ends[-1] != len(self._ids):
             raise ValueError(f"{side}.ids does not match {side}.lengths")
-        self.is_small = len(self._ids) <= _MOST_IDS_VERIFIED_AT_START
+        self.is_small = len(self._ids) <= _MAX_IDS_VERIFIED_AT_START
         self._verifier: BlockVerifier | None = None
         if has_checksums:
             verifier = BlockVerifier(self._ids, self._ids_path, folder / f"{side}.checksums")
             if self.is_small:
                 verifier.verify(0, len(self._ids))
-            else:  # the sample shows wide damage before the model is compiled
+            else:  # a sample reveals widespread damage before the model is compiled
                 for end in self._sampled_ends().tolist():
                     verifier.verify(end - 1, end)
                 self._verifier = verifier
@@ -49,7 +49,7 @@ class TokenStore:
         return self._ids[start:end]
 
     def digests(self) -> list[str]:
-        """Compute what the store's writer gave as its digests. This reads the whole store."""
+        """Read the whole store, and return the same digests as `TokenStoreWriter.digests`."""
         return [hashlib.sha256(values.data).hexdigest() for values in (self._ids, self.lengths)]
 
     def check_end_tokens(self, end_token: int) -> None:
@@ -58,10 +58,13 @@ class TokenStore:
             raise ValueError(f"sentences in {self._ids_path.name} lack their end token")
 
     def _sampled_ends(self) -> np.ndarray:
+        """Return the end offsets of sentences that are spread evenly over the store."""
         return self._ends[np.linspace(0, len(self) - 1, _SAMPLED_SENTENCES).astype(np.int64)]
 
 
 class TokenStoreWriter(contextlib.ExitStack):
+    """Writes the ids, lengths and checksums of one side. Use it in a `with` statement."""
+
     def __init__(self, folder: Path, side: str) -> None:
         super().__init__()
         paths = (folder / f"{side}.ids", folder / f"{side}.lengths")
@@ -71,7 +74,7 @@ class TokenStoreWriter(contextlib.ExitStack):
         self.callback(self._checksums.save, folder / f"{side}.checksums")
 
     def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
-        """Several sentences, one after the other in `ids`."""
+        """Append sentences. `ids` holds them end to end, and `lengths` gives their lengths."""
         for values, stream, digest in zip((ids, lengths), self._streams, self._digests):
             content = values.astype(_ID_TYPE).tobytes()
             stream.write(content)
@@ -79,6 +82,7 @@ class TokenStoreWriter(contextlib.ExitStack):
         self._checksums.update(ids.astype(_ID_TYPE))
 
     def digests(self) -> list[str]:
+        """Return the SHA-256 digests of the ids and of the lengths written so far."""
         return [digest.hexdigest() for digest in self._digests]
 
 

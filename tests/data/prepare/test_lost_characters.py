@@ -1,4 +1,4 @@
-"""Characters that a tokenizer cannot give back are named, with their side."""
+"""A warning lists the characters that a tokenizer loses, and names their side."""
 
 import io
 import logging
@@ -17,7 +17,7 @@ PAIRS = sample_pairs("train")[:100]
 
 @pytest.fixture
 def settings(tmp_path):
-    """A tokenizer like T5's: it normalises its text, and has no pieces for bytes."""
+    """Return settings for a tokenizer like T5's, which normalises text and has no byte pieces."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["x ?", *(text for pair in PAIRS for text in pair)]),
@@ -48,12 +48,12 @@ def test_the_side_and_the_characters_are_logged(tmp_path, settings, caplog):
 
 
 @pytest.mark.parametrize("setting", ["data.train.a.tag=<de>", "data.source_prefix='<de> '"])
-def test_the_characters_of_a_tag_or_prefix_count(tmp_path, settings, setting):
+def test_lost_characters_in_a_tag_or_prefix_are_reported(tmp_path, settings, setting):
     (warning,) = prepare_pairs(tmp_path, PAIRS, *settings, setting).report()["warnings"]
     assert "source side" in warning and "unknown token: '<', '>'." in warning
 
 
-def test_the_warning_comes_also_when_no_pair_is_left(tmp_path, settings, caplog):
+def test_the_warning_is_logged_even_if_no_pair_is_kept(tmp_path, settings, caplog):
     text = "".join(map(chr, range(0x4E00, 0x4E19)))
     pairs = [(source * 3, text) for source, _ in PAIRS]
     with pytest.raises(UserError, match="leaves no pair"):
@@ -68,7 +68,7 @@ def test_a_piece_list_loses_only_characters_that_are_in_no_piece(tmp_path):
     assert "target side" in warning and "unknown token: 'ß'." in warning
 
 
-def test_a_learnt_tokenizer_loses_nothing_and_folding_is_no_loss(tmp_path):
+def test_a_trained_tokenizer_reports_no_loss_even_if_it_simplifies_chinese(tmp_path):
     pairs = [*PAIRS, ("We say\xa0{說}\x07 ▁ e\u0301.", "Wir sagen 說？\u200b 🙂")]
     settings = ["tokenizer.simplify_chinese=true", "data.clean.wrong_script=false"]
     report = prepare_pairs(tmp_path, pairs, *settings).report()

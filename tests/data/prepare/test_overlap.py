@@ -1,4 +1,4 @@
-"""No validation or test pair is trained on, whatever its direction or tag."""
+"""No validation or test pair is used for training, in any direction or with any tag."""
 
 import json
 import logging
@@ -15,8 +15,8 @@ from transformer.data.sample_task import sample_pairs
 PAIRS = sample_pairs("train")[:100]
 TWO_WAY = "data.train={a: {tsv: a, tag: <2de>}, b: {tsv: a, columns: [2, 1], tag: <2en>}}"
 HOLD_OUT = "data.hold_out={valid: 30, test: 30}"
-# What the first release made of TWO_WAY and HOLD_OUT.
-RELEASED_KEPT = 140
+# The first release kept this many pairs with TWO_WAY and HOLD_OUT.
+KEPT_BY_FIRST_RELEASE = 140
 
 
 @pytest.fixture
@@ -26,6 +26,7 @@ def folder(tmp_path):
 
 
 def unordered(pairs):
+    """Return the set of pairs without their tags and their direction."""
     return {frozenset((source.split(" ", 1)[1], target)) for source, target in pairs}
 
 
@@ -49,10 +50,10 @@ def test_the_reverse_of_another_translation_of_a_held_out_source_is_left_out(fol
     assert not sources & set().union(*unordered(stored_pairs(data)))
 
 
-@pytest.mark.parametrize("folded", ["source", "target"])
-def test_a_reverse_is_found_when_only_one_side_is_simplified(folder, folded):
+@pytest.mark.parametrize("simplified_side", ["source", "target"])
+def test_a_reverse_is_found_when_only_one_side_is_simplified(folder, simplified_side):
     (folder / "a").write_text(as_tsv([(f"Say {count}.", f"說{count}個") for count in range(100)]))
-    data = prepare(folder, TWO_WAY, HOLD_OUT, f"tokenizer.simplify_chinese={folded}")
+    data = prepare(folder, TWO_WAY, HOLD_OUT, f"tokenizer.simplify_chinese={simplified_side}")
 
     def numbers(pairs):
         return {"".join(filter(str.isdigit, target)) for _, target in pairs}
@@ -84,7 +85,7 @@ def test_a_named_set_is_left_out_in_both_directions(folder, split, pairs, tag):
     assert not used & set(map(frozenset, PAIRS[:9]))
 
 
-def test_pairs_in_both_a_validation_and_a_test_set_are_warned_of(folder, caplog):
+def test_pairs_in_both_a_validation_and_a_test_set_get_a_warning(folder, caplog):
     (folder / "v").write_text(as_tsv(PAIRS[:9]))
     (folder / "t").write_text(as_tsv([PAIRS[0], *reverse(PAIRS[7:20])]))
     with caplog.at_level(logging.WARNING):
@@ -92,20 +93,24 @@ def test_pairs_in_both_a_validation_and_a_test_set_are_warned_of(folder, caplog)
     assert "data.test.t shares 3 pair(s) with data.valid.v" in caplog.text
 
 
-def prepare_as_released(folder):
+def prepare_like_first_release(folder):
     preparation = Preparation(config_for(folder, TWO_WAY, HOLD_OUT), folder / "data")
     data = preparation.finish(is_trained_on=True, trained_recipe=preparation.recipe)
     index = json.loads((folder / "data/data.json").read_text())
     del index["checksums"]
     (folder / "data/data.json").write_text(json.dumps(index))
-    assert len(data.sources) == RELEASED_KEPT
+    assert len(data.sources) == KEPT_BY_FIRST_RELEASE
     return data
 
 
 @pytest.mark.parametrize("is_deleted", [False, True])
-@pytest.mark.parametrize("is_released", [False, True])
-def test_a_run_that_has_trained_gets_the_same_data(folder, caplog, is_released, is_deleted):
-    before = prepare_as_released(folder) if is_released else prepare(folder, TWO_WAY, HOLD_OUT)
+@pytest.mark.parametrize("is_first_release", [False, True])
+def test_a_run_that_has_trained_gets_the_same_data(folder, caplog, is_first_release, is_deleted):
+    before = (
+        prepare_like_first_release(folder)
+        if is_first_release
+        else prepare(folder, TWO_WAY, HOLD_OUT)
+    )
     if is_deleted:
         shutil.rmtree(folder / "data")
     caplog.clear()
@@ -113,9 +118,9 @@ def test_a_run_that_has_trained_gets_the_same_data(folder, caplog, is_released, 
     after = preparation.finish(is_trained_on=True, trained_recipe=before.recipe)
     assert (after.fingerprint, after.recipe) == (before.fingerprint, before.recipe)
     assert after.held_out == before.held_out
-    assert ("test pairs in reverse" in caplog.text) == is_released
+    assert ("test pairs in reverse" in caplog.text) == is_first_release
 
 
-def test_released_data_that_no_run_has_trained_on_is_prepared_again(folder):
-    prepare_as_released(folder)
+def test_first_release_data_is_prepared_again_if_no_run_has_trained_on_it(folder):
+    prepare_like_first_release(folder)
     assert prepare(folder, TWO_WAY, HOLD_OUT).report()["dropped"]["held_out_reversed"] > 0

@@ -1,4 +1,4 @@
-"""The same pairs, in every format and however they were saved."""
+"""Every corpus format, encoding and compression gives the same pairs."""
 
 import bz2
 import codecs
@@ -39,13 +39,13 @@ FILES = {
     "csv": {"csv": as_csv([("en", "de"), *PAIRS])},
     "csv with a title": {
         "csv": as_csv([("Pairs, May",), (), ("ID", "German", "English")], delimiter=";")
-        + as_csv([(at, de, en) for at, (en, de) in enumerate(PAIRS)], delimiter=";")
+        + as_csv([(row, de, en) for row, (en, de) in enumerate(PAIRS)], delimiter=";")
     },
     "tsv saved as csv": {"tsv": as_csv(PAIRS, delimiter=";")},
     "jsonl": {"jsonl": as_jsonl(PAIRS)},
     "tmx": {"tmx": as_tmx(PAIRS)},
 }
-SAVED = {
+FILE_VARIANTS = {
     "plain": lambda text: text.encode(),
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
@@ -76,12 +76,16 @@ def expected(tmp_path_factory):
     return fingerprint(folder, tsv="a")
 
 
-@pytest.mark.parametrize("saved", SAVED)
-@pytest.mark.parametrize("form", FILES)
-def test_every_format_and_way_of_saving_gives_the_same_ids(tmp_path, expected, form, saved):
-    for key, text in FILES[form].items():
-        (tmp_path / key).write_bytes(SAVED[saved](text))
-    corpus = {key: key for key in FILES[form]} | {"encoding": saved if saved == "gb18030" else None}
+@pytest.mark.parametrize("variant", FILE_VARIANTS)
+@pytest.mark.parametrize("file_format", FILES)
+def test_every_format_and_way_of_saving_gives_the_same_ids(
+    tmp_path, expected, file_format, variant
+):
+    for key, text in FILES[file_format].items():
+        (tmp_path / key).write_bytes(FILE_VARIANTS[variant](text))
+    corpus = {key: key for key in FILES[file_format]} | {
+        "encoding": variant if variant == "gb18030" else None
+    }
     assert read(tmp_path, data=LANGUAGES, **corpus) == PAIRS
     assert fingerprint(tmp_path, **corpus) == expected
 
@@ -100,7 +104,7 @@ def test_parquet_gives_the_same_ids(tmp_path, expected, as_record, compression):
     assert fingerprint(tmp_path, parquet="a") == expected
 
 
-def test_a_pattern_names_shards_in_counting_order(tmp_path, expected):
+def test_a_pattern_reads_shards_in_numeric_order(tmp_path, expected):
     folder = tmp_path / "a [b]"
     folder.mkdir()
     for index in range(11):
@@ -116,10 +120,10 @@ def test_a_pattern_names_shards_in_counting_order(tmp_path, expected):
 
 
 def texts(excluded):
+    """Return a Hypothesis strategy for texts that contain none of the `excluded` characters."""
     letters = st.characters(codec="utf-8", exclude_characters="\0\ufeff" + excluded)
-    text = st.text(
-        letters | st.sampled_from([one for one in '",;\t\r\n<&\\ ' if one not in excluded])
-    )
+    special = [character for character in '",;\t\r\n<&\\ ' if character not in excluded]
+    text = st.text(letters | st.sampled_from(special))
     return text.map(lambda middle: f"x{middle}y")
 
 
@@ -177,7 +181,7 @@ def test_tsv_has_no_quoting(tmp_path):
         ("x|eins|one\n", {"columns": [3, 2]}),
     ],
 )
-def test_csv_titles_and_headers(tmp_path, text, settings):
+def test_csv_titles_and_headers_are_skipped(tmp_path, text, settings):
     (tmp_path / "a").write_text(text)
     assert read(tmp_path, csv="a", **settings) == [("one", "eins")]
 
@@ -185,7 +189,7 @@ def test_csv_titles_and_headers(tmp_path, text, settings):
 @pytest.mark.parametrize(
     "names", ["text_zh,text_en", "Chinese (Simplified),English", "中文句子,英文句子", "zh,en-GB"]
 )
-def test_columns_follow_the_languages_also_into_shards_with_no_header(tmp_path, names):
+def test_columns_chosen_by_language_apply_to_later_shards_with_no_header(tmp_path, names):
     (tmp_path / "a0").write_text(f"id,{names}\n1,一,one\n")
     (tmp_path / "a1").write_text("2,二,two\n")
     languages = {"source_language": "en", "target_language": "zh-CN"}
@@ -194,7 +198,7 @@ def test_columns_follow_the_languages_also_into_shards_with_no_header(tmp_path, 
         read(tmp_path, data=LANGUAGES, csv="a*")
 
 
-def test_fields_are_told_from_many_records_and_no_language_stands_in(tmp_path):
+def test_fields_are_found_in_later_records_and_a_missing_language_is_refused(tmp_path):
     (tmp_path / "a").write_text('{"translation": {"en": "x"}, "url": "u"}\n' + as_jsonl(PAIRS))
     assert read(tmp_path, data=LANGUAGES, jsonl="a") == [("x", ""), *PAIRS]
     with pytest.raises(UserError, match="en to zh"):
@@ -215,7 +219,7 @@ def test_fields_are_told_from_many_records_and_no_language_stands_in(tmp_path):
         ("Hi\t你好\n", {"encoding": "gb18030"}, "seems to be UTF-8"),
     ],
 )
-def test_a_likely_misread_is_warned_of(tmp_path, text, corpus, warning):
+def test_a_file_that_is_probably_misread_gets_a_warning(tmp_path, text, corpus, warning):
     (tmp_path / "a").write_text(text)
     warnings = []
     open_corpus(tmp_path, tsv="a", **corpus).examples(warnings.append)
@@ -231,7 +235,7 @@ def test_a_likely_misread_is_warned_of(tmp_path, text, corpus, warning):
         ("csv", "en,id\none,10\ntwo,20\n", "target"),
     ],
 )
-def test_ids_do_not_stand_in_for_a_missing_column(tmp_path, key, text, side):
+def test_an_id_column_is_refused_as_source_or_target(tmp_path, key, text, side):
     (tmp_path / "a").write_text(text)
     with pytest.raises(UserError, match=rf"no {side} column.*holds ids.*data\.train\.a\.columns"):
         read(tmp_path, header=True, **{key: "a"})
@@ -245,12 +249,12 @@ def test_ids_do_not_stand_in_for_a_missing_column(tmp_path, key, text, side):
         ("number,words\n17,seventeen\n3,three\n", ("17", "seventeen")),
     ],
 )
-def test_indonesian_and_numbers_to_spell_are_sources(tmp_path, text, first):
+def test_columns_called_id_or_number_are_accepted_if_they_hold_no_ids(tmp_path, text, first):
     (tmp_path / "a").write_text(text)
     assert read(tmp_path, csv="a")[0] == first
 
 
-def test_a_pair_is_not_taken_for_a_header_in_silence(tmp_path):
+def test_a_pair_is_never_skipped_as_a_header_without_a_warning(tmp_path):
     pairs = [("English", "Englisch"), ("German", "Deutsch"), ("English", "Deutsch")]
     (tmp_path / "a").write_text(as_tsv(pairs))
     assert read(tmp_path, tsv="a") == pairs
@@ -261,7 +265,7 @@ def test_a_pair_is_not_taken_for_a_header_in_silence(tmp_path):
     assert read(tmp_path, tsv="a", header=False) == [("no", "es"), ("x", "y")]
 
 
-def test_tmx_drops_markup_and_reads_its_own_declarations(tmp_path):
+def test_tmx_drops_markup_and_uses_the_declared_encoding_and_entities(tmp_path):
     prolog = '<?xml version="1.0" encoding="GBK"?>'
     prolog += '<!DOCTYPE tmx SYSTEM "tmx14.dtd" [<!ENTITY us "我们">]>'
     text = as_tmx([("ONE", "TWO"), ("alone", "X")], prolog)
@@ -300,23 +304,23 @@ def test_a_test_set_may_have_several_references(tmp_path):
         (as_tmx(PAIRS)[:-30], {"tmx": "a"}, "line 46: not valid XML"),
         (as_tmx(PAIRS), {"tmx": "a", "columns": ["en", "zh"]}, "'de-de', 'en-us'"),
         ("<html/>", {"tmx": "a"}, "not TMX"),
-        ("text", {"parquet": "a"}, "not a sound Parquet file"),
+        ("text", {"parquet": "a"}, "not a valid Parquet file"),
         ("PK\x03\x04", {"csv": "a"}, "ZIP archive"),
         ("a", {"source": "a", "target": "gone"}, r"data\.train\.a\.target: .*gone does not exist"),
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_faults_name_their_place(tmp_path, content, corpus, message):
+def test_errors_name_the_line_or_key_and_the_cause(tmp_path, content, corpus, message):
     (tmp_path / "a").write_text(content)
     with pytest.raises(UserError, match=message):
         read(tmp_path, **corpus)
 
 
-@pytest.mark.parametrize("form", FILES)
-def test_bytes_that_do_not_decode_are_refused_or_dropped_with_their_pair(tmp_path, form):
-    for key, text in FILES[form].items():
+@pytest.mark.parametrize("file_format", FILES)
+def test_bytes_that_do_not_decode_are_refused_or_dropped_with_their_pair(tmp_path, file_format):
+    for key, text in FILES[file_format].items():
         (tmp_path / key).write_bytes(text.encode().replace(b"Rohr", b"R\xf6hre"))
-    corpus = {key: key for key in FILES[form]}
+    corpus = {key: key for key in FILES[file_format]}
     with pytest.raises(UserError, match=r"line [2-5]: not UTF-8.*train\.a\.encoding.*bad_bytes"):
         read(tmp_path, data=LANGUAGES, **corpus)
     settings = ["data.bad_bytes=drop", "data.target_language=de", "data.clean.wrong_script=false"]
@@ -324,7 +328,7 @@ def test_bytes_that_do_not_decode_are_refused_or_dropped_with_their_pair(tmp_pat
     assert (report["read"], report["dropped"]["undecodable"]) == (len(PAIRS), 1)
 
 
-def test_each_side_may_have_its_own_encoding(tmp_path):
+def test_source_and_target_may_have_different_encodings(tmp_path):
     (tmp_path / "en").write_text("“Hi”\nBye\n")
     (tmp_path / "zh").write_bytes("你好\n再见\n".encode("gbk"))
     pairs = read(tmp_path, source="en", target="zh", encoding=["utf-8", "gbk"])

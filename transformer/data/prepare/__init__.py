@@ -1,1 +1,4 @@
-"""Preparing a corpus: surveying, cleaning and tokenizing it, and reporting on it."""
+"""This package turns the training text into tokenizers, token ids and a report.
+
+`preparation.py` runs the steps in this order: survey, cleaning, vocabulary, tokenizing, report.
+"""

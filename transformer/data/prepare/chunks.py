@@ -1,4 +1,4 @@
-"""The training corpora as a stream of chunks, which both passes over them read."""
+"""Read the training corpora in chunks. Both the survey and the tokenizing pass use this."""
 
 from __future__ import annotations
 
@@ -7,34 +7,36 @@ from typing import NamedTuple
 
 from transformer.data.corpus import CorpusReader
 
-_MOST_PAIRS = 8192
-_MOST_CHARACTERS = 2_000_000
+_MAX_PAIRS = 8192
+_MAX_CHARACTERS = 2_000_000
 
 
 class Chunk(NamedTuple):
-    """Pairs of one shard, as they stand there."""
+    """Consecutive pairs from one shard, before any cleaning."""
 
-    start: int  # the index of its first pair among all that are read
-    corpus: int
-    shard: int
-    lines: list[int]
+    start: int  # the index of the first pair, counted over all corpora
+    corpus: int  # the index of the corpus
+    shard: int  # the index of the shard in that corpus
+    lines: list[int]  # the line number of each pair
     sources: list[str]
     targets: list[str]
 
 
 def iter_chunks(corpora: Sequence[CorpusReader]) -> Iterator[Chunk]:
+    """Yield all pairs of `corpora` in order, in chunks of limited size."""
     start = 0
     for corpus, reader in enumerate(corpora):
         for shard, files in enumerate(reader.shards):
             records = reader.records(files)
             while True:
-                chunk, size = Chunk(start, corpus, shard, [], [], []), 0
+                chunk = Chunk(start, corpus, shard, [], [], [])
+                character_count = 0
                 for line, (source, target) in records:
                     chunk.lines.append(line)
                     chunk.sources.append(source)
                     chunk.targets.append(target)
-                    size += len(source) + len(target)
-                    if len(chunk.lines) == _MOST_PAIRS or size > _MOST_CHARACTERS:
+                    character_count += len(source) + len(target)
+                    if len(chunk.lines) == _MAX_PAIRS or character_count > _MAX_CHARACTERS:
                         break
                 if not chunk.lines:
                     break
@@ -43,8 +45,8 @@ def iter_chunks(corpora: Sequence[CorpusReader]) -> Iterator[Chunk]:
 
 
 def shard_name(reader: CorpusReader, shard: int) -> str:
+    """Return the name of a shard for reports: its files, or else the name of its corpus."""
     files = reader.shards[shard]
-    return (
-        " and ".join(map(str, files if len(files) <= 2 else [files[0], "its shards"]))
-        or reader.name
-    )
+    if len(files) > 2:
+        return f"{files[0]} and its shards"
+    return " and ".join(map(str, files)) or reader.name

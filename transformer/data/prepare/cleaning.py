@@ -1,4 +1,4 @@
-"""The verdict on each training pair: kept, held out, or dropped for the first reason that holds."""
+"""Decide for each training pair whether it is kept, held out or dropped."""
 
 from __future__ import annotations
 
@@ -16,11 +16,18 @@ from transformer.text.scripts import is_other_script, usual_script
 from transformer.text.tokenizers.pair import SIDES
 from transformer.utils.errors import UserError
 
-_MOST_HELD_OUT = 1000
-_SHORTEST_FOR_RATIO = 4  # pieces: "Hi." may well take ten in another language
+_MAX_DEFAULT_HELD_OUT = 1000
+# In a length ratio, a shorter side counts as this many pieces, because the translation of "Hi."
+# may have ten pieces.
+_MIN_LENGTH_FOR_RATIO = 4
 
 
 class Verdict(enum.IntEnum):
+    """What happens to a training pair. A dropped pair gets the first reason that applies.
+
+    Reports store the names of the reasons in lower case, so the names must not change.
+    """
+
     KEPT = 0
     UNDECODABLE = enum.auto()
     EMPTY = enum.auto()
@@ -38,10 +45,13 @@ class Verdict(enum.IntEnum):
 
 
 class Cleaner:
-    """Judges by the text at once, and by length in pieces when those are known.
+    """Assigns a Verdict to each training pair, in the array `verdicts`.
 
-    Without `drops_reversed`, the reverse of a validation or test pair is trained on. A run that
-    began so needs that to get its data again.
+    The constructor runs the checks that need only the text. The length checks need a tokenizer, so
+    they run later, in `judge_lengths`.
+
+    If `drops_reversed` is false, a pair is kept even if its reverse is a validation or test pair. A
+    run that started with the first release needs this rule to get the same data again.
     """
 
     def __init__(
@@ -52,124 +62,153 @@ class Cleaner:
         evaluation_keys: EvaluationKeys,
         drops_reversed: bool,
     ) -> None:
-        self._data, self._clean = config.data, config.data.clean
-        self._corpora, self._spans = corpora, survey.spans
+        self._data = config.data
+        self._clean = config.data.clean
+        self._corpora = corpora
+        self._spans = survey.spans
         limits = (self._data.max_length, self._data.row_length, config.model.max_positions)
-        self.longest, self._is_joined = min(filter(None, limits)), not config.model.encoder_layers
-        self.verdicts = np.zeros(len(survey.facts), np.uint8)
-        self.scripts: list[list[str]] = []  # of each corpus's two sides
+        self.max_length = min(filter(None, limits))
+        self._is_decoder_only = not config.model.encoder_layers
+        self.verdicts = np.zeros(len(survey.features), np.uint8)
+        self.scripts: list[list[str]] = []  # the usual source and target script of each corpus
         self.warnings: list[str] = []
         self._checks_ratio = [False] * len(corpora)
-        keys = pair_keys(survey.facts["source_key"], survey.facts["target_key"])
+        keys = pair_keys(survey.features["source_key"], survey.features["target_key"])
         if drops_reversed:
-            is_evaluated = is_among(survey.unordered_keys(), evaluation_keys.unordered)
+            is_overlap = is_among(survey.unordered_keys(), evaluation_keys.unordered)
         else:
-            is_evaluated = is_among(keys, evaluation_keys.ordered)
+            is_overlap = is_among(keys, evaluation_keys.ordered)
         for corpus, span in enumerate(survey.spans):
-            self._judge_text(corpus, survey.facts[span], is_evaluated[span])
+            self._judge_text(corpus, survey.features[span], is_overlap[span])
         if self._clean.duplicates:
             self._drop_duplicates(keys)
         self._hold_out(survey, drops_reversed)
 
     def calibrate_ratio(self, corpus: int, sample_lengths: np.ndarray) -> None:
-        """From the lengths [2, pairs] of a sample of the corpus, in pieces."""
-        lopsided = self._is_lopsided(sample_lengths)
-        self._checks_ratio[corpus] = self._applies("length_ratio", corpus, lopsided)
+        """Decide from a sample whether the length ratio check applies to a corpus.
 
-    def judge_lengths(self, corpus: int, lengths: np.ndarray, extra: np.ndarray) -> np.ndarray:
-        """`lengths` [2, pairs] count a side's pieces, and `extra` [2, 1] its other ids."""
-        whole = lengths + extra
+        `sample_lengths` [2, pairs] counts the pieces of each source and target in the sample.
+        """
+        exceeds_ratio = self._exceeds_ratio(sample_lengths)
+        self._checks_ratio[corpus] = self._is_step_enabled("length_ratio", corpus, exceeds_ratio)
+
+    def judge_lengths(self, corpus: int, lengths: np.ndarray, overhead: np.ndarray) -> np.ndarray:
+        """Return the verdict of the length checks for each pair.
+
+        `lengths` [2, pairs] counts the pieces of each text. `overhead` [2, 1] counts the other ids
+        on each side, such as the tag and the end token.
+        """
+        total = lengths + overhead
         return np.select(
             [
                 lengths.min(axis=0).clip(0) < self._clean.min_length,
-                np.maximum(*packed_lengths(whole[0], whole[1], self._is_joined)) > self.longest,
-                self._is_lopsided(lengths) & self._checks_ratio[corpus],
+                np.maximum(*packed_lengths(total[0], total[1], self._is_decoder_only))
+                > self.max_length,
+                self._exceeds_ratio(lengths) & self._checks_ratio[corpus],
             ],
             [Verdict.TOO_SHORT, Verdict.TOO_LONG, Verdict.LENGTH_RATIO],
         )
 
-    def _is_lopsided(self, lengths: np.ndarray) -> np.ndarray:
-        shorter = np.maximum(lengths.min(axis=0), _SHORTEST_FOR_RATIO)
+    def _exceeds_ratio(self, lengths: np.ndarray) -> np.ndarray:
+        """Return for each pair whether its length ratio exceeds `data.clean.max_ratio`."""
+        shorter = np.maximum(lengths.min(axis=0), _MIN_LENGTH_FOR_RATIO)
         return np.asarray(lengths.max(axis=0) > self._clean.max_ratio * shorter)
 
-    def _judge_text(self, corpus: int, facts: np.ndarray, is_evaluated: np.ndarray) -> None:
+    def _judge_text(self, corpus: int, features: np.ndarray, is_overlap: np.ndarray) -> None:
+        """Set the verdicts of one corpus by the checks that look at each pair's text."""
         verdicts = self.verdicts[self._spans[corpus]]
-        verdicts[facts["is_empty"]] = Verdict.EMPTY
-        verdicts[facts["is_undecodable"]] = Verdict.UNDECODABLE
+        verdicts[features["is_empty"]] = Verdict.EMPTY
+        verdicts[features["is_undecodable"]] = Verdict.UNDECODABLE
         is_usable = verdicts == Verdict.KEPT
-        is_translated = is_usable & ~facts["is_copy"]
-        marks = [facts[f"{side}_script"] for side in SIDES]
-        scripts = [
-            usual_script(side[is_translated if is_translated.any() else is_usable])
-            for side in marks
-        ]
+        is_translated = is_usable & ~features["is_copy"]
+        marks = [features[f"{side}_script"] for side in SIDES]
+        is_typical = is_translated if is_translated.any() else is_usable
+        scripts = [usual_script(side_marks[is_typical]) for side_marks in marks]
         self.scripts.append(scripts)
         is_wrong = is_other_script(marks[0], scripts[0]) | is_other_script(marks[1], scripts[1])
-        for step, verdict, is_hit in (
-            ("copies", Verdict.COPY, facts["is_copy"]),
+        for step, verdict, would_drop in (
+            ("copies", Verdict.COPY, features["is_copy"]),
             ("wrong_script", Verdict.WRONG_SCRIPT, is_wrong),
-            ("overlap", Verdict.OVERLAP, is_evaluated),
+            ("overlap", Verdict.OVERLAP, is_overlap),
         ):
-            is_open = verdicts == Verdict.KEPT
-            if self._applies(step, corpus, is_hit[is_open]):
-                verdicts[is_open & is_hit] = verdict
+            is_kept = verdicts == Verdict.KEPT
+            if self._is_step_enabled(step, corpus, would_drop[is_kept]):
+                verdicts[is_kept & would_drop] = verdict
 
-    def _applies(self, step: str, corpus: int, is_hit: np.ndarray) -> bool:
-        """Most of a corpus is no accident: it may be for copying, summaries or a test of fit."""
+    def _is_step_enabled(self, step: str, corpus: int, would_drop: np.ndarray) -> bool:
+        """Return whether the cleaning step `data.clean.<step>` applies to a corpus.
+
+        With `auto`, a step that would drop most of the corpus is turned off with a warning. Such a
+        corpus is probably intended, for example for copying, for summaries or for an overfitting
+        test.
+        """
         setting = getattr(self._clean, step)
-        if setting == "auto" and 2 * is_hit.sum() > len(is_hit):
+        if setting == "auto" and 2 * would_drop.sum() > len(would_drop):
             self.warnings.append(
-                f"data.clean.{step} would drop {is_hit.mean():.0%} of {self._corpora[corpus].name}"
-                ", so it is left off there. Set it to true or false to settle it."
+                f"data.clean.{step} would drop {would_drop.mean():.0%} of "
+                f"{self._corpora[corpus].name}, so it is left off there. Set it to true or false "
+                "to settle it."
             )
             return False
         return bool(setting)
 
     def _drop_duplicates(self, keys: np.ndarray) -> None:
-        """The first one stays, in the corpus of most weight. Another tag makes another pair."""
+        """Drop repeated pairs, and keep the first copy in the corpus of highest weight.
+
+        Pairs with different tags are not duplicates.
+        """
         tags = [reader.tag for reader in self._corpora]
         candidates = []
-        for reader, span in sorted(zip(self._corpora, self._spans), key=lambda one: -one[0].weight):
+        by_weight = sorted(zip(self._corpora, self._spans), key=lambda corpus: -corpus[0].weight)
+        for reader, span in by_weight:
             keys[span] += np.uint64(tags.index(reader.tag))
             candidates.append(span.start + np.nonzero(self.verdicts[span] == Verdict.KEPT)[0])
         order = np.concatenate(candidates)
         order = order[np.argsort(keys[order], kind="stable")]
-        in_order = keys[order]
-        self.verdicts[order[1:][in_order[1:] == in_order[:-1]]] = Verdict.DUPLICATE
+        sorted_keys = keys[order]
+        repeats_previous = sorted_keys[1:] == sorted_keys[:-1]
+        self.verdicts[order[1:][repeats_previous]] = Verdict.DUPLICATE
 
     def _hold_out(self, survey: Survey, drops_reversed: bool) -> None:
-        """The sources with the lowest hashes: a random choice that no order of the file changes."""
-        asked = self._data.hold_out
+        """Hold out the validation and test slices.
+
+        The sources with the lowest hashes are chosen. This choice is random, but does not depend on
+        the order of the lines.
+        """
+        requested = self._data.hold_out
         needs_valid = not (self._data.valid or self._data.is_sample)
-        if not (self.verdicts == Verdict.KEPT).any() or not (needs_valid or asked.test):
+        if not (self.verdicts == Verdict.KEPT).any() or not (needs_valid or requested.test):
             return
-        source_keys = survey.facts["source_key"]
+        source_keys = survey.features["source_key"]
         candidates = self._first_pairs_of_sources(source_keys)
         source_count = len(candidates)
-        valid = needs_valid * (asked.valid or min(max(source_count // 20, 1), _MOST_HELD_OUT))
-        # The test slice goes first, with its reverses, so that validation holds none of them.
-        for verdict, size in ((Verdict.HELD_OUT_TEST, asked.test), (Verdict.HELD_OUT_VALID, valid)):
+        default_valid_size = min(max(source_count // 20, 1), _MAX_DEFAULT_HELD_OUT)
+        valid_size = (requested.valid or default_valid_size) if needs_valid else 0
+        # The test slice and its reversed pairs are removed first, so validation has none of them.
+        slice_sizes = {Verdict.HELD_OUT_TEST: requested.test, Verdict.HELD_OUT_VALID: valid_size}
+        for verdict, size in slice_sizes.items():
             if not size:
                 continue
-            if verdict == Verdict.HELD_OUT_VALID and asked.test:
+            if verdict == Verdict.HELD_OUT_VALID and requested.test:
                 candidates = self._first_pairs_of_sources(source_keys)
             chosen = candidates[:size]
             has_chosen_source = is_among(source_keys, source_keys[chosen])
-            is_open = self.verdicts == Verdict.KEPT
+            is_kept = self.verdicts == Verdict.KEPT
             if drops_reversed:
                 keys = survey.unordered_keys()
                 is_same_pair = is_among(keys, keys[has_chosen_source])
-                self.verdicts[is_open & is_same_pair] = Verdict.HELD_OUT_REVERSED
-            self.verdicts[is_open & has_chosen_source] = Verdict.HELD_OUT_SOURCE
+                self.verdicts[is_kept & is_same_pair] = Verdict.HELD_OUT_REVERSED
+            self.verdicts[is_kept & has_chosen_source] = Verdict.HELD_OUT_SOURCE
             self.verdicts[chosen] = verdict
             if not (self.verdicts == Verdict.KEPT).any():
                 raise UserError(
-                    f"data.train has {source_count} different sources after cleaning, too few to "
-                    f"hold {asked.test + valid} out and train on the rest. Check its files, name a "
-                    "data.valid, or lower data.hold_out."
+                    f"data.train has {source_count} different sources after cleaning, which is "
+                    f"too few to hold {requested.test + valid_size} out and train on the rest. "
+                    "Check the training files, set data.valid, or lower data.hold_out."
                 )
 
     def _first_pairs_of_sources(self, source_keys: np.ndarray) -> np.ndarray:
-        """Return the index of each source's first kept pair, in the order of the sources' keys."""
+        """Return the index of the first kept pair of each source, sorted by the source's key."""
         (kept,) = np.nonzero(self.verdicts == Verdict.KEPT)
-        return np.asarray(kept[np.unique(source_keys[kept], return_index=True)[1]])
+        _, first_indices = np.unique(source_keys[kept], return_index=True)
+        return np.asarray(kept[first_indices])

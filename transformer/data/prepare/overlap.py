@@ -1,4 +1,4 @@
-"""Telling when two pairs are the same, whatever their direction and their tags."""
+"""Compute hash keys that detect validation and test pairs in the training data."""
 
 from __future__ import annotations
 
@@ -12,22 +12,27 @@ from transformer.data.corpus import CorpusReader
 from transformer.data.prepare.survey import text_keys, unordered_keys
 from transformer.text.tokenizers.pair import SIDES
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+# Multiplying by an odd number keeps different 64-bit keys different.
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class EvaluationKeys(NamedTuple):
-    """The sorted keys of the pairs in validation and test sets."""
+    """The sorted hash keys of the pairs in the validation and test sets."""
 
-    ordered: np.ndarray  # of each source with each reference, as they are written
-    unordered: np.ndarray  # the same in either direction, and without a tag in the source's text
+    ordered: np.ndarray  # one key for each source and reference, exactly as in the file
+    unordered: np.ndarray  # keys that ignore the direction, and a tag at the start of the source
 
 
 def pair_keys(source_keys: np.ndarray, target_keys: np.ndarray) -> np.ndarray:
-    return source_keys * _ODD + target_keys
+    """Return a key for each pair. Swapping source and target gives a different key."""
+    return source_keys * _ODD_MULTIPLIER + target_keys
 
 
 def is_among(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Like np.isin, which would sort the keys of the whole corpus and take much memory."""
+    """Return for each key whether it is in `wanted`.
+
+    np.isin gives the same result, but sorts the keys of the whole corpus and needs much memory.
+    """
     if not len(wanted):
         return np.zeros(len(keys), bool)
     wanted = np.unique(wanted)
@@ -37,34 +42,42 @@ def is_among(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 def evaluation_keys(
     config: Config, valid: Sequence[CorpusReader], test: Sequence[CorpusReader]
 ) -> tuple[EvaluationKeys, list[str]]:
-    """Return the keys, and a warning for each test set that shares pairs with a validation set."""
+    """Return the keys of all validation and test pairs, and a list of warnings.
+
+    There is a warning for each test set that shares pairs with a validation set.
+    """
     keys = {reader: _keys_of_set(config, reader) for reader in (*valid, *test)}
     warnings = [
-        f"data.test.{test_set.name} shares {shared:,} pair(s) with data.valid.{valid_set.name}, in "
-        "the same or the opposite direction. Validation chooses the model, so the test score may "
-        "be too high. Remove those pairs from one of the sets."
+        f"data.test.{test_set.name} shares {shared_count:,} pair(s) with "
+        f"data.valid.{valid_set.name}, in the same or the opposite direction. Validation selects "
+        "the best model, so the test score may be too high. Remove those pairs from one of the "
+        "sets."
         for test_set in test
         for valid_set in valid
-        if (shared := len(np.intersect1d(keys[test_set].unordered, keys[valid_set].unordered)))
+        if (
+            shared_count := len(np.intersect1d(keys[test_set].unordered, keys[valid_set].unordered))
+        )
     ]
-    nothing = np.empty(0, np.uint64)
+    no_keys = np.empty(0, np.uint64)
     merged = EvaluationKeys(
-        np.unique(np.concatenate([nothing, *(part.ordered for part in keys.values())])),
-        np.unique(np.concatenate([nothing, *(part.unordered for part in keys.values())])),
+        np.unique(np.concatenate([no_keys, *(part.ordered for part in keys.values())])),
+        np.unique(np.concatenate([no_keys, *(part.unordered for part in keys.values())])),
     )
     return merged, warnings
 
 
 def _keys_of_set(config: Config, reader: CorpusReader) -> EvaluationKeys:
+    """Return the keys of the pairs in one validation or test set."""
     pairs = [
         (source.strip(), reference.strip())
         for shard in reader.shards
         for _, (source, *references) in reader.records(shard)
         for reference in references
     ]
-    written = [[pair[index] for pair in pairs] for index in range(len(SIDES))]
-    ordered = pair_keys(*(text_keys(config, side, texts) for side, texts in zip(SIDES, written)))
+    raw_sides = [[pair[index] for pair in pairs] for index in range(len(SIDES))]
+    ordered = pair_keys(*(text_keys(config, side, texts) for side, texts in zip(SIDES, raw_sides)))
 
+    # A source may already start with a tag. Such a pair also gets a key without the tag.
     tags = config.data.tags
     pairs = [pair for pair in pairs if any(pair)]
     pairs += [

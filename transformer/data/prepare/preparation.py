@@ -1,4 +1,4 @@
-"""From raw text to tokenizers and token stores, made once and reused while nothing changes."""
+"""Turn the training text into tokenizers and token stores, or reuse an earlier result."""
 
 from __future__ import annotations
 
@@ -18,17 +18,21 @@ from transformer.data.prepare.cleaning import Cleaner, Verdict
 from transformer.data.prepare.overlap import EvaluationKeys, evaluation_keys
 from transformer.data.prepare.report import (
     count_verdicts,
+    lost_characters_warning,
     make_report,
     summarise,
-    warn_of_lost_characters,
 )
 from transformer.data.prepare.survey import Survey, survey_corpora
-from transformer.data.prepare.tokenizing import CHANGED_WHILE_READ, Encoder
-from transformer.data.prepare.vocabulary import make_tokenizers, named_tokenizers, read_own_model
+from transformer.data.prepare.tokenizing import CHANGED_WHILE_READ, CorpusEncoder
+from transformer.data.prepare.vocabulary import (
+    make_tokenizers,
+    named_tokenizers,
+    read_sentencepiece_model,
+)
 from transformer.data.prepared import (
+    DECODER_ONLY_KEY,
     FORMAT_VERSION,
     INDEX,
-    JOINED_KEY,
     REPORT,
     PreparedData,
     index_checksums,
@@ -42,18 +46,21 @@ from transformer.utils.files import staged_folder, write_json
 
 logger = logging.getLogger(__name__)
 
+# Recipes and checkpoints store these three keys, so their text must not change.
 MIX_KEY = "data.train.*.weight and tag"
 GIVEN_TOKENIZER_KEY = "the digest of the tokenizer from finetune.model or tokenizer.vocab"
-# This key is only in a stored recipe, and so in checkpoints. The first release did not write it.
+# This key is added only when a recipe is stored. The first release did not write it.
 _REVERSED_KEY = "whether the reverses of validation and test pairs are left out"
-_PAIRS_THAT_SHOW_RATIOS = 2000
+_RATIO_SAMPLE_SIZE = 2000
 
 
 class Preparation:
-    """Making one checks all inputs and writes nothing. `finish` writes, if there is need.
+    """Prepares the training data of a config in `folder`.
 
-    `recipe` is all that the prepared data depends on, by config key. `tokenizers` are those of a
-    model to start from.
+    The constructor checks all inputs and writes nothing. `finish` then writes the data, unless the
+    folder is up to date. When fine-tuning, `tokenizers` are those of the pretrained model.
+
+    The attribute `recipe` holds everything that the prepared data depends on, by config key.
     """
 
     def __init__(
@@ -65,57 +72,63 @@ class Preparation:
                 "data.valid or data.test is set, but data.train names no corpus. Name one, as in "
                 "data.train: {mine: {source: a.en, target: a.de}}."
             )
-        self._config, self._folder, self._threads = config, folder, threads
-        self._given = tokenizers or named_tokenizers(config)
-        self._corpora = open_split(data, "train", self._given)
+        self._config = config
+        self._folder = folder
+        self._threads = threads
+        self._given_tokenizers = tokenizers or named_tokenizers(config)
+        self._corpora = open_split(data, "train", self._given_tokenizers)
         self._evaluation_keys = self._check_evaluation_sets()
-        self._stamp = self._stamp_files()
-        self._stored = read_index(folder) if (folder / INDEX).exists() else None
+        self._files_digest = self._digest_files()
+        self._stored_index = read_index(folder) if (folder / INDEX).exists() else None
         self._survey: Survey | None = None
-        self.recipe = _settings(config, self._given)
+        self.recipe = _recipe_settings(config, self._given_tokenizers)
         if (
-            self._stored
+            self._stored_index
             and not data.is_sample
-            and self._stored["inputs"].get("files") == self._stamp
+            and self._stored_index["inputs"].get("files") == self._files_digest
         ):
-            self.recipe["data.train"] = self._stored["recipe"]["data.train"]
+            self.recipe["data.train"] = self._stored_index["recipe"]["data.train"]
         else:
-            self.recipe["data.train"] = self._surveyed().digest
+            self.recipe["data.train"] = self._get_survey().digest
 
     def use_settings(self, config: Config) -> None:
-        """For a config that differs only in the sizes of vocabularies and rows."""
+        """Switch to a config that differs only in the vocabulary sizes and the row length."""
         self._config = config
-        self.recipe.update(_settings(config, self._given))
+        self.recipe.update(_recipe_settings(config, self._given_tokenizers))
 
     def finish(
         self, is_trained_on: bool = False, trained_recipe: dict[str, Any] | None = None
     ) -> PreparedData:
-        """Data that a run has trained on stays, even if the sets that it was cleaned of change.
+        """Return the prepared data, and write it first if it is missing or out of date.
 
-        `trained_recipe` is the recipe in the run's checkpoint. If the data must be prepared again,
+        `is_trained_on` means that a run has already trained on the data. The data is then kept even
+        if the validation or test sets have changed.
+
+        `trained_recipe` is the recipe in that run's checkpoint. If the data must be prepared again,
         it is cleaned by the rules of that recipe, so that the run gets the same pairs.
         """
-        stored = self._stored
+        stored = self._stored_index
         inputs = {
-            "files": self._stamp,
+            "files": self._files_digest,
             "evaluation": hashlib.sha256(self._evaluation_keys.ordered.tobytes()).hexdigest(),
         }
         if stored and self._has_same_recipe(stored["recipe"]):
             drops_reversed = _REVERSED_KEY in stored["recipe"]
             if is_trained_on and not drops_reversed:
                 self._warn_of_reversed_pairs()
-            before = stored["inputs"]
-            has_same_sets = before.get("evaluation") == inputs["evaluation"]
+            stored_inputs = stored["inputs"]
+            has_same_sets = stored_inputs.get("evaluation") == inputs["evaluation"]
             if is_trained_on and not has_same_sets and self._config.data.clean.overlap:
                 logger.warning(
                     "The validation or test sets have changed. The training data stays as it is, "
-                    "so it may hold some of their pairs."
+                    "so it may contain some validation or test pairs."
                 )
             if is_trained_on or (
-                drops_reversed and has_same_sets and self._has_same_report(before)
+                drops_reversed and has_same_sets and self._has_same_report(stored_inputs)
             ):
-                if before.get("files") != self._stamp:  # so the next start need not read
-                    before["files"] = self._stamp
+                if stored_inputs.get("files") != self._files_digest:
+                    # Store the new digest, so that the next start does not read the text again.
+                    stored_inputs["files"] = self._files_digest
                     write_json(self._folder / INDEX, stored)
                 return PreparedData(self._folder, stored)
         drops_reversed = trained_recipe is None or _REVERSED_KEY in trained_recipe
@@ -130,82 +143,109 @@ class Preparation:
         return with_defaults(settings) == with_defaults(self.recipe)
 
     def _warn_of_reversed_pairs(self) -> None:
-        """Several tags, or a file that is read twice, suggest training in both directions."""
+        """Warn about reversed validation and test pairs if the run may train both directions.
+
+        Several tags, or a file that is read twice, suggest that it does.
+        """
         files = [file for reader in self._corpora for file in reader.files]
         if len(self._config.data.tags) > 1 or len(set(files)) < len(files):
             logger.warning(
-                "This run began with an earlier release, and its training data stays as it was. "
-                "If it trains in both directions, that data may hold validation and test pairs in "
-                "reverse. A new run leaves them out."
+                "This run started with an earlier release, so its training data is not changed. "
+                "If the run trains in both directions, its data may contain validation and test "
+                "pairs in reverse. Start a new run to exclude those pairs."
             )
 
     def _has_same_report(self, inputs: dict[str, Any]) -> bool:
-        """The same pairs may have moved to other names or lines, or have lost their warnings."""
-        return self._survey is None or inputs["places"] == self._digest_places(self._survey)
+        """Return whether the stored report is still correct.
 
-    def _digest_places(self, survey: Survey) -> str:
-        places = [
+        Even if the pairs are the same, the corpus names, files, pair counts or warnings may differ.
+        """
+        return self._survey is None or inputs["places"] == self._digest_locations(self._survey)
+
+    def _digest_locations(self, survey: Survey) -> str:
+        """Return a digest of the corpus names, files, pair counts and survey warnings.
+
+        The digest is stored. If the wording of a warning changes, stored data with that warning no
+        longer matches, and may be prepared again.
+        """
+        locations = [
             (reader.name, list(map(str, reader.files)), span.stop)
             for reader, span in zip(self._corpora, survey.spans)
         ]
-        return hashlib.sha256(json.dumps([places, survey.warnings]).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([locations, survey.warnings]).encode()).hexdigest()
 
-    def _surveyed(self) -> Survey:
+    def _get_survey(self) -> Survey:
+        """Return the survey of the training text. Only the first call reads the text."""
         if self._survey is None:
             logger.info("Reading the training text.")
             self._survey = survey_corpora(self._config, self._corpora)
         return self._survey
 
     def _check_evaluation_sets(self) -> EvaluationKeys:
-        """A fault in a test set is better found before days of training than after."""
+        """Read the validation and test sets, log their warnings, and return their keys.
+
+        This reports a mistake in a test set before days of training, not after them.
+        """
         data = self._config.data
-        valid, test = (open_split(data, split, self._given) for split in ("valid", "test"))
-        keys, shared = evaluation_keys(self._config, valid, test)
-        doubts = [warning for reader in (*valid, *test) for warning in reader.warnings]
-        for warning in dict.fromkeys([*doubts, *shared]):
+        valid, test = (
+            open_split(data, split, self._given_tokenizers) for split in ("valid", "test")
+        )
+        keys, overlap_warnings = evaluation_keys(self._config, valid, test)
+        reader_warnings = [warning for reader in (*valid, *test) for warning in reader.warnings]
+        for warning in dict.fromkeys([*reader_warnings, *overlap_warnings]):
             logger.warning("%s", warning)
-        examples = named_validation_examples(data, self._given)
-        if self._given and not self._given.target.has_text:  # which refuses anything but ids
-            self._given.target.encode_many([text for example in examples for text in example])
+        examples = named_validation_examples(data, self._given_tokenizers)
+        if self._given_tokenizers and not self._given_tokenizers.target.has_text:
+            # Such a tokenizer raises an error for any text that is not a list of ids.
+            texts = [text for example in examples for text in example]
+            self._given_tokenizers.target.encode_many(texts)
         if data.valid and not examples:
-            raise UserError("data.valid holds no pair with text on both sides. Check its files.")
+            raise UserError(
+                "data.valid has no pair with text on both sides. Check the validation files."
+            )
         return keys
 
-    def _stamp_files(self) -> str:
-        """Changes when a file, or the way to read it, may have. No tool can set a ctime back."""
+    def _digest_files(self) -> str:
+        """Return a digest that changes when a training file or its read settings change.
+
+        It includes each file's ctime, because tools cannot reset the ctime after an edit.
+        """
         data = self._config.data
-        statuses = [(str(file), file.stat()) for reader in self._corpora for file in reader.files]
-        described = [
+        file_stats = [(str(file), file.stat()) for reader in self._corpora for file in reader.files]
+        has_mindrecord = any(corpus.mindrecord for corpus in data.train.values())
+        description = [
             data.model_dump(include={"train", "source_language", "target_language", "bad_bytes"}),
             data.clean.empty,
-            _digest(self._given) if any(one.mindrecord for one in data.train.values()) else None,
-            [(name, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for name, one in statuses],
+            _digest_tokenizers(self._given_tokenizers) if has_mindrecord else None,
+            [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in file_stats],
         ]
-        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(description).encode()).hexdigest()
 
     def _build(self, folder: Path, inputs: dict[str, Any], drops_reversed: bool) -> None:
-        config, survey = self._config, self._surveyed()
+        """Clean and tokenize the corpora, and write all files into `folder`."""
+        config = self._config
+        survey = self._get_survey()
         cleaner = Cleaner(config, self._corpora, survey, self._evaluation_keys, drops_reversed)
-        self._check_some_are_kept(cleaner, "Check its files and data.clean")
-        tokenizers = self._learn_from_sample(survey, cleaner)
+        self._check_some_are_kept(cleaner, "Check the training files and data.clean")
+        tokenizers = self._fit_to_sample(survey, cleaner)
         tokenizers.save(folder)
-        encoder = Encoder(
+        encoder = CorpusEncoder(
             self._corpora, tokenizers, cleaner, config.data.clean.strip, self._threads
         )
         fingerprint = encoder.write(folder)
-        if self._stamp_files() != self._stamp:
+        if self._digest_files() != self._files_digest:
             raise UserError(CHANGED_WHILE_READ)
-        key = "max_length" if cleaner.longest == config.data.max_length else "row_length"
+        length_key = "max_length" if cleaner.max_length == config.data.max_length else "row_length"
         lost_characters = dict(
             zip(SIDES, map(find_lost_characters, tokenizers, encoder.characters))
         )
         character_warnings = [
-            warn_of_lost_characters(side, lost, counts)
+            lost_characters_warning(side, lost, counts)
             for (side, lost), counts in zip(lost_characters.items(), encoder.characters)
             if lost
         ]
         self._check_some_are_kept(
-            cleaner, f"Raise data.{key}, or check data.clean", character_warnings
+            cleaner, f"Raise data.{length_key}, or check data.clean", character_warnings
         )
         mix = [
             (int(np.count_nonzero(cleaner.verdicts[span] == Verdict.KEPT)), reader.weight)
@@ -214,7 +254,7 @@ class Preparation:
         index = {
             "format_version": FORMAT_VERSION,
             "recipe": {**self.recipe, _REVERSED_KEY: True} if drops_reversed else self.recipe,
-            "inputs": {**inputs, "places": self._digest_places(survey)},
+            "inputs": {**inputs, "places": self._digest_locations(survey)},
             "fingerprint": fingerprint,
             "tokenizers": tokenizers.describe(),
             "checksums": index_checksums(folder, tokenizers),
@@ -236,75 +276,92 @@ class Preparation:
         write_json(folder / REPORT, report)
         write_json(folder / INDEX, index)
 
-    def _learn_from_sample(self, survey: Survey, cleaner: Cleaner) -> Tokenizers:
-        tidy = str.strip if self._config.data.clean.strip else str
-        sample = [one for one in survey.sample if cleaner.verdicts[one.at] == Verdict.KEPT]
+    def _fit_to_sample(self, survey: Survey, cleaner: Cleaner) -> Tokenizers:
+        """Return the tokenizers, and calibrate the cleaner's length ratio check.
+
+        Both use the survey's sample, which is then cleared. A tokenizer is trained only if none was
+        given.
+        """
+        clean_text = str.strip if self._config.data.clean.strip else str
+        sample = [pair for pair in survey.sample if cleaner.verdicts[pair.position] == Verdict.KEPT]
         if not sample:
             raise UserError(
-                "the tokenizer's sample holds no clean pair. Raise tokenizer.sample_pairs."
+                "cleaning dropped every pair in the sample from which the tokenizer is trained. "
+                "Raise tokenizer.sample_pairs."
             )
-        tokenizers = self._given
+        tokenizers = self._given_tokenizers
         if tokenizers is None:
             logger.info("Making the tokenizer from %s pairs.", f"{len(sample):,}")
-            pairs = [(tidy(one.source), tidy(one.target)) for one in sample]
+            pairs = [(clean_text(pair.source), clean_text(pair.target)) for pair in sample]
             tokenizers = make_tokenizers(self._config, pairs)
         for corpus, span in enumerate(survey.spans):
-            own = sorted(one for one in sample if span.start <= one.at < span.stop)
-            own = own[:_PAIRS_THAT_SHOW_RATIOS]
-            sides = ([tidy(one.source) for one in own], [tidy(one.target) for one in own])
+            # Pairs sort by their random priority, so the first pairs are a random sample too.
+            in_corpus = sorted(pair for pair in sample if span.start <= pair.position < span.stop)
+            ratio_sample = in_corpus[:_RATIO_SAMPLE_SIZE]
+            sources = [clean_text(pair.source) for pair in ratio_sample]
+            targets = [clean_text(pair.target) for pair in ratio_sample]
             lengths = [
-                list(map(len, one.encode_many(side))) for one, side in zip(tokenizers, sides)
+                list(map(len, tokenizer.encode_many(texts)))
+                for tokenizer, texts in zip(tokenizers, (sources, targets))
             ]
             cleaner.calibrate_ratio(corpus, np.array(lengths))
         survey.sample.clear()
         return tokenizers.with_prefix(self._config.data.source_prefix)
 
     def _check_some_are_kept(
-        self, cleaner: Cleaner, way_out: str, warnings: Sequence[str] = ()
+        self, cleaner: Cleaner, advice: str, warnings: Sequence[str] = ()
     ) -> None:
+        """Raise a UserError that ends with `advice` if cleaning has kept no pair."""
         counts = count_verdicts(cleaner.verdicts)
         if not counts["kept"]:
-            for warning in warnings:  # there will be no report to hold them
+            for warning in warnings:  # no report will be written, so log them now
                 logger.warning("%s", warning)
             raise UserError(
-                f"data.train leaves no pair to train on: {summarise(counts)}. {way_out}."
+                f"data.train leaves no pair to train on: {summarise(counts)}. {advice}."
             )
 
 
 def with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
-    """A stored recipe lacks the keys that came after it. Its run had left them alone."""
-    return {**_settings(Config(), None), **recipe}
+    """Return `recipe` with the default value for each missing key.
+
+    A recipe from an earlier release lacks the keys that were added later. Its run behaved as their
+    defaults do.
+    """
+    return {**_recipe_settings(Config(), None), **recipe}
 
 
-def _digest(tokenizers: Tokenizers | None) -> str | None:
+def _digest_tokenizers(tokenizers: Tokenizers | None) -> str | None:
     if tokenizers is None:
         return None
-    described = json.dumps(tokenizers.describe()).encode()
-    return hashlib.sha256(
-        b"".join([described, *(one.serialized for one in tokenizers)])
-    ).hexdigest()[:16]
+    description = json.dumps(tokenizers.describe()).encode()
+    content = b"".join([description, *(tokenizer.serialized for tokenizer in tokenizers)])
+    return _short_digest(content)
 
 
-def _settings(config: Config, given: Tokenizers | None) -> dict[str, Any]:
+def _short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _recipe_settings(config: Config, tokenizers: Tokenizers | None) -> dict[str, Any]:
+    """Return the recipe, except for the digest of the training text."""
     data = config.data
     mix = [[corpus.weight, corpus.tag] for corpus in data.train.values()]
-    own_models = {key: read_own_model(config, key) for key in ("model", "source_model")}
+    has_mix = any(weight_and_tag != [1, None] for weight_and_tag in mix)
+    models = {key: read_sentencepiece_model(config, key) for key in ("model", "source_model")}
     settings = {
         "data": {
             "valid": "named" if data.valid or data.is_sample else "held out",
-            MIX_KEY.removeprefix("data."): mix if any(one != [1, None] for one in mix) else None,
+            MIX_KEY.removeprefix("data."): mix if has_mix else None,
             **data.model_dump(
                 include={"hold_out", "clean", "source_prefix", "max_length", "row_length"}
             ),
         },
         "tokenizer": {
             **config.tokenizer.model_dump(exclude={"vocab", "codes"}),
-            **{
-                key: one and hashlib.sha256(one).hexdigest()[:16] for key, one in own_models.items()
-            },
+            **{key: _short_digest(model) if model else None for key, model in models.items()},
         },
         "model.max_positions": config.model.max_positions,
-        GIVEN_TOKENIZER_KEY: _digest(given),
-        JOINED_KEY: not config.model.encoder_layers,
+        GIVEN_TOKENIZER_KEY: _digest_tokenizers(tokenizers),
+        DECODER_ONLY_KEY: not config.model.encoder_layers,
     }
     return flatten(settings)

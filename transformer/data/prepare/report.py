@@ -1,4 +1,4 @@
-"""The report on prepared data: what was read, what was dropped and why, and what is left."""
+"""Build and format the data report: which pairs were read, dropped and kept, and why."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import numpy as np
 
 from transformer.data.corpus import CorpusReader
 from transformer.data.prepare.cleaning import Cleaner, Verdict
-from transformer.data.prepare.tokenizing import Encoder
+from transformer.data.prepare.tokenizing import CorpusEncoder
 from transformer.data.prepared import PreparedData
 from transformer.text.tokenizers.coverage import LostCharacter
 from transformer.text.tokenizers.pair import SIDES
 
 Report = dict[str, Any]
 
-_MOST_CHARACTERS_NAMED = 20  # for each kind of loss
+_MAX_CHARACTERS_LISTED = 20  # in each of the lists of unknown, dropped and changed characters
 _EXPLANATIONS = {
     Verdict.UNDECODABLE: "bytes that do not decode (data.bad_bytes)",
     Verdict.EMPTY: "an empty side (data.clean.empty)",
@@ -34,6 +34,7 @@ _EXPLANATIONS = {
 
 
 def count_verdicts(verdicts: np.ndarray) -> dict[str, Any]:
+    """Return the numbers of pairs that were read, kept, held out and dropped."""
     counts = np.bincount(verdicts, minlength=len(Verdict)).tolist()
     return {
         "read": len(verdicts),
@@ -42,7 +43,9 @@ def count_verdicts(verdicts: np.ndarray) -> dict[str, Any]:
             "valid": counts[Verdict.HELD_OUT_VALID],
             "test": counts[Verdict.HELD_OUT_TEST],
         },
-        "dropped": {one.name.lower(): counts[one] for one in _EXPLANATIONS if counts[one]},
+        "dropped": {
+            reason.name.lower(): counts[reason] for reason in _EXPLANATIONS if counts[reason]
+        },
     }
 
 
@@ -50,11 +53,12 @@ def make_report(
     corpora: Sequence[CorpusReader],
     spans: Sequence[slice],
     cleaner: Cleaner,
-    encoder: Encoder,
+    encoder: CorpusEncoder,
     data: PreparedData,
     lost_characters: dict[str, list[LostCharacter]],
     warnings: list[str],
 ) -> Report:
+    """Return the content of `report.json`."""
     sampler = data.sampler(seed=0)
     stores = (data.sources, data.targets)
     tokens = sum(int(store.lengths.sum()) for store in stores)
@@ -73,37 +77,40 @@ def make_report(
             }
             for index, (reader, span, draws) in enumerate(zip(corpora, spans, sampler.draws))
         },
-        "lengths": {side: _summary(store.lengths) for side, store in zip(SIDES, stores)},
-        "pieces": {side: one.vocab_size for side, one in zip(SIDES, data.tokenizers)},
+        "lengths": {side: _length_statistics(store.lengths) for side, store in zip(SIDES, stores)},
+        "pieces": {side: tokenizer.vocab_size for side, tokenizer in zip(SIDES, data.tokenizers)},
         "unknown_rate": encoder.unknown_tokens / tokens,
         "lost_characters": {
             side: [character._asdict() for character in lost]
             for side, lost in lost_characters.items()
         },
         "row_length": data.row_length,
-        "row_fill": dict(zip(SIDES, sampler.fill())),
+        "row_fill": dict(zip(SIDES, sampler.fill_rates())),
         "warnings": warnings,
     }
 
 
-def warn_of_lost_characters(side: str, lost: list[LostCharacter], counts: Counter[str]) -> str:
-    """Characters are shown as literals, so that a corpus cannot steer the terminal."""
-    kinds = {
-        "become the unknown token": [repr(item.character) for item in lost if item.becomes is None],
-        "are dropped": [repr(item.character) for item in lost if item.becomes == ""],
-        "are changed": [f"{item.character!r} to {item.becomes!r}" for item in lost if item.becomes],
+def lost_characters_warning(side: str, lost: list[LostCharacter], counts: Counter[str]) -> str:
+    """Return a warning that lists the characters that the tokenizer of `side` loses.
+
+    The characters are shown with repr(), so that a corpus cannot send terminal control codes.
+    """
+    names_by_outcome = {
+        "become the unknown token": [repr(loss.character) for loss in lost if loss.becomes is None],
+        "are dropped": [repr(loss.character) for loss in lost if loss.becomes == ""],
+        "are changed": [f"{loss.character!r} to {loss.becomes!r}" for loss in lost if loss.becomes],
     }
-    occurrences = sum(item.occurrences for item in lost)
+    occurrences = sum(loss.occurrences for loss in lost)
     verb = "read" if side == "source" else "write"
     sentences = [
         f"the tokenizer cannot {verb} {occurrences:,} of the {sum(counts.values()):,} characters "
         f"on the {side} side of data.train."
     ]
-    for kind, names in kinds.items():
+    for outcome, names in names_by_outcome.items():
         if names:
-            unnamed = len(names) - _MOST_CHARACTERS_NAMED
+            unnamed = len(names) - _MAX_CHARACTERS_LISTED
             rest = f" and {unnamed:,} more" if unnamed > 0 else ""
-            sentences.append(f"These {kind}: {', '.join(names[:_MOST_CHARACTERS_NAMED])}{rest}.")
+            sentences.append(f"These {outcome}: {', '.join(names[:_MAX_CHARACTERS_LISTED])}{rest}.")
     sentences.append(
         "Replace them in the corpus, or use a model or tokenizer that has them. A tokenizer that "
         "is learnt with tokenizer.byte_fallback has every character."
@@ -112,7 +119,7 @@ def warn_of_lost_characters(side: str, lost: list[LostCharacter], counts: Counte
 
 
 def summarise(counts: Report) -> str:
-    """One line, for a corpus or for all."""
+    """Return the counts of one corpus, or of all corpora, as one line of text."""
     parts = [f"{counts['read']:,} pairs read", f"{counts['kept']:,} kept"]
     parts += [
         f"{count:,} held out as {name}" for name, count in counts["held_out"].items() if count
@@ -126,6 +133,7 @@ def summarise(counts: Report) -> str:
 
 
 def describe(report: Report) -> str:
+    """Return the whole report as the text that `mindseq prepare` prints."""
     lines = [summarise(report)]
     for name, corpus in report["corpora"].items():
         lines += [
@@ -135,9 +143,11 @@ def describe(report: Report) -> str:
         ]
         for reason, count in corpus["dropped"].items():
             lines.append(f"  {count:,} dropped: {_EXPLANATIONS[Verdict[reason.upper()]]}")
-            lines += [  # as literals, so that a corpus cannot steer the terminal
-                f"      {one['file']}, line {one['line']}: {one['source']!r} -> {one['target']!r}"
-                for one in corpus["examples"][reason]
+            # The texts are shown with repr(), so that a corpus cannot send terminal control codes.
+            lines += [
+                f"      {example['file']}, line {example['line']}: "
+                f"{example['source']!r} -> {example['target']!r}"
+                for example in corpus["examples"][reason]
             ]
     lines += ["", "        pieces       tokens    mean  median     95%  longest  rows full"]
     for side, lengths in report["lengths"].items():
@@ -152,12 +162,12 @@ def describe(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _summary(lengths: np.ndarray) -> dict[str, Any]:
-    median, high = np.percentile(lengths, [50, 95], method="lower").tolist()
+def _length_statistics(lengths: np.ndarray) -> dict[str, Any]:
+    median, percentile_95 = np.percentile(lengths, [50, 95], method="lower").tolist()
     return {
         "tokens": int(lengths.sum()),
         "mean": float(lengths.mean()),
         "median": median,
-        "95th_percentile": high,
+        "95th_percentile": percentile_95,
         "longest": int(lengths.max()),
     }

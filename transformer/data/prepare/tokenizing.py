@@ -1,4 +1,4 @@
-"""The second pass over the training text: tokenizing it on all cores into the token stores."""
+"""The second pass over the training text tokenizes it on all cores, and writes the ids."""
 
 from __future__ import annotations
 
@@ -21,54 +21,67 @@ from transformer.utils.errors import UserError
 from transformer.utils.progress_bar import ProgressBar
 from transformer.utils.text_files import BAD_BYTES
 
-CHANGED_WHILE_READ = "a file of data.train changed while it was read. Run again once it is whole."
+CHANGED_WHILE_READ = (
+    "a file of data.train changed while it was read. Wait until the file is completely written, "
+    "and run the command again."
+)
 
 _CHUNKS_AHEAD = 2
-_EXAMPLES = 3  # for each corpus and verdict
+_MAX_EXAMPLES = 3  # the report shows this many dropped pairs for each corpus and reason
 _EXAMPLE_LENGTH = 120
 
 
-class _Encoded(NamedTuple):
+class _EncodedChunk(NamedTuple):
+    """The token ids of those pairs of a chunk that passed the text checks."""
+
     chunk: Chunk
-    chosen: np.ndarray  # the places in the chunk of the pairs that were tokenized
-    ids: list[np.ndarray]  # for each side, sentence after sentence with end tokens
+    pair_indices: np.ndarray  # the indices in the chunk of the pairs that were tokenized
+    ids: list[np.ndarray]  # for each side, all sentences end to end, with their end tokens
     lengths: np.ndarray  # [2, pairs]
-    characters: list[collections.Counter[str]]  # for each side
+    characters: list[collections.Counter[str]]  # for each side, how often each character occurs
 
 
-class Encoder:
-    """Writes the kept pairs, settles the verdicts on length, and collects what a report needs."""
+class CorpusEncoder:
+    """Tokenizes the training pairs, checks their lengths, and writes the kept pairs.
+
+    It also collects the held-out pairs, and the examples and counts that the report needs.
+    """
 
     def __init__(
         self,
         corpora: Sequence[CorpusReader],
         tokenizers: Tokenizers,
         cleaner: Cleaner,
-        strips: bool,
+        strip: bool,
         threads: int,
     ) -> None:
-        self._corpora, self._tokenizers, self._cleaner = corpora, tokenizers, cleaner
-        self._tidy = str.strip if strips else str
+        self._corpora = corpora
+        self._tokenizers = tokenizers
+        self._cleaner = cleaner
+        self._clean_text = str.strip if strip else str
         self._threads = threads
         self.held_out: dict[int, list[Example]] = {
             Verdict.HELD_OUT_VALID: [],
             Verdict.HELD_OUT_TEST: [],
         }
+        # These are examples of dropped pairs, by corpus index and verdict.
         self.examples: dict[tuple[int, int], list[dict[str, Any]]] = collections.defaultdict(list)
         self.unknown_tokens = 0
-        # Of each side. Pairs that are dropped for their length count, as lost text may be why.
+        # These are the character counts of each side. They include the pairs that are dropped for
+        # their length, because lost characters may be the reason for that length.
         self.characters = [collections.Counter(tokenizer.prefix) for tokenizer in tokenizers]
 
     def write(self, folder: Path) -> str:
-        """Returns a fingerprint of all ids."""
-        total, done = len(self._cleaner.verdicts), 0
+        """Write the token stores into `folder`, and return the fingerprint of their ids."""
+        total = len(self._cleaner.verdicts)
+        done = 0
         with (
             TokenStoreWriter(folder, SIDES[0]) as sources,
             TokenStoreWriter(folder, SIDES[1]) as targets,
             ProgressBar("Tokenizing", "pairs", total) as progress,
         ):
             for encoded in self._encode_ahead():
-                is_kept = self._settle(encoded)
+                is_kept = self._finish_verdicts(encoded)
                 for writer, tokenizer, ids, lengths in zip(
                     (sources, targets), self._tokenizers, encoded.ids, encoded.lengths
                 ):
@@ -83,9 +96,12 @@ class Encoder:
             raise UserError(CHANGED_WHILE_READ)
         return fingerprint_of([sources, targets])
 
-    def _encode_ahead(self) -> Iterator[_Encoded]:
-        """The tokenizer's threads run outside Python's lock, while this one reads and writes."""
-        pending: collections.deque[Future[_Encoded]] = collections.deque()
+    def _encode_ahead(self) -> Iterator[_EncodedChunk]:
+        """Yield the tokenized chunks in order, while other threads tokenize the next chunks.
+
+        The tokenizer releases the GIL, so the calling thread can read and write files meanwhile.
+        """
+        pending: collections.deque[Future[_EncodedChunk]] = collections.deque()
         with ThreadPoolExecutor(_CHUNKS_AHEAD, "tokenizer") as pool:
             for chunk in iter_chunks(self._corpora):
                 pending.append(pool.submit(self._encode, chunk))
@@ -94,9 +110,9 @@ class Encoder:
             for future in pending:
                 yield future.result()
 
-    def _encode(self, chunk: Chunk) -> _Encoded:
-        (chosen,) = np.nonzero(self._verdicts(chunk) == Verdict.KEPT)
-        pairs = [self._pair(chunk, at) for at in chosen.tolist()]
+    def _encode(self, chunk: Chunk) -> _EncodedChunk:
+        (pair_indices,) = np.nonzero(self._verdicts(chunk) == Verdict.KEPT)
+        pairs = [self._tagged_pair(chunk, index) for index in pair_indices.tolist()]
         ids, lengths, characters = [], [], []
         for side, tokenizer in enumerate(self._tokenizers):
             texts = [pair[side] for pair in pairs]
@@ -104,45 +120,58 @@ class Encoder:
             encoded = tokenizer.sentences(texts, self._threads)
             lengths.append(list(map(len, encoded)))
             ids.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))
-        return _Encoded(chunk, chosen, ids, np.array(lengths, np.int32), characters)
+        return _EncodedChunk(chunk, pair_indices, ids, np.array(lengths, np.int32), characters)
 
-    def _settle(self, encoded: _Encoded) -> np.ndarray:
-        """Which of the tokenized pairs are kept."""
-        chunk, verdicts = encoded.chunk, self._verdicts(encoded.chunk)
+    def _finish_verdicts(self, encoded: _EncodedChunk) -> np.ndarray:
+        """Apply the length checks, and return for each tokenized pair whether it is kept.
+
+        This also records the chunk's held-out pairs, and examples of its dropped pairs.
+        """
+        chunk = encoded.chunk
+        verdicts = self._verdicts(chunk)
         reader = self._corpora[chunk.corpus]
-        extra = np.array(
-            [[one.overhead(tag)] for one, tag in zip(self._tokenizers, (reader.tag, None))]
+        tags = (reader.tag, None)  # only the source has a tag
+        overhead = np.array(
+            [[tokenizer.overhead(tag)] for tokenizer, tag in zip(self._tokenizers, tags)]
         )
-        by_length = self._cleaner.judge_lengths(chunk.corpus, encoded.lengths - extra, extra)
-        verdicts[encoded.chosen] = by_length
+        length_verdicts = self._cleaner.judge_lengths(
+            chunk.corpus, encoded.lengths - overhead, overhead
+        )
+        verdicts[encoded.pair_indices] = length_verdicts
         for verdict in np.unique(verdicts[verdicts != Verdict.KEPT]).tolist():
-            places = np.nonzero(verdicts == verdict)[0].tolist()
+            indices = np.nonzero(verdicts == verdict)[0].tolist()
             if verdict in self.held_out:
-                self.held_out[verdict] += [self._pair(chunk, at) for at in places]
+                self.held_out[verdict] += [self._tagged_pair(chunk, index) for index in indices]
                 continue
             examples = self.examples[chunk.corpus, verdict]
             examples += [
                 {
                     "file": shard_name(reader, chunk.shard),
-                    "line": chunk.lines[at],
-                    "source": _excerpt(chunk.sources[at]),
-                    "target": _excerpt(chunk.targets[at]),
+                    "line": chunk.lines[index],
+                    "source": _excerpt(chunk.sources[index]),
+                    "target": _excerpt(chunk.targets[index]),
                 }
-                for at in places[: _EXAMPLES - len(examples)]
+                for index in indices[: _MAX_EXAMPLES - len(examples)]
             ]
-        return np.asarray(by_length == Verdict.KEPT)
+        return np.asarray(length_verdicts == Verdict.KEPT)
 
     def _verdicts(self, chunk: Chunk) -> np.ndarray:
+        """Return the chunk's part of the cleaner's verdicts, as a view that can be written."""
         verdicts = self._cleaner.verdicts[chunk.start : chunk.start + len(chunk.lines)]
         if len(verdicts) < len(chunk.lines):
             raise UserError(CHANGED_WHILE_READ)
         return verdicts
 
-    def _pair(self, chunk: Chunk, at: int) -> Example:
-        source, target = self._tidy(chunk.sources[at]), self._tidy(chunk.targets[at])
+    def _tagged_pair(self, chunk: Chunk, index: int) -> Example:
+        source, target = (
+            self._clean_text(chunk.sources[index]),
+            self._clean_text(chunk.targets[index]),
+        )
         return tagged(self._corpora[chunk.corpus].tag, source), target
 
 
 def _excerpt(text: str) -> str:
-    cut = text[:_EXAMPLE_LENGTH] + "…" * (len(text) > _EXAMPLE_LENGTH)
-    return cut.replace(BAD_BYTES, "\ufffd")
+    """Return `text` shortened for the report, with U+FFFD in place of undecodable bytes."""
+    if len(text) > _EXAMPLE_LENGTH:
+        text = text[:_EXAMPLE_LENGTH] + "…"
+    return text.replace(BAD_BYTES, "\ufffd")

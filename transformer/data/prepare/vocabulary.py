@@ -1,4 +1,4 @@
-"""The tokenizers that a configuration asks for: learnt from a sample, or the user's own."""
+"""Create the tokenizers of a config: train them on a sample, or load the user's files."""
 
 from __future__ import annotations
 
@@ -17,37 +17,46 @@ from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_MODEL = 256 << 20
+_MAX_MODEL_BYTES = 256 << 20
 
 
 def named_tokenizers(config: Config) -> Tokenizers | None:
-    """Those that are known before any text is read: all but SentencePiece."""
+    """Return the tokenizers that the config names, or None for SentencePiece.
+
+    These tokenizers are available before any text is read. `make_tokenizers` handles SentencePiece.
+    """
     options = config.tokenizer
     if not isinstance(options, SentencePieceConfig):
         keys = ("model" if options.joint else "source_model", "model")
         return Tokenizers(*(_open_named(options, key, side) for key, side in zip(keys, SIDES)))
     if not (options.vocab or any(corpus.mindrecord for corpus in config.data.train.values())):
         return None
-    pieces = ModelZooTokenizer.read(
+    modelzoo_tokenizer = ModelZooTokenizer.read(
         options.vocab, options.codes, None if options.vocab else options.vocab_size
     )
     return Tokenizers(
-        *(ModelZooTokenizer(pieces.serialized, options.simplifies(side)) for side in SIDES)
+        *(
+            ModelZooTokenizer(modelzoo_tokenizer.serialized, options.simplifies(side))
+            for side in SIDES
+        )
     )
 
 
 def make_tokenizers(config: Config, sample: Sequence[tuple[str, str]]) -> Tokenizers:
+    """Return the SentencePiece tokenizers. Each is trained on `sample`, or read from a file."""
     options = config.tokenizer
     assert isinstance(options, SentencePieceConfig)
     sources, targets = (
-        list(map(normaliser(options.simplifies(side)), [pair[at] for pair in sample]))
-        for at, side in enumerate(SIDES)
+        list(map(normaliser(options.simplifies(side)), [pair[index] for pair in sample]))
+        for index, side in enumerate(SIDES)
     )
 
-    def model(prefix: str, lines: list[str], tags: list[str]) -> bytes:
-        if own := read_own_model(config, f"{prefix}model"):
-            logger.info("tokenizer.%smodel is used as it is, with its own size.", prefix)
-            return own
+    def load_or_train(prefix: str, lines: list[str], tags: list[str]) -> bytes:
+        if existing_model := read_sentencepiece_model(config, f"{prefix}model"):
+            logger.info(
+                "tokenizer.%smodel is used unchanged, so it decides the vocabulary size.", prefix
+            )
+            return existing_model
         size = getattr(options, f"{prefix}vocab_size") or options.vocab_size
         return train_sentence_piece(
             lines,
@@ -59,20 +68,26 @@ def make_tokenizers(config: Config, sample: Sequence[tuple[str, str]]) -> Tokeni
         ).serialized
 
     if options.joint:
-        both = [text for pair in zip(sources, targets) for text in pair]
-        models = [model("", both, config.data.tags)] * 2
+        both_sides = [text for pair in zip(sources, targets) for text in pair]
+        models = [load_or_train("", both_sides, config.data.tags)] * 2
     else:
-        models = [model("source_", sources, config.data.tags), model("", targets, [])]
+        models = [
+            load_or_train("source_", sources, config.data.tags),
+            load_or_train("", targets, []),
+        ]
     return Tokenizers(*map(SentencePiece, models, map(options.simplifies, SIDES)))
 
 
-def read_own_model(config: Config, key: str) -> bytes | None:
-    """The file that `tokenizer.<key>` names, checked."""
+def read_sentencepiece_model(config: Config, key: str) -> bytes | None:
+    """Return the SentencePiece model in the file `tokenizer.<key>`, or None if none is set.
+
+    Raise a UserError if the file is not a valid model.
+    """
     if not (location := getattr(config.tokenizer, key)) or config.tokenizer.name != "sentencepiece":
         return None
     try:
         with Path(location).open("rb") as stream:
-            return SentencePiece(stream.read(_LARGEST_MODEL)).serialized
+            return SentencePiece(stream.read(_MAX_MODEL_BYTES)).serialized
     except (OSError, ValueError) as error:
         raise UserError(
             f"tokenizer.{key}: {location}: {getattr(error, 'strerror', error)}. Name the .model "
@@ -81,12 +96,13 @@ def read_own_model(config: Config, key: str) -> bytes | None:
 
 
 def _open_named(options: TokenizerConfig, key: str, side: str) -> Tokenizer:
-    location, kind = getattr(options, key), builder_of(options)
+    """Open the tokenizer that `tokenizer.<key>` names, for the source or target side."""
+    location, tokenizer_class = getattr(options, key), builder_of(options)
     try:
-        tokenizer: Tokenizer = kind.open(location, options, options.simplifies(side))
+        tokenizer: Tokenizer = tokenizer_class.open(location, options, options.simplifies(side))
     except (OSError, ValueError) as error:
         cause = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise UserError(
-            f"tokenizer.{key}: {location} is no {options.name} tokenizer: {cause}."
+            f"tokenizer.{key}: no {options.name} tokenizer can be loaded from {location}: {cause}."
         ) from error
     return tokenizer

@@ -1,1 +1,4 @@
-"""A reader for each corpus format. Each yields records: a line number, and that line's texts."""
+"""This package has a reader for each corpus format.
+
+A reader yields records. A record is a line number and the texts on that line.
+"""

@@ -1,7 +1,7 @@
-"""Prints the pairs of a set of ModelZoo's MindRecord files, as ids: a source, a tab, a target.
+"""Write the token ids in a set of ModelZoo's MindRecord files to a text file.
 
-`mindrecord.py` runs this as a process of its own, since MindSpore's reader takes seconds
-to load and may crash on a damaged file.
+Each line has the source ids, a tab and the target ids. `mindrecord.py` runs this script in a
+separate process, because MindSpore's reader takes seconds to load and may crash on a damaged file.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""JSON Lines and Parquet, with nested fields such as Hugging Face's `translation`."""
+"""Read JSON Lines and Parquet files, including nested fields like Hugging Face's `translation`."""
 
 from __future__ import annotations
 
@@ -9,43 +9,46 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformer.data.readers.columns import ColumnSelection, Record
+from transformer.data.readers.context import ReaderContext, Record
 from transformer.utils.errors import UserError
 from transformer.utils.extras import import_extra
 from transformer.utils.text_files import BAD_BYTES, MAX_LINE_LENGTH, TextEncoding, iter_lines
 
-FieldPath = tuple[str, ...]
+FieldPath = tuple[str, ...]  # the keys that lead to a nested field, such as ("translation", "en")
 
-_DEEPEST_FIELD = 4
-_RECORDS_THAT_SHOW_FIELDS = 100
-_ROWS_AT_A_TIME = 1024
+_MAX_FIELD_DEPTH = 4
+_HEAD_RECORDS = 100  # the field names are collected from this many records
+_PARQUET_BATCH_ROWS = 1024
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-# A number is still that text, and NaN is how pandas spells a missing one.
+# A number is kept as the text that it has in the file. NaN is how pandas writes a missing value.
 _parse_json = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
 ).decode
 
 
-def read_jsonl(path: Path, request: ColumnSelection) -> Iterator[Record]:
-    decoding = request.decoding()
-    objects = _iter_objects(path, decoding)
-    head = list(itertools.islice(objects, _RECORDS_THAT_SHOW_FIELDS))
-    seen = {field: None for _, record in head for field in _leaves(record or {})}
-    fields = _choose(path, list(seen), request) if any(one is not None for _, one in head) else []
+def read_jsonl(path: Path, context: ReaderContext) -> Iterator[Record]:
+    """Yield the line number and the selected texts of each object in a JSON Lines file."""
+    encoding = context.text_encoding()
+    objects = _iter_objects(path, encoding)
+    head = list(itertools.islice(objects, _HEAD_RECORDS))
+    all_fields = {field: None for _, record in head for field in _leaf_fields(record or {})}
+    has_records = any(record is not None for _, record in head)
+    fields = _select_fields(path, list(all_fields), context) if has_records else []
     for line, record in itertools.chain(head, objects):
-        texts = tuple([_text(record, field, path, line) for field in fields])
-        if record is None or any(map(_NOT_TEXT.search, texts)):  # an escape can spell anything
-            if not decoding.marks_bad_bytes:
-                raise decoding.refusal(path, line)
+        texts = tuple([_field_text(record, field, path, line) for field in fields])
+        # A JSON escape can produce a NUL or a lone surrogate, even in a valid UTF-8 file.
+        if record is None or any(map(_NOT_TEXT.search, texts)):
+            if not encoding.marks_bad_bytes:
+                raise encoding.refusal(path, line)
             texts = (BAD_BYTES, BAD_BYTES)
         yield line, texts
 
 
 def _iter_objects(
-    path: Path, decoding: TextEncoding
+    path: Path, encoding: TextEncoding
 ) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """None stands for a line that bad bytes have broken."""
-    for line, text in enumerate(iter_lines(path, decoding), start=1):
+    """Yield each line number with its object, or with None if bad bytes broke the JSON."""
+    for line, text in enumerate(iter_lines(path, encoding), start=1):
         if not text.strip():
             continue
         try:
@@ -56,61 +59,74 @@ def _iter_objects(
             if BAD_BYTES not in text:
                 raise UserError(
                     f"{path}, line {line}: not a JSON object ({getattr(error, 'msg', error)}). "
-                    "JSON Lines has one whole object on each line, with no commas or brackets "
-                    "around them."
+                    "In JSON Lines, each line must be one complete object, with no comma after it "
+                    "and no list around the objects."
                 ) from None
             record = None
         yield line, record
 
 
-def read_parquet(path: Path, request: ColumnSelection) -> Iterator[Record]:
+def read_parquet(path: Path, context: ReaderContext) -> Iterator[Record]:
+    """Yield the row number and the selected texts of each row in a Parquet file."""
     parquet = import_extra("pyarrow.parquet", "parquet", f"reading {path}")
     import pyarrow
 
     row = 0
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            fields = _choose(path, list(_schema_leaves(file.schema_arrow)), request)
+            fields = _select_fields(path, list(_schema_leaf_fields(file.schema_arrow)), context)
             roots = list(dict.fromkeys(field[0] for field in fields))
-            for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=roots):
-                columns = [_column(batch, field, path) for field in fields]
+            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=roots):
+                columns = [_column_bytes(batch, field, path) for field in fields]
                 for row, cells in enumerate(zip(*columns), start=row + 1):  # noqa: B020
-                    yield row, tuple([_decoded(cell, path, row, request) for cell in cells])
+                    yield row, tuple([_decode_cell(cell, path, row, context) for cell in cells])
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a sound Parquet file ({error}). Fetch it again.") from error
+        raise UserError(
+            f"{path} is not a valid Parquet file ({error}). Download or copy it again."
+        ) from error
 
 
-def _choose(origin: object, fields: list[FieldPath], request: ColumnSelection) -> list[FieldPath]:
-    """Never by their order, which many tools make alphabetical."""
-    if any(isinstance(column, int) for column in request.corpus.columns or ()):
-        raise UserError(f"{request.prefix}columns should name fields: {origin} has no fixed order.")
+def _select_fields(
+    origin: object, fields: list[FieldPath], context: ReaderContext
+) -> list[FieldPath]:
+    """Return the source and target fields, chosen by name.
+
+    The order of the fields is never used, because many tools sort them alphabetically.
+    """
+    if any(isinstance(column, int) for column in context.corpus.columns or ()):
+        raise UserError(
+            f"{context.prefix}columns must list field names, not numbers, because the fields of "
+            f"{origin} have no fixed order."
+        )
     nested = [field for field in fields if field[0] == "translation" and len(field) > 1]
     for candidates in (nested, fields):
-        if chosen := request.choose([".".join(field) for field in candidates]):
-            return [candidates[at] for at in chosen]
-    raise request.cannot_choose(origin, [".".join(field) for field in fields], "fields")
+        if indices := context.select_columns([".".join(field) for field in candidates]):
+            return [candidates[index] for index in indices]
+    raise context.selection_error(origin, [".".join(field) for field in fields], "fields")
 
 
-def _leaves(record: dict[str, Any], above: FieldPath = ()) -> Iterator[FieldPath]:
+def _leaf_fields(record: dict[str, Any], parent: FieldPath = ()) -> Iterator[FieldPath]:
+    """Yield the path of each field in `record`, and descend into nested objects."""
     for name, value in record.items():
-        if isinstance(value, dict) and len(above) < _DEEPEST_FIELD:
-            yield from _leaves(value, (*above, name))
+        if isinstance(value, dict) and len(parent) < _MAX_FIELD_DEPTH:
+            yield from _leaf_fields(value, (*parent, name))
         else:
-            yield (*above, name)
+            yield (*parent, name)
 
 
-def _schema_leaves(fields: Iterable[Any], above: FieldPath = ()) -> Iterator[FieldPath]:
+def _schema_leaf_fields(fields: Iterable[Any], parent: FieldPath = ()) -> Iterator[FieldPath]:
+    """Yield the path of each field in an Arrow schema, and descend into structs."""
     import pyarrow
 
     for field in fields:
         if pyarrow.types.is_struct(field.type):
-            yield from _schema_leaves(field.type, (*above, field.name))
+            yield from _schema_leaf_fields(field.type, (*parent, field.name))
         else:
-            yield (*above, field.name)
+            yield (*parent, field.name)
 
 
-def _text(record: Any, field: FieldPath, path: Path, line: int) -> str:
-    """A field that is missing or null is empty."""
+def _field_text(record: Any, field: FieldPath, path: Path, line: int) -> str:
+    """Return the text of a field. A missing or null field gives an empty string."""
     for name in field:
         record = record.get(name) if isinstance(record, dict) else None
     if not isinstance(record, (str, type(None))):
@@ -120,8 +136,8 @@ def _text(record: Any, field: FieldPath, path: Path, line: int) -> str:
     return record or ""
 
 
-def _column(batch: Any, field: FieldPath, path: Path) -> list[bytes | None]:
-    """As bytes, since nothing has checked that they are UTF-8."""
+def _column_bytes(batch: Any, field: FieldPath, path: Path) -> list[bytes | None]:
+    """Return the cells of a column as bytes, because they may not be valid UTF-8."""
     import pyarrow
     import pyarrow.compute
 
@@ -135,14 +151,17 @@ def _column(batch: Any, field: FieldPath, path: Path) -> list[bytes | None]:
     return list(column.cast(pyarrow.large_binary()).to_pylist())
 
 
-def _decoded(cell: bytes | None, path: Path, row: int, request: ColumnSelection) -> str:
+def _decode_cell(cell: bytes | None, path: Path, row: int, context: ReaderContext) -> str:
+    """Return the text of a Parquet cell. Bad bytes raise a UserError, or are marked to drop."""
     text = (cell or b"").decode(errors="mindseq-mark").replace("\0", BAD_BYTES)
     if len(text) > MAX_LINE_LENGTH:
         raise UserError(
-            f"{path}, row {row}: over the limit of {MAX_LINE_LENGTH:,} characters. Split the text "
-            "into sentences."
+            f"{path}, row {row}: a text is over the limit of {MAX_LINE_LENGTH:,} characters. "
+            "Split the text into sentences."
         )
-    if BAD_BYTES in text and request.bad_bytes != "drop":
-        advice = " To leave such pairs out, set data.bad_bytes to drop." * bool(request.bad_bytes)
+    if BAD_BYTES in text and context.bad_bytes != "drop":
+        advice = ""
+        if context.bad_bytes:
+            advice = " To leave such pairs out, set data.bad_bytes to drop."
         raise UserError(f"{path}, row {row}: not UTF-8 text.{advice}")
     return text

@@ -1,4 +1,4 @@
-"""TMX translation memories, parsed as a stream. Nothing outside the file is ever opened."""
+"""Read TMX translation memories as a stream. External DTDs and entities are never opened."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 from xml.parsers import expat
 
-from transformer.data.readers.columns import ColumnSelection, Record, find_name, matching_names
+from transformer.data.readers.columns import find_name, matching_names
+from transformer.data.readers.context import ReaderContext, Record
 from transformer.utils.compression import iter_bytes
 from transformer.utils.errors import UserError
 from transformer.utils.text_files import (
@@ -25,156 +26,184 @@ MAX_ENTITIES = 1000
 MAX_ENTITY_LENGTH = 256
 MAX_NESTING = 100
 
-_UNITS_THAT_SHOW_LANGUAGES = 100
+_HEAD_UNITS = 100  # the languages of a file are detected from this many units
 _DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)")
 _OTHER_ENTITY = re.compile(r"&(?!#|(?:amp|lt|gt|quot|apos);)")
-_FORMATTING = ("bpt", "ept", "it", "ph", "ut")  # they hold the document's markup, not its text
-_STAND_IN = "\ufdd0"  # a noncharacter: the parser takes no BAD_BYTES
+_MARKUP_ELEMENTS = ("bpt", "ept", "it", "ph", "ut")  # these elements hold markup, not text
+# The XML parser rejects BAD_BYTES, so this Unicode noncharacter replaces it during parsing.
+_BAD_BYTES_PLACEHOLDER = "\ufdd0"
 
-Unit = tuple[int, dict[str, str]]  # its line, and its text by language
+Unit = tuple[int, dict[str, str]]  # a translation unit: its line number, and its text by language
 
 
-def read_tmx(path: Path, request: ColumnSelection) -> Iterator[Record]:
-    parser = _Parser(path)
-    units = _iter_units(path, request, parser)
-    head = list(itertools.islice(units, _UNITS_THAT_SHOW_LANGUAGES))
+def read_tmx(path: Path, context: ReaderContext) -> Iterator[Record]:
+    """Yield the line number and the selected texts of each translation unit."""
+    parser = _TmxParser(path)
+    units = _iter_units(path, context, parser)
+    head = list(itertools.islice(units, _HEAD_UNITS))
     if not head:
         return
-    wanted = _wanted_languages(path, head, parser.source_language, request)
-    places: dict[tuple[str, ...], list[int]] = {}
+    wanted = _wanted_languages(path, head, parser.source_language, context)
+    # For each tuple of languages that a unit has, this gives the indices of the wanted languages.
+    indices: dict[tuple[str, ...], list[int]] = {}
     is_seen = [False] * len(wanted)
     for line, unit in itertools.chain(head, units):
-        languages, texts = tuple(unit), [*unit.values(), ""]  # a missing one, at -1, is empty
-        if languages not in places:
-            if any(len(matching_names(one, languages)) > 1 for one in wanted):
-                raise request.cannot_choose(f"{path}, line {line}", languages, "languages")
-            places[languages] = [find_name(one, languages) for one in wanted]
-            is_seen = [before or at >= 0 for before, at in zip(is_seen, places[languages])]
-        yield line, tuple([texts[at] for at in places[languages]])
+        languages = tuple(unit)
+        texts = [*unit.values(), ""]  # a missing language has the index -1, so its text is empty
+        if languages not in indices:
+            if any(len(matching_names(language, languages)) > 1 for language in wanted):
+                raise context.selection_error(f"{path}, line {line}", languages, "languages")
+            indices[languages] = [find_name(language, languages) for language in wanted]
+            is_seen = [seen or index >= 0 for seen, index in zip(is_seen, indices[languages])]
+        yield line, tuple([texts[index] for index in indices[languages]])
     if not all(is_seen):
-        raise request.cannot_choose(path, sorted(set().union(*places)), "languages")
+        raise context.selection_error(path, sorted(set().union(*indices)), "languages")
 
 
 def _wanted_languages(
-    path: Path, head: list[Unit], declared: str, request: ColumnSelection
+    path: Path, head: list[Unit], header_language: str, context: ReaderContext
 ) -> list[str]:
-    if request.corpus.columns:
-        return [str(column) for column in request.corpus.columns]
-    source, target = request.languages
+    """Return the source language, followed by the target languages to read.
+
+    `header_language` is the `srclang` of the file's header. It is used only if the config names no
+    language and the file has exactly two.
+    """
+    if context.corpus.columns:
+        return [str(column) for column in context.corpus.columns]
+    source, target = context.languages
     if source and target:
         return [source, target]
-    found = list(dict.fromkeys(language for _, unit in head for language in unit))
-    chosen = request.choose(found)
-    if not chosen and not (source or target) and len(found) == 2:
-        at = find_name(declared, found)
-        chosen = [at, 1 - at] if at >= 0 else None
+    available = list(dict.fromkeys(language for _, unit in head for language in unit))
+    chosen = context.select_columns(available)
+    if not chosen and not (source or target) and len(available) == 2:
+        source_index = find_name(header_language, available)
+        chosen = [source_index, 1 - source_index] if source_index >= 0 else None
     if not chosen:
-        raise request.cannot_choose(path, found, "languages")
-    return [found[at] for at in chosen]
+        raise context.selection_error(path, available, "languages")
+    return [available[index] for index in chosen]
 
 
-def _iter_units(path: Path, request: ColumnSelection, parser: _Parser) -> Iterator[Unit]:
+def _iter_units(path: Path, context: ReaderContext, parser: _TmxParser) -> Iterator[Unit]:
+    """Decode the file block by block, and yield its translation units."""
     with open_input(path) as stream:
         blocks = iter_bytes(stream, str(path))
         head = next(blocks, b"")
         declared = _DECLARED_ENCODING.match(head)
-        # A declaration that can be read as ASCII is wrong if it says UTF-16.
-        encoding = declared[1].decode() if declared else "utf-8"
+        # The declaration was readable as ASCII, so the file is not UTF-16 even if it says so.
+        encoding_name = declared[1].decode() if declared else "utf-8"
         try:
-            encoding = "utf-8" if encoding.lower().startswith("utf") else check_encoding(encoding)
+            encoding_name = (
+                "utf-8"
+                if encoding_name.lower().startswith("utf")
+                else check_encoding(encoding_name)
+            )
         except ValueError:
-            encoding = "utf-8"
-        decoding, line = request.decoding(default=encoding), 1
-        for text in iter_text(itertools.chain([head], blocks), decoding.encoding):
-            if BAD_BYTES in text and not decoding.marks_bad_bytes:
-                raise decoding.refusal(path, line + text.count("\n", 0, text.index(BAD_BYTES)))
+            encoding_name = "utf-8"
+        encoding = context.text_encoding(default=encoding_name)
+        line = 1
+        for text in iter_text(itertools.chain([head], blocks), encoding.encoding):
+            if BAD_BYTES in text and not encoding.marks_bad_bytes:
+                raise encoding.refusal(path, line + text.count("\n", 0, text.index(BAD_BYTES)))
             line += text.count("\n")
-            yield from parser.feed(text.replace(BAD_BYTES, _STAND_IN))
+            yield from parser.feed(text.replace(BAD_BYTES, _BAD_BYTES_PLACEHOLDER))
     yield from parser.feed("", is_last=True)
 
 
-class _Parser:
+class _TmxParser:
+    """Parses TMX text incrementally, and enforces the limits on sizes, nesting and entities."""
+
     def __init__(self, path: Path) -> None:
         self.source_language = ""
         self._path = path
-        self._open: list[str] = []  # the elements around this point
+        self._open_elements: list[str] = []  # the elements that enclose the current position
         self._units: list[Unit] = []
         self._unit: Unit = (0, {})
-        self._language, self._entities = "", 0
+        self._language = ""
+        self._entity_count = 0
         self._segment: list[str] = []
-        self._unit_size = self._unparsed = 0
+        self._unit_size = 0
+        self._unparsed = 0  # the characters that were fed since the last start tag
         self._expat = expat.ParserCreate("utf-8")
         self._expat.buffer_text = True
-        self._expat.StartElementHandler, self._expat.EndElementHandler = self._start, self._end
-        self._expat.CharacterDataHandler = self._text
-        self._expat.EntityDeclHandler = self._declare_entity
-        self._expat.SkippedEntityHandler = self._undeclared_entity
+        self._expat.StartElementHandler = self._on_start_tag
+        self._expat.EndElementHandler = self._on_end_tag
+        self._expat.CharacterDataHandler = self._on_text
+        self._expat.EntityDeclHandler = self._on_entity_declaration
+        self._expat.SkippedEntityHandler = self._on_undeclared_entity
 
     def feed(self, text: str, is_last: bool = False) -> list[Unit]:
-        """The units that `text` completes."""
+        """Parse the next part of the file, and return the units that end in that part."""
         self._unparsed += len(text)
         try:
             self._expat.Parse(text.encode(), is_last)
         except expat.ExpatError as error:
             raise UserError(
                 f"{self._path}, line {error.lineno}: not valid XML "
-                f"({expat.ErrorString(error.code)}). Export it again."
+                f"({expat.ErrorString(error.code)}). Export the file again."
             ) from error
         if self._unparsed > 2 * MAX_LINE_LENGTH:
             self._refuse(f"a tag, comment or text is over {MAX_LINE_LENGTH:,} characters")
         units, self._units = self._units, []
         return units
 
-    def _start(self, name: str, attributes: dict[str, str]) -> None:
-        name, self._unparsed = name.rpartition(":")[2], 0
-        if not self._open and name != "tmx":
+    def _on_start_tag(self, name: str, attributes: dict[str, str]) -> None:
+        name = name.rpartition(":")[2]  # remove the namespace prefix
+        self._unparsed = 0
+        if not self._open_elements and name != "tmx":
             raise UserError(f"{self._path} is not TMX: its root element is <{name[:40]}>.")
-        self._open.append(name)
-        if len(self._open) > MAX_NESTING:
+        self._open_elements.append(name)
+        if len(self._open_elements) > MAX_NESTING:
             self._refuse(f"elements are nested more than {MAX_NESTING} deep")
         if name == "header":
             self.source_language = attributes.get("srclang", "")
         elif name == "tu":
-            self._unit, self._unit_size = (self._expat.CurrentLineNumber, {}), 0
+            self._unit = (self._expat.CurrentLineNumber, {})
+            self._unit_size = 0
         elif name == "tuv":
             self._language = attributes.get("xml:lang", attributes.get("lang", ""))[:40].lower()
 
-    def _end(self, _: str) -> None:
-        name = self._open.pop()
+    def _on_end_tag(self, _: str) -> None:
+        name = self._open_elements.pop()
         if name == "seg":
-            text = "".join(self._segment).replace(_STAND_IN, BAD_BYTES)
+            text = "".join(self._segment).replace(_BAD_BYTES_PLACEHOLDER, BAD_BYTES)
             self._unit[1].setdefault(self._language, text)
             self._segment = []
         elif name == "tu":
             self._units.append(self._unit)
 
-    def _text(self, text: str) -> None:
-        if "seg" in self._open and not any(name in _FORMATTING for name in self._open):
+    def _on_text(self, text: str) -> None:
+        if "seg" in self._open_elements and not any(
+            name in _MARKUP_ELEMENTS for name in self._open_elements
+        ):
             self._segment.append(text)
             self._unit_size += len(text)
             if self._unit_size > MAX_LINE_LENGTH:
                 self._refuse(f"a unit has over {MAX_LINE_LENGTH:,} characters")
 
-    def _declare_entity(self, name: str, is_parameter: bool, value: str | None, *_: Any) -> None:
-        self._entities += 1
+    def _on_entity_declaration(
+        self, name: str, is_parameter: bool, value: str | None, *_: Any
+    ) -> None:
+        self._entity_count += 1
         if value is None or is_parameter or _OTHER_ENTITY.search(value) or "<" in value:
             self._refuse(f"the entity {name[:40]} holds a file, markup or other entities")
-        if len(value) > MAX_ENTITY_LENGTH or self._entities > MAX_ENTITIES:
+        if len(value) > MAX_ENTITY_LENGTH or self._entity_count > MAX_ENTITIES:
             self._refuse(
-                f"there are over {MAX_ENTITIES:,} entities, or one of over {MAX_ENTITY_LENGTH} "
-                "characters"
+                f"there are over {MAX_ENTITIES:,} entities, or an entity has over "
+                f"{MAX_ENTITY_LENGTH} characters"
             )
 
-    def _undeclared_entity(self, name: str, _: bool) -> None:
+    def _on_undeclared_entity(self, name: str, _: bool) -> None:
+        """Accept an HTML entity such as `&nbsp;`, and raise a UserError for any other."""
         if f"{name};" not in html.entities.html5:
             raise UserError(
                 f"{self._path}, line {self._expat.CurrentLineNumber}: the entity {name[:40]} is "
                 "not declared. Export the file again."
             )
-        self._text(html.entities.html5[f"{name};"])
+        self._on_text(html.entities.html5[f"{name};"])
 
-    def _refuse(self, what: str) -> NoReturn:
+    def _refuse(self, problem: str) -> NoReturn:
+        """Raise a UserError which says that the file exceeds a limit."""
         raise UserError(
-            f"{self._path}, line {self._expat.CurrentLineNumber}: {what}, which is past the limit "
-            "for TMX. Export it again as plain TMX."
+            f"{self._path}, line {self._expat.CurrentLineNumber}: {problem}. This exceeds the "
+            "limits for TMX files. Export the file again as plain TMX."
         )
