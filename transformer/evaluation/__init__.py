@@ -1,1 +1,1 @@
-"""Scoring translations against references."""
+"""Evaluate a model on test sets, and on suites of translation and in-context tasks."""

@@ -1,4 +1,4 @@
-"""The parts of a test set that are scored apart: one for each tag or direction of translation."""
+"""Split a test set by tag or by direction of translation, and score each part separately."""
 
 from __future__ import annotations
 
@@ -19,16 +19,20 @@ from transformer.text.lines import is_blank
 from transformer.text.scripts import script_marks, usual_script
 
 UNTAGGED = "untagged"
-_LEAST_SHARE = 0.1  # of the pairs for a second direction; fewer are taken for noise
-_LEAST_PAIRS = 2
+# The reverse direction needs this share and this number of pairs. Fewer pairs count as noise.
+_MIN_REVERSE_SHARE = 0.1
+_MIN_REVERSE_PAIRS = 2
 
 
 class Direction(NamedTuple):
-    name: str  # a tag, or two scripts as in `Latin-Chinese`
-    indices: list[int]  # of its sentences in the test set
-    tokenizer: str  # of BLEU
+    """A part of a test set whose sentences have the same tag and direction of translation."""
+
+    name: str  # The name is a tag, or two scripts as in `Latin-Chinese`.
+    indices: list[int]  # These are the positions of its sentences in the test set.
+    tokenizer: str  # BLEU uses this tokenizer for its sentences.
 
     def select(self, values: Sequence[Any]) -> list[Any]:
+        """Return this direction's items from `values`, which has one item per sentence."""
         return [values[index] for index in self.indices]
 
 
@@ -40,19 +44,23 @@ def find_directions(
     tokenizer: str | None,
     is_language_stated: bool = False,
 ) -> list[Direction]:
-    """`tags[n]` is that of sentence n, or empty.
+    """Split a test set into directions, and choose the BLEU tokenizer of each direction.
 
-    Unless `language` is stated for this test set, it is only the model's usual target language,
-    and references in another script get the tokenizer of that script.
+    `tags[n]` is the tag of sentence n, or an empty string.
+
+    `is_language_stated` means that the user gave `language` for this test set. Otherwise `language`
+    is only the model's usual target language, and references in another script get the tokenizer
+    for that script.
     """
     targets = [next((text for text in texts if text.strip()), "") for texts in references]
     directions = []
-    for name, indices in _groups(sources, tags, targets).items():
-        texts, target_language = [targets[index] for index in indices], language
+    for name, indices in _indices_by_direction(sources, tags, targets).items():
+        texts = [targets[index] for index in indices]
+        target_language = language
         if language and not is_language_stated:
             target_language = language_of_references(texts, language, tags[indices[0]] != "")
-        chosen = tokenizer or tokenizer_for(target_language, texts)
-        directions.append(Direction(name, indices, chosen))
+        direction_tokenizer = tokenizer or tokenizer_for(target_language, texts)
+        directions.append(Direction(name, indices, direction_tokenizer))
     return directions
 
 
@@ -62,29 +70,32 @@ def scores_by_direction(
     references: Sequence[Sequence[str]],
     directions: Sequence[Direction],
 ) -> dict[str, Any]:
-    """The scores of the whole set. If it has several directions, `directions` has those of each.
+    """Return the scores of the whole test set.
 
-    `score` takes the outputs of each model, the references, and `tokenizer`.
+    If the set has several directions, the key `directions` holds the scores of each direction. The
+    function `score` takes the outputs of each model, the references, and the keyword `tokenizer`.
     """
-    tokenizers = {index: part.tokenizer for part in directions for index in part.indices}
+    tokenizers = {
+        index: direction.tokenizer for direction in directions for index in direction.indices
+    }
     scores = score(outputs, references, tokenizer=[name for _, name in sorted(tokenizers.items())])
     if len(directions) > 1:
         scores["directions"] = {
-            part.name: {
+            direction.name: {
                 **score(
-                    list(map(part.select, outputs)),
-                    part.select(references),
-                    tokenizer=part.tokenizer,
+                    list(map(direction.select, outputs)),
+                    direction.select(references),
+                    tokenizer=direction.tokenizer,
                 ),
-                "sentences": len(part.indices),
+                "sentences": len(direction.indices),
             }
-            for part in directions
+            for direction in directions
         }
     return scores
 
 
 def direction_metrics(directions: dict[str, dict[str, Any]]) -> dict[str, float]:
-    """The scores under `directions` as fields of a validation row, such as `valid/<2zh>/bleu`."""
+    """Return the scores of each direction as validation fields, such as `valid/<2zh>/bleu`."""
     return {
         f"valid/{name}/{metric}": scores[metric]
         for name, scores in directions.items()
@@ -94,29 +105,33 @@ def direction_metrics(directions: dict[str, dict[str, Any]]) -> dict[str, float]
 
 
 def unusual_tokenizers(card: ModelCard, examples: Sequence[Example]) -> list[str]:
-    """Those of the directions, or none if the model's single tokenizer serves them all.
+    """Return the BLEU tokenizer of each direction, or [] if all use the model's default.
 
-    They belong to the identity of a validation set, as BLEU with other tokenizers does not compare.
+    The result is part of the identity of a validation set, because BLEU scores from different
+    tokenizers cannot be compared.
     """
-    sources, references = [pair[0] for pair in examples], [pair[1:] for pair in examples]
+    sources = [example[0] for example in examples]
+    references = [example[1:] for example in examples]
     tags = [tag_of(source, card.tags) for source in sources]
-    parts = find_directions(sources, tags, references, card.target_language, card.bleu_tokenizer)
-    language = card.target_language or guess_language([texts[0] for texts in references])
-    tokenizers = [part.tokenizer for part in parts]
-    return (
-        [] if set(tokenizers) == {card.bleu_tokenizer or bleu_tokenizer(language)} else tokenizers
+    directions = find_directions(
+        sources, tags, references, card.target_language, card.bleu_tokenizer
     )
+    language = card.target_language or guess_language([texts[0] for texts in references])
+    default_tokenizer = card.bleu_tokenizer or bleu_tokenizer(language)
+    tokenizers = [direction.tokenizer for direction in directions]
+    return [] if set(tokenizers) == {default_tokenizer} else tokenizers
 
 
-def _groups(
+def _indices_by_direction(
     sources: Sequence[str], tags: Sequence[str], targets: Sequence[str]
 ) -> dict[str, list[int]]:
-    # A blank source has lost its tag. It stays with the sentence before it.
-    previous = next((tag for tag, source in zip(tags, sources) if not is_blank(source)), "")
+    """Group the indices of the sentences by tag, and within each tag by their scripts."""
+    # A blank source has no tag, so it takes the tag of the sentence before it.
+    current_tag = next((tag for tag, source in zip(tags, sources) if not is_blank(source)), "")
     by_tag = defaultdict(list)
     for index, (tag, source) in enumerate(zip(tags, sources)):
-        previous = previous if is_blank(source) else tag
-        by_tag[previous].append(index)
+        current_tag = current_tag if is_blank(source) else tag
+        by_tag[current_tag].append(index)
     groups = defaultdict(list)
     for tag, indices in sorted(by_tag.items()):
         pairs = [(sources[index].removeprefix(tag), targets[index]) for index in indices]
@@ -126,16 +141,22 @@ def _groups(
 
 
 def _script_directions(pairs: Sequence[tuple[str, str]]) -> list[str]:
-    """The direction of each pair if they go both ways between two scripts, or else empty names."""
-    sides = (script_marks(side)[:, None] for side in zip(*pairs))  # [pairs, 1]
-    scripts = list(zip(*(map(usual_script, marks) for marks in sides)))
+    """Return a name such as `Latin-Chinese` for each pair.
+
+    The names are empty strings unless the pairs go in both directions between two scripts.
+    """
+    marks_by_side = (script_marks(side)[:, None] for side in zip(*pairs))  # [pairs, 1]
+    scripts = list(zip(*(map(usual_script, marks) for marks in marks_by_side)))
     counts = Counter(pair for pair in scripts if pair[0] != pair[1] and "none" not in pair)
-    for (first, second), _ in counts.most_common(1):
-        if counts[second, first] >= max(_LEAST_SHARE * len(pairs), _LEAST_PAIRS):
-            return [
-                f"{second}-{first}"
-                if (source == second) + (target == first) > (source == first) + (target == second)
-                else f"{first}-{second}"
-                for source, target in scripts
-            ]
-    return [""] * len(pairs)
+    if not counts:
+        return [""] * len(pairs)
+    (first, second), _ = counts.most_common(1)[0]
+    if counts[second, first] < max(_MIN_REVERSE_SHARE * len(pairs), _MIN_REVERSE_PAIRS):
+        return [""] * len(pairs)
+    names = []
+    for source, target in scripts:
+        forward_matches = (source == first) + (target == second)
+        reverse_matches = (source == second) + (target == first)
+        is_reverse = reverse_matches > forward_matches
+        names.append(f"{second}-{first}" if is_reverse else f"{first}-{second}")
+    return names

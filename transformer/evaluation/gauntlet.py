@@ -1,4 +1,7 @@
-"""One score for each category of tasks, and one overall. No MindSpore."""
+"""The gauntlet, which combines task scores into a score per category and an overall score.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -6,36 +9,45 @@ import math
 from collections.abc import Iterable, Mapping
 
 from transformer.config.sections.evaluation import Benchmark, GauntletConfig
-from transformer.evaluation.task import Outcome
+from transformer.evaluation.task import TaskResult
 
 
 def gauntlet_scores(
-    config: GauntletConfig, outcomes: Mapping[str, Mapping[int, Outcome]], model: int = 0
+    config: GauntletConfig, results: Mapping[str, Mapping[int, TaskResult]], model_index: int = 0
 ) -> dict[str, float]:
-    """`outcomes` are by label, then by the number of solved examples. Model 1 is the baseline."""
+    """Return the score of each category, of each entry of `config.averages`, and `overall`.
 
-    def weighted(benchmark: Benchmark) -> tuple[float, float]:
-        by_shots = outcomes[benchmark.name]
-        outcome = by_shots[
-            min(by_shots) if benchmark.num_fewshot is None else benchmark.num_fewshot
-        ]
-        chance = outcome.chance if benchmark.random_baseline is None else benchmark.random_baseline
-        chance *= config.subtract_random_baseline
-        size = len(outcome.examples)
-        weight = {"equal": 1, "sample_sz": size, "log_sample_sz": max(math.log2(size), 1)}
-        score = (outcome.merits[model] - chance) / (1 - chance * config.rescale_accuracy)
-        return score, benchmark.weight * weight[config.weighting]
+    `results[label][shots]` is the result of a task with that number of few-shot examples.
+    `model_index` is 0 for the model and 1 for the baseline model.
+    """
+
+    def score_and_weight(benchmark: Benchmark) -> tuple[float, float]:
+        results_by_shots = results[benchmark.name]
+        shots = min(results_by_shots) if benchmark.num_fewshot is None else benchmark.num_fewshot
+        result = results_by_shots[shots]
+        score = result.main_scores[model_index]
+        if config.subtract_random_baseline:
+            random_baseline = benchmark.random_baseline
+            if random_baseline is None:
+                random_baseline = result.random_baseline
+            score -= random_baseline
+            if config.rescale_accuracy:
+                score /= 1 - random_baseline
+        size = len(result.examples)
+        size_weights = {"equal": 1, "sample_sz": size, "log_sample_sz": max(math.log2(size), 1)}
+        return score, benchmark.weight * size_weights[config.weighting]
 
     categories = {
-        one.name: (_mean(map(weighted, one.benchmarks)), one.weight) for one in config.categories
+        category.name: (_weighted_mean(map(score_and_weight, category.benchmarks)), category.weight)
+        for category in config.categories
     }
-    return {
-        **{name: score for name, (score, _) in categories.items()},
-        **{name: _mean(categories[one] for one in some) for name, some in config.averages.items()},
-        "overall": _mean(categories.values()),
-    }
+    scores = {name: score for name, (score, _) in categories.items()}
+    for name, members in config.averages.items():
+        scores[name] = _weighted_mean(categories[member] for member in members)
+    scores["overall"] = _weighted_mean(categories.values())
+    return scores
 
 
-def _mean(weighted: Iterable[tuple[float, float]]) -> float:
-    scores, weights = zip(*weighted)
+def _weighted_mean(scores_and_weights: Iterable[tuple[float, float]]) -> float:
+    scores, weights = zip(*scores_and_weights)
     return float(sum(score * weight for score, weight in zip(scores, weights)) / sum(weights))

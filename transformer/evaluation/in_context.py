@@ -1,6 +1,7 @@
-"""In-context tasks, as LLM Foundry poses and judges them. No MindSpore.
+"""In-context learning tasks, with the prompts and the scoring rules of LLM Foundry.
 
-A model with an encoder gets the prompt as its source, and the continuation as its target.
+A model with an encoder gets the prompt as its source, and the continuation as its target. This
+module does not import MindSpore.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from transformer.decoding.search.batching import search
 from transformer.decoding.search.logits_processors import SearchOptions
 from transformer.evaluation import task_files
 from transformer.evaluation.tags import tag_of
-from transformer.evaluation.task import Outcome
+from transformer.evaluation.task import TaskResult
 from transformer.model.saved_model import ModelCard
 from transformer.translation.translator import Translator
 from transformer.utils.errors import NotANumberError, UserError
@@ -30,242 +31,316 @@ from transformer.utils.errors import NotANumberError, UserError
 logger = logging.getLogger(__name__)
 
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}‘’´]")
-_ROOM_TO_THINK = 10  # tokens beyond the longest chain of thought
+# With a chain of thought, the model may write this many tokens more than the longest answer has.
+_EXTRA_REASONING_TOKENS = 10
 
-Pair = tuple[list[int], list[int]]  # a prompt and its continuation
+EncodedPair = tuple[list[int], list[int]]  # These are the ids of a prompt and of its continuation.
 
 
 class _Prompter:
-    """A model, asked in ids."""
+    """Encodes prompts for a model, and scores or generates their continuations."""
 
     def __init__(self, translator: Translator, label: str, batch_size: int) -> None:
-        self._engine, self._spec = translator.engine, translator.card.spec
+        self._engine = translator.engine
+        self._spec = translator.card.spec
         self._source, self.target = translator.card.tokenizers
         self._tags = translator.card.tags
-        self._label, self._batch_size, self.cut = label, batch_size, 0
-        # Such a tokenizer takes a word's space as part of the word, and adds none by itself.
+        self._label = label
+        self._batch_size = batch_size
+        self.truncated_count = 0
+        # A tokenizer like GPT-2's treats the space before a word as part of that word, and adds no
+        # space itself. With such a tokenizer, a continuation must start with a space.
         self._adds_space = not self._spec.has_encoder and len(self.target.encode(" a")) == 1
 
-    def continuation(self, text: str) -> list[int]:
-        return [*self.target.opening, *self.target.encode(" " * self._adds_space + text)]
+    def encode_continuation(self, text: str) -> list[int]:
+        if self._adds_space:
+            text = " " + text
+        return [*self.target.opening, *self.target.encode(text)]
 
-    def prompt(self, text: str, continuation: int) -> list[int]:
-        """A prompt that is too long loses the start of its text, where the solved examples are.
+    def encode_prompt(self, text: str, continuation_length: int) -> list[int]:
+        """Return the ids of a prompt, truncated so that the model can also take the continuation.
 
-        The start token, the model's prefix and a tag stay before what is left.
+        Truncation removes the start of the text, where the few-shot examples are. It keeps the
+        start token, the model's prefix and a tag.
         """
-        limit, overhead = self._spec.max_positions, self._source.overhead(tag_of(text, self._tags))
-        room = limit if self._spec.has_encoder else limit + 1 - continuation
-        if continuation > limit or room <= overhead:
+        limit = self._spec.max_positions
+        overhead = self._source.overhead(tag_of(text, self._tags))
+        max_length = limit if self._spec.has_encoder else limit + 1 - continuation_length
+        if continuation_length > limit or max_length <= overhead:
             raise UserError(
-                f"evaluation.tasks.{self._label}: an answer has {continuation} tokens, and the "
-                f"model takes at most {limit}."
+                f"evaluation.tasks.{self._label}: an answer has {continuation_length} tokens, "
+                f"which is too long for a model that takes at most {limit} tokens."
             )
         ids = self._source.sentences([text])[0]
-        self.cut += len(ids) > room
-        kept = overhead - len(self._source.closing)
-        return ids if len(ids) <= room else ids[:kept] + ids[kept - room :]
+        if len(ids) <= max_length:
+            return ids
+        self.truncated_count += 1
+        start_length = overhead - len(self._source.closing)
+        return ids[:start_length] + ids[start_length - max_length :]
 
-    def pair(self, prompt: str, continuation: str) -> Pair:
-        ids = self.continuation(continuation) or [self.target.eos_id]
-        return self.prompt(prompt, len(ids)), ids
+    def encode_pair(self, prompt: str, continuation: str) -> EncodedPair:
+        ids = self.encode_continuation(continuation) or [self.target.eos_id]
+        return self.encode_prompt(prompt, len(ids)), ids
 
-    def log_likelihoods(self, pairs: Sequence[Pair]) -> list[float]:
-        batches = (
-            pairs[at : at + self._batch_size] for at in range(0, len(pairs), self._batch_size)
-        )
-        found = [one for batch in batches for one in self._engine.score(*map(list, zip(*batch)))]
-        if np.isnan(found).any():
+    def log_likelihoods(self, pairs: Sequence[EncodedPair]) -> list[float]:
+        """Return the log-probability of each continuation, given its prompt."""
+        log_probs: list[float] = []
+        for start in range(0, len(pairs), self._batch_size):
+            prompts, continuations = zip(*pairs[start : start + self._batch_size])
+            log_probs.extend(self._engine.score(list(prompts), list(continuations)))
+        if np.isnan(log_probs).any():
             raise FloatingPointError("the model's output is not a number")
-        return found
+        return log_probs
 
-    def greedy(self, prompts: Sequence[list[int]], length: int) -> list[list[int]]:
-        """With none of the model's own decoding options."""
+    def generate_greedy(self, prompts: Sequence[list[int]], length: int) -> list[list[int]]:
+        """Generate up to `length` ids for each prompt. The model's decoding options are ignored."""
         window = None if self._spec.has_encoder else self._spec.max_positions
-        ends = (self.target.bos_id, self.target.eos_id)
+        bos_and_eos = (self.target.bos_id, self.target.eos_id)
         options = SearchOptions(
-            1, length, 0.0, self._batch_size, *ends, early_stopping=True, prompt_window=window
+            1,
+            length,
+            0.0,
+            self._batch_size,
+            *bos_and_eos,
+            early_stopping=True,
+            prompt_window=window,
         )
         return [best.ids for (best,) in search(self._engine, prompts, options)]
 
 
-class _InContext:
-    record: ClassVar[type[task_files.Record]]
+class _InContextTask:
+    """The base class of the in-context tasks. It builds few-shot prompts and averages results."""
+
+    record_class: ClassVar[type[task_files.Record]]
 
     def __init__(self, label: str, options: Any, card: ModelCard, data: DataConfig) -> None:
-        self._label, self.options = label, options
+        self._label = label
+        self.options = options
         shards = find_shards(Corpus(jsonl=options.jsonl), data.root, f"evaluation.tasks.{label}.")
         self.files = [file for (file,) in shards]
-        self._records = task_files.read_records(self.files, self.record, options.has_categories)
-        self._categories: dict[str, list[int]] = defaultdict(list)
-        for at, record in enumerate(self._records):
-            self._categories[record.category if options.has_categories else ""].append(at)
-        if (fewest := min(map(len, self._categories.values()))) <= max(options.shots):
+        self._records = task_files.read_records(
+            self.files, self.record_class, options.has_categories
+        )
+        self._indices_by_category: dict[str, list[int]] = defaultdict(list)
+        for index, record in enumerate(self._records):
+            category = record.category if options.has_categories else ""
+            self._indices_by_category[category].append(index)
+        available_shots = min(map(len, self._indices_by_category.values())) - 1
+        if available_shots < max(options.shots):
             logger.warning(
-                "%s has only %d other examples to show before some question.", label, fewest - 1
+                "Some questions of the task %s get only %d few-shot examples, because the task or "
+                "their category has no more. Add examples, or lower num_fewshot.",
+                label,
+                available_shots,
             )
 
-    def solved(self, record: Any) -> tuple[str, str]:
-        """Its question and its right answer."""
+    def question_and_answer(self, record: Any) -> tuple[str, str]:
+        """Return the question of a record and its correct answer, for use as a few-shot example."""
         raise NotImplementedError
 
-    def judge(self, model: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
-        """For each record, whether the model is `correct`, and how that came."""
+    def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
+        """Return a result for each record, with the key `correct` and the details behind it.
+
+        `preambles[n]` is the text that comes before the question of record n.
+        """
         raise NotImplementedError
 
-    def chance(self, record: Any) -> float:
+    def random_baseline(self, record: Any) -> float:
+        """Return the probability that a random guess answers the record correctly."""
         return 0.0
 
-    def run(self, shots: int, model: Translator, baseline: Translator | None) -> Outcome:
-        examples = self._ask(model, shots)
+    def run(self, shots: int, model: Translator, baseline: Translator | None) -> TaskResult:
+        examples = self._evaluate_model(model, shots)
         scores = self._scores(examples)
+        accuracies = [scores["accuracy"]]
         if baseline:
-            scores["baseline"] = self._scores(self._ask(baseline, shots))
-        chance = fmean(self._by_category(list(map(self.chance, self._records))).values())
-        merits = [one["accuracy"] for one in (scores, scores.get("baseline")) if one]
-        return Outcome(scores, merits, chance, examples)
+            scores["baseline"] = self._scores(self._evaluate_model(baseline, shots))
+            accuracies.append(scores["baseline"]["accuracy"])
+        random_baselines = [self.random_baseline(record) for record in self._records]
+        random_baseline = fmean(self._mean_by_category(random_baselines).values())
+        return TaskResult(scores, accuracies, random_baseline, examples)
 
-    def posed(self, preamble: str, question: str) -> str:
+    def format_prompt(self, preamble: str, question: str) -> str:
+        """Append `question` to `preamble`, with the delimiters of the task."""
         options = self.options
         before = preamble + options.example_delimiter if preamble else ""
         return f"{before}{options.question_prelimiter}{question}{options.continuation_delimiter}"
 
-    def _ask(self, model: Translator, shots: int) -> list[dict[str, Any]]:
+    def _evaluate_model(self, model: Translator, shots: int) -> list[dict[str, Any]]:
         prompter = _Prompter(model, self._label, self.options.batch_size)
         try:
-            examples = self.judge(prompter, self._preambles(shots))
+            examples = self.evaluate(prompter, self._preambles(shots))
         except FloatingPointError as error:
             raise NotANumberError(
-                f"{error}. If it runs in fp16, try another --precision."
+                f"{error}. If the model runs in fp16, try another --precision."
             ) from error
-        if prompter.cut:
+        if prompter.truncated_count:
             logger.warning(
-                "%s: %d prompts are too long, and lose their start.", self._label, prompter.cut
+                "%s: %d prompts are too long for the model, so the start of each is removed.",
+                self._label,
+                prompter.truncated_count,
             )
         return examples
 
     def _preambles(self, shots: int) -> list[str]:
-        dice, preambles = random.Random(self.options.fewshot_random_seed), [""] * len(self._records)
-        for members in self._categories.values():
-            for place, at in enumerate(members):
+        """Return the text before each question: `prompt_string` and the few-shot examples."""
+        rng = random.Random(self.options.fewshot_random_seed)
+        preambles = [""] * len(self._records)
+        for indices in self._indices_by_category.values():
+            other_count = len(indices) - 1
+            for position, index in enumerate(indices):
                 text = self.options.prompt_string
-                for other in dice.sample(range(len(members) - 1), min(shots, len(members) - 1)):
-                    question, answer = self.solved(self._records[members[other + (other >= place)]])
-                    text = self.posed(text, question) + answer
-                preambles[at] = text
+                for drawn in rng.sample(range(other_count), min(shots, other_count)):
+                    # Skip the record itself, so that a prompt never shows the answer.
+                    shot_index = indices[drawn if drawn < position else drawn + 1]
+                    question, answer = self.question_and_answer(self._records[shot_index])
+                    text = self.format_prompt(text, question) + answer
+                preambles[index] = text
         return preambles
 
-    def _by_category(self, values: Sequence[float]) -> dict[str, float]:
+    def _mean_by_category(self, values: Sequence[float]) -> dict[str, float]:
         return {
-            name: fmean(values[at] for at in members) for name, members in self._categories.items()
+            name: fmean(values[index] for index in indices)
+            for name, indices in self._indices_by_category.items()
         }
 
     def _scores(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
-        accuracies = self._by_category([one["correct"] for one in examples])
+        accuracies = self._mean_by_category([example["correct"] for example in examples])
         scores = {"accuracy": fmean(accuracies.values()), "examples": len(examples)}
         return {**scores, "categories": accuracies} if self.options.has_categories else scores
 
 
-class LanguageModelling(_InContext):
-    record = task_files.Continuation
+class LanguageModelling(_InContextTask):
+    """An example is correct if the model's greedy output starts with the continuation."""
 
-    def solved(self, record: Any) -> tuple[str, str]:
+    record_class = task_files.Continuation
+
+    def question_and_answer(self, record: Any) -> tuple[str, str]:
         return record.context, record.continuation
 
-    def judge(self, model: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
+    def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
         texts = [
-            self.posed(before, one.context).rstrip()
-            for before, one in zip(preambles, self._records)
+            self.format_prompt(preamble, record.context).rstrip()
+            for preamble, record in zip(preambles, self._records)
         ]
-        pairs = [model.pair(text, one.continuation) for text, one in zip(texts, self._records)]
-        outputs = model.greedy([prompt for prompt, _ in pairs], max(len(ids) for _, ids in pairs))
+        pairs = [
+            prompter.encode_pair(text, record.continuation)
+            for text, record in zip(texts, self._records)
+        ]
+        outputs = prompter.generate_greedy(
+            [prompt for prompt, _ in pairs], max(len(ids) for _, ids in pairs)
+        )
         return [
             {"prompt": text, "log_likelihood": log_prob, "correct": output[: len(ids)] == ids}
             for text, (_, ids), log_prob, output in zip(
-                texts, pairs, model.log_likelihoods(pairs), outputs
+                texts, pairs, prompter.log_likelihoods(pairs), outputs
             )
         ]
 
 
-class MultipleChoice(_InContext):
-    record: ClassVar[type[task_files.Record]] = task_files.MultipleChoiceQuestion
+class MultipleChoice(_InContextTask):
+    """The model chooses the answer with the highest mean log-probability per token."""
 
-    def alternatives(self, record: Any) -> list[tuple[str, str]]:
+    record_class: ClassVar[type[task_files.Record]] = task_files.MultipleChoiceQuestion
+
+    def candidates(self, record: Any) -> list[tuple[str, str]]:
+        """Return the prompt text and the continuation of each option of the record."""
         return [(record.query, choice) for choice in record.choices]
 
-    def solved(self, record: Any) -> tuple[str, str]:
-        return self.alternatives(record)[int(record.gold)]
+    def question_and_answer(self, record: Any) -> tuple[str, str]:
+        return self.candidates(record)[int(record.gold)]
 
-    def chance(self, record: Any) -> float:
-        return 1 / len(self.alternatives(record))
+    def random_baseline(self, record: Any) -> float:
+        return 1 / len(self.candidates(record))
 
-    def judge(self, model: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
-        posed = [
+    def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
+        texts_by_record = [
             [
-                (self.posed(before, question).rstrip(), answer)
-                for question, answer in self.alternatives(one)
+                (self.format_prompt(preamble, question).rstrip(), answer)
+                for question, answer in self.candidates(record)
             ]
-            for before, one in zip(preambles, self._records)
+            for preamble, record in zip(preambles, self._records)
         ]
-        pairs = [[model.pair(*texts) for texts in own] for own in posed]
-        found = iter(model.log_likelihoods([pair for own in pairs for pair in own]))
+        pairs_by_record = [
+            [prompter.encode_pair(prompt, answer) for prompt, answer in texts]
+            for texts in texts_by_record
+        ]
+        all_pairs = [pair for pairs in pairs_by_record for pair in pairs]
+        all_log_probs = iter(prompter.log_likelihoods(all_pairs))
         examples = []
-        for record, texts, own in zip(self._records, posed, pairs):
-            log_probs = [next(found) for _ in own]
-            choice = int(np.argmax([one / len(ids) for one, (_, ids) in zip(log_probs, own)]))
+        for record, texts, pairs in zip(self._records, texts_by_record, pairs_by_record):
+            log_probs = [next(all_log_probs) for _ in pairs]
+            per_token = [log_prob / len(ids) for log_prob, (_, ids) in zip(log_probs, pairs)]
+            choice = int(np.argmax(per_token))
             details = {"prompt": texts[choice][0], "log_likelihoods": log_probs, "choice": choice}
             examples.append({**details, "correct": choice == record.gold})
         return examples
 
 
 class Schema(MultipleChoice):
-    record = task_files.SchemaQuestion
+    """The model chooses the context after which the continuation is the most likely."""
 
-    def alternatives(self, record: Any) -> list[tuple[str, str]]:
+    record_class = task_files.SchemaQuestion
+
+    def candidates(self, record: Any) -> list[tuple[str, str]]:
         return [(context, record.continuation) for context in record.context_options]
 
 
-class QuestionAnswering(_InContext):
-    record = task_files.OpenQuestion
+class QuestionAnswering(_InContextTask):
+    """An example is correct if the model's greedy output starts with the answer or an alias."""
 
-    def solved(self, record: Any) -> tuple[str, str]:
-        return record.context, self._after_thought(record, record.answer)
+    record_class = task_files.OpenQuestion
 
-    def judge(self, model: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
-        options, records = self.options, self._records
-        written = (
-            self._after_thought(one, answer)
-            for one in records
-            for answer in (one.answer, *one.aliases)
+    def question_and_answer(self, record: Any) -> tuple[str, str]:
+        return record.context, self._with_chain_of_thought(record, record.answer)
+
+    def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
+        options = self.options
+        records = self._records
+        answers = (
+            self._with_chain_of_thought(record, answer)
+            for record in records
+            for answer in (record.answer, *record.aliases)
         )
-        longest = max(len(model.continuation(text)) for text in written)
-        length = options.max_length or longest + _ROOM_TO_THINK * bool(options.cot_delimiter)
+        longest = max(len(prompter.encode_continuation(text)) for text in answers)
+        extra_tokens = _EXTRA_REASONING_TOKENS if options.cot_delimiter else 0
+        length = options.max_length or longest + extra_tokens
         texts = [
-            self.posed(before, one.context).rstrip() for before, one in zip(preambles, records)
+            self.format_prompt(preamble, record.context).rstrip()
+            for preamble, record in zip(preambles, records)
         ]
-        outputs = model.greedy([model.prompt(text, length) for text in texts], length)
+        outputs = prompter.generate_greedy(
+            [prompter.encode_prompt(text, length) for text in texts], length
+        )
         return [
-            {"prompt": text, "output": output, "correct": self._is_right(output, record)}
-            for text, output, record in zip(texts, map(model.target.decode, outputs), records)
+            {"prompt": text, "output": output, "correct": self._is_correct(output, record)}
+            for text, output, record in zip(texts, map(prompter.target.decode, outputs), records)
         ]
 
-    def _after_thought(self, record: Any, answer: str) -> str:
+    def _with_chain_of_thought(self, record: Any, answer: str) -> str:
+        """Put the record's chain of thought before `answer`, if the record has one."""
         thought = record.chain_of_thought
         return f"{thought}{self.options.cot_delimiter}{answer}" if thought else answer
 
-    def _is_right(self, output: str, record: Any) -> bool:
+    def _is_correct(self, output: str, record: Any) -> bool:
         options = self.options
         for stop in filter(None, options.early_stopping_criteria or ()):
             output = output.partition(stop)[0]
         output = output.rpartition(options.cot_delimiter)[2] if options.cot_delimiter else output
         for answer in filter(None, (record.answer, *record.aliases)):
-            # An answer such as "A" is nothing once it is normalised, and all starts with nothing.
-            tidy = _normalised if options.do_normalization and _normalised(answer) else str.strip
-            if tidy(output).startswith(tidy(answer)):
+            # Normalising turns an answer such as "A" into an empty string, which would match every
+            # output. Such an answer is only stripped of white space.
+            normalise = (
+                _normalise_answer
+                if options.do_normalization and _normalise_answer(answer)
+                else str.strip
+            )
+            if normalise(output).startswith(normalise(answer)):
                 return True
         return False
 
 
-def _normalised(text: str) -> str:
+def _normalise_answer(text: str) -> str:
+    """Convert `text` to lower case, and remove punctuation and English articles."""
     words = _PUNCTUATION.sub(" ", text.lower()).split()
     return " ".join(word for word in words if word not in ("a", "an", "the"))

@@ -1,4 +1,4 @@
-"""Checking the references of a test set."""
+"""Check the references of a test set."""
 
 from __future__ import annotations
 
@@ -12,27 +12,32 @@ logger = logging.getLogger(__name__)
 
 
 def warn_about_blank_references(name: str, examples: Sequence[Example]) -> None:
-    """A pair that is blank on both sides changes no score, and is not counted."""
-    missing, replaced = [], 0
+    """Log a warning if the test set `name` has blank references.
+
+    A pair that is blank on both sides is not counted, because it changes no score.
+    """
+    missing = []  # These are the numbers of the sentences whose references are all blank.
+    ignored_count = 0
     for number, (source, *references) in enumerate(examples, start=1):
-        blanks = 0 if is_blank(source) else sum(map(is_blank, references))
-        if blanks == len(references):
+        blank_count = 0 if is_blank(source) else sum(map(is_blank, references))
+        if blank_count == len(references):
             missing.append(number)
         else:
-            replaced += blanks
+            ignored_count += blank_count
     if missing:
         logger.warning(
-            "%s has %d blank references in %d sentences, the first in sentence %d. Their "
-            "translations count as wrong. Fill them in, or remove those pairs.",
+            "%s has %d blank references in %d sentences, the first in sentence %d. The "
+            "translations of those sentences count as wrong. Add the references, or remove those "
+            "pairs.",
             name,
             len(missing),
             len(examples),
             missing[0],
         )
-    if replaced:
+    if ignored_count:
         logger.warning(
             "%s has %d blank references in sentences that have another reference. BLEU, chrF and "
-            "TER leave the blank ones out.",
+            "TER ignore the blank references.",
             name,
-            replaced,
+            ignored_count,
         )

@@ -1,4 +1,7 @@
-"""A list of tasks with their gauntlet. No MindSpore."""
+"""Run a suite of evaluation tasks, and compute its gauntlet scores.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from transformer.config.registry import builder_of
 from transformer.config.schema import Config
 from transformer.config.sections.evaluation import EvaluationConfig, InContextConfig, TaskConfig
 from transformer.evaluation.gauntlet import gauntlet_scores
-from transformer.evaluation.task import Outcome, Task
+from transformer.evaluation.task import Task, TaskResult
 from transformer.model.saved_model import ModelCard
 from transformer.translation.translator import Translator
 
@@ -18,31 +21,39 @@ logger = logging.getLogger(__name__)
 
 
 class SuiteResult(NamedTuple):
-    tasks: dict[str, Outcome]  # by label, and for an in-context task as `label/3-shot`
+    """The result of each task, and the gauntlet scores of the model and the baseline model."""
+
+    tasks: dict[str, TaskResult]  # The key is the label, or `label/3-shot` for an in-context task.
     gauntlet: dict[str, float]
     baseline_gauntlet: dict[str, float]
 
     def scores(self) -> dict[str, Any]:
-        tasks = {name: outcome.scores for name, outcome in self.tasks.items()}
-        return {key: one for key, one in {**self._asdict(), "tasks": tasks}.items() if one}
+        """Return the scores as `eval --json` prints them. Empty sections are left out."""
+        tasks = {name: result.scores for name, result in self.tasks.items()}
+        sections = {**self._asdict(), "tasks": tasks}
+        return {key: section for key, section in sections.items() if section}
 
     def metrics(self) -> dict[str, float]:
-        """The scores that are worth a curve, each under one key."""
-        of_tasks = {
-            f"eval/{name}/{metric}": outcome.scores[metric]
-            for name, outcome in self.tasks.items()
+        """Return the main scores as a flat dict, for the log of a training run."""
+        task_metrics = {
+            f"eval/{name}/{metric}": result.scores[metric]
+            for name, result in self.tasks.items()
             for metric in ("bleu", "chrf", "ter", "accuracy")
-            if metric in outcome.scores
+            if metric in result.scores
         }
-        return {**of_tasks, **{f"gauntlet/{name}": one for name, one in self.gauntlet.items()}}
+        return {
+            **task_metrics,
+            **{f"gauntlet/{name}": score for name, score in self.gauntlet.items()},
+        }
 
     def examples(self) -> Iterator[dict[str, Any]]:
-        for name, outcome in self.tasks.items():
-            yield from ({"task": name, **example} for example in outcome.examples)
+        """Yield the result of every example, with the name of its task."""
+        for name, result in self.tasks.items():
+            yield from ({"task": name, **example} for example in result.examples)
 
 
 class Suite:
-    """Making one reads and checks every task's files."""
+    """The tasks of a config. The constructor reads and checks the files of every task."""
 
     def __init__(self, config: Config, card: ModelCard) -> None:
         self._config = config.evaluation
@@ -53,25 +64,25 @@ class Suite:
         self.files = [file for task in self._tasks.values() for file in task.files]
 
     def run(self, model: Translator, baseline: Translator | None = None) -> SuiteResult:
-        outcomes: dict[str, dict[int, Outcome]] = {label: {} for label in self._tasks}
-        named = {}
+        """Run every task on the model, and on `baseline` if it is given."""
+        results: dict[str, dict[int, TaskResult]] = {label: {} for label in self._tasks}
+        results_by_name = {}
         for label, options in self._config.tasks.items():
             for shots in options.shots:
                 name = _result_name(label, options, shots)
                 logger.info("Evaluating %s.", name)
-                named[name] = outcomes[label][shots] = self._tasks[label].run(
-                    shots, model, baseline
-                )
+                result = self._tasks[label].run(shots, model, baseline)
+                results_by_name[name] = results[label][shots] = result
         gauntlet = self._config.gauntlet
-        of_each = (
-            gauntlet_scores(gauntlet, outcomes, at) if gauntlet and one else {}
-            for at, one in enumerate((model, baseline))
+        return SuiteResult(
+            results_by_name,
+            gauntlet_scores(gauntlet, results) if gauntlet else {},
+            gauntlet_scores(gauntlet, results, model_index=1) if gauntlet and baseline else {},
         )
-        return SuiteResult(named, *of_each)
 
 
 def metric_names(config: EvaluationConfig) -> list[str]:
-    """The keys that `SuiteResult.metrics` will have."""
+    """Return the keys that `SuiteResult.metrics` will have for this config."""
     names = [
         f"eval/{_result_name(label, options, shots)}/{metric}"
         for label, options in config.tasks.items()
@@ -79,8 +90,12 @@ def metric_names(config: EvaluationConfig) -> list[str]:
         for metric in getattr(options, "metrics", ["accuracy"])
     ]
     if gauntlet := config.gauntlet:
-        scores = (*(one.name for one in gauntlet.categories), *gauntlet.averages, "overall")
-        names += [f"gauntlet/{name}" for name in scores]
+        score_names = (
+            *(category.name for category in gauntlet.categories),
+            *gauntlet.averages,
+            "overall",
+        )
+        names += [f"gauntlet/{name}" for name in score_names]
     return names
 
 

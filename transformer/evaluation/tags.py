@@ -1,4 +1,4 @@
-"""The tags at the start of a test set's sources, and which of them a model is given."""
+"""Find the tags that start the sources of a test set, and remove those that a model lacks."""
 
 from __future__ import annotations
 
@@ -12,13 +12,17 @@ logger = logging.getLogger(__name__)
 
 
 def tag_of(source: str, tags: Collection[str]) -> str:
-    """The source's first word if it is among `tags`, or else an empty string."""
+    """Return the first word of `source` if that word is in `tags`, or else an empty string."""
     word, space, _ = source.partition(" ")
     return word if space and word in tags else ""
 
 
 def knows_tag(card: ModelCard, tag: str) -> bool:
-    """An imported model lists no tags, but its vocabulary may hold some, as Marian's `>>fra<<`."""
+    """Return whether the model was trained with `tag`.
+
+    An imported model lists no tags. For such a model, a tag is known if it is a single token of the
+    vocabulary, like Marian's `>>fra<<`.
+    """
     tokenizer = card.tokenizers.source
     if tag in card.tags:
         return True
@@ -31,10 +35,14 @@ def knows_tag(card: ModelCard, tag: str) -> bool:
 def without_unknown_tags(
     sources: Sequence[str], tags: Collection[str], card: ModelCard, role: str = "model"
 ) -> list[str]:
-    """A model would translate a tag that it was not trained with as if it were a word."""
-    unknown = {tag for tag in tags if not knows_tag(card, tag)}
-    found = [tag_of(source, unknown) for source in sources]
-    for tag, count in Counter(filter(None, found)).items():
+    """Remove from the sources each tag that the model was not trained with, and warn about it.
+
+    The model would otherwise translate such a tag as if it were a word. `role` is the name of the
+    model in the warning.
+    """
+    unknown_tags = {tag for tag in tags if not knows_tag(card, tag)}
+    tags_to_remove = [tag_of(source, unknown_tags) for source in sources]
+    for tag, count in Counter(filter(None, tags_to_remove)).items():
         logger.warning(
             "The %s was not trained with the tag %s, so it gets %d sources without that tag.%s",
             role,
@@ -42,4 +50,6 @@ def without_unknown_tags(
             count,
             f" Its tags are: {', '.join(card.tags)}." if card.tags else "",
         )
-    return [source[len(tag) + 1 :] if tag else source for source, tag in zip(sources, found)]
+    return [
+        source[len(tag) + 1 :] if tag else source for source, tag in zip(sources, tags_to_remove)
+    ]

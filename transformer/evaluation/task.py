@@ -1,4 +1,4 @@
-"""What a task of a suite is, and what it gives."""
+"""The interface of a task in an evaluation suite, and the result of a task."""
 
 from __future__ import annotations
 
@@ -8,16 +8,24 @@ from typing import Any, NamedTuple, Protocol
 from transformer.translation.translator import Translator
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
+    """The result of running a task with one number of few-shot examples."""
+
     scores: dict[str, Any]
-    merits: list[float]  # from 0 to 1, for the gauntlet: the model's, and the baseline's if any
-    chance: float  # the merit of guessing
-    examples: list[dict[str, Any]]  # what the model made of each
+    # The gauntlet uses these scores from 0 to 1: the model's, then the baseline model's if any.
+    main_scores: list[float]
+    random_baseline: float  # Random guessing reaches this main score.
+    examples: list[dict[str, Any]]  # Each entry holds the model's result for one example.
 
 
 class Task(Protocol):
-    """Made from its label, its options, the model's card and `data`, which checks its files."""
+    """A task of an evaluation suite.
+
+    The constructor takes the label of the task, its options, the model card and the `data` section
+    of the config. It checks the files of the task.
+    """
 
     files: list[Path]
 
-    def run(self, shots: int, model: Translator, baseline: Translator | None) -> Outcome: ...
+    def run(self, shots: int, model: Translator, baseline: Translator | None) -> TaskResult:
+        """Run the task with `shots` few-shot examples on the model, and on `baseline` if given."""

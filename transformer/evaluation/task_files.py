@@ -1,4 +1,7 @@
-"""LLM Foundry's JSON Lines files of in-context tasks. No MindSpore."""
+"""Read the JSON Lines files of in-context tasks, in LLM Foundry's format.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -26,76 +29,98 @@ Answer = Annotated[Text, StringConstraints(min_length=1)]
 
 
 class Record(BaseModel):
+    """The base class for one line of a task file."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     category: Text = ""
 
 
 class Continuation(Record):
+    """A record of a `language_modeling` task: a context and the text that follows it."""
+
     context: Text
     continuation: Answer
 
 
 class _Choice(Record):
+    """A record with several options. `gold` is the index of the correct option."""
+
     gold: Integer
 
     @model_validator(mode="after")
     def _gold_is_an_option(self) -> _Choice:
         options = getattr(self, "choices", None) or getattr(self, "context_options", ())
         if self.gold >= len(options):
-            raise ValueError(f"has gold {self.gold}, but its options are 0 to {len(options) - 1}")
+            raise ValueError(
+                f"has gold {self.gold}, but the indices of its options are 0 to {len(options) - 1}"
+            )
         return self
 
 
 class MultipleChoiceQuestion(_Choice):
+    """A record of a `multiple_choice` task: one query and several possible answers."""
+
     query: Text
     choices: Annotated[list[Answer], Field(min_length=2)]
 
 
 class SchemaQuestion(_Choice):
+    """A record of a `schema` task: several possible contexts and one continuation."""
+
     context_options: Annotated[list[Text], Field(min_length=2)]
     continuation: Answer
 
 
 class OpenQuestion(Record):
+    """A record of a `question_answering` task. `aliases` are other correct answers."""
+
     context: Text
     answer: Answer
     aliases: list[Text] = Field(default=[])
     chain_of_thought: Text = ""
 
 
-def read_records(files: Sequence[Path], kind: type[Record], needs_category: bool) -> list[Any]:
+def read_records(
+    files: Sequence[Path], record_class: type[Record], needs_category: bool
+) -> list[Any]:
+    """Read the records of all files. Raise a UserError that names the first invalid line."""
     records = []
     for file in files:
-        for number, line in enumerate(iter_lines(file), start=1):
+        for line_number, line in enumerate(iter_lines(file), start=1):
             if line.strip():
-                records.append(_parse(line, kind, f"{file}, line {number}"))
+                records.append(_parse_record(line, record_class, f"{file}, line {line_number}"))
                 if needs_category and not records[-1].category:
                     raise UserError(
-                        f"{file}, line {number} has no category, but has_categories is set."
+                        f"{file}, line {line_number} has no category, but has_categories is set."
                     )
     if not records:
-        raise UserError(f"{files[0]} holds no example.")
+        raise UserError(f"{files[0]} contains no examples. Add one JSON object per line.")
     return records
 
 
-def _parse(line: str, kind: type[Record], place: str) -> Record:
+def _parse_record(line: str, record_class: type[Record], location: str) -> Record:
     try:
         content = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{place} is not JSON ({error}).") from None
+        raise UserError(f"{location} is not JSON ({error}).") from None
     if not isinstance(content, dict):
-        raise UserError(f"{place} should be one object, in braces.")
+        raise UserError(
+            f"{location} should be one object in braces, with the fields of an example."
+        )
     try:
-        return kind.model_validate(
+        return record_class.model_validate(
             {key: value for key, value in content.items() if value is not None}
         )
     except ValidationError as error:
-        finding = error.errors()[0]
-        key = ".".join(map(str, finding["loc"]))
-        if finding["type"] == "missing":
-            needed = [name for name, field in kind.model_fields.items() if field.is_required()]
+        first_error = error.errors()[0]
+        key = ".".join(map(str, first_error["loc"]))
+        if first_error["type"] == "missing":
+            required_keys = [
+                name for name, field in record_class.model_fields.items() if field.is_required()
+            ]
             raise UserError(
-                f"{place} has no {key}. This kind of task needs {', '.join(needed)}."
+                f"{location} has no {key}. This kind of task needs {', '.join(required_keys)}."
             ) from None
-        raise UserError(f"{place}{key and ': '}{key} {complaint(finding)}.") from None
+        subject = f"{location}: {key}" if key else location
+        raise UserError(f"{subject} {complaint(first_error)}.") from None

@@ -1,4 +1,4 @@
-"""A test set's BLEU, chrF and TER, with confidence intervals and a paired test of two models."""
+"""The `translation` task of an evaluation suite."""
 
 from __future__ import annotations
 
@@ -13,13 +13,18 @@ from transformer.evaluation.metrics import bootstrapped_scores, language_and_tok
 from transformer.evaluation.model_outputs import references_of, translations
 from transformer.evaluation.references import warn_about_blank_references
 from transformer.evaluation.tags import tag_of
-from transformer.evaluation.task import Outcome
+from transformer.evaluation.task import TaskResult
 from transformer.model.saved_model import ModelCard
 from transformer.translation.translator import Translator
 from transformer.utils.errors import UserError
 
 
 class TranslationTask:
+    """Scores a test set with BLEU, chrF and TER, each with a confidence interval.
+
+    With a baseline model, it also runs a paired significance test.
+    """
+
     def __init__(
         self, label: str, options: TranslationTaskConfig, card: ModelCard, data: DataConfig
     ) -> None:
@@ -27,14 +32,16 @@ class TranslationTask:
         self._language, self._tokenizer = language_and_tokenizer(options, data, card)
         data = data.model_copy(update={"target_language": self._language})
         reader = CorpusReader(label, options, data, f"evaluation.tasks.{label}.", card.tokenizers)
-        self._examples, self.files = reader.examples(), reader.files
+        self._examples = reader.examples()
+        self.files = reader.files
         if not self._examples:
             raise UserError(f"evaluation.tasks.{label}: {reader.files[0]} is empty.")
         warn_about_blank_references(f"evaluation.tasks.{label}", self._examples)
-        search_options(card, **options.decoding)  # only to check
+        search_options(card, **options.decoding)  # This raises an error if an option is invalid.
 
-    def run(self, shots: int, model: Translator, baseline: Translator | None) -> Outcome:
-        options, sources = self._options, [example[0] for example in self._examples]
+    def run(self, shots: int, model: Translator, baseline: Translator | None) -> TaskResult:
+        options = self._options
+        sources = [example[0] for example in self._examples]
         tags = {*model.card.tags, *filter(None, [options.tag])}
         outputs = [
             translations(translator, sources, tags, role, options.decoding)
@@ -52,8 +59,12 @@ class TranslationTask:
         )
         score = partial(bootstrapped_scores, names=options.metrics, resamples=options.resamples)
         scores = scores_by_direction(score, outputs, references, directions)
-        firsts = [one[options.metrics[0]] / 100 for one in (scores, scores.get("baseline")) if one]
+        main_metric = options.metrics[0]
+        main_scores = [scores[main_metric] / 100]
+        if baseline:
+            main_scores.append(scores["baseline"][main_metric] / 100)
+        if main_metric == "ter":  # TER is an error rate, but a higher main score must be better.
+            main_scores = [max(1 - error_rate, 0) for error_rate in main_scores]
         keys = ("source", "references", "translation", "baseline")
-        examples = [dict(zip(keys, one)) for one in zip(sources, references, *outputs)]
-        merits = [max(1 - one, 0) if options.metrics[0] == "ter" else one for one in firsts]
-        return Outcome({**scores, "sentences": len(sources)}, merits, 0.0, examples)
+        examples = [dict(zip(keys, values)) for values in zip(sources, references, *outputs)]
+        return TaskResult({**scores, "sentences": len(sources)}, main_scores, 0.0, examples)

@@ -1,1 +1,1 @@
-"""Reading lines and turning them into token ids. No MindSpore."""
+"""Lines, languages, scripts and tokenizers. This package does not import MindSpore."""

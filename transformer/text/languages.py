@@ -1,10 +1,11 @@
-"""Recognising the names that files and configs give to languages."""
+"""Recognise the names that files and configs use for languages."""
 
 from __future__ import annotations
 
 import re
 
-_NAMES = """
+# Each group between two "|" lists the names of one language, starting with its two-letter code.
+_LANGUAGE_NAMES = """
     ar ara arabic|bg bul bulgarian|bn ben bengali|bo bod tibetan 藏文|cs ces cze czech|da dan danish
     |de deu ger german deutsch 德文 德语|el ell greek|en eng english englisch 英文 英语 英語
     |es spa spanish español 西班牙语|et est estonian|fa fas persian|fi fin finnish
@@ -17,12 +18,17 @@ _NAMES = """
     |tr tur turkish|ug uig uyghur|uk ukr ukrainian|ur urd urdu|vi vie vietnamese
     |zh zho chi cmn yue cn chinese mandarin 中文 汉语 漢語 简体中文 繁體中文
 """
-_CODE_OF = {name: group.split()[0] for group in _NAMES.split("|") for name in group.split()}
-# A name, perhaps nested as in translation.en, then a script or region as in zh-Hans-CN.
+_CODE_BY_NAME = {
+    name: group.split()[0] for group in _LANGUAGE_NAMES.split("|") for name in group.split()
+}
+# A name may be nested, as in translation.en. A script or a region may follow, as in zh-Hans-CN.
 _LABEL = re.compile(r"(?:\w+\.)?([^\W_]+)(?:[-_](?:[a-z]{2}|[a-z]{4}|[0-9]{3})){0,2}")
 
 
 def language_of(name: str) -> str | None:
-    """The two-letter code for `zh-CN`, `cmn`, `Chinese` and the like, if it is a known one."""
+    """Return the two-letter code for a name such as `zh-CN`, `cmn` or `Chinese`.
+
+    Return None if the name is unknown.
+    """
     match = _LABEL.fullmatch(name.strip().casefold())
-    return _CODE_OF.get(match[1]) if match else None
+    return _CODE_BY_NAME.get(match[1]) if match else None

@@ -1,4 +1,4 @@
-"""Warnings about single lines, of which a large input gets only a few."""
+"""Warn about single input lines, without flooding the log when the input is large."""
 
 from __future__ import annotations
 
@@ -11,39 +11,41 @@ from contextvars import ContextVar
 
 logger = logging.getLogger(__name__)
 
-_MOST_WARNINGS = 3  # of each kind; the other lines share one summary
-_MOST_LISTED = 20  # line numbers in that summary
+_MAX_WARNINGS = 3  # Each problem gets this many warnings. Further lines share one summary.
+_MAX_LISTED_LINES = 20  # The summary lists at most this many line numbers.
 
 
 class LineProblem(enum.Enum):
-    """Each value describes the lines in a summary."""
+    """A problem that a line can have. The value follows the word "lines" in the summary."""
 
     CUT_OUTPUT = "whose output is cut"
-    NO_TOKENS = "of which the tokenizer keeps nothing"
+    NO_TOKENS = "whose text the tokenizer removes completely"
 
 
 class LineWarnings:
-    """Logs the first warnings of each kind at once, and counts the others."""
+    """Logs the first few warnings of each problem immediately, and counts the rest."""
 
     def __init__(self) -> None:
         self._counts: collections.Counter[LineProblem] = collections.Counter()
-        self._listed: dict[LineProblem, list[int]] = collections.defaultdict(list)
+        self._summary_line_numbers: dict[LineProblem, list[int]] = collections.defaultdict(list)
 
     def warn(self, problem: LineProblem, line_number: int, message: str) -> None:
+        """Log `message`, or keep the line for the summary if enough warnings were logged."""
         if problem is LineProblem.CUT_OUTPUT and _expects_cut_outputs.get():
             return
         self._counts[problem] += 1
-        if self._counts[problem] <= _MOST_WARNINGS:
+        if self._counts[problem] <= _MAX_WARNINGS:
             logger.warning("%s", message)
-        elif len(self._listed[problem]) < _MOST_LISTED:
-            self._listed[problem].append(line_number)
+        elif len(self._summary_line_numbers[problem]) < _MAX_LISTED_LINES:
+            self._summary_line_numbers[problem].append(line_number)
 
     def log_summary(self) -> None:
-        for problem, line_numbers in self._listed.items():
+        """Log one summary for each problem that has more lines than warnings."""
+        for problem, line_numbers in self._summary_line_numbers.items():
             total = self._counts[problem]
-            unlisted = total - _MOST_WARNINGS - len(line_numbers)
+            unlisted = total - _MAX_WARNINGS - len(line_numbers)
             logger.warning(
-                "There are %s lines %s. Those not named above are: %s%s.",
+                "There are %s lines %s. The lines without a warning above are: %s%s.",
                 f"{total:,}",
                 problem.value,
                 ", ".join(map(str, line_numbers)),
@@ -51,28 +53,28 @@ class LineWarnings:
             )
 
 
-_current: ContextVar[LineWarnings | None] = ContextVar("line_warnings", default=None)
+_active_warnings: ContextVar[LineWarnings | None] = ContextVar("line_warnings", default=None)
 _expects_cut_outputs = ContextVar("expects_cut_outputs", default=False)
 
 
 @contextlib.contextmanager
 def line_warnings() -> Iterator[LineWarnings]:
     """Treat the lines in this block as one input. The outermost block logs the summary."""
-    if outer := _current.get():
+    if outer := _active_warnings.get():
         yield outer
         return
     warnings = LineWarnings()
-    token = _current.set(warnings)
+    token = _active_warnings.set(warnings)
     try:
         yield warnings
     finally:
-        _current.reset(token)
+        _active_warnings.reset(token)
         warnings.log_summary()
 
 
 @contextlib.contextmanager
 def expecting_cut_outputs() -> Iterator[None]:
-    """Do not warn of cut outputs in this block, because the caller limits them on purpose."""
+    """Do not warn about cut outputs in this block, where the caller limits them on purpose."""
     token = _expects_cut_outputs.set(True)
     try:
         yield

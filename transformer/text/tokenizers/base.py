@@ -1,4 +1,4 @@
-"""What every kind of tokenizer offers."""
+"""The base class of all tokenizers."""
 
 from __future__ import annotations
 
@@ -13,86 +13,103 @@ from transformer.utils.extras import import_extra
 
 
 class Tokenizer(abc.ABC):
-    """Text to ids and back. `encode` adds nothing; a *sentence* is what a model sees.
+    """Converts text to token ids and back.
+
+    `encode` returns only the ids of the text. `sentences` returns what the model reads, which also
+    includes the prefix and the special ids.
 
     `serialized` is the content of the tokenizer's file. With `simplify_chinese`, traditional
-    characters are folded to simplified ones before anything else.
+    Chinese characters are converted to simplified ones before any other step.
     """
 
-    kind: ClassVar[str]  # its name in a model's description
-    suffix: ClassVar[str] = ".model"  # of its file
+    kind: ClassVar[str]  # A saved model names the tokenizer's class by this string.
+    suffix: ClassVar[str] = ".model"  # The name of the tokenizer's file ends with this suffix.
 
     vocab_size: int
     pad_id: int | None = None
     unk_id: int | None = None
-    bos_id: int  # the decoder's first input
+    bos_id: int  # This id is the decoder's first input.
     eos_id: int
-    opening: Sequence[int] = ()  # ids before each sentence
-    closing: Sequence[int]  # and after it
-    has_text = True  # false where the "text" is only the ids themselves
+    opening: Sequence[int] = ()  # These ids come before each sentence.
+    closing: Sequence[int]  # These ids come after each sentence.
+    has_text = True  # This is False if there is no vocabulary, so that the "text" is decimal ids.
 
     def __init__(self, serialized: bytes, simplify_chinese: bool = False, prefix: str = "") -> None:
-        self.serialized, self.simplify_chinese, self.prefix = serialized, simplify_chinese, prefix
+        self.serialized = serialized
+        self.simplify_chinese = simplify_chinese
+        self.prefix = prefix
         self.normalise = normaliser(simplify_chinese)
 
     @classmethod
     def open(cls, location: str, options: Any, simplify_chinese: bool) -> Tokenizer:
-        """The tokenizer that a config names. Raises OSError or ValueError."""
+        """Open the tokenizer at the `location` that a config names.
+
+        Raise an OSError or a ValueError if it cannot be read.
+        """
         return cls(Path(location).read_bytes(), simplify_chinese)
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of `text`, without the prefix and the special ids."""
         return self.encode_many([text])[0]
 
     def sentences(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
-        """With the prefix and the special ids, and never empty."""
+        """Return the ids of each text, with the prefix and the special ids. No list is empty."""
         encoded = self.encode_many([self.prefix + text for text in texts], threads)
-        for ids in encoded:  # in place: a copy of each list slows a large corpus down
+        for ids in encoded:  # Change the lists in place, because copying slows a large corpus.
             ids[:0] = self.opening
             ids += self.closing
         return [ids or [self.bos_id] for ids in encoded]
 
     def overhead(self, tag: str | None) -> int:
-        """How many of a sentence's ids are not its text."""
-        before = self.encode((self.prefix + (tag or "")).rstrip())
-        return len(self.opening) + len(before) + len(self.closing)
+        """Return how many ids the prefix, the tag and the special ids add to a sentence."""
+        prefix_ids = self.encode((self.prefix + (tag or "")).rstrip())
+        return len(self.opening) + len(prefix_ids) + len(self.closing)
 
     def keeps_nothing_of(self, text: str) -> bool:
-        """Whether at most spaces are left of `text`, as when normalisation removes all of it."""
-        ids, space = self.encode_many([text, " "])
-        return set(ids) <= set(space) - {self.unk_id}
+        """Return whether encoding removes everything from `text` except spaces.
+
+        This happens when the normalisation of a tokenizer deletes all characters of the text.
+        """
+        ids, space_ids = self.encode_many([text, " "])
+        return set(ids) <= set(space_ids) - {self.unk_id}
 
     def with_prefix(self, prefix: str) -> Tokenizer:
-        changed = copy.copy(self)
-        changed.prefix = prefix
-        return changed
+        """Return a copy of this tokenizer that puts `prefix` before each sentence."""
+        tokenizer = copy.copy(self)
+        tokenizer.prefix = prefix
+        return tokenizer
 
     def normalise_reference(self, text: str) -> str:
-        """A reference in the form that `decode` gives, so that the two compare."""
+        """Convert a reference to the form that `decode` returns, so that both can be compared."""
         return self.normalise(text)
 
     def suppressed_ids(self) -> set[int | None]:
-        """Ids that the search leaves out."""
+        """Return the ids that the model must never generate."""
         return {self.pad_id, self.bos_id, self.unk_id} - {self.eos_id}
 
     @abc.abstractmethod
-    def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]: ...
+    def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
+        """Return the ids of each text, without the prefix and the special ids."""
 
     @abc.abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids`."""
 
     def options(self) -> dict[str, Any]:
-        """The keywords that rebuild this tokenizer from `serialized`."""
+        """Return the keyword arguments that rebuild this tokenizer from `serialized`."""
         prefix = {"prefix": self.prefix} if self.prefix else {}
         return {"simplify_chinese": self.simplify_chinese, **prefix}
 
 
 @functools.cache
 def normaliser(simplify_chinese: bool) -> Callable[[str], str]:
+    """Return a function that converts a text to simplified Chinese, or leaves it unchanged."""
     if not simplify_chinese:
         return str
     convert = import_extra("opencc", "opencc", "tokenizer.simplify_chinese").OpenCC("t2s").convert
 
-    def simplified(text: str) -> str:  # OpenCC would stop at a NUL
+    def simplify(text: str) -> str:
+        # OpenCC stops at a NUL character, so the parts between them are converted separately.
         return text if text.isascii() else "\0".join(map(convert, text.split("\0")))
 
-    return simplified
+    return simplify

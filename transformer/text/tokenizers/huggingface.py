@@ -1,4 +1,4 @@
-"""The tokenizers of Hugging Face models. They give the ids that transformers gives."""
+"""The tokenizers of Hugging Face models. They return the same ids as transformers."""
 
 from __future__ import annotations
 
@@ -15,11 +15,17 @@ from transformer.text.tokenizers.base import Tokenizer
 from transformer.utils import hub
 from transformer.utils.extras import import_extra
 
-_SPACED = re.compile(r" ([.?!,]|n't|'m|'s|'ve|'re)| (') ")
+# This matches the spaces that `clean_up_tokenization_spaces` removes in transformers.
+_EXTRA_SPACES = re.compile(r" ([.?!,]|n't|'m|'s|'ve|'re)| (') ")
 
 
-class _Pretrained(Tokenizer):
-    """Special ids and size are the model's, and not always in the tokenizer's file."""
+class _PretrainedTokenizer(Tokenizer):
+    """The base class of the Hugging Face tokenizers.
+
+    The special ids and the vocabulary size are arguments, because they belong to the model and are
+    not always in the tokenizer's file. `tidies_spaces` is the setting that transformers calls
+    `clean_up_tokenization_spaces`.
+    """
 
     suffix = ".json"
 
@@ -36,13 +42,16 @@ class _Pretrained(Tokenizer):
         tidies_spaces: bool,
     ) -> None:
         super().__init__(serialized, simplify_chinese, prefix)
-        self.vocab_size, self.opening, self.closing = size, list(opening), list(closing)
+        self.vocab_size = size
+        self.opening, self.closing = list(opening), list(closing)
         self.pad_id, self.unk_id = special_ids["pad_id"], special_ids["unk_id"]
         self.bos_id, self.eos_id = special_ids["bos_id"], special_ids["eos_id"]
-        self.tidies_spaces, self._special_ids = tidies_spaces, special_ids
-        self._open()
+        self.tidies_spaces = tidies_spaces
+        self._special_ids = special_ids
+        self._load_backend()
 
-    def _open(self) -> None:
+    def _load_backend(self) -> None:
+        """Build the underlying tokenizer from `self.serialized`."""
         raise NotImplementedError
 
     def suppressed_ids(self) -> set[int | None]:
@@ -58,16 +67,19 @@ class _Pretrained(Tokenizer):
             "tidies_spaces": self.tidies_spaces,
         }
 
-    def _tidied(self, text: str) -> str:
-        return _SPACED.sub(r"\1\2", text) if self.tidies_spaces else text
+    def _clean_up_spaces(self, text: str) -> str:
+        return _EXTRA_SPACES.sub(r"\1\2", text) if self.tidies_spaces else text
 
 
-class HubTokenizer(_Pretrained):
-    """A `tokenizer.json`. As in transformers, a special token that is typed is that token."""
+class HubTokenizer(_PretrainedTokenizer):
+    """The `tokenizer.json` of a pretrained model.
+
+    As in transformers, a text such as "</s>" in the input is encoded as that special token.
+    """
 
     kind = "huggingface"
 
-    def _open(self) -> None:
+    def _load_backend(self) -> None:
         self.backend = open_tokenizer_json(self.serialized)
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
@@ -76,28 +88,32 @@ class HubTokenizer(_Pretrained):
             encoded = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         else:
             encoded = [self.backend.encode(text, add_special_tokens=False) for text in texts]
-        # The table may lack the last ids, as that of bart-large-cnn lacks <mask>.
-        size, unknown = self.vocab_size, self.unk_id or 0
-        return [[token if token < size else unknown for token in one.ids] for one in encoded]
+        # The embedding table may lack the last ids. For example, bart-large-cnn lacks <mask>.
+        size = self.vocab_size
+        unk_id = self.unk_id or 0
+        return [
+            [token if token < size else unk_id for token in encoding.ids] for encoding in encoded
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
-        words = [int(token) for token in ids if token != self.eos_id]
-        return self._tidied(self.backend.decode(words, skip_special_tokens=True))
+        token_ids = [int(token) for token in ids if token != self.eos_id]
+        return self._clean_up_spaces(self.backend.decode(token_ids, skip_special_tokens=True))
 
 
 class ChosenHubTokenizer(HubTokenizer):
-    """One that a new model is trained with. It is given our special tokens, and text stays text."""
+    """A Hugging Face tokenizer that a config names for training a new model.
+
+    The special tokens <s> and </s> are added to it. A text such as "</s>" in the input is encoded
+    as ordinary text, not as a special token.
+    """
 
     kind = "huggingface_chosen"
 
     @classmethod
     def open(cls, location: str, options: Any, simplify_chinese: bool) -> Tokenizer:
         path = Path(location)
-        path = (
-            path
-            if path.is_absolute() or path.exists()
-            else hub.download(location, ("tokenizer.json",))
-        )
+        if not path.is_absolute() and not path.exists():
+            path = hub.download(location, ("tokenizer.json",))
         backend = open_tokenizer_json(
             (path / "tokenizer.json" if path.is_dir() else path).read_bytes()
         )
@@ -117,8 +133,8 @@ class ChosenHubTokenizer(HubTokenizer):
             tidies_spaces=False,
         )
 
-    def _open(self) -> None:
-        super()._open()
+    def _load_backend(self) -> None:
+        super()._load_backend()
         self.backend.encode_special_tokens = True
 
     def suppressed_ids(self) -> set[int | None]:
@@ -126,31 +142,38 @@ class ChosenHubTokenizer(HubTokenizer):
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         encoded = super().encode_many(texts, threads)
-        for at, ids in enumerate(encoded):  # a unigram model has them among its own pieces too
+        # A unigram model also matches <s> and </s> as ordinary pieces. To prevent that, split the
+        # text after their "<" and encode the parts separately.
+        for index, ids in enumerate(encoded):
             if self.eos_id in ids or self.bos_id in ids:
-                parts = super().encode_many(re.split("(?<=<)(?=/?s>)", texts[at]))
-                encoded[at] = [token for part in parts for token in part]
+                parts = super().encode_many(re.split("(?<=<)(?=/?s>)", texts[index]))
+                encoded[index] = [token for part in parts for token in part]
         return encoded
 
 
-class MarianTokenizer(_Pretrained):
-    """SentencePiece makes the pieces, and a table of its own gives their ids."""
+class MarianTokenizer(_PretrainedTokenizer):
+    """Marian's tokenizer: SentencePiece splits the text, and a separate table gives the ids."""
 
     kind = "marian"
 
     @staticmethod
     def serialize(sentence_piece: bytes, vocabulary: dict[str, int]) -> bytes:
+        """Combine the SentencePiece model and the table of ids into the content of one file."""
         content = {"sentencepiece": base64.b64encode(sentence_piece).decode(), "ids": vocabulary}
         return json.dumps(content, ensure_ascii=False).encode()
 
-    def _open(self) -> None:
+    def _load_backend(self) -> None:
         content = json.loads(self.serialized)
         self.sentence_piece = base64.b64decode(content["sentencepiece"])
         self.vocabulary: dict[str, int] = content["ids"]
         if max(self.vocabulary.values()) >= self.vocab_size:
-            raise ValueError(f"it has more pieces than the {self.vocab_size} of the model's table")
-        silent = (self.pad_id, self.unk_id, self.eos_id)
-        self._pieces = {at: piece for piece, at in self.vocabulary.items() if at not in silent}
+            raise ValueError(
+                f"the vocabulary has more pieces than the model's {self.vocab_size} embeddings"
+            )
+        skipped_ids = (self.pad_id, self.unk_id, self.eos_id)
+        self._pieces = {
+            token: piece for piece, token in self.vocabulary.items() if token not in skipped_ids
+        }
         try:
             self._processor = sentencepiece.SentencePieceProcessor()
             self._processor.load_from_serialized_proto(self.sentence_piece)
@@ -160,26 +183,27 @@ class MarianTokenizer(_Pretrained):
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         # A multilingual model is told the target language by a first token such as >>deu<<.
         matches = [re.match(r"(>>.*?<<)?(.*)", self.normalise(text), re.DOTALL) for text in texts]
-        codes, rests = ([match[at] for match in matches if match] for at in (1, 2))
-        encoded = self._processor.encode(rests, out_type=str, num_threads=threads)
+        language_tags = [[match[1]] if match[1] else [] for match in matches if match]
+        untagged_texts = [match[2] for match in matches if match]
+        encoded = self._processor.encode(untagged_texts, out_type=str, num_threads=threads)
         return [
-            [
-                self.vocabulary.get(piece, self.unk_id or 0)
-                for piece in [*filter(None, [code]), *own]
-            ]
-            for code, own in zip(codes, encoded)
+            [self.vocabulary.get(piece, self.unk_id or 0) for piece in tag + pieces]
+            for tag, pieces in zip(language_tags, encoded)
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self._processor.decode_pieces([self._pieces[at] for at in ids if at in self._pieces])
-        return self._tidied(str(text or "").replace("\u2581", " ").strip())
+        text = self._processor.decode_pieces(
+            [self._pieces[token] for token in ids if token in self._pieces]
+        )
+        return self._clean_up_spaces(str(text or "").replace("\u2581", " ").strip())
 
 
 def open_tokenizer_json(serialized: bytes) -> Any:
+    """Parse the content of a `tokenizer.json`, and turn off its truncation and padding."""
     library = import_extra("tokenizers", "hub", "a Hugging Face tokenizer")
     try:
         backend = library.Tokenizer.from_buffer(serialized)
-    except Exception as error:  # the library raises no class of its own
+    except Exception as error:  # The library has no specific exception class.
         raise ValueError(str(error)) from error
     backend.no_truncation()
     backend.no_padding()

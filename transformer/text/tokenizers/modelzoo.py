@@ -1,4 +1,4 @@
-"""ModelZoo's vocabulary: a list of pieces, in which `@@` marks one that continues."""
+"""The tokenizer for ModelZoo's vocabulary, in which `@@` ends every piece but a word's last."""
 
 from __future__ import annotations
 
@@ -17,65 +17,79 @@ from transformer.utils.text_files import TextEncoding, iter_lines
 logger = logging.getLogger(__name__)
 
 NO_VOCABULARY = (
-    "No vocabulary is named, so this model knows only ids, and only its loss is reported. For text "
-    "and BLEU, pass --set vocab_file=F (tokenizer.vocab in a config of ours) to a new run or to "
-    "run_eval.sh, or add one to a trained model: mindseq import RUN --vocab F."
+    "No vocabulary is named, so this model works only with ids, and only its loss is reported. To "
+    "get text and BLEU, pass --set vocab_file=F to a new run or to run_eval.sh. In a mindseq "
+    "config, the key is tokenizer.vocab. To add a vocabulary to a trained model, run: "
+    "mindseq import RUN --vocab F."
 )
 
-_CONTINUES = "@@"
+_CONTINUATION_MARK = "@@"
 _WORD_END = "</w>"
-_SPECIAL = ("<unk>", "<s>", "</s>")  # ids 0, 1 and 2; 0 pads too
+_SPECIAL_PIECES = (
+    "<unk>",
+    "<s>",
+    "</s>",
+)  # Their ids are 0, 1 and 2. The id 0 is also the padding.
 
 
 class ModelZooTokenizer(Tokenizer):
-    """Takes text that is split into pieces already, and with BPE codes also whole words.
+    """Encodes text that is already split into pieces. With BPE codes, it also splits words.
 
-    With no pieces, the text is the ids themselves, in decimal.
+    If the list of pieces is empty, the "text" is the ids themselves, as decimal numbers.
     """
 
-    kind, suffix = "piece_list", ".json"
+    kind = "piece_list"
+    suffix = ".json"
     pad_id = unk_id = 0
-    bos_id, eos_id, closing = 1, 2, (2,)
+    bos_id = 1
+    eos_id = 2
+    closing = (2,)
 
     def __init__(self, serialized: bytes, simplify_chinese: bool = False, prefix: str = "") -> None:
         super().__init__(serialized, simplify_chinese, prefix)
         content = json.loads(serialized)
-        self.vocab_size, self.has_text = int(content["size"]), bool(content["pieces"])
+        self.vocab_size = int(content["size"])
+        self.has_text = bool(content["pieces"])
         self.pieces: list[str] = content["pieces"] or list(map(str, range(self.vocab_size)))
-        self._ids = {piece: at for at, piece in enumerate(self.pieces) if at > self.eos_id}
-        self._ranks = {
+        self._ids = {piece: token for token, piece in enumerate(self.pieces) if token > self.eos_id}
+        self._merge_ranks = {
             tuple(pair): rank for rank, pair in reversed(list(enumerate(content["merges"])))
         }
-        self._ends_apart = content["word_end_is_apart"]
+        self._word_end_is_separate = content["word_end_is_apart"]
         self._split_word = functools.lru_cache(100_000)(self._apply_merges)
 
     @classmethod
     def read(cls, vocab: str | None, codes: str | None, size: int | None) -> ModelZooTokenizer:
-        """`size` is that of the model's table, which may have more rows than there are pieces."""
+        """Build the tokenizer from a vocabulary file and a file of BPE codes. Both are optional.
+
+        `size` is the number of the model's embeddings, which may exceed the number of pieces.
+        """
         pieces = [line.strip() for line in iter_lines(Path(vocab), TextEncoding())] if vocab else []
         while pieces and not pieces[-1]:
             pieces.pop()
-        if vocab and tuple(pieces[:3]) != _SPECIAL:
+        if vocab and tuple(pieces[:3]) != _SPECIAL_PIECES:
             raise UserError(
-                f"{vocab} is not a ModelZoo vocabulary: that has one piece a line, and starts with "
-                f"{', '.join(_SPECIAL)}."
+                f"{vocab} is not a ModelZoo vocabulary. Such a file has one piece per line, and "
+                f"its first lines are {', '.join(_SPECIAL_PIECES)}."
             )
         if size and len(pieces) > size:
             raise UserError(
                 f"{vocab} has {len(pieces)} pieces, but the model has {size}. Name the vocabulary "
-                "that it was trained with."
+                "that the model was trained with."
             )
         if vocab and size and len(pieces) < 0.95 * size:
-            message = (
-                "%s has only %d pieces for the model's %d ids. Check that it is the right one."
+            logger.warning(
+                "%s has only %d pieces for the model's %d ids. Check that it is the right file.",
+                vocab,
+                len(pieces),
+                size,
             )
-            logger.warning(message, vocab, len(pieces), size)
-        merges, is_apart = _read_codes(Path(codes)) if codes else ([], False)
+        merges, word_end_is_separate = _read_codes(Path(codes)) if codes else ([], False)
         content = {
             "size": size or len(pieces),
             "pieces": pieces,
             "merges": merges,
-            "word_end_is_apart": is_apart,
+            "word_end_is_apart": word_end_is_separate,
         }
         return cls(json.dumps(content, ensure_ascii=False).encode())
 
@@ -88,55 +102,69 @@ class ModelZooTokenizer(Tokenizer):
         )
 
     def spell(self, ids: Sequence[int]) -> str:
-        """The pieces as they are, with their marks."""
+        """Return the pieces of `ids`, separated by spaces and with their `@@` marks."""
         count = len(self.pieces)
         return " ".join([self.pieces[token if token < count else 0] for token in ids])
 
     def normalise_reference(self, text: str) -> str:
-        return re.sub(f"{_CONTINUES}( |$)", "", self.normalise(text))
+        return re.sub(f"{_CONTINUATION_MARK}( |$)", "", self.normalise(text))
 
     def _split(self, text: str) -> list[str]:
+        """Split `text` into pieces."""
         text = self.normalise(text)
-        if not text.isprintable():  # ModelZoo drops control characters
+        if not text.isprintable():  # ModelZoo drops control characters.
             text = "".join(
-                one
-                for one in text
-                if one in "\t\n\r" or unicodedata.category(one) not in ("Cc", "Cf")
+                character
+                for character in text
+                if character in "\t\n\r" or unicodedata.category(character) not in ("Cc", "Cf")
             )
         words = text.split()
-        for word in () if self.has_text else words:
-            if not (word.isascii() and word.isdecimal()):
-                raise UserError(f"{word[:40]!r} is not an id. {NO_VOCABULARY}")
-        if not self._ranks or any(word.endswith(_CONTINUES) for word in words):
+        if not self.has_text:
+            for word in words:
+                if not (word.isascii() and word.isdecimal()):
+                    raise UserError(f"{word[:40]!r} is not an id. {NO_VOCABULARY}")
+        if not self._merge_ranks or any(word.endswith(_CONTINUATION_MARK) for word in words):
             return words
         return [piece for word in words for piece in self._split_word(word)]
 
     def _apply_merges(self, word: str) -> list[str]:
-        if word in _SPECIAL or len(word) > 1000:  # merging takes the square of the length
+        """Split one word into pieces with the BPE merges."""
+        # A very long word is not split, because the time grows with the square of its length.
+        if word in _SPECIAL_PIECES or len(word) > 1000:
             return [word]
-        parts = [*word, _WORD_END] if self._ends_apart else [*word[:-1], word[-1] + _WORD_END]
-        while pairs := [pair for pair in zip(parts, parts[1:]) if pair in self._ranks]:
-            first, merged = min(pairs, key=self._ranks.__getitem__), parts[:1]
+        parts = (
+            [*word, _WORD_END] if self._word_end_is_separate else [*word[:-1], word[-1] + _WORD_END]
+        )
+        while pairs := [pair for pair in zip(parts, parts[1:]) if pair in self._merge_ranks]:
+            best_pair = min(pairs, key=self._merge_ranks.__getitem__)
+            merged = parts[:1]
             for part in parts[1:]:
-                if (merged[-1], part) == first:
+                if (merged[-1], part) == best_pair:
                     merged[-1] += part
                 else:
                     merged.append(part)
             parts = merged
         *inner, last = filter(None, [*parts[:-1], parts[-1].removesuffix(_WORD_END)])
-        return [*(part + _CONTINUES for part in inner), last]
+        return [*(part + _CONTINUATION_MARK for part in inner), last]
 
 
 def _read_codes(path: Path) -> tuple[list[list[str]], bool]:
-    """Those of subword-nmt or fastBPE, and whether a word's end is a symbol of its own."""
-    merges, is_apart = [], True
-    for number, line in enumerate(iter_lines(path), start=1):
-        cells = line.strip(" ").split(" ")
-        if number == 1 and line.startswith("#version:"):
-            is_apart = line.split()[-1] == "0.1"
-        elif len(cells) == 2 or (len(cells) == 3 and cells[2].isdecimal()):
-            is_apart = is_apart and len(cells) == 2
-            merges.append(cells[:2])
+    """Read a file of BPE codes from subword-nmt or fastBPE.
+
+    Return the merges, and whether the end of a word is a separate symbol.
+    """
+    merges = []
+    word_end_is_separate = True
+    for line_number, line in enumerate(iter_lines(path), start=1):
+        fields = line.strip(" ").split(" ")
+        if line_number == 1 and line.startswith("#version:"):
+            word_end_is_separate = line.split()[-1] == "0.1"
+        elif len(fields) == 2 or (len(fields) == 3 and fields[2].isdecimal()):
+            word_end_is_separate = word_end_is_separate and len(fields) == 2
+            merges.append(fields[:2])
         elif line.strip():
-            raise UserError(f"{path}, line {number}: not BPE codes, which are two symbols a line.")
-    return merges, is_apart
+            raise UserError(
+                f"{path}, line {line_number}: this line is not a BPE merge. A file of BPE codes "
+                "has two symbols per line."
+            )
+    return merges, word_end_is_separate

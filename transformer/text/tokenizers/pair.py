@@ -1,4 +1,4 @@
-"""A model's two tokenizers, and their files."""
+"""The source and target tokenizers of a model, and how they are saved and loaded."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformer.config import registry
-from transformer.config.sections import tokenizers  # noqa: F401 (which enters ours in the registry)
+from transformer.config.sections import tokenizers  # noqa: F401 (registers the built-in kinds)
 from transformer.text.tokenizers.base import Tokenizer
 from transformer.text.tokenizers.huggingface import (
     ChosenHubTokenizer,
@@ -21,9 +21,9 @@ from transformer.utils.files import write_bytes
 
 SIDES = ("source", "target")
 
-_KINDS: dict[str, Any] = {
-    kind.kind: kind
-    for kind in (
+_CLASS_BY_KIND: dict[str, Any] = {
+    tokenizer_class.kind: tokenizer_class
+    for tokenizer_class in (
         SentencePiece,
         HubTokenizer,
         ChosenHubTokenizer,
@@ -35,18 +35,22 @@ _SPECIAL_IDS = ("pad_id", "unk_id", "bos_id", "eos_id")
 
 
 class Tokenizers(NamedTuple):
+    """The source tokenizer and the target tokenizer of a model, which may be the same."""
+
     source: Tokenizer
     target: Tokenizer
 
     @property
     def is_joint(self) -> bool:
+        """Return whether the source and the target share one vocabulary."""
         return self.source.serialized == self.target.serialized
 
     def with_prefix(self, prefix: str | None) -> Tokenizers:
-        """None leaves the source's prefix as it is."""
+        """Return the tokenizers with a new source prefix. None keeps the current prefix."""
         return self if prefix is None else self._replace(source=self.source.with_prefix(prefix))
 
     def describe(self) -> dict[str, Any]:
+        """Return the JSON description that `load` needs in addition to the files."""
         return {
             side: {
                 "kind": tokenizer.kind,
@@ -58,7 +62,8 @@ class Tokenizers(NamedTuple):
         }
 
     def files(self) -> dict[str, bytes]:
-        return {self._file_name(side): one.serialized for side, one in zip(SIDES, self)}
+        """Return the content of each tokenizer file, by file name."""
+        return {self._file_name(side): tokenizer.serialized for side, tokenizer in zip(SIDES, self)}
 
     def save(self, folder: Path) -> None:
         for name, content in self.files().items():
@@ -71,29 +76,34 @@ class Tokenizers(NamedTuple):
         description: dict[str, Any],
         read: Callable[[Path], bytes] = Path.read_bytes,
     ) -> Tokenizers:
-        """A description that lacks a key raises KeyError."""
-        source, target = (description[side] for side in SIDES)
-        loaded = _load(folder, target, read)
-        return cls(loaded if source == target else _load(folder, source, read), loaded)
+        """Load the tokenizers from `folder`. Raise a KeyError if `description` lacks a key."""
+        source_entry, target_entry = (description[side] for side in SIDES)
+        target_tokenizer = _load_tokenizer(folder, target_entry, read)
+        if source_entry == target_entry:
+            return cls(target_tokenizer, target_tokenizer)
+        return cls(_load_tokenizer(folder, source_entry, read), target_tokenizer)
 
     def _file_name(self, side: str) -> str:
         prefix = "source_" if side == "source" and not self.is_joint else ""
         return f"{prefix}tokenizer{getattr(self, side).suffix}"
 
 
-def _load(folder: Path, entry: dict[str, Any], read: Callable[[Path], bytes]) -> Tokenizer:
+def _load_tokenizer(
+    folder: Path, entry: dict[str, Any], read: Callable[[Path], bytes]
+) -> Tokenizer:
     path = folder / Path(entry["file"]).name
     try:
-        kind = _KINDS.get(entry["kind"]) or registry.load_builder(
+        tokenizer_class = _CLASS_BY_KIND.get(entry["kind"]) or registry.load_builder(
             registry.find("tokenizer", entry["kind"])
         )
     except ValueError:
         raise UserError(
             f"the tokenizer in {folder} is of the kind {entry['kind']!r}, which is not registered. "
-            "Install the package that offers it, or name its file under plugins in a --config."
+            "Install the package that provides this kind, or pass a --config that lists the "
+            "tokenizer's Python file under plugins."
         ) from None
     try:
-        tokenizer: Tokenizer = kind(read(path), **entry.get("options", {}))
+        tokenizer: Tokenizer = tokenizer_class(read(path), **entry.get("options", {}))
     except UserError:
         raise
     except (OSError, ValueError) as error:
