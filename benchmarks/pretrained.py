@@ -1,9 +1,10 @@
-"""Real models beside transformers: logits, greedy output, and t5-small's BLEU.
+"""Compare real models with transformers: their logits, their greedy output, and t5-small's BLEU.
 
     .venv/bin/python benchmarks/pretrained.py SOURCE REFERENCE [MODEL...]
 
-SOURCE and REFERENCE are newstest2014, English and German. A MODEL may also be a run folder, which
-transformers gets through `export --format hf`. Exits with 1 if a figure misses its bound.
+SOURCE and REFERENCE are the English and German files of newstest2014. A MODEL may also be a run
+folder, which is converted for transformers as by `export --format hf`. The exit status is 1 if a
+figure misses its bound.
 """
 
 from __future__ import annotations
@@ -37,32 +38,41 @@ TO_GERMAN = "translate English to German: "
 
 
 def compare(name: str, sources: list[str], references: list[str]) -> bool:
+    """Print how a model compares with transformers, and return whether it meets the bounds."""
     stored = open_any_model(name).with_prefix(TO_GERMAN if name in MODELS[:2] else None)
     with tempfile.TemporaryDirectory() as scratch:
-        if stored.description:  # one of ours
+        if stored.description:  # The model is in mindseq's format.
             export_huggingface(stored.card, stored.read_weights(), Path(scratch))
-        theirs = Theirs(scratch if stored.description else name)
+        reference_model = Theirs(scratch if stored.description else name)
     tokenizer, target = stored.card.tokenizers
     model = load_transformer(stored, Backend())
     translator = Translator(ModelEngine(model, target.bos_id), stored.card)
 
-    short = sorted(zip(sources, references), key=lambda pair: len(pair[1]))[:4]
-    pairs = [theirs.ids(tokenizer.prefix + source, reference) for source, reference in short]
-    difference = largest_logit_difference(model, target.bos_id, theirs, pairs, 64)
-    # BART summarises, with its own lengths. The others write at most 40 tokens.
+    shortest = sorted(zip(sources, references), key=lambda pair: len(pair[1]))[:4]
+    pairs = [
+        reference_model.ids(tokenizer.prefix + source, reference) for source, reference in shortest
+    ]
+    difference = largest_logit_difference(model, target.bos_id, reference_model, pairs, 64)
+    # BART writes summaries, with the length limits of its config. The others get 40 tokens.
     is_bart = "bart" in name
-    texts = [" ".join(sources[at : at + 6]) for at in range(0, 30, 6)] if is_bart else sources[:50]
+    texts = (
+        [" ".join(sources[start : start + 6]) for start in range(0, 30, 6)]
+        if is_bart
+        else sources[:50]
+    )
     limit = {} if is_bart else {"max_new_tokens": 40}
-    expected = [theirs.generate(tokenizer.prefix + text, num_beams=1, **limit) for text in texts]
-    found = translator.translate(texts, 1, max_length=limit.get("max_new_tokens"))
-    same = sum(map(str.__eq__, found, expected))
+    expected = [
+        reference_model.generate(tokenizer.prefix + text, num_beams=1, **limit) for text in texts
+    ]
+    translations = translator.translate(texts, 1, max_length=limit.get("max_new_tokens"))
+    same = sum(map(str.__eq__, translations, expected))
     print(f"{name}: logits differ by {difference:.1e}; same greedy output: {same} of {len(texts)}")
-    holds = difference < 1e-3 and same == len(texts)
+    meets_bounds = difference < 1e-3 and same == len(texts)
     if name == MODELS[0]:
         bleu = sacrebleu.corpus_bleu(translator.translate(sources, 4, 32, 128), [references]).score
         print(f"{name}: {bleu:.2f} BLEU on {len(sources)} lines, at beam 4")
-        holds = holds and abs(bleu - 22.6) <= 0.3
-    return holds
+        meets_bounds = meets_bounds and abs(bleu - 22.6) <= 0.3
+    return meets_bounds
 
 
 def main() -> int:

@@ -1,9 +1,10 @@
-"""Training and translation speed beside the peers, on an idle machine.
+"""Compare the speed of training and translation with other systems (the peers).
 
-    .venv/bin/python benchmarks/speed.py --newstest FOLDER [--multi30k FOLDER] [CONTEST...]
+    .venv/bin/python benchmarks/speed.py --newstest FOLDER [--multi30k FOLDER] [WORKLOAD...]
 
-It installs the peers in an environment of their own, starts each side in its own process, and has
-them take turns. docs/performance.md has the method. Exits with 1 if a ratio misses its bound.
+Run this script on an idle machine. It installs the peers in a separate virtual environment, starts
+one process for each system, and runs the processes one after another in each round.
+docs/performance.md describes the method. The exit status is 1 if a ratio misses its bound.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ import sacrebleu
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.contest import trainers
-from benchmarks.contest.turns import Side
+from benchmarks.workers import trainers
+from benchmarks.workers.protocol import WorkerProcess
 from transformer import load_config, train
 from transformer.config.schema import Config
 from transformer.convert.huggingface.writing import export_huggingface
@@ -38,31 +39,36 @@ from transformer.utils.files import cache_folder
 from transformer.utils.text_files import iter_lines
 
 ROOT = Path(__file__).resolve().parents[1]
-PEERS = "torch==2.13.0 ctranslate2==4.9.4 transformers==5.27.1 sentencepiece sacrebleu setuptools"
-SOCKEYE = "sockeye==3.1.34"  # it asks for an old PyTorch, and runs on this one
-OURS = ("mindseq", "matmul limit")
-ONE_TURN = ("transformers",)  # too slow for more
+PEER_PACKAGES = (
+    "torch==2.13.0 ctranslate2==4.9.4 transformers==5.27.1 sentencepiece sacrebleu setuptools"
+)
+SOCKEYE = "sockeye==3.1.34"  # It requires an old PyTorch, but it also runs on the version above.
+BUILT_IN_SYSTEMS = ("mindseq", "matmul limit")  # These run in the environment of this script.
+ONE_ROUND_SYSTEMS = ("transformers",)  # These are too slow for more rounds.
 
 
-class Contest(NamedTuple):
-    bounds: dict[str, float | None]  # the peers, with the least that our speed over theirs may be
-    settings: tuple[str, ...] = ()  # of a training contest, over config/multi30k.yaml
-    seconds: float = 0  # of a turn
+class Workload(NamedTuple):
+    """A training or translation job, and the peers that mindseq is compared with on it."""
+
+    # For each peer, this is the lowest allowed ratio of mindseq's speed to the peer's speed.
+    bounds: dict[str, float | None]
+    settings: tuple[str, ...] = ()  # A training workload applies these to config/multi30k.yaml.
+    seconds: float = 0  # A round lasts at least this long.
 
 
-_TRANSLATORS = {
+_TRANSLATION_BOUNDS = {
     "CTranslate2 fp32": 1.0,
     "CTranslate2 fp32, one batch": 1.0,
     "CTranslate2 int8": None,
     "transformers": None,
 }
-CONTESTS = {
-    "tiny": Contest(
+WORKLOADS = {
+    "tiny": Workload(
         {"PyTorch": 1.5, "Sockeye": 1.5, "torch.compile": 1.0, "matmul limit": None},
         ("training.tokens_per_update=4096",),
         5,
     ),
-    "base": Contest(
+    "base": Workload(
         {"PyTorch": 1.0, "matmul limit": None},
         (
             "model={hidden_size: 512, ffn_size: 2048, heads: 8}",
@@ -71,139 +77,175 @@ CONTESTS = {
         ),
         9,
     ),
-    "t5-small": Contest(_TRANSLATORS),
-    "multi30k": Contest(_TRANSLATORS),
+    "t5-small": Workload(_TRANSLATION_BOUNDS),
+    "multi30k": Workload(_TRANSLATION_BOUNDS),
 }
 
 
 def install_peers(folder: Path) -> Path:
-    python, done = folder / "bin" / "python", folder / "installed"
-    if not done.exists() or done.read_text() != PEERS + SOCKEYE:
+    """Install the peers in a virtual environment in `folder`, and return its Python."""
+    python = folder / "bin" / "python"
+    marker_file = folder / "installed"
+    if not marker_file.exists() or marker_file.read_text() != PEER_PACKAGES + SOCKEYE:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for packages in (PEERS.split(), ["--no-deps", SOCKEYE]):
+        for packages in (PEER_PACKAGES.split(), ["--no-deps", SOCKEYE]):
             subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
-        done.write_text(PEERS + SOCKEYE)
+        marker_file.write_text(PEER_PACKAGES + SOCKEYE)
     return python
 
 
-def recipe(options: argparse.Namespace, *settings: str) -> Config:
+def multi30k_config(options: argparse.Namespace, *settings: str) -> Config:
     root = [f"data.root={options.multi30k}"] if options.multi30k else []
     return load_config(ROOT / "config/multi30k.yaml", [*root, *settings])
 
 
 def training_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    optimizer = f"training.optimizer={{name: adamw, learning_rate: {trainers.RATE}}}"
-    config = recipe(options, optimizer, *CONTESTS[name].settings)
+    """Prepare the corpus, and return the job that the training workers read."""
+    optimizer = f"training.optimizer={{name: adamw, learning_rate: {trainers.LEARNING_RATE}}}"
+    config = multi30k_config(options, optimizer, *WORKLOADS[name].settings)
     data = Preparation(config, scratch / "data").finish()
     config = resolved(config, data)
-    if name == "base":  # the corpus cannot fill so many, and the work is the same whatever the ids
+    if name == "base":
+        # The corpus cannot fill so large a vocabulary, but the work does not depend on the ids.
         config.tokenizer.vocab_size = 32000
     count = len(data.targets.lengths)
     return {
         "config": config.model_dump(mode="json"),
         "spec": ModelSpec.from_config(config).model_dump(),
         "data": str(scratch / "data"),
-        "pairs": [[data.sources[at].tolist(), data.targets[at].tolist()] for at in range(count)],
+        "pairs": [
+            [data.sources[index].tolist(), data.targets[index].tolist()] for index in range(count)
+        ],
         "tokens_per_update": config.training.tokens_per_update,
         "warm_up": 2 if name == "base" else 6,
-        "seconds": CONTESTS[name].seconds,
+        "seconds": WORKLOADS[name].seconds,
     }
 
 
 def translation_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    """Find or train the model, and return the job that the translation workers read."""
     if name == "t5-small":
         files = [options.newstest / f"newstest2014.{language}" for language in ("en", "de")]
         lines, references = (list(itertools.islice(iter_lines(file), 200)) for file in files)
         lines = [f"translate English to German: {line}" for line in lines]
-        ours = theirs = "google-t5/t5-small"
+        model = huggingface_model = "google-t5/t5-small"
     else:
-        config = recipe(options)
+        config = multi30k_config(options)
         (files,) = find_shards(config.data.test["test2016"], config.data.root, "data.test.")
         lines, references = (list(iter_lines(file)) for file in files)
-        ours, theirs = str(options.model or train(config)), str(scratch / "hf")
-        stored = open_any_model(ours)
-        export_huggingface(stored.card, stored.read_weights(), Path(theirs))
-    models = {"model": ours, "their_model": theirs, "scratch": str(scratch)}
+        model = str(options.model or train(config))
+        huggingface_model = str(scratch / "hf")
+        stored = open_any_model(model)
+        export_huggingface(stored.card, stored.read_weights(), Path(huggingface_model))
+    models = {"model": model, "huggingface_model": huggingface_model, "scratch": str(scratch)}
     return {**models, "lines": lines, "references": references}
 
 
-def hold(name: str, options: argparse.Namespace, their_python: Path, scratch: Path) -> bool:
-    contest = CONTESTS[name]
-    job = (training_job if contest.settings else translation_job)(name, options, scratch)
+def run_workload(name: str, options: argparse.Namespace, peer_python: Path, scratch: Path) -> bool:
+    """Measure every system on one workload, and return whether mindseq meets its bounds."""
+    workload = WORKLOADS[name]
+    job = (training_job if workload.settings else translation_job)(name, options, scratch)
     (scratch / "job.json").write_text(json.dumps(job))
-    module = f"benchmarks.contest.{'trainers' if contest.settings else 'translators'}"
-    pools = ("MINDSEQ_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-    variables = dict.fromkeys(pools, str(cpu_threads()))
+    module = f"benchmarks.workers.{'trainers' if workload.settings else 'translators'}"
+    thread_variables = ("MINDSEQ_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+    environment = dict.fromkeys(thread_variables, str(cpu_threads()))
     caches = dict.fromkeys(("MINDSEQ_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(scratch / "cache"))
-    variables |= {"PYTHONPATH": str(ROOT), **caches}  # so that both compile from nothing
-    if "their_model" in job:
+    # With empty caches, mindseq and torch.compile both have to compile everything.
+    environment |= {"PYTHONPATH": str(ROOT), **caches}
+    if "huggingface_model" in job:
         convert = [
-            their_python.with_name("ct2-transformers-converter"),
+            peer_python.with_name("ct2-transformers-converter"),
             "--model",
-            job["their_model"],
+            job["huggingface_model"],
         ]
         subprocess.run(
             [*convert, "--output_dir", scratch / "ctranslate2"], check=True, capture_output=True
         )
-    sides: dict[str, Side] = {}
+    workers: dict[str, WorkerProcess] = {}
     with contextlib.ExitStack() as running:
-        for side in ("mindseq", *(peer for peer in contest.bounds if peer not in options.without)):
-            python = sys.executable if side in OURS else str(their_python)
-            command = [python, "-m", module, side, str(scratch / "job.json")]
-            sides[side] = Side(command, variables, scratch / f"{side}.log")
-            running.callback(sides[side].close)
-        for turn, (side, process) in itertools.product(range(options.rounds), sides.items()):
-            if not (turn and side in ONE_TURN):
-                process.take_turn()
-    return report(name, sides, job.get("references"))
+        peers = [peer for peer in workload.bounds if peer not in options.without]
+        for system in ("mindseq", *peers):
+            python = sys.executable if system in BUILT_IN_SYSTEMS else str(peer_python)
+            command = [python, "-m", module, system, str(scratch / "job.json")]
+            workers[system] = WorkerProcess(command, environment, scratch / f"{system}.log")
+            running.callback(workers[system].close)
+        for round_index, (system, worker) in itertools.product(
+            range(options.rounds), workers.items()
+        ):
+            if round_index == 0 or system not in ONE_ROUND_SYSTEMS:
+                worker.run_round()
+    return report(name, workers, job.get("references"))
 
 
-def report(name: str, sides: dict[str, Side], references: list[str] | None) -> bool:
-    ours, holds = sides["mindseq"], True
+def report(name: str, workers: dict[str, WorkerProcess], references: list[str] | None) -> bool:
+    """Print the table of a workload, and return whether mindseq meets its bounds."""
+    mindseq_worker = workers["mindseq"]
+    meets_bounds = True
     unit = "lines/s" if references else "target tokens/s"
-    left_out = ", ".join(peer for peer in CONTESTS[name].bounds if peer not in sides)
+    skipped_peers = ", ".join(peer for peer in WORKLOADS[name].bounds if peer not in workers)
     size = f", {len(references)} lines" if references else ""
-    print(f"\n{name}{size}{left_out and '; not checked against ' + left_out}")
-    print(f"| side | {unit} | ours over it (range) | start, s | peak GB | |")
-    for title, side in sides.items():
-        ratios = [mine / theirs for mine, theirs in zip(ours.rates, side.rates)]
-        ratio, rate, note = statistics.median(ratios), statistics.median(side.rates), ""
+    skipped_note = f"; not checked against {skipped_peers}" if skipped_peers else ""
+    print(f"\n{name}{size}{skipped_note}")
+    print(f"| system | {unit} | mindseq / system (range) | start, s | peak GB | |")
+    for system, worker in workers.items():
+        ratios = [
+            our_rate / peer_rate for our_rate, peer_rate in zip(mindseq_worker.rates, worker.rates)
+        ]
+        ratio = statistics.median(ratios)
+        rate = statistics.median(worker.rates)
+        decimals = 1 if rate < 100 else 0
+        note = ""
         if references:
-            note = f"BLEU {sacrebleu.corpus_bleu(side.last['output'], [references]).score:.1f}"
-        elif operations := side.last.get("operations_per_token"):
+            bleu = sacrebleu.corpus_bleu(worker.last_report["output"], [references]).score
+            note = f"BLEU {bleu:.1f}"
+        elif operations := worker.last_report.get("operations_per_token"):
             note = f"{rate * operations / 1e9:.0f} GFLOP/s"
         print(
-            f"| {title} | {rate:,.{int(rate < 100)}f} | {ratio:.2f} ({min(ratios):.2f} to "
-            f"{max(ratios):.2f}) | {side.start_seconds:.1f} | "
-            f"{side.last['gigabytes']:.2f} | {note} |",
+            f"| {system} | {rate:,.{decimals}f} | {ratio:.2f} ({min(ratios):.2f} to "
+            f"{max(ratios):.2f}) | {worker.start_seconds:.1f} | "
+            f"{worker.last_report['gigabytes']:.2f} | {note} |",
             flush=True,
         )
-        holds &= ratio >= (CONTESTS[name].bounds.get(title) or 0)
-    if name == "base" and "PyTorch" in sides:
-        memory = ours.last["gigabytes"] / sides["PyTorch"].last["gigabytes"]
-        print(f"peak memory, ours over PyTorch's: {memory:.2f}", flush=True)
-        holds &= memory <= 1
-    return holds
+        meets_bounds &= ratio >= (WORKLOADS[name].bounds.get(system) or 0)
+    if name == "base" and "PyTorch" in workers:
+        memory = (
+            mindseq_worker.last_report["gigabytes"] / workers["PyTorch"].last_report["gigabytes"]
+        )
+        print(f"peak memory, mindseq / PyTorch: {memory:.2f}", flush=True)
+        meets_bounds &= memory <= 1
+    return meets_bounds
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("contests", nargs="*", default=CONTESTS, help=", ".join(CONTESTS))
-    parser.add_argument("--newstest", type=Path, help="holds newstest2014.en and newstest2014.de")
-    parser.add_argument("--multi30k", help="holds the raw corpus; by default it is downloaded")
-    parser.add_argument("--model", help="a run of config/multi30k.yaml; by default it is trained")
-    parser.add_argument("--peers", type=Path, default=cache_folder() / "peers", help="their home")
-    parser.add_argument("--without", action="append", default=[], metavar="PEER")
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
+    parser.add_argument(
+        "--newstest", type=Path, help="the folder with newstest2014.en and newstest2014.de"
+    )
+    parser.add_argument("--multi30k", help="the folder with the raw corpus (default: download it)")
+    parser.add_argument(
+        "--model", help="a run of config/multi30k.yaml; by default the model is trained"
+    )
+    parser.add_argument(
+        "--peers",
+        type=Path,
+        default=cache_folder() / "peers",
+        help="the folder for the peers' virtual environment",
+    )
+    parser.add_argument(
+        "--without", action="append", default=[], metavar="PEER", help="skip this peer"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    if unknown := set(options.contests) - set(CONTESTS):
-        parser.error(f"{unknown.pop()} is not one of {', '.join(CONTESTS)}")
-    if "t5-small" in options.contests and not options.newstest:
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"{unknown.pop()} is not one of {', '.join(WORKLOADS)}")
+    if "t5-small" in options.workloads and not options.newstest:
         parser.error("t5-small needs --newstest")
-    their_python, results = install_peers(options.peers), []
-    for name in options.contests:
+    peer_python = install_peers(options.peers)
+    results = []
+    for name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
-            results.append(hold(name, options, their_python, Path(scratch)))
+            results.append(run_workload(name, options, peer_python, Path(scratch)))
     return 0 if all(results) else 1
 
 

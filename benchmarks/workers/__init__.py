@@ -1,1 +1,4 @@
-"""The sides of `speed.py`. Each runs in a process of its own, a peer in the peers' environment."""
+"""The worker processes of `speed.py`, one for each system that it compares.
+
+The worker of a peer, such as PyTorch or CTranslate2, runs in the peers' virtual environment.
+"""

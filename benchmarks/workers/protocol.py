@@ -1,4 +1,8 @@
-"""How sides take turns: the referee's end, and a side's end. Each speaks a line of JSON."""
+"""The protocol between `speed.py` and its workers.
+
+`speed.py` sends an empty line to start a round. The worker then works, and answers with its
+measurements as one line of JSON.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,18 @@ from pathlib import Path
 from typing import Any
 
 
-class Side:
-    """A process that is frozen except in its turns, so that no spinning thread slows another."""
+class WorkerProcess:
+    """A worker process, as `speed.py` controls it.
 
-    def __init__(self, command: list[str], variables: dict[str, str], log: Path) -> None:
+    The process is suspended between its rounds, so that its spinning threads do not slow down the
+    other workers.
+    """
+
+    def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         self.rates: list[float] = []
-        self.last: dict[str, Any] = {}
-        self._log, started = log, time.perf_counter()
+        self.last_report: dict[str, Any] = {}
+        self._log = log
+        started = time.perf_counter()
         with log.open("w") as errors:
             self._process = subprocess.Popen(
                 command,
@@ -27,46 +36,58 @@ class Side:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
-                env={**os.environ, **variables},
+                env={**os.environ, **environment},
             )
-        self._wait()
+        self._read_report()
         self.start_seconds = time.perf_counter() - started
 
-    def take_turn(self) -> None:
+    def run_round(self) -> None:
         self._process.send_signal(signal.SIGCONT)
         print(file=self._process.stdin, flush=True)
-        self._wait()
-        self.rates.append(self.last["rate"])
+        self._read_report()
+        self.rates.append(self.last_report["rate"])
 
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
 
-    def _wait(self) -> None:
+    def _read_report(self) -> None:
+        """Wait for the worker's next report, and then suspend the worker."""
         if not (line := self._process.stdout.readline()):
             sys.exit(f"{self._process.args} failed:\n{self._log.read_text()[-3000:]}")
-        self.last = json.loads(line)
+        self.last_report = json.loads(line)
         self._process.send_signal(signal.SIGSTOP)
 
 
-class RotaryCosSin:
-    """A side calls `record` after each piece of work. The first `warm_up` are not timed."""
+class RoundTimer:
+    """Times the rounds inside a worker, and reports them to `speed.py`.
+
+    The first `warm_up` pieces of work do not count in a round. A round lasts at least `seconds`.
+    """
 
     def __init__(self, warm_up: int, seconds: float) -> None:
-        self._answers = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)  # whatever a library prints goes to the log
-        self._warm_up, self._seconds = warm_up, seconds
-        self._done, self._started = 0.0, time.perf_counter()
+        self._report_stream = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)  # Send everything that a library prints to the log.
+        self._warm_up = warm_up
+        self._seconds = seconds
+        self._work_done = 0.0
+        self._started = time.perf_counter()
 
     def record(self, amount: float, **details: Any) -> None:
-        self._done += amount
+        """Count a finished piece of work. At the end of a round, report and wait for the next."""
+        self._work_done += amount
         self._warm_up -= 1
         seconds = time.perf_counter() - self._started
         if self._warm_up == 0 or (self._warm_up < 0 and seconds >= self._seconds):
-            # Not getrusage, whose peak a process inherits from its parent.
+            # getrusage is not used, because a process inherits that peak from its parent.
             peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-            answer = {"rate": self._done / seconds, "gigabytes": int(peak[1]) * 1024e-9, **details}
-            print(json.dumps(answer), file=self._answers, flush=True)
+            report = {
+                "rate": self._work_done / seconds,
+                "gigabytes": int(peak[1]) * 1024e-9,
+                **details,
+            }
+            print(json.dumps(report), file=self._report_stream, flush=True)
             if not sys.stdin.readline():
                 os._exit(0)
-            self._done, self._started = 0.0, time.perf_counter()
+            self._work_done = 0.0
+            self._started = time.perf_counter()

@@ -1,4 +1,7 @@
-"""`python -m benchmarks.contest.trainers SIDE JOB` trains without end, and counts real tokens."""
+"""A worker that trains until it is killed, and counts the target tokens without padding.
+
+Usage: python -m benchmarks.workers.trainers SYSTEM JOB_FILE
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contest.turns import RotaryCosSin
+from benchmarks.workers.protocol import RoundTimer
 
-SMOOTHING, RATE, BETAS = 0.1, 3e-4, (0.9, 0.98)
+LABEL_SMOOTHING = 0.1
+LEARNING_RATE = 3e-4
+BETAS = (0.9, 0.98)
 
 
-def mindseq(job: Any, turns: RotaryCosSin) -> None:
+def mindseq(job: Any, timer: RoundTimer) -> None:
+    """Train with mindseq's update step and its batches."""
     from transformer.config.schema import Config
     from transformer.data.prepared import PreparedData
     from transformer.data.sampler import Cursor
@@ -31,32 +37,35 @@ def mindseq(job: Any, turns: RotaryCosSin) -> None:
     trainer = TrainStep(config, source.layout.micro_batches, planned_updates=10**6)
     for batches in source.updates_from(Cursor()):
         trainer.update(batches.micro_batches)
-        trainer.cell.report()  # waits for the update to finish
-        turns.record(batches.tokens)
+        trainer.cell.report()  # This waits for the update to finish.
+        timer.record(batches.tokens)
 
 
-def pytorch(job: Any, turns: RotaryCosSin, compiles: bool = False) -> None:
-    """Batches of like length made beforehand, fused attention and fused AdamW."""
+def pytorch(job: Any, timer: RoundTimer, compiles: bool = False) -> None:
+    """Train in PyTorch, with fused attention and fused AdamW.
+
+    The batches are built in advance from pairs of similar length.
+    """
     import torch
     from torch.nn import functional
 
     from tests.reference import BOS, ReferenceTransformer, padded
 
     model = ReferenceTransformer(SimpleNamespace(**job.spec))
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, BETAS, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, BETAS, fused=True)
 
     def loss(sources: Any, is_real: Any, inputs: Any, labels: Any) -> Any:
-        allowed = is_real[:, None, None, :]
-        memory = model.encoder(model.source_embedding, sources, allowed)
-        states = model.decoder(model.target_embedding, inputs, "causal", memory, allowed)
+        attention_mask = is_real[:, None, None, :]
+        memory = model.encoder(model.source_embedding, sources, attention_mask)
+        states = model.decoder(model.target_embedding, inputs, "causal", memory, attention_mask)
         logits = functional.linear(states.flatten(0, 1), model.output_embedding)
-        return functional.cross_entropy(logits, labels.flatten(), label_smoothing=SMOOTHING)
+        return functional.cross_entropy(logits, labels.flatten(), label_smoothing=LABEL_SMOOTHING)
 
     pairs = sorted(job.pairs, key=lambda pair: (len(pair[1]), len(pair[0])))
-    batch_of = np.cumsum([len(target) for _, target in pairs]) // job.tokens_per_update
+    batch_numbers = np.cumsum([len(target) for _, target in pairs]) // job.tokens_per_update
     batches = []
-    for number in range(batch_of[-1]):
-        sources, targets = zip(*(pairs[at] for at in np.flatnonzero(batch_of == number)))
+    for number in range(batch_numbers[-1]):
+        sources, targets = zip(*(pairs[index] for index in np.flatnonzero(batch_numbers == number)))
         labels, is_real = padded(targets)
         inputs = functional.pad(labels[:, :-1], (1, 0), value=BOS)
         tensors = (*padded(sources), inputs, labels.masked_fill(~is_real, -100))
@@ -68,24 +77,26 @@ def pytorch(job: Any, turns: RotaryCosSin, compiles: bool = False) -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        turns.record(tokens)
+        timer.record(tokens)
 
 
-def sockeye(job: Any, turns: RotaryCosSin) -> None:
-    """Its own command, on our pieces written as words."""
+def sockeye(job: Any, timer: RoundTimer) -> None:
+    """Run Sockeye's training command on the same token ids, which are written as words."""
     from sockeye import train, training
 
-    folder, spec = Path(job.data).parent, SimpleNamespace(**job.spec)
+    folder = Path(job.data).parent
+    spec = SimpleNamespace(**job.spec)
     for side, name in enumerate(("source", "target")):
-        lines = (" ".join(map(str, pair[side][:-1])) for pair in job.pairs)  # it adds the end token
+        # Drop the end token, because Sockeye adds it.
+        lines = (" ".join(map(str, pair[side][:-1])) for pair in job.pairs)
         (folder / name).write_text("\n".join(lines) + "\n")
     words = ["<pad>", "<unk>", "<s>", "</s>", *map(str, range(4, spec.vocab_size))]
-    (folder / "vocab").write_text(json.dumps({word: at for at, word in enumerate(words)}))
+    (folder / "vocab").write_text(json.dumps({word: token for token, word in enumerate(words)}))
     step = training.EarlyStoppingTrainer._step
 
     def counted_step(trainer: Any, batch: Any) -> Any:
         result = step(trainer, batch)
-        turns.record(int(batch.target_length.sum()))
+        timer.record(int(batch.target_length.sum()))
         return result
 
     training.EarlyStoppingTrainer._step = counted_step
@@ -99,37 +110,47 @@ def sockeye(job: Any, turns: RotaryCosSin) -> None:
         --transformer-model-size {spec.hidden_size} --transformer-attention-heads {spec.heads}
         --transformer-feed-forward-num-hidden {spec.ffn_size} --embed-dropout 0
         --transformer-dropout-prepost {spec.dropout} --transformer-dropout-attention 0
-        --transformer-dropout-act 0 --label-smoothing {SMOOTHING} --initial-learning-rate {RATE}
+        --transformer-dropout-act 0 --label-smoothing {LABEL_SMOOTHING}
+        --initial-learning-rate {LEARNING_RATE}
         --batch-type word --batch-size {job.tokens_per_update} --gradient-clipping-type norm
         --max-updates 1000000 --checkpoint-interval 1000000 --decode-and-evaluate 0
     """.split()
     train.main()
 
 
-def limit(job: Any, turns: RotaryCosSin) -> None:
-    """Large square products by the faster of two BLAS libraries, counted in tokens' worth."""
+def matmul_limit(job: Any, timer: RoundTimer) -> None:
+    """Measure the speed that training would reach if it consisted only of large matmuls.
+
+    The faster of two BLAS libraries multiplies square matrices. The operations are converted to the
+    number of tokens that need as many operations in training.
+    """
     from transformer.model.spec import ModelSpec
     from transformer.runtime import cpu_library
 
-    library, (square, product) = cpu_library.library(), np.ones((2, 2048, 2048), np.float32)
+    library = cpu_library.library()
+    square, product = np.ones((2, 2048, 2048), np.float32)
     call = (library.address("LinearInputGrad"), square, square, product)
-    ways = (partial(np.matmul, square, square, out=product), partial(library.run, [call]))
-    multiply = min(ways, key=lambda way: min(timeit.repeat(way, number=1, repeat=8)))
+    candidates = (partial(np.matmul, square, square, out=product), partial(library.run, [call]))
+    multiply = min(
+        candidates, key=lambda candidate: min(timeit.repeat(candidate, number=1, repeat=8))
+    )
     lengths = np.array([[len(side) for side in pair] for pair in job.pairs]).T
-    each = ModelSpec(**job.spec).training_operations(*lengths)
+    operations_per_token = ModelSpec(**job.spec).training_operations(*lengths)
     while True:
         multiply()
-        turns.record(2 * len(square) ** 3 / each, operations_per_token=each)
+        timer.record(
+            2 * len(square) ** 3 / operations_per_token, operations_per_token=operations_per_token
+        )
 
 
-SIDES = {
+SYSTEMS = {
     "mindseq": mindseq,
     "PyTorch": pytorch,
     "torch.compile": partial(pytorch, compiles=True),
     "Sockeye": sockeye,
-    "matmul limit": limit,
+    "matmul limit": matmul_limit,
 }
 
 if __name__ == "__main__":
-    given = SimpleNamespace(**json.loads(Path(sys.argv[2]).read_text()))
-    SIDES[sys.argv[1]](given, RotaryCosSin(given.warm_up, given.seconds))
+    job = SimpleNamespace(**json.loads(Path(sys.argv[2]).read_text()))
+    SYSTEMS[sys.argv[1]](job, RoundTimer(job.warm_up, job.seconds))

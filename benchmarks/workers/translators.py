@@ -1,4 +1,7 @@
-"""`python -m benchmarks.contest.translators SIDE JOB` translates text to text, again and again."""
+"""A worker that translates the same lines repeatedly, including their tokenization.
+
+Usage: python -m benchmarks.workers.translators SYSTEM JOB_FILE
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from benchmarks.contest.turns import RotaryCosSin
+from benchmarks.workers.protocol import RoundTimer
 
-BEAM, BATCH, LONGEST = 4, 32, 128
+BEAM = 4
+BATCH_SIZE = 32
+MAX_LENGTH = 128
 
 Translate = Callable[[list[str]], list[str]]
 
@@ -22,38 +27,43 @@ def mindseq(job: Any) -> Translate:
     from transformer import Translator
 
     translator = Translator.load(job.model, "cpu", source_prefix="")
-    return lambda lines: translator.translate(lines, BEAM, BATCH, LONGEST)
+    return lambda lines: translator.translate(lines, BEAM, BATCH_SIZE, MAX_LENGTH)
 
 
-def ctranslate2(job: Any, compute_type: str, by_batch: bool = True) -> Translate:
-    """Its threads take a batch each, or else all work on one."""
+def ctranslate2(job: Any, compute_type: str, batch_per_thread: bool = True) -> Translate:
+    """Return a function that translates with CTranslate2.
+
+    With `batch_per_thread`, each thread decodes a separate batch. Otherwise all threads work on the
+    same batch.
+    """
     import tokenizers
 
     converted = Path(job.scratch) / "ctranslate2"
-    sys.modules["torch"] = sys.modules["transformers"] = None  # which only its converters need
+    # Block these imports, because only the converters of CTranslate2 need them.
+    sys.modules["torch"] = sys.modules["transformers"] = None
     from ctranslate2 import Translator
 
-    file = Path(job.their_model) / "tokenizer.json"
+    file = Path(job.huggingface_model) / "tokenizer.json"
     tokenizer = (
         tokenizers.Tokenizer.from_file(str(file))
         if file.exists()
-        else tokenizers.Tokenizer.from_pretrained(job.their_model)
+        else tokenizers.Tokenizer.from_pretrained(job.huggingface_model)
     )
     threads = int(os.environ["OMP_NUM_THREADS"])
-    inter, intra = (threads, 1) if by_batch else (1, threads)
+    inter, intra = (threads, 1) if batch_per_thread else (1, threads)
     translator = Translator(
         str(converted), compute_type=compute_type, inter_threads=inter, intra_threads=intra
     )
 
     def translate(lines: list[str]) -> list[str]:
-        found = translator.translate_batch(  # it sorts by length itself
+        results = translator.translate_batch(  # This call sorts the lines by length.
             [encoded.tokens for encoded in tokenizer.encode_batch(lines)],
             beam_size=BEAM,
-            max_batch_size=BATCH,
-            max_decoding_length=LONGEST,
+            max_batch_size=BATCH_SIZE,
+            max_decoding_length=MAX_LENGTH,
         )
         return tokenizer.decode_batch(
-            [[tokenizer.token_to_id(piece) for piece in one.hypotheses[0]] for one in found]
+            [[tokenizer.token_to_id(piece) for piece in result.hypotheses[0]] for result in results]
         )
 
     return translate
@@ -62,34 +72,37 @@ def ctranslate2(job: Any, compute_type: str, by_batch: bool = True) -> Translate
 def transformers(job: Any) -> Translate:
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(job.their_model)
-    model = AutoModelForSeq2SeqLM.from_pretrained(job.their_model).eval()
+    tokenizer = AutoTokenizer.from_pretrained(job.huggingface_model)
+    model = AutoModelForSeq2SeqLM.from_pretrained(job.huggingface_model).eval()
 
     def translate(lines: list[str]) -> list[str]:
-        order, found = sorted(lines, key=lambda line: len(tokenizer.encode(line))), {}
-        for start in range(0, len(order), BATCH):
-            batch = order[start : start + BATCH]
+        sorted_lines = sorted(lines, key=lambda line: len(tokenizer.encode(line)))
+        translations = {}
+        for start in range(0, len(sorted_lines), BATCH_SIZE):
+            batch = sorted_lines[start : start + BATCH_SIZE]
             inputs = tokenizer(batch, padding=True, return_tensors="pt")
-            ids = model.generate(**inputs, num_beams=BEAM, max_new_tokens=LONGEST)
-            found.update(zip(batch, tokenizer.batch_decode(ids, skip_special_tokens=True)))
-        return [found[line] for line in lines]
+            ids = model.generate(**inputs, num_beams=BEAM, max_new_tokens=MAX_LENGTH)
+            translations.update(zip(batch, tokenizer.batch_decode(ids, skip_special_tokens=True)))
+        return [translations[line] for line in lines]
 
     return translate
 
 
-SIDES = {
+SYSTEMS = {
     "mindseq": mindseq,
     "CTranslate2 fp32": partial(ctranslate2, compute_type="float32"),
-    "CTranslate2 fp32, one batch": partial(ctranslate2, compute_type="float32", by_batch=False),
+    "CTranslate2 fp32, one batch": partial(
+        ctranslate2, compute_type="float32", batch_per_thread=False
+    ),
     "CTranslate2 int8": partial(ctranslate2, compute_type="int8"),
     "transformers": transformers,
 }
 
 if __name__ == "__main__":
-    turns = RotaryCosSin(warm_up=1, seconds=0)
-    given = SimpleNamespace(**json.loads(Path(sys.argv[2]).read_text()))
-    translate_lines = SIDES[sys.argv[1]](given)
-    translate_lines(given.lines[:8])
-    turns.record(0)
+    timer = RoundTimer(warm_up=1, seconds=0)
+    job = SimpleNamespace(**json.loads(Path(sys.argv[2]).read_text()))
+    translate_lines = SYSTEMS[sys.argv[1]](job)
+    translate_lines(job.lines[:8])
+    timer.record(0)
     while True:
-        turns.record(len(given.lines), output=translate_lines(given.lines))
+        timer.record(len(job.lines), output=translate_lines(job.lines))

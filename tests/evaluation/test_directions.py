@@ -1,4 +1,4 @@
-"""Test sets with tags, several directions or blank references, and prompts that are cut."""
+"""Tests of test sets with tags, several directions or blank references, and of long prompts."""
 
 import dataclasses
 import json
@@ -25,22 +25,26 @@ CHINESE_BLEU = sacrebleu.corpus_bleu(INTO_CHINESE, [CHINESE], tokenize="zh")
 ENGLISH_BLEU = sacrebleu.corpus_bleu(INTO_ENGLISH, [ENGLISH])
 
 
-def two_way(tags=("<2zh> ", "<2en> ")):
+def two_way_pairs(tags=("<2zh> ", "<2en> ")):
     forward = [(tags[0] + source, target) for source, target in zip(ENGLISH, CHINESE)]
     return forward + [(tags[1] + source, target) for source, target in zip(CHINESE, ENGLISH)]
 
 
 @pytest.fixture
-def given(monkeypatch, tmp_path):
-    """Replaces every model with a table, and lists the sources that each call was given."""
-    calls, table = [], dict(zip([*ENGLISH, *CHINESE], [*INTO_CHINESE, *INTO_ENGLISH]))
+def translate_calls(monkeypatch, tmp_path):
+    """Replace every model with a lookup table. Return a list of the sources of each call."""
+    calls = []
+    table = dict(zip([*ENGLISH, *CHINESE], [*INTO_CHINESE, *INTO_ENGLISH]))
 
     def translate(self, sources, **_):
         calls.append(list(sources))
         return [table.get(source.split("> ")[-1], "") for source in sources]
 
-    def score(self, sources, targets):  # a loss of 1 for each English token, and else of 2
-        return [-len(self.encode(text, "target")) * (2.0 - text.isascii()) for text in targets]
+    def score(self, sources, targets):
+        """Give each English token a loss of 1, and each Chinese token a loss of 2."""
+        return [
+            -len(self.encode(text, "target")) * (1.0 if text.isascii() else 2.0) for text in targets
+        ]
 
     monkeypatch.setattr(Translator, "translate", translate)
     monkeypatch.setattr(Translator, "score", score)
@@ -48,7 +52,7 @@ def given(monkeypatch, tmp_path):
     return calls
 
 
-def model_with(folder, tags=(), language=None):
+def save_model_with(folder, tags=(), language=None):
     stored = open_model(STORED_RUN)
     spec = stored.card.spec.model_copy(update={"max_positions": 200})
     card = dataclasses.replace(stored.card, spec=spec, tags=tags, target_language=language)
@@ -69,11 +73,11 @@ def evaluate(capsys, *arguments):
 
 
 @pytest.mark.parametrize("language", [None, "zh", "en"])
-def test_a_held_out_set_gets_scores_for_each_tag(given, tmp_path, capsys, language):
+def test_a_held_out_set_gets_scores_for_each_tag(translate_calls, tmp_path, capsys, language):
     run = shutil.copytree(STORED_RUN, tmp_path / "run")
-    model_with(run / "model", ("<2en>", "<2zh>"), language)
+    save_model_with(run / "model", ("<2en>", "<2zh>"), language)
     index = json.loads((run / "data/data.json").read_text())
-    index["held_out"]["valid"] = two_way()
+    index["held_out"]["valid"] = two_way_pairs()
     (run / "data/data.json").write_text(json.dumps(index))
 
     scores, _ = evaluate(capsys, "--model", str(run))
@@ -91,10 +95,12 @@ def test_a_held_out_set_gets_scores_for_each_tag(given, tmp_path, capsys, langua
 
 
 @pytest.mark.parametrize("flags", [["--tsv", "both.tsv"], ["--suite", "suite.yaml"]])
-def test_untagged_directions_are_told_by_script_and_each_is_tested(given, tmp_path, capsys, flags):
-    write_pairs(tmp_path / "both.tsv", two_way(("", "")))
+def test_untagged_directions_are_split_by_script_and_each_gets_a_paired_test(
+    translate_calls, tmp_path, capsys, flags
+):
+    write_pairs(tmp_path / "both.tsv", two_way_pairs(("", "")))
     write_lines(tmp_path / "suite.yaml", ["tasks: {both: {name: translation, tsv: both.tsv}}"])
-    model = model_with(tmp_path / "model")
+    model = save_model_with(tmp_path / "model")
     scores, _ = evaluate(capsys, "--model", model, "--baseline", model, *flags)
     scores = scores["tasks"]["both"] if "tasks" in scores else scores
     chinese, english = (scores["directions"][name] for name in ("Latin-Chinese", "Chinese-Latin"))
@@ -114,31 +120,36 @@ def test_untagged_directions_are_told_by_script_and_each_is_tested(given, tmp_pa
         ("zh", [*zip(ENGLISH, CHINESE), ("OK", "OK"), (CHINESE[0], ENGLISH[0])], [], "zh"),
     ],
 )
-def test_a_set_in_another_language_than_the_models_gets_its_tokenizer(
-    given, tmp_path, capsys, language, pairs, flags, tokenizer
+def test_the_bleu_tokenizer_follows_the_references_unless_a_language_is_given(
+    translate_calls, tmp_path, capsys, language, pairs, flags, tokenizer
 ):
-    model, file = model_with(tmp_path / "model", (), language), tmp_path / "test.tsv"
+    model = save_model_with(tmp_path / "model", (), language)
+    file = tmp_path / "test.tsv"
     scores, _ = evaluate(capsys, "--model", model, "--tsv", write_pairs(file, pairs), *flags)
     assert f"|tok:{tokenizer}|" in scores["signature"] and "directions" not in scores
 
 
-def test_validation_joins_the_shares_of_ranks_and_scores_each_direction(given, tmp_path):
-    translator = Translator.load(model_with(tmp_path / "model", ("<2en>", "<2zh>")))
-    shares = [json.dumps(run_model(translator, two_way()[rank::3])) for rank in range(3)]
-    scores = ModelOutputs.join([ModelOutputs(*json.loads(share)) for share in shares]).scores(
-        "en", None, True
-    )
+def test_validation_joins_the_outputs_of_all_ranks_and_scores_each_direction(
+    translate_calls, tmp_path
+):
+    translator = Translator.load(save_model_with(tmp_path / "model", ("<2en>", "<2zh>")))
+    rank_outputs = [
+        json.dumps(run_model(translator, two_way_pairs()[rank::3])) for rank in range(3)
+    ]
+    scores = ModelOutputs.join(
+        [ModelOutputs(*json.loads(outputs)) for outputs in rank_outputs]
+    ).scores("en", None, True)
     assert scores["directions"]["<2zh>"]["bleu"] == CHINESE_BLEU.score
 
     from transformer.evaluation.directions import direction_metrics, unusual_tokenizers
 
     assert direction_metrics(scores["directions"])["valid/<2en>/bleu"] == ENGLISH_BLEU.score
-    assert unusual_tokenizers(translator.card, two_way()) == ["13a", "zh"]
-    assert unusual_tokenizers(translator.card, two_way()[:4]) == []
+    assert unusual_tokenizers(translator.card, two_way_pairs()) == ["13a", "zh"]
+    assert unusual_tokenizers(translator.card, two_way_pairs()[:4]) == []
 
 
-def test_tags_of_a_single_language_keep_the_score_of_the_whole_set(given, tmp_path):
-    translator = Translator.load(model_with(tmp_path / "model", ("<bt>",)))
+def test_tags_of_a_single_language_keep_the_score_of_the_whole_set(translate_calls, tmp_path):
+    translator = Translator.load(save_model_with(tmp_path / "model", ("<bt>",)))
     examples = [(f"<bt> {ENGLISH[0]}", CHINESE[0]), *zip(ENGLISH[1:], CHINESE[1:])]
     scores = run_model(translator, examples).scores("zh", None, True)
     assert scores["bleu"] == CHINESE_BLEU.score
@@ -147,51 +158,58 @@ def test_tags_of_a_single_language_keep_the_score_of_the_whole_set(given, tmp_pa
 
 @pytest.mark.parametrize("flags", [["--tsv=test.tsv", "--tag=<2zh>"], ["--suite=suite.yaml"]])
 @pytest.mark.parametrize("role", ["model", "baseline"])
-def test_a_model_gets_no_tag_that_it_was_not_trained_with(given, tmp_path, capsys, flags, role):
+def test_a_model_gets_no_tag_that_it_was_not_trained_with(
+    translate_calls, tmp_path, capsys, flags, role
+):
     write_pairs(tmp_path / "test.tsv", zip(ENGLISH, CHINESE))
     task = "{name: translation, tsv: test.tsv, tag: <2zh>}"
     write_lines(tmp_path / "suite.yaml", [f"tasks: {{news: {task}}}"])
     step = 1 if role == "baseline" else -1
-    models = [model_with(tmp_path / "tagged", ("<2zh>",)), model_with(tmp_path / "plain")][::step]
+    models = [
+        save_model_with(tmp_path / "tagged", ("<2zh>",)),
+        save_model_with(tmp_path / "plain"),
+    ][::step]
     _, errors = evaluate(capsys, "--model", models[0], "--baseline", models[1], *flags)
-    assert given == [[f"<2zh> {source}" for source in ENGLISH], ENGLISH][::step]
+    assert translate_calls == [[f"<2zh> {source}" for source in ENGLISH], ENGLISH][::step]
     assert f"The {role} was not trained with the tag <2zh>, so it gets 4 sources" in errors
 
 
-def test_a_tag_flag_that_no_model_has_is_refused(given, tmp_path, capsys):
-    model, file = model_with(tmp_path / "model"), write_pairs(tmp_path / "test.tsv", two_way())
+def test_a_tag_flag_that_no_model_has_is_refused(translate_calls, tmp_path, capsys):
+    model = save_model_with(tmp_path / "model")
+    file = write_pairs(tmp_path / "test.tsv", two_way_pairs())
     assert main(["eval", "--model", model, "--baseline", model, "--tsv", file, "--tag=<x>"]) == 2
     assert "not trained with the tag" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", [["--source=a.zh", "--reference=a.en"], ["--suite=suite.yaml"]])
-def test_blank_references_are_counted_in_a_warning(given, tmp_path, capsys, flags):
+def test_blank_references_are_counted_in_a_warning(translate_calls, tmp_path, capsys, flags):
     write_lines(tmp_path / "a.zh", ["", *CHINESE])
     write_lines(tmp_path / "a.en", ["", ENGLISH[0], "", " ", ENGLISH[3]])
     task = "{name: translation, source: a.zh, target: a.en}"
     write_lines(tmp_path / "suite.yaml", [f"tasks: {{news: {task}}}"])
-    _, errors = evaluate(capsys, "--model", model_with(tmp_path / "model"), *flags)
+    _, errors = evaluate(capsys, "--model", save_model_with(tmp_path / "model"), *flags)
     assert "2 blank references in 5 sentences, the first in sentence 3" in errors
 
 
 @pytest.mark.parametrize("encoder_layers", [0, 1])
 @pytest.mark.parametrize("tag", ["", "<zh> "])
-def test_a_cut_prompt_keeps_the_start_token_the_prefix_and_the_tag(encoder_layers, tag):
+def test_a_truncated_prompt_keeps_the_start_token_the_prefix_and_the_tag(encoder_layers, tag):
     card = open_model(STORED_RUN).card
     source = card.tokenizers.source
     source.opening = [source.bos_id]
     spec = card.spec.model_copy(update={"encoder_layers": encoder_layers})
     model = SimpleNamespace(engine=None, card=dataclasses.replace(card, spec=spec))
     text = tag + "red dogs " * 20 + "one cat"
-    ids = _Prompter(model, "task", 1).prompt(text, 3)
+    ids = _Prompter(model, "task", 1).encode_prompt(text, 3)
     start = [source.bos_id, *source.encode(f"to {tag}".rstrip())]
     assert len(ids) == (16 if encoder_layers else 14)
     assert ids == start + source.sentences([text])[0][len(start) - len(ids) :]
 
 
-def test_early_stopping_can_watch_a_direction(caplog):
+def test_early_stopping_can_monitor_a_direction(caplog):
     config = tiny_config("callbacks.early_stopping={monitor: valid/<2zh>/loss, patience: 1}")
-    callback, reasons = EarlyStopping(config.callbacks["early_stopping"]), []
+    callback = EarlyStopping(config.callbacks["early_stopping"])
+    reasons = []
     callback.check(config, open_model(STORED_RUN).card)
     run = SimpleNamespace(update=1, stop=reasons.append)
     for loss in (2.0, 1.0, 1.5):

@@ -1,3 +1,5 @@
+"""Tests of BLEU and chrF, and of the choice of the BLEU tokenizer."""
+
 import pytest
 import sacrebleu
 
@@ -11,24 +13,22 @@ from transformer.evaluation.metrics import (
 from transformer.text.tokenizers.sentence_piece import train_sentence_piece
 
 
-def test_scores_are_sacrebleus():
-    hypotheses, references = (
-        ["Ein Hund läuft im Park.", "Zwei"],
-        ["Ein Hund läuft im Gras.", "Drei"],
-    )
-    scores = corpus_scores(hypotheses, [[one] for one in references])
+def test_scores_equal_those_of_sacrebleu():
+    hypotheses = ["Ein Hund läuft im Park.", "Zwei"]
+    references = ["Ein Hund läuft im Gras.", "Drei"]
+    scores = corpus_scores(hypotheses, [[reference] for reference in references])
     assert scores["bleu"] == sacrebleu.corpus_bleu(hypotheses, [references]).score > 0
     assert scores["chrf"] == sacrebleu.corpus_chrf(hypotheses, [references]).score
     assert "case:mixed" in scores["signature"] and "tok:13a" in scores["signature"]
 
 
-def test_tokenized_text_is_split_at_spaces_alone():
+def test_tokenized_text_is_split_only_at_spaces():
     hypotheses, references = ["a man &apos;s t-shirt is red ."], ["a man &apos;s t-shirt is blue ."]
     scores = corpus_scores(hypotheses, [references], "en", "none")
     assert scores["bleu"] == pytest.approx(100 * (6 / 7 * 4 / 6 * 3 / 5 * 2 / 4) ** 0.25)
 
 
-def test_several_references_of_which_some_may_be_missing():
+def test_a_blank_reference_is_ignored_if_the_sentence_has_another():
     hypotheses = ["a b c d e", "f g h i j"]
     scores = corpus_scores(hypotheses, [["a b c d x", "y b c d e"], ["f g h i k", ""]])
     streams = [["a b c d x", "f g h i k"], ["y b c d e", None]]
@@ -65,12 +65,12 @@ def test_the_language_is_guessed_from_the_script(text, language):
 
 
 @pytest.mark.parametrize(
-    ("asked", "expected"),
+    ("requested", "expected"),
     [((None, None), ("de", "none")), (("zh", None), ("zh", None)), ((None, "13a"), ("de", "13a"))],
 )
-def test_what_is_asked_for_goes_before_a_models_own_way_of_scoring(asked, expected):
-    holders = [
+def test_a_requested_language_or_tokenizer_overrides_that_of_the_model(requested, expected):
+    settings = [
         DataConfig(target_language=language, bleu_tokenizer=tokenizer)
-        for language, tokenizer in (asked, ("de", "none"))
+        for language, tokenizer in (requested, ("de", "none"))
     ]
-    assert language_and_tokenizer(holders[0], None, holders[1]) == expected
+    assert language_and_tokenizer(settings[0], None, settings[1]) == expected

@@ -1,4 +1,4 @@
-"""Translation against sacreBLEU, in-context tasks against transformers, and the gauntlet."""
+"""Tests of suites: translation against sacreBLEU, in-context tasks against transformers."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from transformer.cli.main import main
 from transformer.data.sample_task import sample_pairs
 from transformer.evaluation.gauntlet import gauntlet_scores
 from transformer.evaluation.metrics import bootstrapped_scores
-from transformer.evaluation.task import Outcome
+from transformer.evaluation.task import TaskResult
 
 FILES = {
     "words": [
@@ -58,7 +58,7 @@ FILES = {
         {"context": "Is fire cold?", "answer": "no"},
     ],
 }
-# As LLM Foundry's users write it.
+# This suite uses the key names of LLM Foundry.
 SUITE = """
 icl_tasks:
 - {label: words, icl_task_type: language_modeling, dataset_uri: words.jsonl, num_fewshot: [0, 2]}
@@ -96,14 +96,21 @@ def suite(tmp_path):
 
 
 @torch.no_grad()
-def judged_by(theirs, prompt, answer):
-    """The answer's log-likelihood, its length, and whether each of its tokens is the likeliest."""
-    has_encoder, given = theirs.model.config.is_encoder_decoder, theirs.tokenizer.encode(prompt)
-    ids = theirs.tokenizer.encode(" " * (not has_encoder) + answer, add_special_tokens=False)
+def reference_score(reference_model, prompt, answer):
+    """Return the answer's log-likelihood, its length, and whether greedy search would write it."""
+    has_encoder = reference_model.model.config.is_encoder_decoder
+    prompt_ids = reference_model.tokenizer.encode(prompt)
+    ids = reference_model.tokenizer.encode(
+        answer if has_encoder else " " + answer, add_special_tokens=False
+    )
     if has_encoder:
-        logits = theirs.model(torch.tensor([given]), labels=torch.tensor([ids])).logits[0]
+        logits = reference_model.model(
+            torch.tensor([prompt_ids]), labels=torch.tensor([ids])
+        ).logits[0]
     else:
-        logits = theirs.model(torch.tensor([given + ids])).logits[0, len(given) - 1 : -1]
+        logits = reference_model.model(torch.tensor([prompt_ids + ids])).logits[
+            0, len(prompt_ids) - 1 : -1
+        ]
     log_likelihood = logits.log_softmax(1)[range(len(ids)), ids].sum().item()
     return log_likelihood, len(ids), logits.argmax(1).tolist() == ids
 
@@ -114,12 +121,14 @@ def judged_by(theirs, prompt, answer):
     ["openai-community/gpt2", pytest.param("google/flan-t5-small", marks=pytest.mark.exhaustive)],
 )
 def test_log_likelihoods_and_choices_are_those_of_transformers(name, suite, capsys):
-    output, theirs = suite.with_name("examples.jsonl"), Theirs(name)
+    output = suite.with_name("examples.jsonl")
+    reference_model = Theirs(name)
     assert (
         main(["eval", "--model", name, "--suite", str(suite), "--json", "--output", str(output)])
         == 0
     )
-    results, examples = json.loads(capsys.readouterr().out), {}
+    results = json.loads(capsys.readouterr().out)
+    examples = {}
     for example in map(json.loads, output.read_text().splitlines()):
         examples.setdefault(example["task"], []).append(example)
 
@@ -129,18 +138,25 @@ def test_log_likelihoods_and_choices_are_those_of_transformers(name, suite, caps
         examples["choices/1-shot"][1]["prompt"]
         == "Finish the sentence.\n\nThe capital of France is Paris\n\nRome is in"
     )
-    *shown, asked = examples["questions/2-shot"][2]["prompt"].split("\nQ: ")
-    assert asked == "Is fire cold?\nA:" and sorted(one[-5:] for one in shown) == ["Paris", "green"]
+    *shots, question = examples["questions/2-shot"][2]["prompt"].split("\nQ: ")
+    assert question == "Is fire cold?\nA:" and sorted(shot[-5:] for shot in shots) == [
+        "Paris",
+        "green",
+    ]
 
-    for task, found in examples.items():
-        for record, example in zip(FILES[task.split("/")[0]], found):
+    for task, task_examples in examples.items():
+        for record, example in zip(FILES[task.split("/")[0]], task_examples):
             prompt = example["prompt"]
             if task.startswith("words"):
-                expected, _, is_greedy = judged_by(theirs, prompt, record["continuation"].strip())
+                expected, _, is_greedy = reference_score(
+                    reference_model, prompt, record["continuation"].strip()
+                )
                 assert example["log_likelihood"] == pytest.approx(expected, abs=1e-3)
                 assert example["correct"] == is_greedy
             elif task.startswith("questions"):
-                assert example["output"] == theirs.generate(prompt, max_new_tokens=4, num_beams=1)
+                assert example["output"] == reference_model.generate(
+                    prompt, max_new_tokens=4, num_beams=1
+                )
                 assert example["correct"] == example["output"].strip().lower().startswith(
                     record["answer"].lower()
                 )
@@ -148,17 +164,21 @@ def test_log_likelihoods_and_choices_are_those_of_transformers(name, suite, caps
                 pairs = [(prompt, str(choice)) for choice in record.get("choices", ())]
                 for context in record.get("context_options", ()):
                     pairs.append((f"{prompt.splitlines()[0]}\n{context}", record["continuation"]))
-                judged = [judged_by(theirs, *pair) for pair in pairs]
+                expected_scores = [reference_score(reference_model, *pair) for pair in pairs]
                 assert example["log_likelihoods"] == pytest.approx(
-                    [one[0] for one in judged], abs=1e-3
+                    [log_likelihood for log_likelihood, _, _ in expected_scores], abs=1e-3
                 )
-                assert judged[example["choice"]] == max(judged, key=lambda one: one[0] / one[1])
+                best_per_token = max(expected_scores, key=lambda score: score[0] / score[1])
+                assert expected_scores[example["choice"]] == best_per_token
                 assert example["correct"] == (example["choice"] == record["gold"])
-    right = {task: [one["correct"] for one in found] for task, found in examples.items()}
-    assert {one for own in right.values() for one in own} == {True, False}
-    choices = (sum(right["choices/1-shot"][:2]) / 2 + sum(right["choices/1-shot"][2:]) / 3) / 2
+    correct = {
+        task: [example["correct"] for example in task_examples]
+        for task, task_examples in examples.items()
+    }
+    assert {is_correct for flags in correct.values() for is_correct in flags} == {True, False}
+    choices = (sum(correct["choices/1-shot"][:2]) / 2 + sum(correct["choices/1-shot"][2:]) / 3) / 2
     assert results["tasks"]["choices/1-shot"]["accuracy"] == pytest.approx(choices)
-    language = (sum(right["words/0-shot"]) / 3 + sum(right["contexts/1-shot"]) - 1) / 2
+    language = (sum(correct["words/0-shot"]) / 3 + sum(correct["contexts/1-shot"]) - 1) / 2
     knowledge = (choices - 0.25) / 0.75
     overall = (language + 3 * knowledge) / 4
     assert results["gauntlet"] == pytest.approx(
@@ -166,11 +186,11 @@ def test_log_likelihoods_and_choices_are_those_of_transformers(name, suite, caps
     )
 
 
-def test_the_gauntlets_weightings(suite):
-    outcomes = {
-        "words": {0: Outcome({}, [0.4, 0], 0.0, [{}] * 4)},
-        "contexts": {1: Outcome({}, [0.8, 1], 0.5, [{}] * 16)},
-        "choices": {1: Outcome({}, [1.0, 0], 0.5, [{}])},
+def test_the_gauntlet_applies_each_weighting(suite):
+    results = {
+        "words": {0: TaskResult({}, [0.4, 0], 0.0, [{}] * 4)},
+        "contexts": {1: TaskResult({}, [0.8, 1], 0.5, [{}] * 16)},
+        "choices": {1: TaskResult({}, [1.0, 0], 0.5, [{}])},
     }
     for settings, language in {
         "weighting: SAMPLE_SZ": (4 * 0.4 + 16 * 0.6) / 20,
@@ -178,16 +198,18 @@ def test_the_gauntlets_weightings(suite):
         "subtract_random_baseline: false": 0.6,
     }.items():
         config = load_config(suite, [f"gauntlet={{{settings}, averages: {{core: [language]}}}}"])
-        scores = gauntlet_scores(config.evaluation.gauntlet, outcomes)
+        scores = gauntlet_scores(config.evaluation.gauntlet, results)
         assert scores["language"] == scores["core"] == pytest.approx(language)
-    assert gauntlet_scores(config.evaluation.gauntlet, outcomes, 1)["language"] == 0.5
+    assert gauntlet_scores(config.evaluation.gauntlet, results, 1)["language"] == 0.5
 
 
 @pytest.mark.slow
-def test_intervals_and_the_paired_test_are_sacrebleus(trained_run, tmp_path, capsys):
-    pairs = sample_pairs("test")[:120]  # two at a time, which no model has learnt
+def test_intervals_and_the_paired_test_equal_those_of_sacrebleu(trained_run, tmp_path, capsys):
+    # Each line joins two sentences. No model has learnt that, so the two models make mistakes.
+    pairs = sample_pairs("test")[:120]
     sources, targets = (
-        [f"{a[side]} {b[side]}" for a, b in zip(pairs[::2], pairs[1::2])] for side in (0, 1)
+        [f"{first[side]} {second[side]}" for first, second in zip(pairs[::2], pairs[1::2])]
+        for side in (0, 1)
     )
     files = [
         write_lines(tmp_path / name, lines)
@@ -210,25 +232,23 @@ def test_intervals_and_the_paired_test_are_sacrebleus(trained_run, tmp_path, cap
     for flags in (["--suite", suite], ["--source", files[0], "--reference", files[1]]):
         capsys.readouterr()
         assert main([*models, *map(str, flags), "--json"]) == 0
-        found = json.loads(capsys.readouterr().out)
-        found = found["tasks"]["mine"] if "tasks" in found else found
-        for ours, theirs in zip(("bleu", "chrf", "ter"), metrics):
-            baseline, model = expected[theirs]
-            assert (found[ours], found["baseline"][ours]) == (
-                model.score,
-                baseline.score,
-            ) and model.score != baseline.score
-            assert (found["confidence"][ours], found["p_value"][ours]) == pytest.approx(
+        scores = json.loads(capsys.readouterr().out)
+        scores = scores["tasks"]["mine"] if "tasks" in scores else scores
+        for key, sacrebleu_name in zip(("bleu", "chrf", "ter"), metrics):
+            baseline, model = expected[sacrebleu_name]
+            assert (scores[key], scores["baseline"][key]) == (model.score, baseline.score)
+            assert model.score != baseline.score
+            assert (scores["confidence"][key], scores["p_value"][key]) == pytest.approx(
                 (model.ci, model.p_value)
             )
     assert main([*models, "--suite", str(suite)]) == 0
     assert "(p = " in capsys.readouterr().out
     references = [[target] for target in targets]
-    alone, twice = (
+    single, identical = (
         bootstrapped_scores([outputs[1][1]] * count, references, "de") for count in (1, 2)
     )
-    assert math.isclose(alone["confidence"]["bleu"], found["confidence"]["bleu"], rel_tol=1e-6)
-    assert set(twice["p_value"].values()) == {1.0}
+    assert math.isclose(single["confidence"]["bleu"], scores["confidence"]["bleu"], rel_tol=1e-6)
+    assert set(identical["p_value"].values()) == {1.0}
 
 
 @pytest.mark.parametrize(
@@ -242,7 +262,9 @@ def test_intervals_and_the_paired_test_are_sacrebleus(trained_run, tmp_path, cap
         ('{"query": "a", "choices": ["a", "b"], "gold": 0}', "line 2 has no category"),
     ],
 )
-def test_a_faulty_example_is_named_before_anything_runs(suite, trained_run, capsys, line, message):
+def test_an_invalid_example_is_reported_before_any_task_runs(
+    suite, trained_run, capsys, line, message
+):
     write_lines(suite.with_name("choices.jsonl"), [json.dumps(FILES["choices"][0]), line])
     assert main(["eval", "--model", str(trained_run), "--suite", str(suite)]) == 2
     errors = capsys.readouterr().err

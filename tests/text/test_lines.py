@@ -1,3 +1,5 @@
+"""Tests of reading lines from single files and from parallel files."""
+
 import bz2
 import codecs
 import gzip
@@ -24,8 +26,8 @@ LINES = ["a\rb", "c\u2028d", "", "e\x85f\x0c", " grüße 鹰 "]
 TEXT = "\n".join(LINES) + "\n"
 
 
-def read_lines(path, decoding=UTF_8):
-    return list(iter_lines(path, decoding))
+def read_lines(path, encoding=UTF_8):
+    return list(iter_lines(path, encoding))
 
 
 def read_parallel(folder, source, target):
@@ -37,7 +39,7 @@ def read_parallel(folder, source, target):
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 @pytest.mark.parametrize(
-    "saved",
+    "content",
     [
         TEXT.encode(),
         TEXT[:-1].encode(),
@@ -48,22 +50,22 @@ def read_parallel(folder, source, target):
         TEXT.encode("utf-32"),
     ],
 )
-def test_only_a_newline_ends_a_line_however_the_file_was_saved(tmp_path, saved, compress):
-    (tmp_path / "text").write_bytes(compress(saved))
+def test_only_a_newline_ends_a_line_however_the_file_was_saved(tmp_path, content, compress):
+    (tmp_path / "text").write_bytes(compress(content))
     assert read_lines(tmp_path / "text") == LINES
 
 
 @pytest.mark.parametrize(
-    ("saved", "lines"),
+    ("content", "lines"),
     [(b"a\rb\r", ["a", "b"]), (b"", []), (codecs.BOM_UTF8, []), (b"\n", [""]), (b"a", ["a"])],
 )
-def test_short_files(tmp_path, saved, lines):
-    (tmp_path / "text").write_bytes(saved)
+def test_empty_and_very_short_files_are_read(tmp_path, content, lines):
+    (tmp_path / "text").write_bytes(content)
     assert read_lines(tmp_path / "text") == lines
 
 
 @pytest.mark.parametrize(
-    ("saved", "message"),
+    ("content", "message"),
     [
         ("ok\ngrüße\n".encode("cp1252"), "line 2: not UTF-8"),
         ("no mark\n".encode("utf-16-le"), "line 1: not UTF-8"),
@@ -72,16 +74,16 @@ def test_short_files(tmp_path, saved, lines):
         (lzma.compress(TEXT.encode() * 50)[:-12], "xz data is damaged"),
         (zstd.compress(TEXT.encode() * 50)[:-2], "zstd data is damaged"),
     ],
-    ids=["cp1252", "utf-16", "gzip", "bzip2", "xz", "zstd"],  # gzip's bytes hold the time
+    ids=["cp1252", "utf-16", "gzip", "bzip2", "xz", "zstd"],  # gzip data includes a timestamp.
 )
-def test_undecodable_files_are_refused(tmp_path, saved, message):
-    (tmp_path / "text").write_bytes(saved)
+def test_undecodable_files_are_refused(tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_lines(tmp_path / "text")
 
 
 @pytest.mark.parametrize(("sources", "targets"), [(3, 2), (2, 3), (0, 4)])
-def test_unequal_files_name_both_counts(tmp_path, sources, targets):
+def test_the_error_for_unequal_files_names_both_line_counts(tmp_path, sources, targets):
     with pytest.raises(UserError, match=f"/a has {sources} lines but .*/b has {targets}"):
         read_parallel(tmp_path, "x\n" * sources, "y\n" * targets + "\n" * 5)
 
@@ -97,14 +99,16 @@ def test_stray_line_breaks_do_not_shift_a_side(tmp_path, ending):
     )
 
 
-def test_a_blank_last_line_does_not_hide_a_missing_one(tmp_path):
+def test_a_blank_last_line_does_not_hide_a_missing_line(tmp_path):
     pairs, warnings = read_parallel(tmp_path, "a\nc\n\n", "A\nB\nC\n")
     assert len(pairs) == 3 and "/a is blank from line 3 on" in warnings[0]
 
 
-class Trickle(io.BytesIO):
+class ChunkedStream(io.BytesIO):
+    """A stream that returns only `chunk_size` bytes for each read."""
+
     def read1(self, size):
-        return self.read(self.step)
+        return self.read(self.chunk_size)
 
 
 @given(
@@ -114,24 +118,24 @@ class Trickle(io.BytesIO):
     st.sampled_from([bytes, bz2.compress]),
     st.integers(1, 9),
 )
-def test_lines_do_not_depend_on_how_the_bytes_arrive(lines, encoding, ending, compress, step):
-    stream = Trickle(compress((ending.join(lines) + ending).encode(encoding)))
-    stream.step = step
+def test_lines_do_not_depend_on_how_the_bytes_arrive(lines, encoding, ending, compress, chunk_size):
+    stream = ChunkedStream(compress((ending.join(lines) + ending).encode(encoding)))
+    stream.chunk_size = chunk_size
     assert [line for group in iter_stream_line_groups(stream, "") for line in group] == lines
 
 
 def test_a_large_file_may_end_its_lines_with_carriage_returns(monkeypatch):
     monkeypatch.setattr(text_files, "MAX_LINE_LENGTH", 20)
 
-    def read(saved):
-        stream = Trickle(saved)
-        stream.step = 7
+    def read(content):
+        stream = ChunkedStream(content)
+        stream.chunk_size = 7
         return [line for group in iter_stream_line_groups(stream, "") for line in group]
 
     assert read(b"ab\r" * 99) == ["ab"] * 99
-    for saved in (b"ab\r" * 99 + b"\n", b"a\n" + b"ab\r" * 99, b"ab\r" * 99 + b"c" * 21):
+    for content in (b"ab\r" * 99 + b"\n", b"a\n" + b"ab\r" * 99, b"ab\r" * 99 + b"c" * 21):
         with pytest.raises(UserError, match="over the limit"):
-            read(saved)
+            read(content)
 
 
 @pytest.mark.parametrize("broken", [b"\x81", b"\x81\x30", b"\x81\x30\x81", b"\xff"])

@@ -1,4 +1,4 @@
-"""Tokenizers that a config names: Hugging Face's and tiktoken's, against their own libraries."""
+"""Tests of the Hugging Face and tiktoken tokenizers that a config names, against the libraries."""
 
 import base64
 
@@ -30,45 +30,46 @@ def files(tmp_path_factory):
     byte_pairs.train_from_iterator(LINES, 400, show_progress=False)
     byte_pairs.save(str(folder / "tokenizer.json"))
     lines = [base64.b64encode(piece) + b" %d" % rank for piece, rank in RANKS.items()]
-    (folder / "own.tiktoken").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
-    return {"huggingface": folder / "tokenizer.json", "tiktoken": folder / "own.tiktoken"}
+    (folder / "custom.tiktoken").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
+    return {"huggingface": folder / "tokenizer.json", "tiktoken": folder / "custom.tiktoken"}
 
 
-def config_with(name, file, *others):
+def config_with(name, file, *overrides):
     return load_config(
-        "base.yaml", [*TINY_RUN, f"tokenizer.name={name}", f"tokenizer.model={file}", *others]
+        "base.yaml", [*TINY_RUN, f"tokenizer.name={name}", f"tokenizer.model={file}", *overrides]
     )
 
 
 @pytest.mark.parametrize("name", ["huggingface", "tiktoken"])
-def test_ids_are_the_librarys_and_text_comes_back_from_a_stored_copy(files, name, tmp_path):
-    made = named_tokenizers(config_with(name, files[name]))
-    made.save(tmp_path)
-    ours = Tokenizers.load(tmp_path, made.describe()).target
+def test_a_saved_tokenizer_gives_the_ids_of_the_library_and_decodes_them(files, name, tmp_path):
+    original = named_tokenizers(config_with(name, files[name]))
+    original.save(tmp_path)
+    loaded = Tokenizers.load(tmp_path, original.describe()).target
     if name == "tiktoken":
         encode = tiktoken.Encoding(
             "a", pat_str=r50k_pat_str, mergeable_ranks=RANKS, special_tokens={}
         ).encode
     else:
-        theirs = tokenizers.Tokenizer.from_file(str(files[name]))
-        encode = lambda text: theirs.encode(text).ids  # noqa: E731
-    assert ours.sentences(TEXTS) == [[*encode(text), ours.eos_id] for text in TEXTS]
-    assert list(map(ours.decode, ours.sentences(TEXTS))) == TEXTS
-    assert {ours.bos_id, ours.eos_id} == {ours.vocab_size - 2, ours.vocab_size - 1}
+        reference = tokenizers.Tokenizer.from_file(str(files[name]))
+        encode = lambda text: reference.encode(text).ids  # noqa: E731
+    assert loaded.sentences(TEXTS) == [[*encode(text), loaded.eos_id] for text in TEXTS]
+    assert list(map(loaded.decode, loaded.sentences(TEXTS))) == TEXTS
+    assert {loaded.bos_id, loaded.eos_id} == {loaded.vocab_size - 2, loaded.vocab_size - 1}
 
 
-def test_a_pattern_may_be_an_encodings(files):
-    chosen = named_tokenizers(
+def test_the_pattern_may_be_the_name_of_an_encoding(files):
+    with_pattern = named_tokenizers(
         config_with("tiktoken", files["tiktoken"], "tokenizer.pattern=cl100k_base")
     )
-    assert RANKS[b"34"] not in chosen.target.encode("12345")  # which takes three digits at a time
+    # This pattern splits a number into groups of three digits.
+    assert RANKS[b"34"] not in with_pattern.target.encode("12345")
     assert RANKS[b"34"] in named_tokenizers(
         config_with("tiktoken", files["tiktoken"])
     ).target.encode("12345")
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "others", "message"),
+    ("name", "content", "overrides", "message"),
     [
         ("tiktoken", b"YQ== 0\n", [], "single bytes"),
         ("tiktoken", b"YQ== 0\nno rank", [], "line 2"),
@@ -78,20 +79,21 @@ def test_a_pattern_may_be_an_encodings(files):
         ("huggingface", b"{}", [], "no huggingface tokenizer"),
     ],
 )
-def test_faults(files, tmp_path, name, content, others, message):
+def test_an_invalid_file_or_option_is_refused(files, tmp_path, name, content, overrides, message):
     (file := tmp_path / "file").write_bytes(content or files[name].read_bytes())
     with pytest.raises(UserError, match=message):
-        named_tokenizers(config_with(name, file, *others))
+        named_tokenizers(config_with(name, file, *overrides))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param("huggingface", marks=pytest.mark.exhaustive), "tiktoken"]
 )
-def test_a_run_trains_with_it_and_needs_its_file_no_more(files, name, tmp_path):
+def test_a_trained_model_does_not_need_the_original_tokenizer_file(files, name, tmp_path):
     (file := tmp_path / files[name].name).write_bytes(files[name].read_bytes())
     settings = [f"run_dir={tmp_path / 'run'}", "training.max_updates=2", "data.max_length=96"]
-    settings += ["callbacks=[huggingface_folder]"] * (name == "huggingface")
+    if name == "huggingface":
+        settings.append("callbacks=[huggingface_folder]")
     model = train(config_with(name, file, *settings))
     assert train(load_config(model.parent / "config.yaml")) == model
     file.unlink()

@@ -1,3 +1,5 @@
+"""Tests of training a SentencePiece tokenizer, and of its encoding and decoding."""
+
 import logging
 
 import pytest
@@ -20,20 +22,20 @@ def tokenizer(request):
 @example("鹰 🙂")
 @example("use <s>old</s> or <pad> here <unk>")
 @example("  two  spaces\tand ▁ a▁b ▁")
-def test_any_text_comes_back_as_typed_with_no_control_id(tokenizer, text):
+def test_any_text_decodes_to_itself_and_gets_no_special_id(tokenizer, text):
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == text
     assert not {tokenizer.pad_id, tokenizer.unk_id, tokenizer.bos_id, tokenizer.eos_id} & set(ids)
 
 
-def test_a_size_that_cannot_be_filled_is_lowered_with_a_note(caplog):
+def test_a_vocab_size_that_is_too_large_is_lowered_and_logged(caplog):
     with caplog.at_level(logging.INFO):
         tokenizer = train_sentence_piece(CORPUS, 8000)
     assert tokenizer.vocab_size < 1000
     assert f"only {tokenizer.vocab_size} pieces" in caplog.text
 
 
-def test_too_small_a_size_names_one_that_works():
+def test_the_error_for_a_small_vocab_size_names_a_size_that_works():
     with pytest.raises(UserError, match=r"tokenizer\.vocab_size is 100") as error:
         train_sentence_piece(CORPUS, 100)
     needed = int(str(error.value).split("at least ")[1].split()[0])

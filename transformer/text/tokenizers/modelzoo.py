@@ -25,11 +25,8 @@ NO_VOCABULARY = (
 
 _CONTINUATION_MARK = "@@"
 _WORD_END = "</w>"
-_SPECIAL_PIECES = (
-    "<unk>",
-    "<s>",
-    "</s>",
-)  # Their ids are 0, 1 and 2. The id 0 is also the padding.
+# These pieces have the ids 0, 1 and 2. The id 0 is also the padding.
+_SPECIAL_PIECES = ("<unk>", "<s>", "</s>")
 
 
 class ModelZooTokenizer(Tokenizer):
