@@ -95,13 +95,13 @@ class _Prompter:
     def generate_greedy(self, prompts: Sequence[list[int]], length: int) -> list[list[int]]:
         """Generate up to `length` ids for each prompt. The model's decoding options are ignored."""
         window = None if self._spec.has_encoder else self._spec.max_positions
-        bos_and_eos = (self.target.bos_id, self.target.eos_id)
         options = SearchOptions(
-            1,
-            length,
-            0.0,
-            self._batch_size,
-            *bos_and_eos,
+            beam=1,
+            max_length=length,
+            length_penalty=0.0,
+            batch_size=self._batch_size,
+            bos_id=self.target.bos_id,
+            eos_id=self.target.eos_id,
             early_stopping=True,
             prompt_window=window,
         )
