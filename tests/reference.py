@@ -1,6 +1,6 @@
-"""The same model and optimizers in plain PyTorch, sharing no code with the package.
+"""The model and the optimizers in plain PyTorch. They share no code with the package.
 
-It knows nothing of packing: it takes one pair a row. The benchmarks use it as their peer.
+This model does not pack sentences: each row holds one pair. The benchmarks also compare with it.
 """
 
 import math
@@ -12,19 +12,20 @@ from torch.nn import functional as F
 BOS = 2
 
 
-def placed(spec, query, key):
-    """Queries and keys [B, heads, T, D] with their rotary positions, and ALiBi's bias."""
-    places, size = torch.arange(query.shape[2]), query.shape[3]
-    if spec.positions == "rotary":  # as complex numbers
-        angles = torch.outer(places, spec.rotary_base ** -(torch.arange(0, size, 2) / size))
-        turned = (torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles) for x in (query, key))
-        query, key = (torch.cat([x.real, x.imag], -1) for x in turned)
+def apply_positions(spec, query, key):
+    """Return the queries and keys [B, heads, T, D] with any rotation, and ALiBi's bias or None."""
+    positions = torch.arange(query.shape[2])
+    size = query.shape[3]
+    if spec.positions == "rotary":  # The rotation is a multiplication of complex numbers.
+        angles = torch.outer(positions, spec.rotary_base ** -(torch.arange(0, size, 2) / size))
+        rotated = (torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles) for x in (query, key))
+        query, key = (torch.cat([x.real, x.imag], -1) for x in rotated)
     if spec.positions != "alibi":
         return query, key, None
-    power = 2 ** math.floor(math.log2(spec.heads))  # the paper's rule
-    slopes = [2 ** (-8 * (at + 1) / power) for at in range(power)]
-    slopes += [2 ** (-4 * (2 * at + 1) / power) for at in range(spec.heads - power)]
-    return query, key, -torch.tensor(slopes)[:, None, None] * (places - places[:, None]).abs()
+    power = 2 ** math.floor(math.log2(spec.heads))  # This is the rule of the ALiBi paper.
+    slopes = [2 ** (-8 * (head + 1) / power) for head in range(power)]
+    slopes += [2 ** (-4 * (2 * head + 1) / power) for head in range(spec.heads - power)]
+    return query, key, -torch.tensor(slopes)[:, None, None] * (positions - positions[:, None]).abs()
 
 
 class Attention(nn.Module):
@@ -32,7 +33,9 @@ class Attention(nn.Module):
         super().__init__()
         width, bias = spec.hidden_size, spec.attention_bias
         inner = spec.attention_size or width
-        self.spec, self.cross, self.size = spec, cross, inner // spec.heads
+        self.spec = spec
+        self.cross = cross
+        self.size = inner // spec.heads
         self.widths = [inner, *[self.size * (spec.kv_heads or spec.heads)] * 2]
         self.norm = make_norm(spec)
         if cross:
@@ -48,7 +51,9 @@ class Attention(nn.Module):
         else:
             parts = self.qkv(x).split(self.widths, -1)
         query, key, value = (part.unflatten(-1, (-1, self.size)).transpose(1, 2) for part in parts)
-        query, key, bias = (query, key, None) if self.cross else placed(self.spec, query, key)
+        bias = None
+        if not self.cross:
+            query, key, bias = apply_positions(self.spec, query, key)
         options = {"is_causal": True} if isinstance(allowed, str) else {"attn_mask": allowed}
         if bias is not None:
             visible = (
@@ -141,38 +146,41 @@ class ReferenceTransformer(nn.Module):
                 parameter.data = torch.tensor(weights[name])
 
     def named_weights(self):
-        """By the names that a model folder uses."""
+        """Return the weights by the names that a model folder uses."""
         return {
             name.replace("norm.weight", "norm.gamma").replace("norm.bias", "norm.beta"): parameter
             for name, parameter in self.named_parameters()
         }
 
     def logits(self, pairs):
-        """The logits at each real target token and its label, for pairs that end in their EOS."""
+        """Return the logits and the label of each target token. Each sentence must end with EOS."""
         sources, source_real = padded([source for source, _ in pairs])
         labels, target_real = padded([target for _, target in pairs])
         inputs = F.pad(labels[:, :-1], (1, 0), value=BOS)
         source_allowed = source_real[:, None, None, :]
         memory = self.encoder(self.source_embedding, sources, source_allowed)
         states = self.decoder(self.target_embedding, inputs, "causal", memory, source_allowed)
-        return shaped(
-            states[target_real] @ self.output_embedding.T,
-            self.spec.logit_scale,
-            self.spec.logit_soft_cap,
-        ), labels[target_real]
+        logits = states[target_real] @ self.output_embedding.T
+        logits = scale_and_cap(logits, self.spec.logit_scale, self.spec.logit_soft_cap)
+        return logits, labels[target_real]
 
     def loss(self, pairs, smoothing):
         logits, labels = self.logits(pairs)
-        # PyTorch spreads its smoothing over all V pieces, ours over the V - 1 wrong ones.
-        pieces = self.spec.vocab_size
-        return F.cross_entropy(logits, labels, label_smoothing=smoothing * pieces / (pieces - 1))
+        # PyTorch spreads the smoothing over all V tokens, but mindseq over the V - 1 wrong ones.
+        vocab_size = self.spec.vocab_size
+        return F.cross_entropy(
+            logits, labels, label_smoothing=smoothing * vocab_size / (vocab_size - 1)
+        )
 
     def log_prob(self, source, target):
         return -self.loss([(source, target)], 0.0).item() * len(target)
 
 
 class ReferenceMuon(torch.optim.Optimizer):
-    """`torch.optim.Muon` with `match_rms_adamw`, in fp32 and with stacked matrices split."""
+    """Works like `torch.optim.Muon` with `match_rms_adamw`, but in fp32 and on each block.
+
+    A block is one of the matrices that a weight stacks, such as Q, K or V.
+    """
 
     def __init__(self, named_matrices, lr, weight_decay, momentum=0.95):
         def blocks(name, rows, columns):
@@ -200,20 +208,25 @@ class ReferenceMuon(torch.optim.Optimizer):
 
 
 class ReferenceLion(torch.optim.Optimizer):
-    """With decay by the schedule, and with the outliers of `clip_lion` or `adalr_lion`."""
+    """Lion with a weight decay that follows the schedule.
+
+    It also handles outliers as `clip_lion` and `adalr_lion` do.
+    """
 
     def __init__(self, groups, options):
         super().__init__(groups, {"lr": options.learning_rate})
-        self.options, self.outliers = options, 0
+        self.options = options
+        self.outliers = 0
 
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
             for weight in group["params"]:
-                self.step_one(weight, self.state[weight], group["lr"], group["weight_decay"])
+                self.update_weight(weight, self.state[weight], group["lr"], group["weight_decay"])
 
-    def step_one(self, weight, state, rate, decay):
-        options, gradient = self.options, weight.grad
+    def update_weight(self, weight, state, rate, decay):
+        options = self.options
+        gradient = weight.grad
         beta1, beta2 = options.betas
         momentum = state.get("momentum", torch.zeros_like(weight))
         if options.name in ("clip_lion", "adalr_lion"):
@@ -222,8 +235,12 @@ class ReferenceLion(torch.optim.Optimizer):
             )
             norms, flags = state.setdefault("norms", []), state.setdefault("flags", [])
             norms.append(watched.norm().item())
-            usual = norms[-2 * options.delay : -options.delay]
-            limit = options.outlier_threshold * sum(usual) / len(usual) if usual else math.inf
+            earlier_norms = norms[-2 * options.delay : -options.delay]
+            limit = (
+                options.outlier_threshold * sum(earlier_norms) / len(earlier_norms)
+                if earlier_norms
+                else math.inf
+            )
             flags.append(norms[-1] > limit)
             self.outliers += flags[-1]
             if options.name == "clip_lion":
@@ -254,16 +271,16 @@ def newton_schulz(x):
 
 
 def reference_optimizers(model, options):
-    """The PyTorch optimizers that together do what the config section `options` asks for."""
+    """Return the PyTorch optimizers that together implement the config section `options`."""
     weights = model.named_weights()
     matrices = {}
     if options.name == "muon":
-        matrices = {name: one for name, one in weights.items() if name.endswith(".weight")}
-    others = [one for name, one in weights.items() if name not in matrices]
+        matrices = {name: weight for name, weight in weights.items() if name.endswith(".weight")}
+    others = [weight for name, weight in weights.items() if name not in matrices]
     decay = getattr(options, "weight_decay", 0.0)
     groups = [
-        {"params": [one for one in others if one.ndim > 1], "weight_decay": decay},
-        {"params": [one for one in others if one.ndim == 1], "weight_decay": 0.0},
+        {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": decay},
+        {"params": [weight for weight in others if weight.ndim == 1], "weight_decay": 0.0},
     ]
     rate = options.learning_rate
     if "lion" in options.name:
@@ -276,14 +293,13 @@ def reference_optimizers(model, options):
     return [adam, ReferenceMuon(matrices, rate, decay, options.momentum)] if matrices else [adam]
 
 
-def shaped(logits, scale, cap):
+def scale_and_cap(logits, scale, cap):
     return cap * torch.tanh(logits * scale / cap) if cap else logits * scale
 
 
 def make_norm(spec):
-    return (nn.LayerNorm if spec.norm == "layer" else nn.RMSNorm)(
-        spec.hidden_size, spec.norm_epsilon
-    )
+    norm_class = nn.LayerNorm if spec.norm == "layer" else nn.RMSNorm
+    return norm_class(spec.hidden_size, spec.norm_epsilon)
 
 
 def make_table(rows, width):
@@ -291,6 +307,7 @@ def make_table(rows, width):
 
 
 def padded(sentences):
+    """Return the sentences as one padded tensor, and a mask that is True for real tokens."""
     lengths = torch.tensor([len(sentence) for sentence in sentences])
     ids = [torch.tensor(list(sentence), dtype=torch.long) for sentence in sentences]
     return nn.utils.rnn.pad_sequence(ids, True), torch.arange(lengths.max()) < lengths[:, None]

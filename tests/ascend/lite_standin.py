@@ -35,18 +35,18 @@ def convert(command):
     assert config["ascend_context"]["precision_mode"] in _MODES
     options = {key: value.strip('"') for key, value in config["acl_build_options"].items()}
     assert options["input_format"] == "ND"
-    shapes = dict(one.split(":") for one in options["input_shape"].split(";"))
+    shapes = dict(entry.split(":") for entry in options["input_shape"].split(";"))
     inputs = mind_ir_pb2.ModelProto.FromString(Path(flags["modelFile"]).read_bytes()).graph.input
-    assert list(shapes) == [one.name for one in inputs]
+    assert list(shapes) == [port.name for port in inputs]
     shapes = [list(map(int, shape.split(","))) for shape in shapes.values()]
-    assert list(map(len, shapes)) == [len(one.tensor[0].dims) for one in inputs]
+    assert list(map(len, shapes)) == [len(port.tensor[0].dims) for port in inputs]
     gears = []
     for gear in options["ge.dynamicDims"].split(";"):
         sizes = list(map(int, gear.split(",")))
-        gears.append([[sizes.pop(0) if one == -1 else one for one in shape] for shape in shapes])
+        gears.append([[sizes.pop(0) if size == -1 else size for size in shape] for shape in shapes])
         assert not sizes
     assert 2 <= len(gears) <= 100
-    types = [one.tensor[0].data_type for one in inputs]
+    types = [port.tensor[0].data_type for port in inputs]
     converted = {"graph": flags["modelFile"], "shapes": shapes, "gears": gears, "types": types}
     Path(flags["outputFile"] + ".mindir").write_text(json.dumps(converted))
 
@@ -97,9 +97,9 @@ class Model:
     def predict(self, inputs):
         for earlier in self._outputs:  # their memory is used again
             earlier[...] = 0
-        found = self._graph(*(ms.Tensor(one.get_data_to_numpy()) for one in inputs))
-        self._outputs = [np.array(one.asnumpy()) for one in found]
-        return [_Tensor(list(one.shape), one.dtype, one) for one in self._outputs]
+        outputs = self._graph(*(ms.Tensor(tensor.get_data_to_numpy()) for tensor in inputs))
+        self._outputs = [np.array(output.asnumpy()) for output in outputs]
+        return [_Tensor(list(array.shape), array.dtype, array) for array in self._outputs]
 
     def _tensors(self, shapes):
         return [_Tensor(shape, _DTYPES[kind]) for shape, kind in zip(shapes, self._file.types)]

@@ -50,9 +50,9 @@ def decoding_inputs(spec, precision):
     return (
         [
             placeholder(port._replace(shape=[sizes.get(size, size) for size in port.shape]))
-            for port in one.inputs
+            for port in signature.inputs
         ]
-        for one in signatures(spec, precision).values()
+        for signature in signatures(spec, precision).values()
     )
 
 
@@ -76,8 +76,8 @@ def families(chip, precision):
             )
             graphs[name] = compiled(trainer.cell, [zeros((4, 32), ms.int32)] * 6)
             inputs = decoding_inputs(trainer.model.spec, precision)
-            for graph, own in zip((EncoderGraph, StepGraph), inputs):
-                graphs[f"{name} {graph.__name__}"] = compiled(graph(trainer.model), own)
+            for graph, graph_inputs in zip((EncoderGraph, StepGraph), inputs):
+                graphs[f"{name} {graph.__name__}"] = compiled(graph(trainer.model), graph_inputs)
         for name in ("adafactor", "lion_8bit", "clip_lion", "adalr_lion"):
             config = tiny_config(f"training.optimizer.name={name}", "training.schedule.name=cosine")
             rule = builder_of(config.training.optimizer)(
@@ -88,7 +88,7 @@ def families(chip, precision):
             )
             optimizer.keep_average(0.9, "stock")
             graphs[name] = compiled(
-                optimizer, [tuple(zeros(one.shape, ms.float32) for one in rule.weights)]
+                optimizer, [tuple(zeros(weight.shape, ms.float32) for weight in rule.weights)]
             )
     print(json.dumps(graphs))
 

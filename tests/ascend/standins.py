@@ -12,7 +12,7 @@ import pytest
 from mindspore import nn, ops
 
 from transformer.kernels import attention, dropout, norm
-from transformer.model import layer_factory
+from transformer.model import linear
 from transformer.runtime import device, overflow
 
 FP16_MAX = 65504.0
@@ -143,6 +143,6 @@ def pretend_to_be(chip_name):
         if chip.saturates:
             patch.setattr(overflow, "NPUClearFloatStatusV2", lambda: _callback(_clear))
             patch.setattr(overflow, "NPUGetFloatStatusV2", lambda: _callback(_get))
-            patch.setattr(layer_factory, "matmul_nt", SaturatingMatMul())
+            patch.setattr(linear, "matmul_nt", SaturatingMatMul())
         patch.setattr("transformer.runtime.chips.host_may_have_npu", lambda: True)
         yield patch

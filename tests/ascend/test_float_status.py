@@ -96,8 +96,8 @@ def test_a_clear_after_the_forward_pass_would_lose_that_overflow():
 
         def construct(self, *batch):
             loss = self.network(*batch)
-            one = ops.stop_gradient(self.monitor.end(ops.stop_gradient(loss * 0 + 1)))
-            return loss * one
+            unit_factor = ops.stop_gradient(self.monitor.end(ops.stop_gradient(loss * 0 + 1)))
+            return loss * unit_factor
 
     with pretend_to_be("ascend910"):
         cell, model = build(LossScaleCell, ClearsLate)

@@ -35,8 +35,9 @@ ALL_PORTABLE = "runtime={attention: portable, norm: portable, optimizer: portabl
     ("chip", "overrides", "expected"),
     [
         ("cpu", [], "fp32 fused fused hashed"),
-        ("cpu", ["runtime.cpu_kernels=portable"], "fp32 portable cpu hashed"),
-        ("cpu", ["training.precision=fp16"], "fp16 portable cpu hashed"),
+        ("cpu", ["runtime.cpu_kernels=portable"], "fp32 portable portable hashed"),
+        ("cpu", ["training.precision=fp16"], "fp16 portable portable hashed"),
+        ("cpu", ["runtime={cpu_kernels: portable, norm: fused}"], "fp32 portable portable hashed"),
         ("ascend910", [], "fp16 portable ascend native"),
         ("ascend910", ["model.norm=rms"], "fp16 portable portable native"),
         ("ascend910b", [], "bf16 flash ascend native"),
@@ -117,8 +118,8 @@ def largest_error_against_pytorch(*overrides):
         reference.named_weights()[name].grad.numpy() for name in network.transformer.named_weights()
     ]
     errors = [
-        np.linalg.norm(one.asnumpy() - to) / np.linalg.norm(to)
-        for one, to in zip(gradients, wanted)
+        np.linalg.norm(gradient.asnumpy() - target) / np.linalg.norm(target)
+        for gradient, target in zip(gradients, wanted)
     ]
     return np.max([abs(float(loss) - expected.item()), *errors])
 

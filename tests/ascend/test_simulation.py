@@ -43,7 +43,7 @@ def graphs_of(tmp_path_factory):
 
 def first_alike(chip):
     """Graphs follow from what a chip can do, so chips that differ only in name have the same."""
-    nameless = {name: replace(one, name="", title="") for name, one in CHIPS.items()}
+    nameless = {name: replace(entry, name="", title="") for name, entry in CHIPS.items()}
     return next(name for name in CHIPS if nameless[name] == nameless[chip])
 
 
@@ -66,7 +66,7 @@ def test_the_graphs_compile_with_the_operators_of_their_chip(graphs_of, chip, pr
 
 
 @pytest.mark.parametrize(
-    ("chip", "precision"), [one for one in TARGETS if "fp32" not in one.values]
+    ("chip", "precision"), [target for target in TARGETS if "fp32" not in target.values]
 )
 def test_only_matmuls_and_what_lies_between_them_are_narrow(graphs_of, chip, precision):
     graphs = graphs_of(chip, precision)

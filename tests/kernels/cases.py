@@ -1,6 +1,7 @@
-"""Inputs for the CPU operators: odd sizes, empty rows, packed masks. No MindSpore.
+"""Test inputs for the C++ operators, with odd sizes, empty rows and packed masks.
 
-As a script it runs every operator on arrays of the exact size, which is what the sanitizers need.
+Run as a script, this module calls every operator on arrays of exactly the required size, so that
+the sanitizers can detect an access out of bounds. It does not import MindSpore.
 """
 
 import itertools
@@ -14,7 +15,8 @@ from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
 from transformer.runtime.cpu_library import ABSENT
 
-# Rows, inputs, outputs. The last two are split between threads, by rows and by products.
+# Each size is (rows, inputs, outputs). The last two are large enough to be split between threads:
+# the third because of its rows, and the fourth because of its number of multiplications.
 SIZES = [(1, 1, 1), (7, 5, 3), (601, 70, 131), (150, 256, 512)]
 QUERIES = np.array(
     [
@@ -78,12 +80,10 @@ def random(*shape):
 
 
 def variant(name, vocab_size=131):
-    """A small model's description, and weights none of which is 0 or 1."""
+    """Return the spec of a small model, and random weights in which no value is 0 or 1."""
     sizes = {"hidden_size": 18, "ffn_size": 70, "heads": 3, "max_positions": 48}
-    spec, rng = (
-        ModelSpec(vocab_size=vocab_size, **{**sizes, **VARIANTS[name]}),
-        np.random.RandomState(0),
-    )
+    spec = ModelSpec(vocab_size=vocab_size, **{**sizes, **VARIANTS[name]})
+    rng = np.random.RandomState(0)
     return spec, {
         name: (rng.randn(*shape) * shape[-1] ** -0.5 + name.endswith("gamma")).astype(np.float32)
         for name, shape in spec.weight_shapes().items()
@@ -101,33 +101,39 @@ def search_options(spec, beam=3, batch_size=4):
 
 
 def run_everything(in_bf16=False):
-    """Each operator's outputs, in a fixed order."""
-    library, results = cpu_library.library(), []
+    """Run every operator, and return all of the outputs in a fixed order."""
+    library = cpu_library.library()
+    results = []
 
     def run(operator, inputs, shapes):
         outputs = [np.full(shape, np.nan, np.float32) for shape in shapes]
         library.run([(library.address(operator), *inputs, *outputs)])
         results.extend(outputs)
 
-    def both_ways(operator, inputs, shape, with_gradients):
+    def run_forward_and_backward(operator, inputs, shape, gradient_count):
         run(operator, inputs, [shape])
-        shapes = [one.shape for one in inputs[:with_gradients]]
+        shapes = [array.shape for array in inputs[:gradient_count]]
         run(f"{operator}Grad", [*inputs, random(*shape)], shapes)
 
-    def keys(count):
+    def odd_numbers(count):
         return np.random.RandomState(0).randint(-(2**31), 2**31, count).astype(np.int32) | 1
 
     for (rows, inputs, outputs), has_bias in itertools.product(SIZES, (False, True)):
         x, weight = random(rows, inputs), random(outputs, inputs)
         bias, beta = (random(size) if has_bias else ABSENT for size in (outputs, inputs))
-        both_ways("Linear", [x, weight, bias], (rows, outputs), 3)
+        run_forward_and_backward("Linear", [x, weight, bias], (rows, outputs), 3)
         run("LinearInputGrad", [weight, random(rows, outputs)], [x.shape])
-        both_ways("Norm", [x, random(inputs), beta, np.float32([1e-3])], x.shape, 3)
+        run_forward_and_backward("Norm", [x, random(inputs), beta, np.float32([1e-3])], x.shape, 3)
         for kind in range(len(cpu_library.ACTIVATIONS)):
-            both_ways("Activate", [x, np.int32([kind])], x.shape, 1)
-        run("DropAndAdd", [x, x if has_bias else ABSENT, keys(rows), keys(inputs + 1)], [x.shape])
-        labels, states = np.abs(keys(rows)) % outputs, np.vstack([x, x * 0.9][: 1 + has_bias])
-        options = np.float32([0.9, 0.1 / outputs, 0.5, 9 * (rows > 100), 0.01, 2, 256])
+            run_forward_and_backward("Activate", [x, np.int32([kind])], x.shape, 1)
+        run(
+            "DropAndAdd",
+            [x, x if has_bias else ABSENT, odd_numbers(rows), odd_numbers(inputs + 1)],
+            [x.shape],
+        )
+        labels = np.abs(odd_numbers(rows)) % outputs
+        states = np.vstack([x, x * 0.9]) if has_bias else x  # Two passes exercise R-Drop.
+        options = np.float32([0.9, 0.1 / outputs, 0.5, 9 if rows > 100 else 0, 0.01, 2, 256])
         run(
             "Loss",
             [states, weight, labels, random(rows), options],
@@ -139,37 +145,53 @@ def run_everything(in_bf16=False):
             run("LinearGradInBf16", [x, weight, bias, random(rows, outputs)], shapes)
 
         tensors = [[scale * x, scale * weight] for scale in (1, 2, 3)]
-        squares, each = [x * x, weight * weight], [np.float32([0.1, 0.2])] * 3
+        squares = [x * x, weight * weight]
+        per_weight_settings = [np.float32([0.1, 0.2])] * 3
         run("SquaredNorms", tensors[0], [(2,)])
         flat = list(itertools.chain(*tensors))
-        run("AdamStep", [np.float32([0.9, 0.98, 1e-3]), *each, *flat, *squares], [(1,)])
+        run(
+            "AdamStep",
+            [np.float32([0.9, 0.98, 1e-3]), *per_weight_settings, *flat, *squares],
+            [(1,)],
+        )
         matrices = np.int32([[0, 0, rows], [1, 0, outputs]])
-        run("MuonStep", [np.float32([0.9, 5]), *each, matrices, *flat], [(1,)])
+        run("MuonStep", [np.float32([0.9, 5]), *per_weight_settings, matrices, *flat], [(1,)])
         run("MoveAverages", [np.float32([0.1]), *flat[:4]], [(1,)])
         results.extend(flat)
 
     tokens = QUERIES.size
     run("Rotate", [random(tokens, 30), random(37, 6), np.float32([4, -1])], [(tokens, 30)])
-    for kind, drops in itertools.product(("self", "causal", "cross"), (False, True)):
-        key_heads = 1 if drops else 3
-        heads = np.float32([3, key_heads, 5, 0.4])
-        seen = KEYS if kind == "cross" else QUERIES
-        segments = np.hstack([QUERIES, seen, np.full((4, 1), kind == "causal", np.int32)])
-        dropout = [keys(tokens), keys(3 * seen.shape[1] + 1)] if drops else [ABSENT] * 2
-        given = [random(tokens, 15 + 10 * key_heads), ABSENT, random(3, 37, 37)]
+    for kind, has_dropout in itertools.product(("self", "causal", "cross"), (False, True)):
+        kv_heads = 1 if has_dropout else 3
+        heads = np.float32([3, kv_heads, 5, 0.4])
+        key_segments = KEYS if kind == "cross" else QUERIES
+        segments = np.hstack([QUERIES, key_segments, np.full((4, 1), kind == "causal", np.int32)])
+        dropout = (
+            [odd_numbers(tokens), odd_numbers(3 * key_segments.shape[1] + 1)]
+            if has_dropout
+            else [ABSENT] * 2
+        )
+        attention_inputs = [random(tokens, 15 + 10 * kv_heads), ABSENT, random(3, 37, 37)]
         if kind == "cross":
-            given = [random(tokens, 15), random(seen.size, 10 * key_heads), ABSENT]
-        both_ways("Attention", [*given, segments, *dropout, heads], (tokens, 15), 3)
+            attention_inputs = [
+                random(tokens, 15),
+                random(key_segments.size, 10 * kv_heads),
+                ABSENT,
+            ]
+        run_forward_and_backward(
+            "Attention", [*attention_inputs, segments, *dropout, heads], (tokens, 15), 3
+        )
 
     for name in VARIANTS:
         spec, weights = variant(name)
-        engine, sources = CpuEngine(spec, weights, 2), sentences(70)
-        found = search(engine, sources, search_options(spec, batch_size=67))
-        results.append(np.float32([best[0].log_prob for best in found]))
+        engine = CpuEngine(spec, weights, 2)
+        sources = sentences(70)
+        searched = search(engine, sources, search_options(spec, batch_size=67))
+        results.append(np.float32([hypotheses[0].log_prob for hypotheses in searched]))
         results.append(np.float32(engine.score(sources, sentences(70, 1))))
     return results
 
 
 if __name__ == "__main__":
     everything = run_everything(cpu_library.library().has_bf16)
-    print(cpu_library.library().path, all(np.isfinite(one).all() for one in everything))
+    print(cpu_library.library().path, all(np.isfinite(output).all() for output in everything))

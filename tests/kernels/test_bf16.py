@@ -1,4 +1,4 @@
-"""The CPU's products in bf16, against PyTorch's rounding and against fp32."""
+"""Compares the C++ operators' bf16 matmuls with PyTorch on inputs that are rounded to bf16."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from transformer.utils.errors import UserError
 def run(three_threads):
     library = cpu_library.library()
     if not library.has_bf16:
-        pytest.skip("this processor has no products in bf16")
+        pytest.skip("actual processor has no products in bf16")
 
     def outputs_of(operator, inputs, *shapes):
         outputs = [np.full(shape, np.nan, np.float32) for shape in shapes]
@@ -30,50 +30,52 @@ def rounded(array):
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [*SIZES, (1700, 1100, 530)])
-def test_only_the_factors_are_rounded(run, rows, inputs, outputs):
+def test_a_linear_layer_rounds_only_the_matmul_inputs(run, rows, inputs, outputs):
     x, weight, bias = random(rows, inputs), random(outputs, inputs), random(outputs)
     dy = random(rows, outputs)
-    found = [
+    results = [
         *run("LinearInBf16", [x, weight, bias], dy.shape),
         *run("LinearGradInBf16", [x, weight, bias, dy], x.shape, weight.shape, bias.shape),
         *run("LinearInputGradInBf16", [weight, dy], x.shape),
     ]
-    y, dx = rounded(x) @ rounded(weight).T + bias, rounded(dy) @ rounded(weight)
-    for this, expected in zip(found, [y, dx, rounded(dy).T @ rounded(x), dy.sum(0), dx]):
-        np.testing.assert_allclose(this, expected, 0, 1e-5 * np.abs(expected).max())
+    y = rounded(x) @ rounded(weight).T + bias
+    dx = rounded(dy) @ rounded(weight)
+    for actual, expected in zip(results, [y, dx, rounded(dy).T @ rounded(x), dy.sum(0), dx]):
+        np.testing.assert_allclose(actual, expected, 0, 1e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("column", [0, 39])  # in a whole vector, and after the last one
+@pytest.mark.parametrize("column", [0, 39])  # inside a SIMD vector, and in the remainder
 @pytest.mark.parametrize("bits", [0x7F800000, 0x7FFFFFFF, 0x7F800001])
-def test_rounding_hides_no_overflow(run, column, bits):
+def test_rounding_keeps_inf_and_nan(run, column, bits):
     x = random(2, 40)
     x.view(np.uint32)[0, column] = bits
     (y,) = run("LinearInBf16", [x, random(3, 40), cpu_library.ABSENT], (2, 3))
     assert np.isfinite(y).tolist() == [[False] * 3, [True] * 3]
 
 
-def test_the_loss_is_that_of_the_rounded_factors(run):
+def test_the_loss_matches_pytorch_on_rounded_inputs(run):
     states, table = random(700, 40), random(2100, 40) / 4
     labels = np.arange(700, dtype=np.int32) * 3
     others = [labels, np.ones(700, np.float32), np.float32([0.9, 0.1 / 2100, 1, 0, 0, 0, 512])]
-    found = run("LossInBf16", [states, table, *others], (1,), states.shape, table.shape)
-    leaves = [torch.tensor(rounded(one), requires_grad=True) for one in (states, table)]
+    results = run("LossInBf16", [states, table, *others], (1,), states.shape, table.shape)
+    leaves = [torch.tensor(rounded(array), requires_grad=True) for array in (states, table)]
     loss = torch.nn.functional.cross_entropy(
         leaves[0] @ leaves[1].T, torch.tensor(labels).long(), reduction="sum", label_smoothing=0.1
     )
     loss.backward()
-    assert found[0][0] == pytest.approx(loss.item(), 1e-6)
-    for this, leaf in zip(found[1:], leaves):
-        np.testing.assert_allclose(this, leaf.grad, 0, 2**-7 * leaf.grad.abs().max().item())
+    assert results[0][0] == pytest.approx(loss.item(), 1e-6)
+    for actual, leaf in zip(results[1:], leaves):
+        np.testing.assert_allclose(actual, leaf.grad, 0, 2**-7 * leaf.grad.abs().max().item())
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])
-def test_they_are_used_only_if_asked_for_and_possible(monkeypatch, has_bf16):
+def test_bf16_products_are_used_only_if_requested_and_supported(monkeypatch, has_bf16):
     monkeypatch.setattr(cpu_library.library(), "has_bf16", has_bf16)
     assert not training_backend(tiny_config()).has_bf16_products
     fastest = ["runtime.cpu_products=auto"]
     assert training_backend(tiny_config(*fastest)).has_bf16_products == has_bf16
     portable = ["runtime.cpu_kernels=portable"]
     assert not training_backend(tiny_config(*fastest, *portable)).has_bf16_products
+    obstacle = portable if has_bf16 else []
     with pytest.raises(UserError, match=r"C\+\+ operators" if has_bf16 else "AVX-512 BF16"):
-        training_backend(tiny_config("runtime.cpu_products=bf16", *portable * has_bf16))
+        training_backend(tiny_config("runtime.cpu_products=bf16", *obstacle))

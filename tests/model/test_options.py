@@ -1,4 +1,4 @@
-"""The model's rarer options: in exports, in low precision, and however a batch is laid out."""
+"""Checks the less common model options in exports, in low precision and with micro-batches."""
 
 import mindspore as ms
 import numpy as np
@@ -42,38 +42,43 @@ def test_an_export_gives_the_models_scores(name, precision, tmp_path):
     )
     assert main(["export", f"--model={tmp_path / 'model'}", f"--precision={precision}"]) == 0
     pairs = ["5 6 7 8 9 10 11 12", "9"], ["20 21", "22 23 24 25 26 27 28 29 30 31 32 33"]
-    found, expected = (
-        Translator.load(tmp_path / one).score(*pairs) for one in ("model-export", "model")
+    actual, expected = (
+        Translator.load(tmp_path / folder).score(*pairs) for folder in ("model-export", "model")
     )
-    assert found == pytest.approx(expected, abs=1e-3 if precision == "fp32" else 0.1)
+    assert actual == pytest.approx(expected, abs=1e-3 if precision == "fp32" else 0.1)
     assert main(["export", f"--model={tmp_path / 'model'}", "--format=hf"]) == 2
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])
-def test_a_low_precision_norm_is_pytorchs_on_half_precision_inputs(kind):
-    x, gamma = 300 * random(9, 32), 1 + random(32) / 7  # whose squares would overflow in fp16
+def test_a_low_precision_norm_matches_pytorch_on_half_precision_inputs(kind):
+    x = 300 * random(9, 32)  # The squares of these values would overflow in fp16.
+    gamma = 1 + random(32) / 7
     norm = Norm(32, kind, 1e-5, "portable", ms.float16)
     norm.gamma.set_data(ms.Tensor(gamma))
-    narrow = [torch.tensor(one).half().float() for one in (x, gamma)]
-    theirs = getattr(torch.nn.functional, f"{kind}_norm")(narrow[0], (32,), narrow[1], eps=1e-5)
-    assert (norm(ms.Tensor(x)).asnumpy() == theirs.half().numpy()).mean() > 0.98
+    rounded = [torch.tensor(array).half().float() for array in (x, gamma)]
+    expected = getattr(torch.nn.functional, f"{kind}_norm")(rounded[0], (32,), rounded[1], eps=1e-5)
+    assert (norm(ms.Tensor(x)).asnumpy() == expected.half().numpy()).mean() > 0.98
 
 
 @pytest.mark.slow
 def test_r_drop_does_not_depend_on_micro_batches_or_recomputation():
-    pairs, found = random_pairs(8), []
+    pairs = random_pairs(8)
+    results = []
     rows = packed_rows(pairs)
     for micro_batches, recomputes in ((1, False), (2, True)):
         settings = ["model={dropout: 0.3, positions: rotary}", "training.optimizer.epsilon=1"]
         settings += [f"training={{r_drop: 5, recompute: {recomputes}, schedule: {{warmup: 0}}}}"]
         trainer = TrainStep(tiny_config(*settings), micro_batches, 9)
-        shares = [rows[at::micro_batches] for at in range(micro_batches)]
+        row_groups = [rows[index::micro_batches] for index in range(micro_batches)]
         trainer.update(
-            [tensors(lay_out(pairs, share, (4 // micro_batches, 16))) for share in shares]
+            [
+                tensors(lay_out(pairs, row_group, (4 // micro_batches, 16)))
+                for row_group in row_groups
+            ]
         )
-        found.append((trainer.cell.report()[:2], trainer.model.export_weights()))
-    np.testing.assert_allclose(found[0][0], found[1][0], 1e-5)
-    assert_same_weights(found[0][1], found[1][1], 1e-6)
+        results.append((trainer.cell.report()[:2], trainer.model.export_weights()))
+    np.testing.assert_allclose(results[0][0], results[1][0], 1e-5)
+    assert_same_weights(results[0][1], results[1][1], 1e-6)
     batch = tensors(lay_out(pairs, rows, (4, 16)))
     assert float(trainer.network(*batch)) > float(trainer.network.set_train(False)(*batch))
 
@@ -88,6 +93,6 @@ def test_r_drop_does_not_depend_on_micro_batches_or_recomputation():
         ("training.r_drop=5", "needs model.dropout"),
     ],
 )
-def test_options_that_contradict_each_other(setting, message):
+def test_contradictory_options_are_refused(setting, message):
     with pytest.raises(UserError, match=message):
         tiny_config(setting)

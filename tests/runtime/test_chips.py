@@ -1,3 +1,5 @@
+"""Checks how a device is chosen and started."""
+
 from unittest.mock import Mock, call
 
 import pytest
@@ -6,18 +8,18 @@ from transformer import UserError
 from transformer.runtime import chips, device
 
 
-def test_too_old_a_mindspore_is_refused_with_the_supported_range(monkeypatch):
+def test_an_old_mindspore_is_refused_with_the_supported_range(monkeypatch):
     monkeypatch.setattr(chips, "mindspore_version", lambda: (2, 4, 10))
     with pytest.raises(UserError, match=r"2\.4\.10.*2\.7 to 2\.10"):
         chips.check_device_request("cpu")
 
 
 @pytest.mark.skipif(chips.host_may_have_npu(), reason="this host may have an NPU")
-def test_the_early_copy_is_a_call_that_this_mindspore_understands():
+def test_mindspore_accepts_the_arguments_of_the_early_copy():
     tensor = device.zeros((2,), device.ms.int32)
     if chips.mindspore_version() < (2, 7, 1):
         assert device._copy_to_npu(tensor) is tensor
-    else:  # past the arguments, and stopped only by the missing device
+    else:  # MindSpore accepts the arguments, and fails only because there is no NPU.
         with pytest.raises(RuntimeError, match=r"(?i)device"):
             device._copy_to_npu(tensor)
 
@@ -42,9 +44,9 @@ def test_an_npu_is_set_up_in_the_order_that_mindspore_needs(monkeypatch):
     assert device.ms.context.get_jit_config()["jit_level"] == "O0"
 
 
-def test_native_dropout_is_seeded_anew_for_each_seed_rank_and_resume():
+def test_native_dropout_gets_a_different_seed_for_each_seed_rank_and_resume():
     seeds = []
-    for place in ((1, 0, 0), (1, 1, 0), (1, 0, 500), (2, 0, 0), (1, 0, 0)):
-        device.seed_native_dropout(*place)
+    for seed, rank, update in ((1, 0, 0), (1, 1, 0), (1, 0, 500), (2, 0, 0), (1, 0, 0)):
+        device.seed_native_dropout(seed, rank, update)
         seeds.append(device.ms.initial_seed())
     assert len(set(seeds)) == 4 and seeds[0] == seeds[-1]

@@ -10,23 +10,29 @@ from transformer.runtime.cpu_library import ACTIVATIONS
 
 
 class PortableActivation(nn.Cell):
+    """The activation function that `kind` names, built from standard MindSpore operators."""
+
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.kind, self.gelu_tanh = kind, ops.GeLU()
+        self.kind = kind
+        self.gelu_tanh = ops.GeLU()
 
     def construct(self, x: Tensor) -> Tensor:
         if self.kind == "relu":
             return ops.relu(x)
         if self.kind == "gelu_tanh":
             return self.gelu_tanh(x)
-        if self.kind == "sigmoid":  # x - x is NaN after an overflow, which a sigmoid would hide
+        if self.kind == "sigmoid":
+            # A sigmoid would hide an overflow. x - x is NaN after an overflow, and 0 otherwise.
             return ops.sigmoid(x) + ops.stop_gradient(x - x)
         if self.kind == "silu":
             return x * ops.sigmoid(x)
-        return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)
+        return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)  # the exact GELU
 
 
 class FusedActivation(nn.Cell):
+    """The activation function that `kind` names, computed by the C++ operator."""
+
     def __init__(self, kind: str) -> None:
         super().__init__()
         self.activate = cpu_operators.activate(kind == "relu")

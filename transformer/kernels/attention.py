@@ -1,7 +1,8 @@
-"""Attention. B rows, H heads, T queries, S keys, D head size.
+"""The attention kernels. In shapes, B is rows, H heads, T queries, S keys and D the head size.
 
-A kernel turns segment numbers into its own form of `mask`, once for all layers. `attend_self` and
-`attend_cross` take the projections as their matmuls leave them, and give [B * T, H * D].
+Every kernel has the same three methods. `mask` converts segment numbers to the form that the kernel
+needs, once for all layers. `attend_self` and `attend_cross` take the outputs of the query, key and
+value projections, and return [B * T, H * D].
 """
 
 from __future__ import annotations
@@ -16,9 +17,7 @@ from transformer.kernels.basic_ops import (
     batch_matmul,
     batch_matmul_nt,
     cast,
-    matmul,
     reshape,
-    row_sums,
     transpose,
 )
 from transformer.kernels.dropout import HashedDropout
@@ -28,21 +27,29 @@ from transformer.runtime.backend import FLASH_MAX_HEAD_SIZE, FLASH_MAX_HEADS, FL
 
 ascend_flash_attention = ops.flash_attention_score
 
-_HIDDEN = 3e4  # fits fp16, in which exported graphs usually run
+# This is subtracted from masked scores. It must fit fp16, in which exported graphs usually run.
+_MASK_PENALTY = 3e4
 
 
-class _ByHeads(nn.Cell):
-    """A kernel whose `construct` takes queries [B, H, T, D], and keys and values [B, H, S, D].
+class _MultiHeadKernel(nn.Cell):
+    """The base class of the kernels that need the heads on a separate axis.
 
-    Its `prepare` makes a mask of fp32 [B, T or 1, S], which is 1 where a query may see a key, and
-    that at least once for each query.
+    A subclass defines two methods. `construct` takes queries [B, H, T, D], and keys and values [B,
+    H, S, D]. `prepare` builds its mask from an fp32 tensor [B, T or 1, S] that is 1 where a query
+    may see a key. Every query must be able to see at least one key.
     """
 
     def __init__(self, heads: AttentionHeads) -> None:
         super().__init__()
-        self.heads, self.head_size, self.scale = heads.count, heads.size, heads.scale
-        self.key_heads, self.halves, self.thirds = heads.kv_count, ops.Split(1, 2), ops.Split(1, 3)
-        self.key_head_of = Tensor([head // heads.group for head in range(heads.count)], ms.int32)
+        self.heads = heads.count
+        self.kv_heads = heads.kv_count
+        self.head_size = heads.size
+        self.scale = heads.scale
+        self.halves = ops.Split(1, 2)
+        self.thirds = ops.Split(1, 3)
+        self.kv_head_indices = Tensor(
+            [head // heads.group for head in range(heads.count)], ms.int32
+        )
 
     def mask(self, query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
         return self.prepare(visible_keys(query_segments, key_segments, causal))
@@ -53,90 +60,74 @@ class _ByHeads(nn.Cell):
         # bias [1, H, T, T]
         query, key, value = self.split_qkv(qkv, mask.shape[0])
         mask = mask if bias is None else mask + bias
-        return self.joined(self.grouped(query, key, value, mask, dropout_seed))
+        return self.merge_heads(self.attend_grouped(query, key, value, mask, dropout_seed))
 
     def attend_cross(
         self, query: Tensor, kv: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
         key, value = self.split_kv(kv, mask.shape[0])
-        query = self.by_heads(query, mask.shape[0], self.heads)
-        return self.joined(self.grouped(query, key, value, mask, dropout_seed))
+        query = self.split_heads(query, mask.shape[0], self.heads)
+        return self.merge_heads(self.attend_grouped(query, key, value, mask, dropout_seed))
 
-    def grouped(
+    def attend_grouped(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        """For keys and values that may have fewer heads."""
-        if self.key_heads < self.heads:
-            key, value = (
-                ops.gather(key, self.key_head_of, 1),
-                ops.gather(value, self.key_head_of, 1),
-            )
+        """Run the attention, after repeating any key and value heads that several queries share."""
+        if self.kv_heads < self.heads:
+            key = ops.gather(key, self.kv_head_indices, 1)
+            value = ops.gather(value, self.kv_head_indices, 1)
         return self.construct(query, key, value, mask, dropout_seed)
 
     def split_qkv(self, qkv: Tensor, rows: int) -> Any:
-        return self.apart(self.by_heads(qkv, rows, self.heads + 2 * self.key_heads))
+        """Split the stacked projection [B * T, width] into query, key and value heads."""
+        return self.split_stacked_heads(self.split_heads(qkv, rows, self.heads + 2 * self.kv_heads))
 
-    def apart(self, heads: Tensor) -> Any:
-        if self.key_heads == self.heads:
+    def split_stacked_heads(self, heads: Tensor) -> Any:
+        """Split [B, all heads, T, D] into the query heads, the key heads and the value heads."""
+        if self.kv_heads == self.heads:
             return self.thirds(heads)
         return (heads[:, : self.heads],) + self.halves(heads[:, self.heads :])
 
     def split_kv(self, kv: Tensor, rows: int) -> Any:
-        return self.halves(self.by_heads(kv, rows, 2 * self.key_heads))
+        """Split the stacked projection [B * S, width] into key and value heads."""
+        return self.halves(self.split_heads(kv, rows, 2 * self.kv_heads))
 
-    def by_heads(self, x: Tensor, rows: int, heads: int) -> Tensor:
-        """[B * T, heads * D] to [B, heads, T, D]."""
+    def split_heads(self, x: Tensor, rows: int, heads: int) -> Tensor:
+        """Rearrange [B * T, heads * D] as [B, heads, T, D]."""
         return transpose(reshape(x, (rows, -1, heads, self.head_size)), (0, 2, 1, 3))
 
-    def joined(self, context: Tensor) -> Tensor:
+    def merge_heads(self, context: Tensor) -> Tensor:
+        """Rearrange [B, H, T, D] as [B * T, H * D]."""
         return reshape(transpose(context, (0, 2, 1, 3)), (-1, self.heads * self.head_size))
 
 
-class _CpuSoftmax(nn.Cell):
-    """Over the rows of a matrix. The stock gradient broadcasts, which is dear on a CPU."""
+class PortableAttention(_MultiHeadKernel):
+    """Scaled dot-product attention, built from standard MindSpore operators."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.softmax = ops.Softmax()
-
-    def construct(self, scores: Tensor) -> Tensor:
-        return self.softmax(scores)
-
-    def bprop(self, scores: Tensor, out: Tensor, dout: Tensor) -> Any:
-        ones = ops.ones((1, out.shape[1]), ms.float32)
-        return (out * (dout - matmul(row_sums(out * dout), ones)),)
-
-
-class PortableAttention(_ByHeads):
-    """`mask_heads` is 1, or H where a copy of the mask for each head beats broadcasting it."""
-
-    def __init__(self, heads: AttentionHeads, dropout: nn.Cell, mask_heads: int = 1) -> None:
+    def __init__(self, heads: AttentionHeads, dropout: nn.Cell) -> None:
         super().__init__(heads)
-        self.mask_heads = mask_heads
         self.dropout = dropout
         self.softmax = ops.Softmax()
-        self.training_softmax = _CpuSoftmax() if mask_heads > 1 else self.softmax
 
     def prepare(self, visible: Tensor) -> Tensor:
-        mask = ops.expand_dims((visible - 1.0) * _HIDDEN, 1)  # added to the scores
-        return ops.concat((mask,) * self.mask_heads, 1) if self.mask_heads > 1 else mask
+        return ops.expand_dims((visible - 1.0) * _MASK_PENALTY, 1)  # This is added to the scores.
 
     def construct(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        # query [B, H, T, D]; key, value [B, H, S, D]; noise [B * T, 1]
+        # query [B, H, T, D]; key, value [B, H, S, D]; dropout_seed [B * T, 1]
         scores = cast(batch_matmul_nt(query * self.scale, key), ms.float32) + mask
         if dropout_seed is None:
             return batch_matmul(cast(self.softmax(scores), value.dtype), value)
-        # The gradient of a softmax sums over rows, which a CPU does fast only with two axes.
-        weights = self.training_softmax(reshape(scores, (-1, scores.shape[-1])))
+        # The gradient of a softmax sums each row. On a CPU, that is fast only for a 2-D tensor.
+        weights = self.softmax(reshape(scores, (-1, scores.shape[-1])))
         weights = reshape(weights, scores.shape)  # [B, H, T, S]
         weights = self.dropout(weights, reshape(dropout_seed, (query.shape[0], 1, -1, 1)))
         return batch_matmul(cast(weights, value.dtype), value)
 
 
-class FlashAttention(_ByHeads):
-    """The fused kernel of Atlas A2 and A3, with a block mask that keeps packed pairs apart."""
+class FlashAttention(_MultiHeadKernel):
+    """The flash attention of Atlas A2 and A3. A block mask keeps packed sentences apart."""
 
     def prepare(self, visible: Tensor) -> Tensor:
         return ops.expand_dims(cast(1.0 - visible, ms.uint8), 1)  # [B, 1, T, S], 1 = discard
@@ -154,36 +145,39 @@ class FlashAttention(_ByHeads):
             value,
             query.shape[1],
             attn_mask=mask,
-            scalar_value=self.scale,  # its default is 1
+            scalar_value=self.scale,  # The operator's default is 1.
             input_layout="BNSD",
-            sparse_mode=0,  # the mask alone decides, as the default window is unbounded
+            sparse_mode=0,  # Only the mask hides keys, because the default window has no limit.
         )
 
 
 class FusedAttention(nn.Cell):
-    """Ours for a CPU. It works a sentence at a time, so the rest of a row costs nothing."""
+    """The C++ attention for a CPU.
+
+    It processes one sentence at a time, so it spends no time on padding or on the scores between
+    different sentences of a row.
+    """
 
     def __init__(self, heads: AttentionHeads, dropout: nn.Cell) -> None:
         super().__init__()
-        self.heads, self.dropout = heads.count, dropout
-        self.drops = isinstance(dropout, HashedDropout)
+        self.heads = heads.count
+        self.dropout = dropout
+        self.has_dropout = isinstance(dropout, HashedDropout)
         self.attention = cpu_operators.attention(heads.count * heads.size)
         self.options = Tensor(heads.options, ms.float32)
 
     def mask(self, query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
-        flag = ops.full((key_segments.shape[0], 1), int(causal), dtype=ms.int32)
-        return ops.concat((cast(query_segments, ms.int32), cast(key_segments, ms.int32), flag), 1)
+        """Return int32 [B, T + S + 1]: the queries' segments, the keys' segments, and `causal`."""
+        causal_column = ops.full((key_segments.shape[0], 1), int(causal), dtype=ms.int32)
+        return ops.concat(
+            (cast(query_segments, ms.int32), cast(key_segments, ms.int32), causal_column), 1
+        )
 
     def attend_self(
         self, qkv: Tensor, mask: Tensor, bias: Tensor | None, dropout_seed: Tensor | None
     ) -> Tensor:
-        return self.construct(
-            qkv,
-            cpu_operators.ABSENT,
-            cpu_operators.ABSENT if bias is None else bias,
-            mask,
-            dropout_seed,
-        )
+        bias = cpu_operators.ABSENT if bias is None else bias
+        return self.construct(qkv, cpu_operators.ABSENT, bias, mask, dropout_seed)
 
     def attend_cross(
         self, query: Tensor, kv: Tensor, mask: Tensor, dropout_seed: Tensor | None
@@ -191,35 +185,41 @@ class FusedAttention(nn.Cell):
         return self.construct(query, kv, cpu_operators.ABSENT, mask, dropout_seed)
 
     def construct(
-        self, own: Tensor, memory: Tensor, bias: Tensor, mask: Tensor, dropout_seed: Tensor | None
+        self, query: Tensor, kv: Tensor, bias: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        if dropout_seed is None or not self.drops:
+        # In self-attention, `query` also is_met the keys and values, and `kv` is absent.
+        if dropout_seed is None or not self.has_dropout:
             return self.attention(
-                own, memory, bias, mask, cpu_operators.ABSENT, cpu_operators.ABSENT, self.options
+                query, kv, bias, mask, cpu_operators.ABSENT, cpu_operators.ABSENT, self.options
             )
-        key_length = (memory if memory.ndim else own).shape[0] // mask.shape[0]
-        keys = self.dropout.keys(self.heads * key_length)
-        return self.attention(own, memory, bias, mask, dropout_seed, keys, self.options)
+        key_length = (kv if kv.ndim else query).shape[0] // mask.shape[0]
+        hash_keys = self.dropout.hash_keys(self.heads * key_length)
+        return self.attention(query, kv, bias, mask, dropout_seed, hash_keys, self.options)
 
 
 @ops.constexpr
 def check_flash_contract(shapes: tuple[tuple[int, ...], ...], dtypes: tuple[Any, ...]) -> None:
-    """Runs while the graph compiles, which by itself accepts inputs that the kernel does not."""
+    """Raise a ValueError if flash attention does not support these shapes and types.
+
+    This runs at compile time. The compiler itself accepts inputs that the kernel cannot handle.
+    """
     query, key, value, mask = shapes
     rows, heads, queries, head_size = query
+    is_half_precision = (
+        dtypes[0] in (ms.float16, ms.bfloat16) and dtypes[0] == dtypes[1] == dtypes[2]
+    )
+    is_head_size_valid = head_size % 16 == 0 and head_size <= FLASH_MAX_HEAD_SIZE
     rules = {
-        "query, key and value all fp16 or all bf16": dtypes[0] in (ms.float16, ms.bfloat16)
-        and dtypes[0] == dtypes[1] == dtypes[2],
+        "a query, key and value that are all fp16 or all bf16": is_half_precision,
         "a bool or uint8 mask": dtypes[3] in (ms.bool_, ms.uint8),
         "keys and values of shape [B, H, S, D]": key == value == (rows, heads, key[2], head_size),
         "a mask of shape [B, 1, T, S]": mask == (rows, 1, queries, key[2]),
-        f"a head size that is a multiple of 16, up to {FLASH_MAX_HEAD_SIZE}": head_size % 16 == 0
-        and head_size <= FLASH_MAX_HEAD_SIZE,
+        f"a head size that is a multiple of 16, up to {FLASH_MAX_HEAD_SIZE}": is_head_size_valid,
         f"at most {FLASH_MAX_HEADS} heads": heads <= FLASH_MAX_HEADS,
         f"at most {FLASH_MAX_ROWS} rows": rows <= FLASH_MAX_ROWS,
     }
-    for rule, holds in rules.items():
-        if not holds:
+    for rule, is_met in rules.items():
+        if not is_met:
             raise ValueError(
                 f"flash attention needs {rule}, but got shapes {shapes} and types {dtypes}. "
                 "Set runtime.attention to portable."

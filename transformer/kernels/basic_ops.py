@@ -1,13 +1,13 @@
-"""Common operations, in the forms that compile and run fast on every device.
+"""Common operations, in the forms that compile and run quickly on every device.
 
-In a graph, write `x = x + y` for tensors: `x += y` changes `x` in place.
+In a graph, write `x = x + y` for tensors, because `x += y` changes `x` in place.
 """
 
 from __future__ import annotations
 
 from mindspore import Tensor, ops
 
-# The functions of the same names wrap these in Python, which makes a compile slower.
+# `ops.cast` and similar functions wrap these primitives in Python code, which compiles more slowly.
 cast = ops.Cast()
 reshape = ops.Reshape()
 transpose = ops.Transpose()
@@ -23,17 +23,20 @@ _sum = ops.ReduceSum()
 
 
 def row_sums(matrix: Tensor) -> Tensor:
-    """[N, C] to [N, 1]. On a CPU this is the only vectorised reduction: reshape to two axes."""
+    """Sum each row of [N, C] to give [N, 1].
+
+    This is the only reduction that MindSpore vectorizes on a CPU, so reshape other tensors to 2-D.
+    """
     return _sum_keeping_axis(matrix, 1)
 
 
 def column_sums(matrix: Tensor) -> Tensor:
-    """[N, C] to [C]."""
+    """Sum each column of [N, C] to give [C]."""
     return _sum(matrix, 0)
 
 
 def total(values: Tensor) -> Tensor:
-    """The sum of everything, row by row: faster on a CPU, and with less rounding."""
+    """Return the sum of all elements. Summing rows first is more accurate, and faster on a CPU."""
     if values.ndim > 1:
         values = row_sums(reshape(values, (-1, values.shape[-1])))
     return _sum(values)

@@ -1,6 +1,7 @@
-"""The C++ operators of `cpu/` as MindSpore primitives, with their gradients. All are fp32.
+"""The C++ operators of csrc/ as MindSpore primitives, together with their gradients.
 
-Each operator's source lists its inputs. One that is left out is `ABSENT`, which has no axes.
+The operators work in fp32. The C++ source of each operator lists its inputs. To leave out an
+optional input, pass `ABSENT`, which is a tensor with no axes.
 """
 
 from __future__ import annotations
@@ -21,138 +22,163 @@ _zeros_like = ops.ZerosLike()
 
 
 def _operator(name: str, shapes: Callable[..., Any], outputs: int = 1, bprop: Any = None) -> Any:
+    """Wrap a C++ function. `shapes` computes the output shapes from the input shapes."""
     dtypes = ms.float32 if outputs == 1 else (ms.float32,) * outputs
     primitive = ops.Custom(f"{cpu_library.library().path}:{name}", shapes, dtypes, "aot", bprop)
-    # MindSpore takes primitives with the same attributes for one, gradient and all.
+    # MindSpore merges primitives that have equal attributes, even if their gradients differ.
     return primitive.add_prim_attr("gradient", bprop.__qualname__ if bprop else "")
 
 
-def _first(shape: Any, *others: Any) -> Any:
+def _shape_of_first_input(shape: Any, *others: Any) -> Any:
     return shape
 
 
-def _first_three(*shapes: Any) -> Any:
+def _shapes_of_first_three_inputs(*shapes: Any) -> Any:
     return shapes[:3]
 
 
-def _product(x: Any, weight: Any, bias: Any) -> Any:
+def _linear_output_shape(x: Any, weight: Any, bias: Any) -> Any:
     return [x[0], weight[0]]
 
 
-def _named(name: str, in_bf16: bool) -> str:
+def _operator_name(name: str, in_bf16: bool) -> str:
     return f"{name}InBf16" if in_bf16 else name
 
 
 @functools.cache
 def linear(in_bf16: bool = False) -> Any:
-    gradients = _operator(_named("LinearGrad", in_bf16), _first_three, 3)
+    """Return the operator for `x @ weight.T + bias`. `in_bf16` rounds `x` and `weight` to bf16."""
+    gradients = _operator(_operator_name("LinearGrad", in_bf16), _shapes_of_first_three_inputs, 3)
 
     def bprop(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
         return gradients(x, weight, bias, dout)
 
-    return _operator(_named("Linear", in_bf16), _product, bprop=bprop)
+    return _operator(_operator_name("Linear", in_bf16), _linear_output_shape, bprop=bprop)
 
 
 @functools.cache
 def frozen_linear(in_bf16: bool = False) -> Any:
-    """Its gradients are separate nodes, so that those which are not asked for cost nothing."""
-    of_input = _operator(
-        _named("LinearInputGrad", in_bf16), lambda weight, dout: [dout[0], weight[1]]
+    """Return the operator of `linear` in the form for a frozen weight.
+
+    Each gradient is a separate node of the graph, so an unused gradient is never computed.
+    """
+    input_gradient = _operator(
+        _operator_name("LinearInputGrad", in_bf16), lambda weight, dout: [dout[0], weight[1]]
     )
 
     def bprop(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
-        return of_input(weight, dout), matmul_tn(dout, x), column_sums(dout) if bias.ndim else bias
+        return (
+            input_gradient(weight, dout),
+            matmul_tn(dout, x),
+            column_sums(dout) if bias.ndim else bias,
+        )
 
-    return _operator(_named("Linear", in_bf16), _product, bprop=bprop)
+    return _operator(_operator_name("Linear", in_bf16), _linear_output_shape, bprop=bprop)
 
 
 @functools.cache
 def norm() -> Any:
-    gradients = _operator("NormGrad", _first_three, 3)
+    """Return the operator for layer norm, which computes RMS norm if `beta` is absent."""
+    gradients = _operator("NormGrad", _shapes_of_first_three_inputs, 3)
 
     def bprop(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: Tensor, out: Any, dout: Any) -> Any:
         return gradients(x, gamma, beta, epsilon, dout) + (epsilon,)
 
-    return _operator("Norm", _first, bprop=bprop)
+    return _operator("Norm", _shape_of_first_input, bprop=bprop)
 
 
 @functools.cache
 def activate(is_relu: bool) -> Any:
-    gradient = _operator("ActivateGrad", _first)
+    """Return the activation operator. For ReLU, its gradient does not need the input."""
+    gradient = _operator("ActivateGrad", _shape_of_first_input)
 
     def bprop(x: Tensor, kind: Tensor, out: Tensor, dout: Tensor) -> Any:
         return gradient(x, kind, dout), kind
 
     def relu_bprop(x: Tensor, kind: Tensor, out: Tensor, dout: Tensor) -> Any:
-        return gradient(out, kind, dout), kind  # the next matmul keeps `out` anyway
+        return gradient(out, kind, dout), kind  # The next matmul keeps `out` in memory anyway.
 
-    return _operator("Activate", _first, bprop=relu_bprop if is_relu else bprop)
+    return _operator("Activate", _shape_of_first_input, bprop=relu_bprop if is_relu else bprop)
 
 
 @functools.cache
 def drop_and_add() -> Any:
-    drop = _operator("DropAndAdd", _first)
+    """Return the operator for `residual + dropout(x)`. The residual is optional."""
+    drop = _operator("DropAndAdd", _shape_of_first_input)
 
     def bprop(
-        x: Tensor, residual: Tensor, dropout_seed: Tensor, keys: Tensor, out: Any, dout: Any
+        x: Tensor, residual: Tensor, dropout_seed: Tensor, hash_keys: Tensor, out: Any, dout: Any
     ) -> Any:
-        of_residual = dout if residual.ndim else residual
-        return drop(dout, ABSENT, dropout_seed, keys), of_residual, _zeros_like(dropout_seed), keys
+        residual_grad = dout if residual.ndim else residual
+        return (
+            drop(dout, ABSENT, dropout_seed, hash_keys),
+            residual_grad,
+            _zeros_like(dropout_seed),
+            hash_keys,
+        )
 
-    return _operator("DropAndAdd", _first, bprop=bprop)
+    return _operator("DropAndAdd", _shape_of_first_input, bprop=bprop)
 
 
 @functools.cache
 def attention(width: int) -> Any:
-    gradients = _operator("AttentionGrad", _first_three, 3)
+    """Return the attention operator, whose output has `width` columns."""
+    gradients = _operator("AttentionGrad", _shapes_of_first_three_inputs, 3)
 
     def bprop(
-        own: Tensor,
-        memory: Tensor,
+        query: Tensor,
+        kv: Tensor,
         bias: Tensor,
         segments: Tensor,
         dropout_seed: Tensor,
-        keys: Tensor,
+        hash_keys: Tensor,
         options: Tensor,
         out: Tensor,
         dout: Tensor,
     ) -> Any:
-        found = gradients(own, memory, bias, segments, dropout_seed, keys, options, dout)
-        return found + (_zeros_like(segments), _zeros_like(dropout_seed), keys, options)
+        input_grads = gradients(query, kv, bias, segments, dropout_seed, hash_keys, options, dout)
+        return input_grads + (_zeros_like(segments), _zeros_like(dropout_seed), hash_keys, options)
 
-    primitive = _operator("Attention", lambda own, *others: [own[0], width], bprop=bprop)
+    primitive = _operator("Attention", lambda query, *others: [query[0], width], bprop=bprop)
     return primitive.add_prim_attr("width", width)
 
 
 @functools.cache
 def rotate() -> Any:
-    turn, backwards = _operator("Rotate", _first), Tensor([1, -1], ms.float32)
+    """Return the operator that applies rotary positions."""
+    rotation = _operator("Rotate", _shape_of_first_input)
+    reverse_direction = Tensor([1, -1], ms.float32)
 
-    def bprop(x: Tensor, turns: Tensor, options: Tensor, out: Tensor, dout: Tensor) -> Any:
-        return turn(dout, turns, options * backwards), _zeros_like(turns), options
+    def bprop(x: Tensor, cos_sin: Tensor, options: Tensor, out: Tensor, dout: Tensor) -> Any:
+        return rotation(dout, cos_sin, options * reverse_direction), _zeros_like(cos_sin), options
 
-    return _operator("Rotate", _first, bprop=bprop)
+    return _operator("Rotate", _shape_of_first_input, bprop=bprop)
 
 
 @functools.cache
 def loss(in_bf16: bool = False) -> Any:
-    """In fp32 no scale is needed, so the pass that finds the loss finds its gradients too."""
+    """Return the operator whose outputs are the loss and the gradients of the states and table.
+
+    fp32 needs no loss scale, so the forward pass can already compute the gradients.
+    """
 
     def bprop(
         states: Any, table: Any, labels: Any, weights: Any, options: Any, out: Any, dout: Any
     ) -> Any:
-        others = (_zeros_like(labels), _zeros_like(weights), options)
-        return (out[1] * dout[0], out[2] * dout[0]) + others
+        unused_grads = (_zeros_like(labels), _zeros_like(weights), options)
+        return (out[1] * dout[0], out[2] * dout[0]) + unused_grads
 
-    name = _named("Loss", in_bf16)
+    name = _operator_name("Loss", in_bf16)
     return _operator(name, lambda states, table, *others: ([1], states, table), 3, bprop)
 
 
 @functools.cache
 def squared_norms() -> Any:
+    """Return the operator that computes the squared L2 norm of each of its inputs."""
     return _operator("SquaredNorms", lambda *tensors: [len(tensors)])
 
 
 @functools.cache
 def optimizer_step(name: str) -> Any:
+    """Return the operator called `name`, which updates weights or optimizer state in place."""
     return _operator(name, lambda *inputs: [1]).add_prim_attr("side_effect_mem", True)

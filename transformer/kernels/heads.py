@@ -1,4 +1,4 @@
-"""The shape of an attention, as every kernel takes it. No MindSpore."""
+"""The layout of the attention heads. This module does not import MindSpore."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class AttentionHeads:
+    """The number and size of the heads, which every attention kernel needs to know."""
+
     count: int
     size: int
-    scaled: bool = True
-    group: int = 1  # neighbouring heads that share one head of keys and values
+    scaled: bool = True  # True if scores are divided by the square root of `size`
+    group: int = 1  # the number of adjacent query heads that share one key and value head
 
     @property
     def kv_count(self) -> int:
+        """The number of key heads, which is also the number of value heads."""
         return self.count // self.group
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of the queries, the keys and the values."""
+        """The total widths of the queries, the keys and the values."""
         return self.count * self.size, self.kv_count * self.size, self.kv_count * self.size
 
     @property
@@ -27,5 +30,5 @@ class AttentionHeads:
 
     @property
     def options(self) -> list[float]:
-        """As the fused operators take them."""
+        """The head layout as the list of numbers that the C++ operators take."""
         return [self.count, self.kv_count, self.size, self.scale]

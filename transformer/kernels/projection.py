@@ -1,4 +1,7 @@
-"""The output projection: from decoder states to logits. N tokens, V pieces, C wide."""
+"""The output projection, which turns decoder states into logits.
+
+In shapes, N is tokens and V is the vocabulary size.
+"""
 
 from __future__ import annotations
 
@@ -10,45 +13,54 @@ from transformer.runtime.backend import Backend
 
 
 class OutputProjection(nn.Cell):
-    """Logits are multiplied by `scale`, and then bent to stay within `cap`, unless that is 0."""
+    """Computes logits and log-probabilities from decoder states and the output table.
+
+    The logits are multiplied by `scale`. If `cap` is not 0, they then become cap * tanh(logit /
+    cap).
+    """
 
     def __init__(
         self, vocab_size: int, backend: Backend, scale: float = 1.0, cap: float = 0.0
     ) -> None:
         super().__init__()
-        self.vocab_size, self.dtype, self.scale, self.cap = vocab_size, backend.dtype, scale, cap
+        self.vocab_size = vocab_size
+        self.dtype = backend.dtype
+        self.scale = scale
+        self.cap = cap
         self.padding = -vocab_size % backend.vocabulary_multiple
-        self.log_softmax, self.add_bias = ops.LogSoftmax(), ops.BiasAdd()
+        self.log_softmax = ops.LogSoftmax()
+        self.add_bias = ops.BiasAdd()
 
-    def narrow_table(self, table: Tensor) -> Tensor:
-        """The table in the compute type, with zero rows up to the matmul's alignment."""
+    def prepare_table(self, table: Tensor) -> Tensor:
+        """Cast the table to the compute type, and pad it with zero rows to the chip's alignment."""
         table = cast(table, self.dtype)
         if self.padding:
             return ops.concat((table, ops.zeros((self.padding, table.shape[1]), self.dtype)))
         return table
 
-    def logits(self, states: Tensor, narrow_table: Tensor, bias: Tensor | None = None) -> Tensor:
-        logits = cast(matmul_nt(cast(states, self.dtype), narrow_table), ms.float32)
-        if self.padding:  # cut off before the softmax, so that padded ids get no probability
+    def logits(self, states: Tensor, compute_table: Tensor, bias: Tensor | None = None) -> Tensor:
+        logits = cast(matmul_nt(cast(states, self.dtype), compute_table), ms.float32)
+        if self.padding:  # Remove the padding before the softmax, so that it gets no probability.
             logits = logits[:, : self.vocab_size]
         if bias is not None:
             logits = self.add_bias(logits, bias)
-        if self.cap:  # the last term is 0, or NaN after an overflow, which tanh would hide
+        if self.cap:
+            # tanh would hide an overflow. The last term is NaN after an overflow, and 0 otherwise.
             return ops.tanh(logits * (self.scale / self.cap)) * self.cap + (logits - logits)
         return logits if self.scale == 1 else logits * self.scale
 
-    def slopes(self, logits: Tensor) -> Tensor | float:
-        """The derivative of `logits` by the plain product."""
+    def logit_derivative(self, logits: Tensor) -> Tensor | float:
+        """Return the derivative of the scaled and capped `logits` with respect to the raw ones."""
         if self.cap:
             return (1.0 - logits * logits / (self.cap * self.cap)) * self.scale
         return self.scale
 
     def construct(
-        self, states: Tensor, narrow_table: Tensor, bias: Tensor | None = None
+        self, states: Tensor, compute_table: Tensor, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities [N, V], and what the logits exceed them by, [N, 1]."""
-        return self.normalised(self.logits(states, narrow_table, bias))
+        """Return the log-probabilities [N, V] and the log-sum-exp of the logits [N, 1]."""
+        return self.log_probs_and_logsumexp(self.logits(states, compute_table, bias))
 
-    def normalised(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def log_probs_and_logsumexp(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = self.log_softmax(logits)
         return log_probs, logits[:, :1] - log_probs[:, :1]

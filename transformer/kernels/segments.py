@@ -1,4 +1,8 @@
-"""Attention masks and positions from segment numbers: 0 is padding, 1, 2, 3... are sentences."""
+"""Attention masks and positions, computed from segment numbers.
+
+In a packed row, the segment number 0 marks padding, and 1, 2, 3... mark the sentences. In shapes, B
+is rows, L the row length, T queries and S keys.
+"""
 
 from __future__ import annotations
 
@@ -11,40 +15,43 @@ _sum = ops.ReduceSum()
 
 
 def is_real(segments: Tensor) -> Tensor:
+    """Return an int32 tensor that is 1 for tokens and 0 for padding."""
     return cast(segments > 0, ms.int32)
 
 
 def positions(segments: Tensor) -> Tensor:
-    """int32 [B, L]: each token's place in its own sentence; 0 for padding."""
-    earlier = _same_sentence(segments, segments) * _not_later(segments)  # [B, L, L]
+    """Return each token's position within its sentence, as int32 [B, L]. Padding gets 0."""
+    earlier = _same_sentence(segments, segments) * _causal_mask(segments)  # [B, L, L]
     return (cast(_count_keys(earlier), ms.int32) - 1) * is_real(segments)
 
 
 def visible_keys(query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
-    """fp32 [B, T, S]: 1 where a query may see a key.
+    """Return an fp32 tensor [B, T, S] that is 1 where a query may attend to a key.
 
-    A query with nothing to see, such as padding, sees key 0: no kernel meets a fully masked row.
+    A query that has no such key, such as padding, attends to key 0. No kernel then has to handle a
+    row in which every key is masked.
     """
     visible = _same_sentence(query_segments, key_segments)
     if causal:
-        visible = visible * _not_later(key_segments)
-    # Not `<`: that becomes an operator which older MindSpore lacks, and exports hold this code.
-    is_blind = cast(_count_keys(visible) <= 0.5, ms.float32)  # [B, T]
+        visible = visible * _causal_mask(key_segments)
+    # Do not use `<` here. Exports contain this code, and older MindSpore lacks that operator.
+    sees_no_key = cast(_count_keys(visible) <= 0.5, ms.float32)  # [B, T]
     is_first = cast(columns(key_segments) <= 0, ms.float32)  # [S]
-    return visible + ops.expand_dims(is_blind, 2) * is_first
+    return visible + ops.expand_dims(sees_no_key, 2) * is_first
 
 
 def _same_sentence(query_segments: Tensor, key_segments: Tensor) -> Tensor:
-    keys = key_segments + is_real(key_segments) - 1  # padding becomes -1, which no query equals
+    keys = key_segments + is_real(key_segments) - 1  # Padding becomes -1, which matches no query.
     return cast(ops.expand_dims(query_segments, 2) == ops.expand_dims(keys, 1), ms.float32)
 
 
-def _not_later(segments: Tensor) -> Tensor:
-    places = columns(segments)
-    return cast(ops.expand_dims(places, 1) >= places, ms.float32)  # [L, L]
+def _causal_mask(segments: Tensor) -> Tensor:
+    indices = columns(segments)
+    return cast(ops.expand_dims(indices, 1) >= indices, ms.float32)  # [L, L]
 
 
 def columns(segments: Tensor) -> Tensor:
+    """Return the column indices 0 to L - 1, as int32."""
     return cast(ops.range(0, segments.shape[1], 1), ms.int32)
 
 

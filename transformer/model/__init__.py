@@ -1,1 +1,1 @@
-"""The Transformer and the folder that stores it."""
+"""The Transformer, its weight table, LoRA, and the folder in which a model is saved."""

@@ -1,4 +1,7 @@
-"""From token ids and positions to the first hidden states."""
+"""The token embedding, and the cells that tell self-attention about positions.
+
+In shapes, N is tokens, C the hidden size, H heads, T queries, S keys and D the head size.
+"""
 
 from __future__ import annotations
 
@@ -15,34 +18,38 @@ from transformer.model.positions import (
     rotary_rates,
 )
 
-# The cells may be given rows that are longer than `data.max_length`, and sinusoids allow it.
-_FEWEST_SINUSOIDS = 1024
+# A caller may pass rows that are longer than `data.max_length`. Sinusoidal positions support that.
+_MIN_SINUSOID_POSITIONS = 1024
 
 
 class Embedding(nn.Cell):
-    """The table is an input, since it may be shared with the other side and the output."""
+    """Turns token ids and their positions into the first hidden states.
 
-    def __init__(self, parts: LayerFactory) -> None:
+    The token table is an input of `construct`, because the encoder, the decoder and the output
+    projection may share it.
+    """
+
+    def __init__(self, factory: LayerFactory) -> None:
         super().__init__()
-        spec = parts.spec
+        spec = factory.spec
         self.scale = spec.hidden_size**0.5 if spec.scale_embeddings else 1.0
-        self.dtype = parts.backend.dtype
-        self.by_matmul = parts.one_hot_embeddings
-        self.dropout = parts.dropout(spec.dropout)
-        self.norm = parts.norm() if spec.embedding_norm else nn.Identity()
+        self.dtype = factory.backend.dtype
+        self.uses_one_hot = factory.one_hot_embeddings
+        self.dropout = factory.dropout(spec.dropout)
+        self.norm = factory.norm() if spec.embedding_norm else nn.Identity()
         self.adds_positions = spec.positions.startswith(("learned", "sinusoidal"))
         if spec.positions == "learned":
-            self.positions: Parameter = parts.table("positions", spec.max_positions)
+            self.positions: Parameter = factory.table("positions", spec.max_positions)
         elif self.adds_positions:
             self.positions = Tensor(
-                fixed_positions(spec, max(spec.max_positions, _FEWEST_SINUSOIDS))
+                fixed_positions(spec, max(spec.max_positions, _MIN_SINUSOID_POSITIONS))
             )
 
     def construct(
         self, table: Tensor, ids: Tensor, positions: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        # ids [N]; positions [N], or [1] for all
-        if self.by_matmul:
+        # ids [N]; positions [N], or [1] if all tokens have the same position
+        if self.uses_one_hot:
             one_hot = ops.one_hot(
                 ids, table.shape[0], Tensor(1.0, ms.float32), Tensor(0.0, ms.float32)
             )
@@ -56,32 +63,33 @@ class Embedding(nn.Cell):
 
 
 class RelativeBias(nn.Cell):
-    """What each head adds to a score for the key's distance from the query, in every layer.
+    """T5's relative position bias: a learned score for each head and each query-key distance.
 
-    A distance is the same in a packed row as in the sentence alone, so columns serve as positions.
+    All layers of a stack add the same bias. Packing does not change the distance between two tokens
+    of a sentence, so the columns of a packed row can be used as positions.
     """
 
-    def __init__(self, parts: LayerFactory, causal: bool) -> None:
+    def __init__(self, factory: LayerFactory, causal: bool) -> None:
         super().__init__()
-        spec = parts.spec
-        self.reach = spec.relative_distance
-        self.weight = parts.table("weight", spec.relative_buckets, spec.heads)
-        buckets = relative_buckets(spec.relative_buckets, self.reach, causal)
+        spec = factory.spec
+        self.max_distance = spec.relative_distance
+        self.weight = factory.table("weight", spec.relative_buckets, spec.heads)
+        buckets = relative_buckets(spec.relative_buckets, self.max_distance, causal)
         self.buckets = Tensor(buckets.astype(np.int32))
 
     def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
-        offsets = key_columns - ops.expand_dims(query_columns, 1) + self.reach  # [T, S]
-        offsets = ops.minimum(ops.maximum(offsets, 0), 2 * self.reach)
+        offsets = key_columns - ops.expand_dims(query_columns, 1) + self.max_distance  # [T, S]
+        offsets = ops.minimum(ops.maximum(offsets, 0), 2 * self.max_distance)
         bias = ops.gather(self.weight, ops.gather(self.buckets, offsets, 0), 0)
         return ops.expand_dims(transpose(bias, (2, 0, 1)), 0)  # [1, H, T, S]
 
 
-class LinearBias(nn.Cell):
-    """ALiBi: each head lowers a score in proportion to the distance, in either direction."""
+class AlibiBias(nn.Cell):
+    """ALiBi: each head lowers a score in proportion to the distance between query and key."""
 
-    def __init__(self, parts: LayerFactory, causal: bool) -> None:
+    def __init__(self, factory: LayerFactory, causal: bool) -> None:
         super().__init__()
-        self.slopes = Tensor(-alibi_slopes(parts.spec.heads).reshape(1, -1, 1, 1))
+        self.slopes = Tensor(-alibi_slopes(factory.spec.heads).reshape(1, -1, 1, 1))
 
     def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
         offsets = cast(key_columns - ops.expand_dims(query_columns, 1), ms.float32)
@@ -89,20 +97,21 @@ class LinearBias(nn.Cell):
 
 
 class RotaryCosSin(nn.Cell):
-    """For rotary positions: the cosines and sines [T, D] of the queries' columns."""
+    """Computes the cosines and sines [T, D] that rotary positions need for the query columns."""
 
-    def __init__(self, parts: LayerFactory, causal: bool) -> None:
+    def __init__(self, factory: LayerFactory, causal: bool) -> None:
         super().__init__()
-        self.rates = Tensor(rotary_rates(parts.spec))
+        self.frequencies = Tensor(rotary_rates(factory.spec))
 
     def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
-        angles = cast(ops.expand_dims(query_columns, 1), ms.float32) * self.rates
+        angles = cast(ops.expand_dims(query_columns, 1), ms.float32) * self.frequencies
         return ops.concat((ops.cos(angles), ops.sin(angles)), 1)
 
 
-# What self-attention is told of distances, for the kinds of position that act there.
-DISTANCES: dict[str, type[nn.Cell]] = {
+# These kinds of position act inside self-attention. Each cell computes the `position_encoding`
+# that all layers of a stack receive: a bias for the scores, or rotary cosines and sines.
+ATTENTION_POSITION_ENCODINGS: dict[str, type[nn.Cell]] = {
     "relative": RelativeBias,
-    "alibi": LinearBias,
+    "alibi": AlibiBias,
     "rotary": RotaryCosSin,
 }

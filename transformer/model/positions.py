@@ -1,4 +1,7 @@
-"""The fixed tables behind positions. No MindSpore."""
+"""The fixed (not learned) tables of the position encodings.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -8,54 +11,66 @@ from transformer.model.spec import ModelSpec
 
 
 def fixed_positions(spec: ModelSpec, length: int) -> np.ndarray | None:
-    """What is added to the embeddings, if that is not learned."""
+    """Return the sinusoids to add to the embeddings, or None for other kinds of position."""
     if not spec.positions.startswith("sinusoidal"):
         return None
     return sinusoids(length, spec.hidden_size, spec.positions == "sinusoidal_inclusive")
 
 
 def alibi_slopes(heads: int) -> np.ndarray:
-    """If `heads` is no power of two, they are those of the next, with every other one first."""
-    full = 1 << (heads - 1).bit_length()
-    slopes = 2.0 ** (-8 * np.arange(1, full + 1) / full)
-    slopes = slopes if full == heads else np.concatenate([slopes[1::2], slopes[::2]])
+    """Return the ALiBi slope of each head.
+
+    If `heads` is not a power of two, the slopes come from the next power of two: first every second
+    slope, and then the remaining ones.
+    """
+    power_of_two = 1 << (heads - 1).bit_length()
+    slopes = 2.0 ** (-8 * np.arange(1, power_of_two + 1) / power_of_two)
+    if power_of_two != heads:
+        slopes = np.concatenate([slopes[1::2], slopes[::2]])
     return slopes[:heads].astype(np.float32)
 
 
 def rotary_rates(spec: ModelSpec) -> np.ndarray:
-    """[D / 2]: the angle by which each pair turns from one place to the next."""
+    """Return the angle per position of each pair of rotary channels, [head size / 2]."""
     half = spec.head_size // 2
     return np.asarray(spec.rotary_base ** (-np.arange(half) / half), np.float32)
 
 
 def relative_bucket_indices(spec: ModelSpec, offsets: np.ndarray, causal: bool) -> np.ndarray:
-    """The bucket of each key that lies `offsets` after its query."""
-    reach = spec.relative_distance
-    buckets = relative_buckets(spec.relative_buckets, reach, causal)
-    return np.asarray(buckets[np.clip(offsets, -reach, reach) + reach])
+    """Return the relative position bucket for each offset (key position minus query position)."""
+    max_distance = spec.relative_distance
+    buckets = relative_buckets(spec.relative_buckets, max_distance, causal)
+    return np.asarray(buckets[np.clip(offsets, -max_distance, max_distance) + max_distance])
 
 
 def sinusoids(length: int, width: int, is_inclusive: bool = False) -> np.ndarray:
-    """[length, width]: all sines, then all cosines, with wavelengths from 2π up to 10,000 · 2π.
+    """Return the sinusoidal position table [length, width], with the sines before the cosines.
 
-    The longest is that very length if `is_inclusive`, as in ModelZoo, and else one step short.
+    The wavelengths form a geometric series from 2π to 10,000 · 2π. With `is_inclusive`, as in
+    ModelZoo, the series includes 10,000 · 2π. Otherwise it stops one step earlier.
     """
     half = width // 2
-    steps = max(half - is_inclusive, 1)
+    steps = max(half - 1 if is_inclusive else half, 1)
     angles = np.arange(length)[:, None] * 10000.0 ** (-np.arange(half) / steps)
     return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
 
 
-def relative_buckets(count: int, reach: int, causal: bool) -> np.ndarray:
-    """T5's bucket for a key that lies -reach to +reach after its query.
+def relative_buckets(count: int, max_distance: int, causal: bool) -> np.ndarray:
+    """Return T5's bucket for each offset from -`max_distance` to +`max_distance`.
 
-    Half of a direction's buckets hold one distance each, and the rest widen geometrically.
+    In each direction, half of the buckets hold one distance each. The other buckets hold ranges of
+    distances that grow geometrically.
     """
-    offsets = np.arange(-reach, reach + 1)
-    each_way = count if causal else count // 2
+    offsets = np.arange(-max_distance, max_distance + 1)
+    per_direction = count if causal else count // 2
     distances = np.maximum(-offsets, 0) if causal else np.abs(offsets)
-    exact = each_way // 2
-    growth = np.log(np.maximum(distances, 1) / exact) / np.log(reach / exact)
-    # The small term keeps a distance that lies on a border, such as 16, in the upper bucket.
-    far = np.minimum(exact + (growth * (each_way - exact) + 1e-9).astype(int), each_way - 1)
-    return np.where(distances < exact, distances, far) + (0 if causal else each_way * (offsets > 0))
+    max_exact = per_direction // 2
+    log_fraction = np.log(np.maximum(distances, 1) / max_exact) / np.log(max_distance / max_exact)
+    # Adding 1e-9 puts a distance that is exactly on a boundary, such as 16, in the upper bucket.
+    far_buckets = np.minimum(
+        max_exact + (log_fraction * (per_direction - max_exact) + 1e-9).astype(int),
+        per_direction - 1,
+    )
+    buckets = np.where(distances < max_exact, distances, far_buckets)
+    # Keys after the query use the second half of the buckets, unless the attention is causal.
+    return buckets if causal else buckets + np.where(offsets > 0, per_direction, 0)

@@ -1,4 +1,8 @@
-"""The Transformer over packed rows: an encoder and a decoder, or a decoder alone."""
+"""The Transformer: an encoder with a decoder, or a decoder alone.
+
+A row of a batch may hold several packed sentences. A mask holds segment numbers that tell them
+apart; see kernels/segments.py. In shapes, C is the hidden size.
+"""
 
 from __future__ import annotations
 
@@ -11,60 +15,74 @@ from mindspore import Parameter, Tensor, nn, ops
 from transformer.config.sections.model import FinetuneConfig
 from transformer.kernels import segments
 from transformer.kernels.basic_ops import cast, reshape
-from transformer.model.embeddings import DISTANCES, Embedding
-from transformer.model.layer_factory import LayerFactory, Linear
+from transformer.model.embeddings import ATTENTION_POSITION_ENCODINGS, Embedding
+from transformer.model.layer_factory import LayerFactory
 from transformer.model.layers import DecoderLayer, SelfAttentionLayer
-from transformer.model.lora import plan_finetuning
+from transformer.model.lora import describe_adapter, plan_finetuning
 from transformer.model.spec import ModelSpec
+from transformer.model.weight_table import WeightKind
 from transformer.runtime.backend import Backend
 
-_BIAS_COLUMNS = 16  # the NPU's alignment
+_BIAS_COLUMNS = 16  # An NPU's matmul works best on sizes that are multiples of 16.
 
 
 class Stack(nn.Cell):
-    """An embedding, layers, and the last norm that a pre-norm stack needs."""
+    """An encoder or a decoder: the embedding, the layers, and a final norm if it is pre-norm."""
 
-    def __init__(self, parts: LayerFactory, layer: type[nn.Cell], depth: int, causal: bool) -> None:
+    def __init__(
+        self, factory: LayerFactory, layer_class: type[nn.Cell], depth: int, causal: bool
+    ) -> None:
         super().__init__()
-        self.causal, self.has_distances = causal, parts.spec.positions in DISTANCES
-        self.embedding = Embedding(parts)
-        if self.has_distances:
-            self.relative_bias = DISTANCES[parts.spec.positions](parts, causal)  # its weight's name
-        self.layers = nn.CellList([layer(parts) for _ in range(depth)])
-        self.norm = parts.norm() if parts.spec.norm_position == "pre" else nn.Identity()
+        self.causal = causal
+        self.has_position_encoding = factory.spec.positions in ATTENTION_POSITION_ENCODINGS
+        self.embedding = Embedding(factory)
+        if self.has_position_encoding:
+            # The attribute has this name for every kind, because it is part of T5's weight name.
+            self.relative_bias = ATTENTION_POSITION_ENCODINGS[factory.spec.positions](
+                factory, causal
+            )
+        self.layers = nn.CellList([layer_class(factory) for _ in range(depth)])
+        self.norm = factory.norm() if factory.spec.norm_position == "pre" else nn.Identity()
 
     def embed(
         self, table: Tensor, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        ids = reshape(ids * segments.is_real(mask), (-1,))  # padding may hold any id
+        """Return the input of the first layer, [rows * length, C], for ids [rows, length]."""
+        ids = reshape(ids * segments.is_real(mask), (-1,))  # Padding may hold any id.
         return self.embedding(table, ids, reshape(segments.positions(mask), (-1,)), dropout_seed)
 
     def attention_mask(self, query_mask: Tensor, key_mask: Tensor, causal: bool) -> Tensor:
+        """Convert segment numbers to the form of mask that the attention kernel takes."""
         return self.layers[0].self_attention.attention.mask(query_mask, key_mask, causal)
 
     def self_mask(self, mask: Tensor) -> Tensor:
+        """Return the mask for the self-attention of this stack."""
         return self.attention_mask(mask, mask, self.causal)
 
-    def distances(self, mask: Tensor) -> Tensor | None:
-        if self.has_distances:
+    def position_encoding(self, mask: Tensor) -> Tensor | None:
+        """Return the position bias or the rotary cosines and sines, if the model uses either."""
+        if self.has_position_encoding:
             return self.relative_bias(segments.columns(mask), segments.columns(mask))
         return None
 
-    def without_memory(
+    def run_without_memory(
         self, table: Tensor, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
+        """Run a whole stack that has no cross-attention, and return its final hidden states."""
         states = self.embed(table, ids, mask, dropout_seed)
-        self_mask, distances = self.self_mask(mask), self.distances(mask)
+        self_mask = self.self_mask(mask)
+        position_encoding = self.position_encoding(mask)
         for layer in self.layers:
-            states = layer(states, self_mask, distances, dropout_seed)
+            states = layer(states, self_mask, position_encoding, dropout_seed)
         return self.norm(states)  # [rows * length, C]
 
 
 class Transformer(nn.Cell):
-    """Ids and masks are int32 [rows, length]. Dropout is on only where `dropout_seed` is given.
+    """The Transformer up to the final hidden states. It does not compute the logits.
 
-    Without `weights` it starts at random. With no encoder, the source is not read: the target
-    holds the prompt too.
+    Ids and masks are int32 [rows, length]. Dropout is applied only if a dropout seed is passed. If
+    `weights` is None, the weights are initialized randomly from `seed`. A decoder-only model
+    ignores the source, and expects the prompt at the start of the target.
     """
 
     def __init__(
@@ -76,25 +94,31 @@ class Transformer(nn.Cell):
         weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         super().__init__()
-        self.spec, self.backend = spec, backend
-        self.share_embeddings, self.tie_output = spec.share_embeddings, spec.tie_output
-        self.has_encoder, self.has_output_bias = spec.has_encoder, spec.output_bias
+        self.spec = spec
+        self.backend = backend
+        self.weight_table = spec.weight_table()  # `adapt` adds the LoRA adapters to this table.
+        self.share_embeddings = spec.share_embeddings
+        self.tie_output = spec.tie_output
+        self.has_encoder = spec.has_encoder
+        self.has_output_bias = spec.output_bias
         self.output_scale = spec.hidden_size**-0.5 if spec.scale_output else 0.0
-        parts = LayerFactory(spec, backend, seed, one_hot_embeddings, is_blank=weights is not None)
-        self.target_embedding = parts.table("target_embedding", spec.vocab_size)
+        factory = LayerFactory(spec, backend, seed, one_hot_embeddings)
+        self.target_embedding = factory.table("target_embedding", spec.vocab_size)
         if not spec.share_embeddings:
-            pieces = spec.source_vocab_size or spec.vocab_size
-            self.source_embedding = parts.table("source_embedding", pieces)
+            source_vocab_size = spec.source_vocab_size or spec.vocab_size
+            self.source_embedding = factory.table("source_embedding", source_vocab_size)
         if not spec.tie_output:
-            self.output_embedding = parts.table("output_embedding", spec.vocab_size)
+            self.output_embedding = factory.table("output_embedding", spec.vocab_size)
         if spec.output_bias:
             zeros = np.zeros(spec.vocab_size, np.float32)
             self.output_bias = Parameter(Tensor(zeros), name="output_bias")
         if spec.has_encoder:
-            self.encoder = Stack(parts, SelfAttentionLayer, spec.encoder_layers, causal=False)
-        layer = DecoderLayer if spec.has_encoder else SelfAttentionLayer
-        self.decoder = Stack(parts, layer, spec.decoder_layers, causal=True)
-        if weights is not None:
+            self.encoder = Stack(factory, SelfAttentionLayer, spec.encoder_layers, causal=False)
+        layer_class = DecoderLayer if spec.has_encoder else SelfAttentionLayer
+        self.decoder = Stack(factory, layer_class, spec.decoder_layers, causal=True)
+        if weights is None:
+            self._initialize_weights(seed)
+        else:
             self.load_weights(weights)
 
     def source_table(self) -> Tensor:
@@ -103,12 +127,18 @@ class Transformer(nn.Cell):
     def output_table(self) -> Tensor:
         return self.target_embedding if self.tie_output else self.output_embedding
 
-    def scaled(self, states: Tensor) -> Tensor:
+    def scale_final_states(self, states: Tensor) -> Tensor:
+        """Divide the states by the square root of the hidden size if `scale_output` is set."""
         return states * self.output_scale if self.output_scale else states
 
     def logit_factors(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """States and a table whose product is the logits. A bias is one more column of each."""
-        states, table = self.scaled(states), self.output_table()
+        """Return two matrices such that `states @ table.T` gives the logits.
+
+        An output bias becomes an extra column of the table, which meets a column of ones in the
+        states.
+        """
+        states = self.scale_final_states(states)
+        table = self.output_table()
         if not self.has_output_bias:
             return states, table
         ones = ops.ones((states.shape[0], _BIAS_COLUMNS), ms.float32)
@@ -117,7 +147,7 @@ class Transformer(nn.Cell):
         return ops.concat((states, ones), 1), ops.concat((cast(table, ms.float32), bias, zeros), 1)
 
     def encode(self, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None) -> Tensor:
-        return self.encoder.without_memory(self.source_table(), ids, mask, dropout_seed)
+        return self.encoder.run_without_memory(self.source_table(), ids, mask, dropout_seed)
 
     def construct(
         self,
@@ -128,56 +158,84 @@ class Transformer(nn.Cell):
         source_dropout_seed: Tensor | None = None,
         target_dropout_seed: Tensor | None = None,
     ) -> Tensor:
-        """The decoder's last states, fp32 [rows * length, C]."""
-        decoder, table = self.decoder, self.target_embedding
+        """Return the decoder's final hidden states, fp32 [rows * length, C]."""
+        decoder = self.decoder
+        table = self.target_embedding
         if not self.has_encoder:
-            return decoder.without_memory(table, target_ids, target_mask, target_dropout_seed)
+            return decoder.run_without_memory(table, target_ids, target_mask, target_dropout_seed)
         memory = self.encode(source_ids, source_mask, source_dropout_seed)
         states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
-        self_mask, distances = decoder.self_mask(target_mask), decoder.distances(target_mask)
+        self_mask = decoder.self_mask(target_mask)
+        position_encoding = decoder.position_encoding(target_mask)
         cross_mask = decoder.attention_mask(target_mask, source_mask, False)
         for layer in decoder.layers:
-            states = layer(states, self_mask, distances, memory, cross_mask, target_dropout_seed)
+            states = layer(
+                states, self_mask, position_encoding, memory, cross_mask, target_dropout_seed
+            )
         return decoder.norm(states)
 
     def adapt(self, finetune: FinetuneConfig, seed: int) -> None:
-        """Freeze weights and add LoRA's adapters."""
+        """Freeze weights and add LoRA adapters, as the `finetune` section of the config asks."""
         plan = plan_finetuning(self.spec, finetune)
-        weights, cells = self.named_weights(), dict(self.cells_and_names())
+        weights = self.named_weights()
+        cells = dict(self.cells_and_names())
         for name in plan.frozen:
             weights[name].requires_grad = False
-            if isinstance(owner := cells.get(name.removesuffix(".weight")), Linear):
-                owner.skip_weight_gradient()
+            if self.weight_table[name].kind is WeightKind.LAYER_MATRIX:
+                cells[name.removesuffix(".weight")].skip_weight_gradient()
         rng = np.random.RandomState(seed)
-        for name in plan.adapted:
-            cells[name].add_adapter(finetune.lora.rank, finetune.lora.scale, rng)
+        lora = finetune.lora
+        for layer in plan.adapted:
+            assert lora.rank is not None
+            lora_a, lora_b = describe_adapter(self.weight_table[f"{layer}.weight"], lora.rank)
+            self.weight_table.update({f"{layer}.lora_a": lora_a, f"{layer}.lora_b": lora_b})
+            cells[layer].add_lora_adapter(
+                lora_a.initial_value(rng), lora_b.initial_value(rng), lora.scale
+            )
 
     def store_in_fp16(self) -> None:
-        """The matrices and tables of tokens, which are nearly all of a model's size."""
+        """Convert the layer matrices and token tables to fp16, which nearly halves the size."""
         for name, weight in self.named_weights().items():
-            if weight.ndim == 2 and (".layers." in name or name.endswith("_embedding")):
+            if self.weight_table[name].is_matmul_weight:
                 weight.set_dtype(ms.float16)
 
     def named_weights(self) -> dict[str, Parameter]:
-        """By their place in the model, whatever prefixes outer cells have given them."""
+        """Return the weights by their names in the weight table.
+
+        These names can differ from `Parameter.name`, to which an outer cell may add a prefix.
+        """
         return dict(self.parameters_and_names())
 
     def trainable_weights(self) -> dict[str, Parameter]:
-        return {name: one for name, one in self.named_weights().items() if one.requires_grad}
+        weights = self.named_weights()
+        return {name: weight for name, weight in weights.items() if weight.requires_grad}
 
     def export_weights(self) -> dict[str, np.ndarray]:
+        """Return a NumPy copy of every weight."""
         return {name: weight.asnumpy().copy() for name, weight in self.named_weights().items()}
 
     def load_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """`arrays` may read each one when it is asked for. It becomes the weight, with no copy."""
-        own = self.named_weights()
-        if differing := sorted(own.keys() ^ set(arrays)):
-            raise ValueError(f"the weight {differing[0]} is missing or unexpected")
-        # The largest first, while there is most room for what reading one needs.
-        for name, weight in sorted(own.items(), key=lambda item: -item[1].size):
+        """Replace every weight with the array of the same name.
+
+        The arrays of a plain dict are copied, because the caller still holds them. Any other
+        mapping is assumed to read each array on demand, so its arrays are used without a copy.
+        """
+        weights = self.named_weights()
+        if mismatched := sorted(self.weight_table.keys() ^ set(arrays)):
+            raise ValueError(f"the weight {mismatched[0]} is missing or unexpected")
+        # Reading an array needs temporary memory, so read the largest while the most is free.
+        for name in sorted(weights, key=lambda name: -weights[name].size):
+            info = self.weight_table[name]
             array = arrays[name]
-            if array.shape != weight.shape:
-                raise ValueError(f"the weight {name} has another shape")
-            is_shared = isinstance(arrays, dict)  # so the caller still holds it
-            array = np.array(array, np.float32, order="C") if is_shared else array
-            weight.set_data(Tensor.from_numpy(np.ascontiguousarray(array, np.float32)))
+            if array.shape != info.shape:
+                raise ValueError(f"the weight {name} has the shape {array.shape}, not {info.shape}")
+            if isinstance(arrays, dict):
+                array = np.array(array, info.dtype, order="C")
+            weights[name].set_data(Tensor.from_numpy(np.ascontiguousarray(array, info.dtype)))
+
+    def _initialize_weights(self, seed: int) -> None:
+        """Give each weight its initial value. Ranks with the same seed get the same values."""
+        rng = np.random.RandomState(seed)
+        # The values are drawn in the order in which the cells assign their weights and subcells.
+        for name, weight in self.named_weights().items():
+            weight.set_data(Tensor(self.weight_table[name].initial_value(rng)))

@@ -1,14 +1,184 @@
-"""Writing a model's weights, and checking their shapes."""
+"""The weight table: the name, shape, type, kind and initial value of each weight of a model.
+
+Code that loads, saves, converts or initializes weights reads this table, so it does not need to
+interpret their names. This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from transformer.config.sections.model import ModelConfig
+from transformer.kernels.heads import AttentionHeads
 from transformer.utils.errors import UserError
 from transformer.utils.tensor_files import LazyTensors, Shapes, write_tensor_file
+
+STORED_DTYPE = np.dtype("<f4")  # Model files and checkpoints hold every weight in fp32.
+_MAX_PROBLEMS_SHOWN = 3
+
+
+class WeightKind(enum.Enum):
+    """The role of a weight in the model. The role also decides how the weight is initialized."""
+
+    LAYER_MATRIX = enum.auto()  # [outputs, inputs], the matrix of a `Linear`
+    TOKEN_TABLE = enum.auto()  # [vocabulary, hidden size], an input or output embedding
+    POSITION_TABLE = enum.auto()  # learned positions, or T5's relative position bias
+    NORM_SCALE = enum.auto()  # the gamma of a norm
+    BIAS = enum.auto()  # the bias of a `Linear` or of the logits, or the beta of a norm
+    LORA_A = enum.auto()  # [rank, inputs]
+    LORA_B = enum.auto()  # [outputs, rank]
+
+
+class WeightInfo(NamedTuple):
+    """The description of one weight in the weight table."""
+
+    kind: WeightKind
+    shape: tuple[int, ...]
+    # The row counts of the matrices that the weight stacks, such as Q, K and V. A `Linear` matrix
+    # that stacks nothing has one block. The bias of a `Linear` has the blocks of its matrix.
+    blocks: tuple[int, ...] = ()
+    # The axis along which tensor parallelism can split the weight, or None if every rank needs
+    # the whole weight. On axis 0, each block must be split separately.
+    shard_axis: int | None = None
+    init_std: float = 0.0  # the standard deviation of a table's initial values
+    dtype: np.dtype = STORED_DTYPE
+
+    @property
+    def is_matmul_weight(self) -> bool:
+        """True for layer matrices and token tables, which make up nearly all of a model's size."""
+        return self.kind in (WeightKind.LAYER_MATRIX, WeightKind.TOKEN_TABLE)
+
+    def initial_value(self, rng: np.random.RandomState) -> np.ndarray:
+        """Return the weight's value before training. Constant values draw nothing from `rng`."""
+        if self.kind in (WeightKind.LAYER_MATRIX, WeightKind.LORA_A):
+            bound = self.shape[1] ** -0.5
+            return rng.uniform(-bound, bound, self.shape).astype(self.dtype)
+        if self.kind in (WeightKind.TOKEN_TABLE, WeightKind.POSITION_TABLE):
+            return rng.normal(0.0, self.init_std, self.shape).astype(self.dtype)
+        return np.full(self.shape, 1 if self.kind is WeightKind.NORM_SCALE else 0, self.dtype)
+
+
+WeightTable = dict[str, WeightInfo]  # The keys are the names of the weights in a model file.
+
+
+def build_weight_table(
+    config: ModelConfig,
+    heads: AttentionHeads,
+    *,
+    vocab_size: int,
+    source_vocab_size: int,
+    max_positions: int,
+) -> WeightTable:
+    """Return the weight table of a `Transformer`. Call it through `ModelSpec.weight_table`.
+
+    Do not change the order of the entries: LoRA draws its random matrices in this order.
+    """
+    table = {"target_embedding": _token_table(config, vocab_size)}
+    if not config.share_embeddings:
+        table["source_embedding"] = _token_table(config, source_vocab_size)
+    if not config.tie_output:
+        table["output_embedding"] = _token_table(config, vocab_size)
+    if config.output_bias:
+        table["output_bias"] = WeightInfo(WeightKind.BIAS, (vocab_size,), shard_axis=0)
+    for stack, depth in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
+        if not depth:
+            continue
+        has_cross_attention = stack == "decoder" and config.encoder_layers > 0
+        weights = {
+            **_linear_weights(config, heads, depth, has_cross_attention),
+            **_norm_weights(config, depth, has_cross_attention),
+            **_position_weights(config, max_positions),
+        }
+        table.update({f"{stack}.{name}": info for name, info in weights.items()})
+    return table
+
+
+def _token_table(config: ModelConfig, vocab_size: int) -> WeightInfo:
+    width = config.hidden_size
+    return WeightInfo(
+        WeightKind.TOKEN_TABLE, (vocab_size, width), shard_axis=0, init_std=width**-0.5
+    )
+
+
+def _linear_weights(
+    config: ModelConfig, heads: AttentionHeads, depth: int, has_cross_attention: bool
+) -> WeightTable:
+    """Return the matrices and biases of all layers of an encoder or a decoder."""
+    width = config.hidden_size
+    query_width, key_width, value_width = heads.widths
+
+    def column_parallel(*blocks: int) -> WeightInfo:
+        """Describe a matrix that reads the hidden states. Ranks can split its outputs."""
+        return WeightInfo(WeightKind.LAYER_MATRIX, (sum(blocks), width), blocks, shard_axis=0)
+
+    def row_parallel(inputs: int) -> WeightInfo:
+        """Describe a matrix that writes the hidden states. Ranks can split its inputs."""
+        return WeightInfo(WeightKind.LAYER_MATRIX, (width, inputs), (width,), shard_axis=1)
+
+    attention = {
+        "self_attention.qkv": column_parallel(query_width, key_width, value_width),
+        "self_attention.output": row_parallel(query_width),
+    }
+    if has_cross_attention:
+        attention["cross_attention.query"] = column_parallel(query_width)
+        attention["cross_attention.kv"] = column_parallel(key_width, value_width)
+        attention["cross_attention.output"] = row_parallel(query_width)
+    feed_forward = {
+        "feed_forward.up": column_parallel(config.ffn_size),
+        "feed_forward.down": row_parallel(config.ffn_size),
+    }
+    if config.gated_ffn:
+        feed_forward["feed_forward.gate"] = column_parallel(config.ffn_size)
+
+    layer: WeightTable = {}
+    for matrices, has_bias in ((attention, config.attention_bias), (feed_forward, config.ffn_bias)):
+        for name, matrix in matrices.items():
+            layer[f"{name}.weight"] = matrix
+            if has_bias:
+                shard_axis = 0 if matrix.shard_axis == 0 else None
+                layer[f"{name}.bias"] = WeightInfo(
+                    WeightKind.BIAS, matrix.shape[:1], matrix.blocks, shard_axis
+                )
+    return {
+        f"layers.{index}.{name}": info for index in range(depth) for name, info in layer.items()
+    }
+
+
+def _norm_weights(config: ModelConfig, depth: int, has_cross_attention: bool) -> WeightTable:
+    """Return the weights of all norms of an encoder or a decoder."""
+    norms = []
+    if config.norm_position == "pre":
+        norms.append("norm")
+    if config.embedding_norm:
+        norms.append("embedding.norm")
+    for index in range(depth):
+        norms.append(f"layers.{index}.self_attention.norm")
+        if has_cross_attention:
+            norms.append(f"layers.{index}.cross_attention.norm")
+        norms.append(f"layers.{index}.feed_forward.norm")
+    shape = (config.hidden_size,)
+    table = {f"{norm}.gamma": WeightInfo(WeightKind.NORM_SCALE, shape) for norm in norms}
+    if config.norm == "layer":
+        table.update({f"{norm}.beta": WeightInfo(WeightKind.BIAS, shape) for norm in norms})
+    return table
+
+
+def _position_weights(config: ModelConfig, max_positions: int) -> WeightTable:
+    """Return the position table of an encoder or a decoder, if the positions are learned."""
+    kind = WeightKind.POSITION_TABLE
+    std = config.hidden_size**-0.5
+    if config.positions == "learned":
+        shape = (max_positions, config.hidden_size)
+        return {"embedding.positions": WeightInfo(kind, shape, init_std=std)}
+    if config.positions == "relative":
+        shape = (config.relative_buckets, config.heads)
+        return {"relative_bias.weight": WeightInfo(kind, shape, shard_axis=1, init_std=std)}
+    return {}
 
 
 def write_tensors(
@@ -18,27 +188,33 @@ def write_tensors(
     metadata: dict[str, str] | None = None,
     checksum_with: str | None = None,
 ) -> None:
-    """Write the arrays that `shapes` names, in fp32."""
-    in_fp32 = LazyTensors(
-        shapes, lambda name: np.asarray(arrays[name], "<f4").reshape(shapes[name])
+    """Write the arrays that `shapes` names to a safetensors file, in the stored type."""
+    stored = LazyTensors(
+        shapes, lambda name: np.asarray(arrays[name], STORED_DTYPE).reshape(shapes[name])
     )
-    # transformers refuses a file that does not name this format.
-    write_tensor_file(path, in_fp32, {"format": "pt", **(metadata or {})}, checksum_with)
+    # The transformers library refuses a file whose metadata does not name this format.
+    write_tensor_file(path, stored, {"format": "pt", **(metadata or {})}, checksum_with)
 
 
-def check_shapes(origin: object, found: Shapes, expected: Shapes, way_out: str) -> None:
-    problems = [
-        *(f"{name} is missing" for name in expected if name not in found),
-        *(f"{name} is not one of this architecture" for name in found if name not in expected),
-        *(
-            f"{name} has the shape {list(found[name])}, not {list(shape)}"
-            for name, shape in expected.items()
-            if found.get(name, shape) != shape
-        ),
+def check_shapes(origin: object, actual: Shapes, expected: Shapes, advice: str) -> None:
+    """Raise a UserError if a tensor is missing, is unexpected, or has the wrong shape.
+
+    The message names `origin` as the source of the tensors, and ends with `advice`.
+    """
+    problems = [f"{name} is missing" for name in expected if name not in actual]
+    problems += [
+        f"{name} does not belong to this architecture" for name in actual if name not in expected
+    ]
+    problems += [
+        f"{name} has the shape {list(actual[name])}, not {list(shape)}"
+        for name, shape in expected.items()
+        if name in actual and actual[name] != shape
     ]
     if problems:
-        more = f" (and {len(problems) - 3} more)" * (len(problems) > 3)
+        summary = "; ".join(problems[:_MAX_PROBLEMS_SHOWN])
+        if len(problems) > _MAX_PROBLEMS_SHOWN:
+            summary += f" (and {len(problems) - _MAX_PROBLEMS_SHOWN} more)"
         raise UserError(
-            f"the weights in {origin} do not fit its description: the tensor "
-            f"{'; '.join(problems[:3])}{more}. {way_out}"
+            f"the weights in {origin} do not fit the model's description: the tensor {summary}. "
+            f"{advice}"
         )

@@ -1,4 +1,4 @@
-"""The compute type and the kernels that a model gets on the chip at hand."""
+"""Chooses the compute type and the kernels for a model on the current chip."""
 
 from __future__ import annotations
 
@@ -24,22 +24,23 @@ FLASH_MAX_ROWS = 2048
 
 @dataclass(frozen=True)
 class Backend:
-    """The defaults are the portable kernels, which run on every device and in exports.
+    """The compute type and the kernels that a model uses.
 
-    "fused" is our C++, and "cpu" is MindSpore's own operators in the forms that suit a CPU.
+    The defaults are the portable kernels, which run on every device and in exports. The value
+    "fused" means the C++ operators for a CPU.
     """
 
     precision: str = "fp32"
     attention: str = "portable"  # portable | flash | fused
-    norm: str = "portable"  # portable | cpu | fused | ascend
+    norm: str = "portable"  # portable | fused | ascend
     dropout: str = "hashed"  # hashed | native
-    loss: str = "portable"  # portable | cpu | fused
-    loss_chunk: int = 512  # tokens whose logits exist at a time
-    vocabulary_multiple: int = 1
-    broadcasts_masks: bool = True
+    loss: str = "portable"  # portable | fused
+    loss_chunk: int = 512  # the number of tokens whose logits are in memory at a time
+    vocabulary_multiple: int = 1  # The output table is padded to a multiple of this many rows.
+    recomputes_dropout: bool = True  # If False, `training.recompute` keeps the dropout masks.
     has_fp32_matmul: bool = True
-    is_fused: bool = False  # matmuls, activations and dropout
-    has_bf16_products: bool = False  # in the fused projections and loss
+    is_fused: bool = False  # True if matmuls, activations and dropout use the C++ operators
+    has_bf16_products: bool = False  # True if the C++ projections and loss multiply in bf16
 
     @property
     def dtype(self) -> Any:
@@ -47,6 +48,7 @@ class Backend:
 
 
 def inference_backend(precision: str = "auto") -> Backend:
+    """Return the backend for decoding graphs and exports, which use only the portable kernels."""
     chip = current_chip()
     return Backend(
         chip.resolve_precision(precision),
@@ -56,96 +58,139 @@ def inference_backend(precision: str = "auto") -> Backend:
 
 
 def training_backend(config: Config) -> Backend:
-    chip, runtime = current_chip(), config.runtime
+    """Return the fastest backend that the current chip and the `runtime` settings allow."""
+    chip = current_chip()
     precision = chip.resolve_precision(config.training.precision)
-    flash_obstacle = _flash_obstacle(chip, precision, config.model)
     is_fused = uses_cpu_kernels(config)
-    has_norm = is_fused or config.model.norm in chip.fused_norms
-    norm_obstacle = None if has_norm else f"{chip.title} has no fused {config.model.norm} norm"
-    native_obstacle = None if chip.is_ascend else "only an NPU has it"
-    if runtime.deterministic:
-        native_obstacle = "runtime.deterministic needs dropout that replays"
-    if config.training.r_drop:
-        native_obstacle = "training.r_drop needs the hashed one"
-    if config.training.recompute:
-        native_obstacle = "training.recompute needs dropout that replays"
-    on_cpu = "fused" if is_fused else "cpu"
-    fused_norm = "ascend" if chip.is_ascend else on_cpu
-    attention = "fused" if is_fused and runtime.attention == "auto" else "portable"
+    if _should_use(config, "attention", "flash", _flash_obstacle(chip, precision, config.model)):
+        attention = "flash"
+    elif is_fused and config.runtime.attention == "auto":
+        attention = "fused"
+    else:
+        attention = "portable"
+    norm = _norm_kernel(config, chip, is_fused)
+    is_native = _should_use(config, "dropout", "native", _native_dropout_obstacle(config, chip))
     return Backend(
         precision=precision,
-        attention="flash" if _use(config, "attention", "flash", flash_obstacle) else attention,
-        norm=fused_norm if _use(config, "norm", "fused", norm_obstacle) else "portable",
-        dropout="native" if _use(config, "dropout", "native", native_obstacle) else "hashed",
-        loss=on_cpu if chip.name == "cpu" and precision == "fp32" else "portable",
-        loss_chunk=runtime.loss_chunk or (512 if chip.name == "cpu" else 2048),
+        attention=attention,
+        norm=norm,
+        dropout="native" if is_native else "hashed",
+        loss="fused" if is_fused else "portable",
+        loss_chunk=config.runtime.loss_chunk or (512 if chip.is_cpu else 2048),
         vocabulary_multiple=_alignment(chip),
-        broadcasts_masks=chip.name != "cpu",
+        # MindSpore's CPU operators keep 16 bytes per element each time that a mask is hashed.
+        # Keeping the mask of the forward pass takes only 4 bytes, so it is cheaper there.
+        recomputes_dropout=is_fused or not chip.is_cpu,
         has_fp32_matmul="fp32" in chip.precisions,
         is_fused=is_fused,
-        has_bf16_products=_use(config, "cpu_products", "bf16", _bf16_obstacle(is_fused)),
+        has_bf16_products=_should_use(config, "cpu_products", "bf16", _bf16_obstacle(is_fused)),
     )
 
 
 def uses_cpu_kernels(config: Config) -> bool:
+    """Return True if training uses the C++ operators."""
     if config.runtime.cpu_kernels == "portable":
         return False
     chip = current_chip()
-    is_for_them = chip.name == "cpu" and chip.resolve_precision(config.training.precision) == "fp32"
-    obstacle = cpu_library.unavailable_reason() if is_for_them else "they are for fp32 on a CPU"
-    return _use(config, "cpu_kernels", "fused", obstacle)
+    if chip.is_cpu and chip.resolve_precision(config.training.precision) == "fp32":
+        obstacle = cpu_library.unavailable_reason()
+    else:
+        obstacle = "the C++ operators run only in fp32 on a CPU"
+    return _should_use(config, "cpu_kernels", "fused", obstacle)
 
 
 def max_rows_per_batch(config: Config) -> int | None:
+    """Return the most rows that the attention kernel accepts, or None if it has no limit."""
     passes = 2 if config.training.r_drop else 1
     return FLASH_MAX_ROWS // passes if training_backend(config).attention == "flash" else None
 
 
 def optimizer_kernel(config: Config) -> str:
-    """portable, stock (MindSpore's fused Adam step) or fused (our C++)."""
+    """Return "portable", "stock" (MindSpore's fused Adam step) or "fused" (the C++ operators)."""
     check_optimizer_kernel(config)
     chip = current_chip()
-    obstacle = None if chip.has_fused_optimizer else f"{chip.title} is not known to have it"
-    if not _use(config, "optimizer", "fused", obstacle):
+    obstacle = (
+        None
+        if chip.has_fused_optimizer
+        else f"{chip.title} is not known to have a fused optimizer step"
+    )
+    if not _should_use(config, "optimizer", "fused", obstacle):
         return "portable"
     return "fused" if uses_cpu_kernels(config) else "stock"
 
 
 def widest_matmul_dtype() -> Any:
+    """Return fp32 if the current chip can multiply matrices in fp32, and fp16 otherwise."""
     return ms.float32 if "fp32" in current_chip().precisions else ms.float16
 
 
-def _use(config: Config, key: str, fast: str, obstacle: str | None) -> bool:
+def _should_use(config: Config, key: str, fast_kernel: str, obstacle: str | None) -> bool:
+    """Return True if the setting `runtime.<key>` selects `fast_kernel` and that kernel can run.
+
+    `obstacle` is the reason why the kernel cannot run, or None. Raise a UserError if there is an
+    obstacle and the user named the kernel explicitly.
+    """
     setting = getattr(config.runtime, key)
-    if setting == fast and obstacle:
-        raise UserError(f"runtime.{key} is {fast}, but {obstacle}. Set it to auto.")
-    return setting in (fast, "auto") and not obstacle
+    if setting == fast_kernel and obstacle:
+        raise UserError(
+            f"runtime.{key} is {fast_kernel}, but {obstacle}. Set runtime.{key} to auto."
+        )
+    return setting in (fast_kernel, "auto") and not obstacle
+
+
+def _norm_kernel(config: Config, chip: Chip, is_fused: bool) -> str:
+    kind = config.model.norm
+    if chip.is_cpu and not is_fused and kind == "layer":
+        # `runtime.norm: fused` has always been valid here, so it must not raise an error.
+        return "portable"
+    has_kernel = is_fused or kind in chip.fused_norms
+    obstacle = None if has_kernel else f"{chip.title} has no fused {kind} norm"
+    if not _should_use(config, "norm", "fused", obstacle):
+        return "portable"
+    return "ascend" if chip.is_ascend else "fused"
+
+
+def _native_dropout_obstacle(config: Config, chip: Chip) -> str | None:
+    """Return the reason why native dropout cannot be used, or None if it can."""
+    if config.training.recompute:
+        return "training.recompute needs runtime.dropout: hashed"
+    if config.training.r_drop:
+        return "training.r_drop needs runtime.dropout: hashed"
+    if config.runtime.deterministic:
+        return "runtime.deterministic needs runtime.dropout: hashed"
+    return None if chip.is_ascend else "only an NPU has native dropout"
 
 
 def _flash_obstacle(chip: Chip, precision: str, model: ModelConfig) -> str | None:
+    """Return the reason why flash attention cannot be used, or None if it can."""
     if not chip.has_flash_attention:
         return f"{chip.title} has no flash attention"
     if precision == "fp32":
-        return "it needs fp16 or bf16"
+        return "flash attention needs fp16 or bf16"
     if model.head_size % 16 or model.head_size > FLASH_MAX_HEAD_SIZE:
-        return f"it needs a head size that is a multiple of 16, up to {FLASH_MAX_HEAD_SIZE}"
+        return (
+            f"flash attention needs a head size that is a multiple of 16, "
+            f"up to {FLASH_MAX_HEAD_SIZE}"
+        )
     if model.heads > FLASH_MAX_HEADS:
-        return f"it takes at most {FLASH_MAX_HEADS} heads"
+        return f"flash attention supports at most {FLASH_MAX_HEADS} heads"
     if model.biases_attention:
         return f"{model.positions} positions need the portable attention"
     if model.attention_dropout:
-        # The operator wants a packed drop mask from its caller, in an undocumented bit order.
+        # The operator needs a bit-packed dropout mask, and the order of the bits is undocumented.
         return "model.attention_dropout needs the portable attention"
     return None
 
 
 def _bf16_obstacle(is_fused: bool) -> str | None:
+    """Return the reason why the CPU cannot multiply in bf16, or None if it can."""
     if not is_fused:
-        return "it needs the C++ operators, which are for fp32 on a CPU"
+        return "bf16 products need the C++ operators, which run only in fp32 on a CPU"
     if not cpu_library.library().has_bf16:
-        return "it needs a processor with AVX-512 BF16, and MindSpore's oneDNN"
+        return "bf16 products need a processor with AVX-512 BF16, and MindSpore's oneDNN"
     return None
 
 
 def _alignment(chip: Chip) -> int:
+    """Return the number of which a matmul's sizes should be multiples on this chip."""
     return 16 if chip.is_ascend else 1

@@ -1,4 +1,7 @@
-"""What each kind of device can do. No MindSpore, so that mistakes are found before it loads."""
+"""The capabilities of each kind of device.
+
+This module does not import MindSpore, so a wrong setting is reported before that slow import.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +20,11 @@ THREADS_VARIABLE = "MINDSEQ_THREADS"
 
 @dataclass(frozen=True)
 class Chip:
-    name: str  # MindSpore's soc string on Ascend
-    title: str
-    precisions: tuple[str, ...]  # the first is what `auto` means
+    """One kind of device, with the precisions and the kernels that it supports."""
+
+    name: str  # "cpu", "gpu", or MindSpore's SoC name for an Ascend chip
+    title: str  # the name to show in messages
+    precisions: tuple[str, ...]  # `auto` selects the first precision.
     is_ascend: bool = False
     fused_norms: tuple[str, ...] = ()
     has_flash_attention: bool = False
@@ -33,21 +38,25 @@ class Chip:
 
     @property
     def queues_launches(self) -> bool:
-        """Whether the device works behind the host, so that reading a value makes the host wait."""
+        """True if the device runs asynchronously, so that reading a value makes the host wait."""
         return self.is_ascend
 
     @property
     def needs_fixed_shapes(self) -> bool:
-        """Whether each new input shape costs a compile, so that callers should keep to a few."""
+        """True if each new input shape needs a compile, so that callers should use few shapes."""
         return self.is_ascend
 
     @property
     def saturates(self) -> bool:
-        """Whether an overflow gives the largest finite value and shows only in the register."""
-        chosen = os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE"
-        return self.always_saturates or (self.is_ascend and chosen)
+        """True if an overflow gives the largest finite value instead of infinity.
+
+        Only the float status register then shows the overflow.
+        """
+        is_requested = os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE"
+        return self.always_saturates or (self.is_ascend and is_requested)
 
     def resolve_precision(self, precision: str) -> str:
+        """Replace "auto" with the default precision. Raise a UserError for an unsupported one."""
         if precision == "auto":
             return self.precisions[0]
         if precision not in self.precisions:
@@ -66,9 +75,9 @@ def _atlas(name: str, title: str) -> Chip:
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("cpu", "a CPU", ("fp32", "fp16"), fused_norms=("layer",)),
+        Chip("cpu", "a CPU", ("fp32", "fp16")),
         Chip("gpu", "a GPU", ("fp32", "fp16")),
-        # CANN lists its layer norm for the 910A, but not its RMS norm.
+        # CANN's documentation lists a fused layer norm for the 910A, but no fused RMS norm.
         Chip("ascend910", "Ascend 910A", ("fp16",), True, ("layer",), always_saturates=True),
         _atlas("ascend910b", "Atlas A2 (910B)"),
         _atlas("ascend910_93", "Atlas A3"),
@@ -78,7 +87,7 @@ CHIPS = {
 
 
 def ascend_chip(soc: str) -> Chip:
-    """The chip that a soc string names. An unknown one gets only the portable kernels."""
+    """Return the chip with this SoC name. An unknown chip gets only the portable kernels."""
     unknown = Chip(
         soc, f"Ascend ({soc})", ("fp16", "bf16", "fp32"), True, has_fused_optimizer=False
     )
@@ -86,7 +95,7 @@ def ascend_chip(soc: str) -> Chip:
 
 
 def host_may_have_npu() -> bool:
-    """False only if there is no trace of a driver or of CANN."""
+    """Return False only if the host shows no sign of an NPU driver or of CANN."""
     has_cann = any(name in os.environ for name in ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH"))
     return has_cann or host_has_npu_driver() or Path("/usr/local/Ascend").exists()
 
@@ -96,13 +105,14 @@ def host_has_npu_driver() -> bool:
 
 
 def is_known_to_be_cpu(device: str) -> bool:
-    """Whether `device` is known to mean the CPU without asking MindSpore."""
+    """Return True if `device` certainly means the CPU, without importing MindSpore."""
     kind, _ = parse_device(device)
     may_have_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
     return kind == "cpu" or (kind == "auto" and not host_may_have_npu() and not may_have_gpu)
 
 
 def no_npu_error() -> UserError:
+    """Return the error to raise when the user asks for an NPU and none is available."""
     return UserError(
         "the device is ascend, but no NPU is available. Check `npu-smi info` and source CANN's "
         "set_env.sh, or pass --device cpu."
@@ -110,7 +120,10 @@ def no_npu_error() -> UserError:
 
 
 def check_device_request(device: str, precision: str = "auto") -> None:
-    """Refuse what is known to fail without asking MindSpore."""
+    """Raise a UserError if the device, the precision or the MindSpore version cannot work.
+
+    This finds only the problems that are visible without importing MindSpore.
+    """
     _check_mindspore_version()
     try:
         kind, _ = parse_device(device)
@@ -123,12 +136,16 @@ def check_device_request(device: str, precision: str = "auto") -> None:
 
 
 def parse_version(text: str) -> tuple[int, ...]:
+    """Return the first three numbers of a version string: "2.7.1rc1" gives (2, 7, 1)."""
     return tuple(map(int, re.findall("[0-9]+", text)[:3]))
 
 
-@functools.cache  # asked for every batch that goes to an NPU
+@functools.cache  # This is called for every batch that is copied to an NPU.
 def mindspore_version() -> tuple[int, ...]:
-    """Without loading it. Empty for a build that has another name, such as a nightly one."""
+    """Return the installed version of MindSpore, without importing it.
+
+    The result is empty if the package has another name, as a nightly build does.
+    """
     try:
         return parse_version(importlib.metadata.version("mindspore"))
     except importlib.metadata.PackageNotFoundError:
@@ -139,24 +156,27 @@ def _check_mindspore_version() -> None:
     if (version := mindspore_version()) and version < (2, 7):
         raise UserError(
             f"MindSpore {'.'.join(map(str, version))} is installed, and mindseq needs 2.7 to 2.10. "
-            "Upgrade it, on an Ascend host together with CANN."
+            "Upgrade MindSpore. On an Ascend host, upgrade CANN together with it."
         )
 
 
 def cpu_threads() -> int:
-    """This process's share of the cores. MindSpore's threads spin, so too many is very slow."""
-    if chosen := os.environ.get(THREADS_VARIABLE):
-        if not chosen.isdecimal() or int(chosen) < 1:
-            raise UserError(f"{THREADS_VARIABLE} should be a positive number, not {chosen!r}.")
-        return int(chosen)
+    """Return the number of CPU threads that this process should use.
+
+    MindSpore's threads busy-wait, so having more threads than cores is very slow.
+    """
+    if setting := os.environ.get(THREADS_VARIABLE):
+        if not setting.isdecimal() or int(setting) < 1:
+            raise UserError(f"{THREADS_VARIABLE} must be a positive integer, not {setting!r}.")
+        return int(setting)
     return usable_cores()
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, within a container's quota."""
+    """Return the number of cores that this process can use, within any container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return max(1, min(cores or 1, int(quota) // int(period)))
-    except (OSError, ValueError):  # no cgroup, or the quota is "max"
+    except (OSError, ValueError):  # There is no cgroup, or the quota is "max".
         return cores or 1

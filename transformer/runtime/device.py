@@ -1,4 +1,4 @@
-"""Choosing the device, and asking it questions."""
+"""Starts MindSpore on a device, and provides helpers for the device's tensors and memory."""
 
 from __future__ import annotations
 
@@ -22,51 +22,55 @@ logger = logging.getLogger(__name__)
 _TARGETS = {"ascend": "Ascend", "gpu": "GPU", "cpu": "CPU"}
 
 _assumed_chips: list[Chip] = []
-_started: list[tuple[str, int | None]] = []  # MindSpore allows one device a process
+_started: list[tuple[str, int | None]] = []  # MindSpore allows one device per process.
 
 
 def start_device(device: str = "auto", deterministic: bool = False) -> Chip:
-    """Put MindSpore in graph mode on `device`. Later calls may only name the same one."""
+    """Put MindSpore in graph mode on `device`. A later call cannot choose a different device."""
     chips.check_device_request(device)
     kind, card = parse_device(device)
     if _started:
-        if kind not in ("auto", _started[0][0]) or card not in (None, _started[0][1] or 0):
+        started_kind, started_card = _started[0]
+        if kind not in ("auto", started_kind) or card not in (None, started_card or 0):
             raise UserError(
-                f"this process already runs on {_started[0][0]}, and MindSpore cannot move it to "
+                f"this process already runs on {started_kind}, and MindSpore cannot move it to "
                 f"{device}. Use a new process."
             )
     else:
-        kind = _first_available() if kind == "auto" else kind
+        kind = _best_available_device() if kind == "auto" else kind
         _set_device(kind, card)
         _started.append((kind, card))
     ms.set_context(mode=ms.GRAPH_MODE)
     if not ms.context.get_jit_config().get("jit_level"):
-        # Left to itself, a 910A may take the deprecated whole-graph back end, O2.
+        # By default, MindSpore may choose the deprecated whole-graph backend O2 on a 910A.
         ms.set_context(jit_config={"jit_level": "O0"})
-    if deterministic and current_chip().name != "cpu":  # a CPU always is
+    if deterministic and not current_chip().is_cpu:  # A CPU is always deterministic.
         try:
             ms.set_deterministic(True)
-        except RuntimeError as error:  # it can be set only once, and before the first kernel
+        except RuntimeError as error:  # It can be set only once, before the first kernel runs.
             if ms.get_context("deterministic") != "ON":
-                raise UserError(f"runtime.deterministic needs a new process: {error}") from error
+                raise UserError(
+                    f"runtime.deterministic cannot be turned on after MindSpore has run a kernel. "
+                    f"Start a new process. MindSpore reported: {error}"
+                ) from error
     return current_chip()
 
 
 def current_chip() -> Chip:
-    """The chip that graphs are built for, whether we or the user's script chose it."""
+    """Return the chip for which graphs are built, also if the user's script chose the device."""
     if _assumed_chips:
         return _assumed_chips[-1]
     target = ms.get_context("device_target")
     if target != "Ascend":
         return chips.CHIPS[target.lower()]
-    from mindspore._c_expression import MSContext  # there is no public way to ask
+    from mindspore._c_expression import MSContext  # MindSpore has no public API for the SoC name.
 
     return chips.ascend_chip(MSContext.get_instance().get_ascend_soc_version())
 
 
 @contextlib.contextmanager
 def assume_chip(name: str) -> Iterator[Chip]:
-    """Build cells for another chip than the one at hand, to check their graphs without it."""
+    """Make `current_chip` return the named chip, to check its graphs without the hardware."""
     _assumed_chips.append(chips.CHIPS[name])
     try:
         yield _assumed_chips[-1]
@@ -75,7 +79,7 @@ def assume_chip(name: str) -> Iterator[Chip]:
 
 
 def device_count(kind: str) -> int:
-    """How many cards of `kind` (ascend or gpu) this process can use."""
+    """Return how many cards of `kind` (ascend or gpu) this process can use."""
     backend = getattr(ms.device_context, kind)
     try:
         return int(backend.device_count()) if backend.is_available() else 0
@@ -84,34 +88,43 @@ def device_count(kind: str) -> int:
 
 
 def seed_native_dropout(seed: int, rank: int, update: int) -> None:
-    """Give each rank, and each resume, masks of its own from the device's generator."""
+    """Seed the device's generator, so that each rank and each resume gets different masks."""
     ms.manual_seed(int(np.random.RandomState([seed, rank, update]).randint(2**31)))
 
 
 def to_device(array: np.ndarray, early: bool = True) -> ms.Tensor:
-    """With `early`, the copy to an NPU starts now and not when a graph first needs it."""
+    """Convert an array to a tensor.
+
+    With `early`, the copy to an NPU starts now, instead of when a graph first needs the tensor.
+    """
     tensor = ms.Tensor.from_numpy(np.ascontiguousarray(array))
     return _copy_to_npu(tensor) if early and current_chip().is_ascend else tensor
 
 
 def zeros(shape: Sequence[Any], dtype: Any) -> ms.Tensor:
-    """For use outside a graph, where `ops.zeros` fails with NumPy 2."""
+    """Return a tensor of zeros. Use this outside graphs, where `ops.zeros` fails with NumPy 2."""
     return ms.Tensor(np.zeros(shape, np.float32), dtype)
 
 
 def overwrite(parameter: ms.Parameter, value: Any) -> None:
-    """In place. A compiled graph's branches do not see `set_data`, which gives it new memory."""
+    """Write `value` into the existing memory of a parameter.
+
+    `Parameter.set_data` allocates new memory, which the branches of a compiled graph do not see.
+    """
     ms.ops.assign(parameter, ms.Tensor(np.array(value).reshape(parameter.shape), parameter.dtype))
 
 
 def release_compiler_memory() -> None:
-    """Give back what a compile has freed: glibc keeps it, and it can be half a gigabyte."""
+    """Return the memory that the graph compiler has freed to the operating system.
+
+    glibc would otherwise keep that memory, which can be half a gigabyte.
+    """
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory_megabytes() -> float | None:
-    """The most device memory that tensors have held, or None where it is not counted."""
+    """Return the peak device memory used by tensors, or None if the device does not report it."""
     if not current_chip().is_ascend:
         return None
     return float(ms.runtime.max_memory_allocated()) / 2**20 or None
@@ -119,7 +132,7 @@ def peak_memory_megabytes() -> float | None:
 
 @contextlib.contextmanager
 def profiling(folder: Path) -> Iterator[None]:
-    """Record a trace of the block, which MindStudio Insight opens."""
+    """Write a profiler trace of the `with` block to `folder`. MindStudio Insight can open it."""
     from mindspore import profiler
 
     activities = [profiler.ProfilerActivity.CPU]
@@ -135,12 +148,13 @@ def profiling(folder: Path) -> Iterator[None]:
 
 
 def _copy_to_npu(tensor: ms.Tensor) -> ms.Tensor:
-    if () < chips.mindspore_version() < (2, 7, 1):  # has no such copy in graph mode
+    version = chips.mindspore_version()
+    if version and version < (2, 7, 1):  # These versions have no asynchronous copy in graph mode.
         return tensor
     return tensor.to("Ascend", non_blocking=True)
 
 
-def _first_available() -> str:
+def _best_available_device() -> str:
     if chips.host_may_have_npu() and device_count("ascend"):
         return "ascend"
     if chips.host_has_npu_driver():
@@ -155,15 +169,16 @@ def _set_device(kind: str, card: int | None) -> None:
     if kind != "cpu":
         count = device_count(kind)
         if not count:
-            no_gpu = UserError("this MindSpore sees no GPU. Pass --device cpu.")
-            raise chips.no_npu_error() if kind == "ascend" else no_gpu
+            if kind == "ascend":
+                raise chips.no_npu_error()
+            raise UserError("the device is gpu, but MindSpore finds no GPU. Pass --device cpu.")
         if card is not None and card >= count:
-            raise UserError(f"there is no {kind}:{card}. The cards are 0 to {count - 1}.")
+            raise UserError(f"there is no {kind}:{card}. The cards are numbered 0 to {count - 1}.")
     try:
         ms.set_device(_TARGETS[kind], card)
-    except RuntimeError as error:  # the user's script has already run a kernel
+    except RuntimeError as error:  # The user's script has already run a kernel.
         if ms.get_context("device_target") != _TARGETS[kind] or card is not None:
-            raise UserError(f"MindSpore cannot move to {kind}: {error}") from error
+            raise UserError(f"MindSpore cannot switch to the device {kind}: {error}") from error
     if kind == "cpu":
-        with contextlib.suppress(RuntimeError):  # the script's own choice stands
+        with contextlib.suppress(RuntimeError):  # Keep a thread count that the script has set.
             ms.device_context.cpu.op_tuning.threads_num(chips.cpu_threads())

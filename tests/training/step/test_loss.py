@@ -1,4 +1,4 @@
-"""The loss and every gradient against PyTorch."""
+"""Compares the training loss and every gradient with PyTorch."""
 
 import mindspore as ms
 import numpy as np
@@ -36,10 +36,10 @@ class LossAndGradients(ms.nn.Cell):
         super().__init__(auto_prefix=False)
         self.network = network
         weights = ms.ParameterTuple(network.transformer.trainable_weights().values())
-        self.both = ms.value_and_grad(network, None, weights)
+        self.value_and_grad = ms.value_and_grad(network, None, weights)
 
     def construct(self, *batch):
-        return self.both(*batch)
+        return self.value_and_grad(*batch)
 
 
 @pytest.mark.parametrize("variant", ["usual", "everything else", "rotary", "alibi"])
@@ -47,7 +47,7 @@ def test_loss_and_gradients_match_pytorch_packed_and_unpacked(variant):
     overrides, one_hot = VARIANTS[variant]
     config = tiny_config(*overrides)
     network = TransformerNetworkWithLoss(config, use_one_hot_embeddings=one_hot)
-    rng = np.random.RandomState(0)  # so that no norm weight is 1 and no bias is 0
+    rng = np.random.RandomState(0)  # Perturb the weights, so that no gamma is 1 and no bias is 0.
     weights = {
         name: (weight + 0.1 * rng.randn(*weight.shape)).astype(np.float32)
         for name, weight in network.transformer.export_weights().items()
@@ -69,8 +69,10 @@ def test_loss_and_gradients_match_pytorch_packed_and_unpacked(variant):
         loss, gradients = graph(*tensors(batch))
         assert loss.asnumpy() == pytest.approx(expected.item(), abs=1e-5)
         for name, gradient in zip(weights, gradients):
-            wanted = reference.named_weights()[name].grad
-            np.testing.assert_allclose(gradient.asnumpy(), wanted, 1e-4, 1e-5, err_msg=name)
+            reference_gradient = reference.named_weights()[name].grad
+            np.testing.assert_allclose(
+                gradient.asnumpy(), reference_gradient, 1e-4, 1e-5, err_msg=name
+            )
 
 
 def test_smoothing_puts_epsilon_over_v_minus_one_on_each_wrong_piece():
@@ -82,19 +84,21 @@ def test_smoothing_puts_epsilon_over_v_minus_one_on_each_wrong_piece():
     loss = TransformerTrainingLoss(tiny_config())
     labels = Tensor([[5, 0, 9]], ms.int32)
     for mask, expected in (([1, 2, 0], -(target * log_probs[:2]).sum() / 2), ([0, 0, 0], 0.0)):
-        found = loss(Tensor(states), Tensor(table), labels, Tensor([mask], ms.int32))
-        assert found.asnumpy() == pytest.approx(expected, rel=1e-5)
-    wide = [
-        Tensor(one)
-        for one in (states, table.astype(float), np.int64([[5, 0, 9]]), np.int64([[1, 2, 0]]))
+        actual = loss(Tensor(states), Tensor(table), labels, Tensor([mask], ms.int32))
+        assert actual.asnumpy() == pytest.approx(expected, rel=1e-5)
+    inputs_64_bit = [
+        Tensor(array)
+        for array in (states, table.astype(float), np.int64([[5, 0, 9]]), np.int64([[1, 2, 0]]))
     ]
-    assert loss(*wide).asnumpy() == pytest.approx(-(target * log_probs[:2]).sum() / 2, rel=1e-5)
+    assert loss(*inputs_64_bit).asnumpy() == pytest.approx(
+        -(target * log_probs[:2]).sum() / 2, rel=1e-5
+    )
     with pytest.raises(ValueError, match="table has 42 rows"):
-        loss(wide[0], Tensor(table[1:]), *wide[2:])
+        loss(inputs_64_bit[0], Tensor(table[1:]), *inputs_64_bit[2:])
 
 
 @pytest.mark.slow
-def test_dropout_is_fresh_for_each_call_and_off_outside_training():
+def test_dropout_differs_for_each_call_and_off_outside_training():
     config = tiny_config("model={dropout: 0.3, attention_dropout: 0.2}")
     batch = tensors(lay_out(PAIRS, packed_rows(PAIRS), SHAPE))
     network = TransformerNetworkWithLoss(config)

@@ -1,4 +1,4 @@
-"""The label-smoothed, masked loss, and the network that ends in it."""
+"""The training loss, and the network that combines the Transformer with this loss."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from transformer.runtime.backend import training_backend
 
 
 class TransformerTrainingLoss(nn.Cell):
-    """The mean cross-entropy of the real tokens, with ε / (V - 1) on each wrong piece.
+    """The mean label-smoothed cross-entropy over the tokens that are not padding.
 
-    It takes decoder states and the output table, not logits, so that all logits never exist at
-    once. A batch with no real token has loss 0. With `training.r_drop`, there may be twice as many
-    states as labels: those of one pass, then those of the other.
+    Label smoothing ε gives the probability ε / (V - 1) to each wrong token, where V is the
+    vocabulary size. The inputs are the decoder's states and the output table instead of logits, so
+    that the logits of a whole batch never need to be in memory. A batch that is all padding has the
+    loss 0. With `training.r_drop`, there may be twice as many states as labels: the states of the
+    first pass, followed by those of the second.
     """
 
     def __init__(self, config: Config) -> None:
@@ -38,16 +40,19 @@ class TransformerTrainingLoss(nn.Cell):
             training.r_drop,
         )
         self.weighted_sum = loss_kernel(objective, training_backend(config))
-        self.passes, self.pieces = (1, 2) if training.r_drop else (1,), objective.vocab_size
+        self.allowed_passes = (1, 2) if training.r_drop else (1,)
+        self.vocab_size = objective.vocab_size
 
     @ms.jit
     def construct(
         self, states: Tensor, table: Tensor, label_ids: Tensor, label_mask: Tensor
     ) -> Tensor:
-        # states [rows, length, C] or [rows * length, C]; table [V, C]; the others [rows, length]
+        # states [rows, length, C] or [rows * length, C]; table [V, C]; labels and mask [rows, length]
         states = cast(reshape(states, (-1, table.shape[1])), ms.float32)
         real = is_real(reshape(label_mask, (-1, 1)))
-        _check_counts(states.shape[0], real.shape[0], self.passes, table.shape[0], self.pieces)
+        _check_counts(
+            states.shape[0], real.shape[0], self.allowed_passes, table.shape[0], self.vocab_size
+        )
         labels = cast(reshape(label_ids, (-1, 1)), ms.int32) * real
         weights = cast(real, ms.float32)
         weights = weights / ops.maximum(total(weights), 1.0)
@@ -56,12 +61,15 @@ class TransformerTrainingLoss(nn.Cell):
 
 @ops.constexpr
 def _check_counts(
-    states: int, labels: int, passes: tuple[int, ...], rows: int, pieces: int
+    states: int, labels: int, allowed_passes: tuple[int, ...], rows: int, vocab_size: int
 ) -> None:
-    if rows != pieces:
-        raise ValueError(f"the table has {rows} rows, but tokenizer.vocab_size is {pieces}")
-    if states / labels not in passes:
-        raise ValueError(f"there are {states} states for {labels} labels")
+    """Raise a ValueError at compile time if the sizes of the inputs do not match."""
+    if rows != vocab_size:
+        raise ValueError(f"the table has {rows} rows, but tokenizer.vocab_size is {vocab_size}")
+    if states / labels not in allowed_passes:
+        raise ValueError(
+            f"the loss needs one state per label, but got {states} states for {labels} labels"
+        )
 
 
 @dataclass(frozen=True)
@@ -75,11 +83,12 @@ class NetworkTraits:
 
 
 class TransformerNetworkWithLoss(nn.Cell):
-    """The Transformer of `config`, giving the mean loss per real target token.
+    """The Transformer that `config` describes, followed by the mean loss per target token.
 
-    Inputs are int32 [rows, length]. A mask holds segment numbers: 0 is padding, and 1, 2, 3...
-    are the pairs packed into that row. Dropout is on if `is_training`, until `set_train(False)`.
-    With `finetune.model`, it starts as that model.
+    The inputs are int32 [rows, length]. A mask holds segment numbers: 0 is padding, and 1, 2, 3...
+    are the pairs that are packed into the row. Dropout is on if `is_training` is true, until
+    `set_train(False)` is called. If `finetune.model` is set, the network starts with the weights of
+    that model.
     """
 
     def __init__(
@@ -89,7 +98,8 @@ class TransformerNetworkWithLoss(nn.Cell):
         weights = None
         if config.finetune.model:
             start = open_starting_model(config)
-            config, weights = adopt_starting_model(config, start.card), start.read_weights()
+            config = adopt_starting_model(config, start.card)
+            weights = start.read_weights()
         self.transformer = Transformer(
             ModelSpec.from_config(config),
             training_backend(config),
@@ -104,8 +114,9 @@ class TransformerNetworkWithLoss(nn.Cell):
         else:
             self.dropout_seeds = NoDropoutSeeds()
         self.tokens_per_update = config.training.tokens_per_update
-        self.is_training, self.recomputes = is_training, config.training.recompute
-        self.passes_twice = config.training.r_drop > 0
+        self.is_training = is_training
+        self.recomputes = config.training.recompute
+        self.uses_r_drop = config.training.r_drop > 0
         self.set_train(is_training)
 
     def update_requirements(self) -> NetworkTraits:
@@ -136,15 +147,20 @@ class TransformerNetworkWithLoss(nn.Cell):
         return self.loss(states, table, target_eos_ids, target_eos_mask)
 
     def with_dropout_seeds(self, batch: tuple[Tensor, ...]) -> Any:
-        """The batch, and what seeds the dropout of each side, or None where dropout is off.
+        """Return the batch, the dropout seeds of the source, and those of the target.
 
-        For R-Drop, all but the labels come twice.
+        The seeds are None outside training. For R-Drop, the rows of the source and of the decoder
+        input are repeated with different seeds. The labels are not repeated.
         """
         if not (self.is_training and self.training):
             return batch, None, None
-        clock = self.dropout_seeds
-        source, target = clock(batch[0].shape[0], batch[0].shape[1], batch[2].shape[1])
-        if not self.passes_twice:
-            return batch, source, target
-        twice = tuple([ops.concat((one, one)) for one in batch[:4]])
-        return twice + batch[4:], clock.with_second_pass(source), clock.with_second_pass(target)
+        generator = self.dropout_seeds
+        source_seed, target_seed = generator(
+            batch[0].shape[0], batch[0].shape[1], batch[2].shape[1]
+        )
+        if not self.uses_r_drop:
+            return batch, source_seed, target_seed
+        doubled = tuple([ops.concat((tensor, tensor)) for tensor in batch[:4]])
+        source_seed = generator.with_second_pass(source_seed)
+        target_seed = generator.with_second_pass(target_seed)
+        return doubled + batch[4:], source_seed, target_seed

@@ -1,11 +1,15 @@
-"""A backward pass that keeps only each layer's input, and computes the rest again.
+"""Activation recomputation, which is also called gradient checkpointing.
 
-MindSpore's own `Cell.recompute` makes a cycle in the graph out of hashed dropout, and a custom
-`bprop` cannot reach weights. So the chain rule is spelt out here, one stage at a time.
+The forward pass keeps only the input of each layer, and the backward pass computes the rest again.
+MindSpore's `Cell.recompute` creates a cycle in the graph when dropout is hashed, and a custom
+`bprop` cannot return the gradients of weights. This module therefore applies the chain rule itself,
+one stage at a time. A stage is the embedding, a layer, a final norm or the loss.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 from mindspore import ParameterTuple, Tensor, nn, ops
@@ -13,12 +17,18 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 from transformer.training.step.loss import TransformerNetworkWithLoss
 
 
-class _Backward(nn.Cell):
-    """From a stage's inputs and its output's gradient to the gradients of inputs and weights."""
+class _StageBackward(nn.Cell):
+    """The backward pass of one stage.
+
+    It takes the stage's inputs, followed by the gradient of the stage's output. It returns the
+    gradients of the inputs and the gradients of `weights`.
+    """
 
     def __init__(self, stage: nn.Cell, weights: list[Any]) -> None:
         super().__init__(auto_prefix=False)
-        self.stage, self.weights, self.has_weights = stage, ParameterTuple(weights), bool(weights)
+        self.stage = stage
+        self.weights = ParameterTuple(weights)
+        self.has_weights = bool(weights)
         self.gradient = ops.GradOperation(True, self.has_weights, sens_param=True)
 
     def construct(self, *inputs_and_gradient: Any) -> Any:
@@ -27,12 +37,13 @@ class _Backward(nn.Cell):
         return self.gradient(self.stage)(*inputs_and_gradient), ()
 
 
-class _Front(nn.Cell):
-    """What a stack's layers start from: the states, and the distances if it has any."""
+class _EmbeddingStage(nn.Cell):
+    """The first stage of a stack. It returns the embeddings, and the position encoding if any."""
 
     def __init__(self, model: nn.Cell, is_encoder: bool) -> None:
         super().__init__(auto_prefix=False)
-        self.model, self.is_encoder = model, is_encoder
+        self.model = model
+        self.is_encoder = is_encoder
 
     def construct(
         self, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
@@ -40,10 +51,12 @@ class _Front(nn.Cell):
         stack = self.model.encoder if self.is_encoder else self.model.decoder
         table = self.model.source_table() if self.is_encoder else self.model.target_embedding
         states = stack.embed(table, ids, mask, dropout_seed)
-        return (states, stack.distances(mask)) if stack.has_distances else (states,)
+        return (states, stack.position_encoding(mask)) if stack.has_position_encoding else (states,)
 
 
-class _Head(nn.Cell):
+class _LossStage(nn.Cell):
+    """The last stage. It applies the decoder's final norm, and returns (scaled loss, loss)."""
+
     def __init__(self, network: nn.Cell) -> None:
         super().__init__(auto_prefix=False)
         self.network = network
@@ -56,118 +69,149 @@ class _Head(nn.Cell):
 
 
 class _RecomputedStack(nn.Cell):
-    """`context` is what a layer takes before the noise: nothing, or memory and its mask."""
+    """The forward and backward pass of an encoder or a decoder, without its final norm.
 
-    def __init__(self, model: nn.Cell, is_encoder: bool, owned: Any) -> None:
+    `claim_weights` returns the trainable weights whose names start with the given prefixes. The
+    input `cross_inputs` is (memory, cross-attention mask), or () if there is no cross-attention.
+    """
+
+    def __init__(
+        self, model: nn.Cell, is_encoder: bool, claim_weights: Callable[..., list[Any]]
+    ) -> None:
         super().__init__(auto_prefix=False)
         name = "encoder" if is_encoder else "decoder"
-        own_table = "source" if is_encoder and not model.share_embeddings else "target"
+        table_side = "source" if is_encoder and not model.share_embeddings else "target"
         self.stack = getattr(model, name)
-        self.has_distances, self.depth = self.stack.has_distances, len(self.stack.layers)
-        # MindSpore's CPU operators keep 16 bytes an element for each hash; a kept mask takes 4.
-        self.replays_dropout = model.backend.broadcasts_masks or model.backend.is_fused
-        self.front = _Front(model, is_encoder)
-        # In the order in which `backward` returns their weights' gradients.
+        self.has_position_encoding = self.stack.has_position_encoding
+        self.depth = len(self.stack.layers)
+        self.recomputes_dropout = model.backend.recomputes_dropout
+        self.embedding_stage = _EmbeddingStage(model, is_encoder)
+        # The last layer comes first, because `backward` returns the gradients in that order.
         self.layers = nn.CellList(
             [
-                _Backward(self.stack.layers[at], owned(f"{name}.layers.{at}."))
-                for at in reversed(range(self.depth))
+                _StageBackward(self.stack.layers[index], claim_weights(f"{name}.layers.{index}."))
+                for index in reversed(range(self.depth))
             ],
             auto_prefix=False,
         )
-        prefixes = (f"{own_table}_embedding", f"{name}.embedding.", f"{name}.relative_bias.")
-        self.front_backward = _Backward(self.front, owned(*prefixes))
+        prefixes = (f"{table_side}_embedding", f"{name}.embedding.", f"{name}.relative_bias.")
+        self.embedding_backward = _StageBackward(self.embedding_stage, claim_weights(*prefixes))
 
     def construct(
-        self, ids: Tensor, mask: Tensor, context: Any, dropout_seed: Tensor | None
+        self, ids: Tensor, mask: Tensor, cross_inputs: Any, dropout_seed: Tensor | None
     ) -> Any:
-        """The input of each layer, then the output of the last; their mask and their distances."""
-        kept: tuple[Tensor, ...] = self.front(ids, mask, dropout_seed)[:1]
-        self_mask, distances = self.stack.self_mask(mask), self.stack.distances(mask)
-        for layer in self.stack.layers:
-            kept += (layer(kept[-1], self_mask, distances, *context, dropout_seed),)
-        return kept, self_mask, distances
+        """Return the saved states, the self-attention mask and the position encoding.
 
-    def backward(self, inputs: Any, forward: Any, gradient: Tensor) -> Any:
-        """The weights' gradients, and the memory's if there is one."""
-        (ids, mask, context, dropout_seed), (kept, self_mask, distances) = inputs, forward
-        of_weights: tuple[Tensor, ...] = ()
-        of_distances: Any = (ops.zeros_like(distances),) if self.has_distances else ()
-        of_memory = None
-        for at in range(self.depth):
-            # Waiting for the gradient is what keeps the compiler from reusing the forward pass.
-            states = ops.depend(kept[self.depth - 1 - at], gradient)
-            late = (ops.depend(context[0], gradient), context[1]) if context else ()
-            if dropout_seed is not None and self.replays_dropout:
-                dropout_seed = ops.depend(dropout_seed, gradient)
-            of_inputs, own = self.layers[at](
-                states, self_mask, distances, *late, dropout_seed, gradient
+        The saved states are the input of each layer, followed by the output of the last layer.
+        """
+        saved: tuple[Tensor, ...] = self.embedding_stage(ids, mask, dropout_seed)[:1]
+        self_mask = self.stack.self_mask(mask)
+        position_encoding = self.stack.position_encoding(mask)
+        for layer in self.stack.layers:
+            saved += (layer(saved[-1], self_mask, position_encoding, *cross_inputs, dropout_seed),)
+        return saved, self_mask, position_encoding
+
+    def backward(self, inputs: Any, outputs: Any, gradient: Tensor) -> Any:
+        """Return the gradients of the weights, and the gradient of the memory or None.
+
+        `inputs` and `outputs` are those of `construct`. `gradient` belongs to the output of the
+        last layer.
+        """
+        ids, mask, cross_inputs, dropout_seed = inputs
+        saved, self_mask, position_encoding = outputs
+        weight_grads: tuple[Tensor, ...] = ()
+        position_grads: Any = (
+            (ops.zeros_like(position_encoding),) if self.has_position_encoding else ()
+        )
+        memory_grad = None
+        for index in range(self.depth):
+            # These inputs wait for the gradient, so the compiler cannot reuse the forward pass.
+            states = ops.depend(saved[self.depth - 1 - index], gradient)
+            delayed_cross_inputs = (
+                (ops.depend(cross_inputs[0], gradient), cross_inputs[1]) if cross_inputs else ()
             )
-            of_weights += own
-            if self.has_distances:
-                of_distances = (of_distances[0] + of_inputs[2],)
-            if context:
-                share = of_inputs[2 + len(of_distances)]  # an input that is None has no gradient
-                of_memory = share if of_memory is None else of_memory + share
-            # All of this layer is done, and so freed, before the next starts.
-            done = own + of_distances + ((of_memory,) if context else ())
-            gradient = ops.depend(of_inputs[0], done) if done else of_inputs[0]
-        return of_weights + self.front_backward(
-            ids, mask, dropout_seed, (gradient,) + of_distances
-        )[1], of_memory
+            if dropout_seed is not None and self.recomputes_dropout:
+                dropout_seed = ops.depend(dropout_seed, gradient)
+            input_grads, layer_grads = self.layers[index](
+                states, self_mask, position_encoding, *delayed_cross_inputs, dropout_seed, gradient
+            )
+            weight_grads += layer_grads
+            if self.has_position_encoding:
+                position_grads = (position_grads[0] + input_grads[2],)
+            if cross_inputs:
+                # A position encoding that is None has no entry in `input_grads`.
+                addend = input_grads[2 + len(position_grads)]
+                memory_grad = addend if memory_grad is None else memory_grad + addend
+            # The next layer waits until this layer has finished and has freed its activations.
+            results = layer_grads + position_grads + ((memory_grad,) if cross_inputs else ())
+            gradient = ops.depend(input_grads[0], results) if results else input_grads[0]
+        output_grads = (gradient,) + position_grads
+        embedding_grads = self.embedding_backward(ids, mask, dropout_seed, output_grads)[1]
+        return weight_grads + embedding_grads, memory_grad
 
 
 class RecomputedGradients(nn.Cell):
-    """Takes and gives what `value_and_grad` of the scaled loss does in the training cells."""
+    """Computes the loss and the gradients of `weights` with activation recomputation.
+
+    A training cell uses it in place of `ms.value_and_grad`. It takes a loss factor and a batch,
+    and returns `(scaled loss, loss), gradients`.
+    """
 
     def __init__(self, network: TransformerNetworkWithLoss, weights: ParameterTuple) -> None:
         super().__init__(auto_prefix=False)
-        self.network, model = network, network.transformer
-        names = {id(weight): name for name, weight in model.named_weights().items()}
-        order: list[int] = []  # for each gradient that a stage returns, the place of its weight
+        self.network = network
+        model = network.transformer
+        name_by_id = {id(weight): name for name, weight in model.named_weights().items()}
+        names = [name_by_id[id(weight)] for weight in weights]
+        # For each weight, this lists the indices of its gradients among those of all stages.
+        gradient_indices: list[list[int]] = [[] for _ in weights]
+        next_index = itertools.count()
 
-        def owned(*prefixes: str) -> list[Any]:
-            places = [at for at, one in enumerate(weights) if names[id(one)].startswith(prefixes)]
-            order.extend(places)
-            return [weights[at] for at in places]
+        def claim_weights(*prefixes: str) -> list[Any]:
+            """Return the weights of a stage. Call this in the order of the backward pass."""
+            claimed = []
+            for name, weight, indices in zip(names, weights, gradient_indices):
+                if name.startswith(prefixes):
+                    claimed.append(weight)
+                    indices.append(next(next_index))
+            return claimed
 
-        tables = ("target_embedding",) if model.tie_output else ("output_embedding",)
-        head_weights = ParameterTuple(owned("decoder.norm.", "output_bias", *tables))
-        self.head_has_weights, self.has_encoder = len(head_weights) > 0, model.has_encoder
-        self.head = ops.value_and_grad(_Head(network), 0, head_weights or None, has_aux=True)
-        self.decoder = _RecomputedStack(model, False, owned)
+        table = "target_embedding" if model.tie_output else "output_embedding"
+        head_weights = ParameterTuple(claim_weights("decoder.norm.", "output_bias", table))
+        self.head_has_weights = len(head_weights) > 0
+        self.has_encoder = model.has_encoder
+        self.head = ops.value_and_grad(_LossStage(network), 0, head_weights or None, has_aux=True)
+        self.decoder = _RecomputedStack(model, False, claim_weights)
         if self.has_encoder:
-            self.encoder_norm = _Backward(model.encoder.norm, owned("encoder.norm."))
-            self.encoder = _RecomputedStack(model, True, owned)
-        self.shares = tuple(
-            tuple(at for at, place in enumerate(order) if place == own)
-            for own in range(len(weights))
-        )
+            self.encoder_norm = _StageBackward(model.encoder.norm, claim_weights("encoder.norm."))
+            self.encoder = _RecomputedStack(model, True, claim_weights)
+        self.gradient_indices = tuple(tuple(indices) for indices in gradient_indices)
 
     def construct(self, factor: Tensor, *batch: Tensor) -> Any:
         model = self.network.transformer
         batch, source_dropout_seed, target_dropout_seed = self.network.with_dropout_seeds(batch)
-        context: tuple[Tensor, ...] = ()
+        source_ids, source_mask, target_ids, target_mask, labels, label_mask = batch
+        cross_inputs: tuple[Tensor, ...] = ()
         if self.has_encoder:
-            source = (batch[0], batch[1], (), source_dropout_seed)
+            source = (source_ids, source_mask, (), source_dropout_seed)
             encoded = self.encoder(*source)
-            cross_mask = model.decoder.attention_mask(batch[3], batch[1], False)
-            context = (model.encoder.norm(encoded[0][-1]), cross_mask)
-        target = (batch[2], batch[3], context, target_dropout_seed)
+            cross_mask = model.decoder.attention_mask(target_mask, source_mask, False)
+            cross_inputs = (model.encoder.norm(encoded[0][-1]), cross_mask)
+        target = (target_ids, target_mask, cross_inputs, target_dropout_seed)
         decoded = self.decoder(*target)
 
-        losses, of_head = self.head(decoded[0][-1], factor, batch[4], batch[5])
-        gradient, found = of_head if self.head_has_weights else (of_head, ())
-        of_decoder, of_memory = self.decoder.backward(target, decoded, gradient)
-        found += of_decoder
+        losses, head_grads = self.head(decoded[0][-1], factor, labels, label_mask)
+        states_grad, stage_grads = head_grads if self.head_has_weights else (head_grads, ())
+        decoder_grads, memory_grad = self.decoder.backward(target, decoded, states_grad)
+        stage_grads += decoder_grads
         if self.has_encoder:
-            of_states, of_norm = self.encoder_norm(encoded[0][-1], of_memory)
-            found += of_norm + self.encoder.backward(source, encoded, of_states[0])[0]
+            input_grads, norm_grads = self.encoder_norm(encoded[0][-1], memory_grad)
+            stage_grads += norm_grads + self.encoder.backward(source, encoded, input_grads[0])[0]
 
         gradients: tuple[Tensor, ...] = ()
-        for shares in self.shares:  # a table may be used in three places
-            summed = found[shares[0]]
-            for at in shares[1:]:
-                summed = summed + found[at]
+        for indices in self.gradient_indices:  # Up to three stages use a shared token table.
+            summed = stage_grads[indices[0]]
+            for index in indices[1:]:
+                summed = summed + stage_grads[index]
             gradients += (summed,)
         return losses, gradients

@@ -1,0 +1,79 @@
+"""The linear layer, with the forward pass of a LoRA adapter. The rest of LoRA is in lora.py."""
+
+from __future__ import annotations
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, Tensor, nn, ops
+
+from transformer.kernels import cpu_operators
+from transformer.kernels.basic_ops import cast, matmul_nt
+from transformer.runtime.backend import Backend
+
+_HEADROOM = 256.0
+
+
+class Linear(nn.Cell):
+    """A linear layer from [N, inputs] to [N, outputs], with fp32 weights.
+
+    The matmul runs in the backend's compute type. `blocks` holds the row counts of the matrices
+    that the weight stacks, such as Q, K and V. `is_wide` means that the input or the output may
+    be too large for fp16.
+    """
+
+    def __init__(
+        self,
+        weight: Parameter,
+        has_bias: bool,
+        blocks: tuple[int, ...],
+        backend: Backend,
+        is_wide: bool,
+    ) -> None:
+        super().__init__()
+        self.weight = weight
+        self.blocks = blocks
+        self.has_bias = has_bias
+        self.lora_scale = 0.0  # 0 means that the layer has no adapter.
+        self.dtype = ms.float32 if is_wide and backend.has_fp32_matmul else backend.dtype
+        # If the chip has only fp16 matmuls, the input is scaled down and the output is scaled up.
+        self.needs_headroom = is_wide and not backend.has_fp32_matmul
+        self.is_fused = backend.is_fused
+        self._in_bf16 = backend.has_bf16_products
+        if self.is_fused:
+            self.fused_linear = self.fused_lora_linear = cpu_operators.linear(self._in_bf16)
+        if has_bias:
+            self.add_bias = ops.BiasAdd()
+            self.bias = Parameter(Tensor(np.zeros(weight.shape[0], np.float32)), name="bias")
+
+    def add_lora_adapter(self, lora_a: np.ndarray, lora_b: np.ndarray, scale: float) -> None:
+        """Make the layer compute with `weight + scale * lora_b @ lora_a`."""
+        prefix = str(self.weight.name).removesuffix("weight")
+        self.lora_a = Parameter(Tensor(lora_a), name=f"{prefix}lora_a")
+        self.lora_b = Parameter(Tensor(lora_b), name=f"{prefix}lora_b")
+        self.lora_scale = scale
+
+    def skip_weight_gradient(self) -> None:
+        """Avoid computing the gradient of a frozen weight.
+
+        The usual C++ operator always computes it, together with the gradient of the input.
+        """
+        if self.is_fused:
+            self.fused_linear = cpu_operators.frozen_linear(self._in_bf16)
+
+    def construct(self, x: Tensor) -> Tensor:
+        if self.is_fused:
+            bias = self.bias if self.has_bias else cpu_operators.ABSENT
+            y = self.fused_linear(x, self.weight, bias)
+            if self.lora_scale:
+                low_rank = self.fused_lora_linear(x, self.lora_a, cpu_operators.ABSENT)
+                low_rank = low_rank * self.lora_scale  # [N, rank]
+                y = y + self.fused_lora_linear(low_rank, self.lora_b, cpu_operators.ABSENT)
+            return y
+        x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
+        y = matmul_nt(x, cast(self.weight, self.dtype))
+        if self.lora_scale:
+            low_rank = matmul_nt(x, cast(self.lora_a, self.dtype)) * self.lora_scale  # [N, rank]
+            y = y + matmul_nt(low_rank, cast(self.lora_b, self.dtype))
+        if self.needs_headroom:
+            y = cast(y, ms.float32) * _HEADROOM
+        return self.add_bias(y, cast(self.bias, y.dtype)) if self.has_bias else y
