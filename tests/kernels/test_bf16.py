@@ -15,7 +15,7 @@ from transformer.utils.errors import UserError
 def run(three_threads):
     library = cpu_library.library()
     if not library.has_bf16:
-        pytest.skip("actual processor has no products in bf16")
+        pytest.skip("this processor has no products in bf16")
 
     def outputs_of(operator, inputs, *shapes):
         outputs = [np.full(shape, np.nan, np.float32) for shape in shapes]

@@ -187,7 +187,7 @@ class FusedAttention(nn.Cell):
     def construct(
         self, query: Tensor, kv: Tensor, bias: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
-        # In self-attention, `query` also is_met the keys and values, and `kv` is absent.
+        # In self-attention, `query` also holds the keys and values, and `kv` is absent.
         if dropout_seed is None or not self.has_dropout:
             return self.attention(
                 query, kv, bias, mask, cpu_operators.ABSENT, cpu_operators.ABSENT, self.options

@@ -47,7 +47,7 @@ class TransformerTrainingLoss(nn.Cell):
     def construct(
         self, states: Tensor, table: Tensor, label_ids: Tensor, label_mask: Tensor
     ) -> Tensor:
-        # states [rows, length, C] or [rows * length, C]; table [V, C]; labels and mask [rows, length]
+        # states [rows, length, C] or [rows * length, C]; table [V, C]; label_* [rows, length]
         states = cast(reshape(states, (-1, table.shape[1])), ms.float32)
         real = is_real(reshape(label_mask, (-1, 1)))
         _check_counts(
