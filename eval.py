@@ -1,4 +1,4 @@
-"""The same as `mindseq eval`."""
+"""Runs `mindseq eval` from a checkout, and sets up `.venv` first if a package is missing."""
 
 import sys
 

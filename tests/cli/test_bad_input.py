@@ -1,4 +1,4 @@
-"""A user's mistake: status 2, one message, nothing changed, and MindSpore never loaded."""
+"""A user's mistake gives status 2 and one message, changes no file, and loads no MindSpore."""
 
 import shlex
 import shutil
@@ -15,6 +15,7 @@ NO_NPU = pytest.mark.skipif(host_may_have_npu(), reason="this host may have an N
 
 @pytest.fixture
 def folder(tmp_path, trained_run):
+    """Return a folder with a model, bad inputs, and a fake MindSpore that fails on import."""
     write_lines(tmp_path / "three", "abc")
     write_lines(tmp_path / "two", "xy")
     write_lines(tmp_path / "broken.yaml", ["model: {heads: 4"])
@@ -26,7 +27,7 @@ def folder(tmp_path, trained_run):
 
 
 @pytest.mark.parametrize(
-    ("command", "named"),
+    ("command", "expected_message"),
     [
         ("train --set model.head=2", "model.heads"),
         ("train --set seed=one", "seed"),
@@ -62,19 +63,19 @@ def folder(tmp_path, trained_run):
         ("export --model model --format hf --mbr", "cannot store --mbr"),
     ],
 )
-def test_one_message_and_nothing_overwritten(folder, command, named):
+def test_a_bad_command_gives_one_message_and_overwrites_nothing(folder, command, expected_message):
     before = snapshot(folder)
-    done = mindseq(*shlex.split(command), cwd=folder, PYTHONDONTWRITEBYTECODE="1")
-    assert (done.returncode, done.stdout) == (2, ""), done.stderr
-    assert done.stderr.count("error: ") == 1 and "Traceback" not in done.stderr
-    assert named in done.stderr.splitlines()[-1]
+    process = mindseq(*shlex.split(command), cwd=folder, PYTHONDONTWRITEBYTECODE="1")
+    assert (process.returncode, process.stdout) == (2, ""), process.stderr
+    assert process.stderr.count("error: ") == 1 and "Traceback" not in process.stderr
+    assert expected_message in process.stderr.splitlines()[-1]
     after = snapshot(folder)
     assert {path: after.get(path) for path in before} == before
     assert {path.name for path in after.keys() - before.keys()} <= {"run.json"}
 
 
 @pytest.mark.parametrize(
-    ("name", "damage", "named"),
+    ("name", "damage", "expected_message"),
     [
         ("model.safetensors", lambda saved: saved[:100], "model.safetensors"),
         ("tokenizer.model", lambda saved: saved[:100], "tokenizer"),
@@ -87,8 +88,10 @@ def test_one_message_and_nothing_overwritten(folder, command, named):
         ),
     ],
 )
-def test_a_damaged_model_folder(folder, capsys, name, damage, named):
+def test_a_damaged_model_folder_gives_a_message_that_names_the_damage(
+    folder, capsys, name, damage, expected_message
+):
     path = folder / "model" / name
     path.write_bytes(damage(path.read_bytes()))
     assert main(["translate", "--model", str(path.parent), "--input", str(folder / "two")]) == 2
-    assert named in capsys.readouterr().err
+    assert expected_message in capsys.readouterr().err

@@ -1,3 +1,5 @@
+"""Tests the input and output of `translate`, `score` and `eval`."""
+
 import io
 import json
 import os
@@ -17,7 +19,7 @@ from tests.helpers import environment, write_lines
 from transformer import Translator, load_config
 from transformer.cli.line_input import LineInput
 from transformer.cli.main import main
-from transformer.cli.models import open_as_asked, stated_decoding
+from transformer.cli.models import open_with_overrides, stated_decoding
 from transformer.cli.output import open_output
 from transformer.data.sample_task import sample_pairs
 from transformer.translation.translator import Translation
@@ -28,7 +30,7 @@ SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:30]))
 
 @pytest.fixture
 def run(trained_run, translator, monkeypatch, capsysbinary):
-    """Runs a command in this process, on the translator that is already compiled."""
+    """Return a function that runs a command in this process, with the shared translator."""
     monkeypatch.setattr(Translator, "load", lambda *arguments: translator)
 
     def run(command, *arguments, stdin=b"", model=("--model", trained_run)):
@@ -42,17 +44,21 @@ def run(trained_run, translator, monkeypatch, capsysbinary):
 @pytest.mark.parametrize(
     ("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\n")]
 )
-def test_line_n_out_belongs_to_line_n_in(run, translator, tmp_path, encoding, ending):
+def test_output_line_n_is_the_translation_of_input_line_n(
+    run, translator, tmp_path, encoding, ending
+):
     lines = [SOURCES[0], "a\rb", "", "c\u2028d", " ", "e\x85f", SOURCES[1]]
-    saved = (ending.join(lines) + ending).encode(encoding)
+    content = (ending.join(lines) + ending).encode(encoding)
     expected = "".join(f"{line}\n" for line in translator.translate(lines))
-    assert run("translate", stdin=saved) == expected
-    (tmp_path / "in").write_bytes(saved)
+    assert run("translate", stdin=content) == expected
+    (tmp_path / "in").write_bytes(content)
     assert run("translate", "--input", tmp_path / "in", "--output", tmp_path / "out") == ""
     assert (tmp_path / "out").read_bytes() == expected.encode()
 
 
-def test_shards_join_to_the_whole_and_name_cut_lines_by_their_place_in_it(run, tmp_path, caplog):
+def test_shards_join_to_the_full_output_and_warnings_use_the_files_line_numbers(
+    run, tmp_path, caplog
+):
     file = write_lines(tmp_path / "in", [*SOURCES[:4], "", " ".join(SOURCES), SOURCES[4]])
     parts = [run("translate", "--input", file, "--shard", f"{part}/3") for part in (1, 2, 3)]
     assert [message.split(" has")[0] for message in caplog.messages] == ["line 6"]
@@ -60,15 +66,14 @@ def test_shards_join_to_the_whole_and_name_cut_lines_by_their_place_in_it(run, t
     assert "".join(parts) == run("translate", "--input", file)
 
 
-def test_a_legacy_encoding_is_a_flag(run, translator):
-    saved = "Grüße\n".encode("cp1252")
-    assert run("translate", "--encoding", "cp1252", stdin=saved)[:-1] in translator.translate(
-        ["Grüße"]
-    )
+def test_the_encoding_flag_reads_a_legacy_encoding(run, translator):
+    content = "Grüße\n".encode("cp1252")
+    printed = run("translate", "--encoding", "cp1252", stdin=content)
+    assert printed[:-1] in translator.translate(["Grüße"])
 
 
 @pytest.mark.slow
-def test_a_terminal_is_answered_line_by_line(trained_run, translator):
+def test_input_from_a_terminal_is_translated_line_by_line(trained_run, translator):
     keyboard, terminal = pty.openpty()
     command = [sys.executable, "-m", "transformer", "translate", "--model", trained_run]
     pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -76,10 +81,10 @@ def test_a_terminal_is_answered_line_by_line(trained_run, translator):
         watchdog = threading.Timer(300, job.kill)
         watchdog.start()
         try:
-            for line in ("B", SOURCES[0]):  # the first could start a bzip2 file
+            for line in ("B", SOURCES[0]):  # "B" is also the first byte of a bzip2 file.
                 os.write(keyboard, f"{line}\n".encode())
                 assert [job.stdout.readline().decode()[:-1]] == translator.translate([line])
-            job.stdout.close()  # as `head` does
+            job.stdout.close()  # `head` closes its input in the same way.
             os.write(keyboard, b"more\n")
             assert (job.stderr.read(), job.wait()) == (b"", 128 + signal.SIGPIPE)
         finally:
@@ -89,9 +94,9 @@ def test_a_terminal_is_answered_line_by_line(trained_run, translator):
             os.close(terminal)
 
 
-def test_input_comes_in_bounded_groups_and_a_pause_ends_one(monkeypatch):
-    reading, writing = os.pipe()
-    with open(reading) as stdin, open(writing, "wb", buffering=0) as pipe:
+def test_input_comes_in_bounded_groups_and_a_pause_ends_a_group(monkeypatch):
+    read_end, write_end = os.pipe()
+    with open(read_end) as stdin, open(write_end, "wb", buffering=0) as pipe:
         monkeypatch.setattr(sys, "stdin", stdin)
         groups = LineInput(None, UTF_8, None).groups(2)
         pipe.write(b"a\nb\nc\nd")
@@ -110,9 +115,9 @@ def test_a_line_break_in_a_result_is_a_space_except_in_jsonl(run, translator, mo
     assert json.loads(line)["text"] == text
 
 
-def test_n_best_lists_lead_with_the_translation(run, translator):
+def test_an_n_best_list_starts_with_the_best_translation(run, translator):
     record = json.loads(run("translate", "--n-best", 3, stdin=SOURCES[0].encode()))
-    assert [one["text"] for one in record["n_best"]][:1] == translator.translate(SOURCES[:1])
+    assert [entry["text"] for entry in record["n_best"]][:1] == translator.translate(SOURCES[:1])
     assert len(record["n_best"]) == 3
 
 
@@ -139,7 +144,8 @@ def test_eval_scores_the_decoded_text(run, translator, tmp_path):
 def test_eval_takes_any_format_and_several_references(run, translator, tmp_path):
     first, second = [*TARGETS[:9], *TARGETS[:21]], TARGETS[::-1]
     files = [
-        write_lines(tmp_path / f"{at}", side) for at, side in enumerate((SOURCES, first, second))
+        write_lines(tmp_path / f"{index}", side)
+        for index, side in enumerate((SOURCES, first, second))
     ]
     rows = [("b", "a", "en"), *zip(second, first, SOURCES)]
     (tmp_path / "a.csv").write_bytes(as_csv(rows, delimiter=";").encode("cp1252"))
@@ -153,16 +159,16 @@ def test_eval_takes_any_format_and_several_references(run, translator, tmp_path)
 
 
 def test_eval_takes_its_test_sets_from_the_config(run, trained_run, tmp_path):
-    of_run = ("--run-dir", trained_run)
-    assert json.loads(run("eval", "--json", model=of_run))["bleu"] > 90
+    run_flags = ("--run-dir", trained_run)
+    assert json.loads(run("eval", "--json", model=run_flags))["bleu"] > 90
     write_lines(tmp_path / "a.tsv", map("\t".join, zip(SOURCES, TARGETS)))
-    named = [f"data.test.{name}.tsv={tmp_path / 'a.tsv'}" for name in ("one", "two")]
-    results = json.loads(run("eval", "--json", "--set", *named, model=of_run))
+    overrides = [f"data.test.{name}.tsv={tmp_path / 'a.tsv'}" for name in ("one", "two")]
+    results = json.loads(run("eval", "--json", "--set", *overrides, model=run_flags))
     assert list(results) == ["one", "two"]
     assert results["two"].keys() >= {"bleu", "chrf", "signature"}
 
 
-def test_eval_remembers_the_runs_root_only_where_the_config_has_none_at_hand(
+def test_eval_uses_the_runs_data_root_only_if_the_configs_root_does_not_exist(
     run, trained_run, tmp_path
 ):
     copy = shutil.copytree(trained_run, tmp_path / "run")
@@ -179,7 +185,7 @@ def test_eval_remembers_the_runs_root_only_where_the_config_has_none_at_hand(
         assert json.loads(printed)["a"]["sentences"] == count
 
 
-def test_only_decoding_keys_that_the_user_states_go_before_the_models(tmp_path):
+def test_only_decoding_keys_that_the_user_states_override_the_models_defaults(tmp_path):
     config = write_lines(tmp_path / "c.yaml", ["extends: base.yaml", "decoding: {beam: 4}"])
     options = Namespace(config=config, set=["decoding.batch_size=32"])
     assert stated_decoding(options, load_config(config, options.set)) == {
@@ -188,9 +194,9 @@ def test_only_decoding_keys_that_the_user_states_go_before_the_models(tmp_path):
     }
 
 
-def test_a_config_that_repeats_a_default_of_sampling_does_not_sample(trained_run):
+def test_a_sampling_key_at_its_default_value_does_not_turn_sampling_on(trained_run):
     options = Namespace(config=None, set=["decoding.temperature=1"], source_prefix=None)
-    stored = open_as_asked(trained_run, options, load_config("base.yaml", options.set))
+    stored = open_with_overrides(trained_run, options, load_config("base.yaml", options.set))
     assert not stored.card.decoding.sample
 
 

@@ -1,4 +1,4 @@
-"""Commands on a run whose config or metrics are damaged or unusual."""
+"""Tests the commands on a run whose config or metrics are damaged or unusual."""
 
 import json
 import shutil
@@ -14,6 +14,7 @@ FIXTURE = ROOT / "tests/fixtures/format_1"
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
+    """Return a copy of the stored sample run, and make its parent the current folder."""
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored"))
     return tmp_path / "stored/run"
 
@@ -22,21 +23,21 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "command", ["eval --model run", "average --run-dir run --last 1", "eval --config config.yaml"]
 )
-def test_an_empty_or_cut_config_is_named(run, capsys, command, content):
+def test_the_error_names_an_empty_or_truncated_config(run, capsys, command, content):
     (run / "config.yaml").write_text(content)
     assert main(command.split()) == 2
     assert "config.yaml is empty or incomplete" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["train", "prepare", "eval", "export"])
-def test_an_empty_config_of_a_run_is_not_taken_for_the_defaults(run, capsys, command):
+def test_an_empty_config_of_a_run_is_refused_instead_of_giving_the_defaults(run, capsys, command):
     (run / "config.yaml").write_text("")
     assert main([command, "--config", "run/config.yaml"]) == 2
     assert "config.yaml is empty or incomplete" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("wrong", ["missing", "text", [1], 10**400])
-def test_the_report_leaves_out_fields_that_it_cannot_read(run, capsys, wrong):
+@pytest.mark.parametrize("bad_value", ["missing", "text", [1], 10**400])
+def test_the_report_leaves_out_fields_that_it_cannot_read(run, capsys, bad_value):
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     training = next(row for row in rows if "loss" in row)
     validation = next(row for row in rows if "valid_loss" in row)
@@ -44,8 +45,8 @@ def test_the_report_leaves_out_fields_that_it_cannot_read(run, capsys, wrong):
 
     def damaged(row):
         for field in row:
-            others = {key: value for key, value in row.items() if key != field}
-            yield others if wrong == "missing" else {**others, field: wrong}
+            other_fields = {key: value for key, value in row.items() if key != field}
+            yield other_fields if bad_value == "missing" else {**other_fields, field: bad_value}
 
     write_lines(
         run / "metrics.jsonl", map(json.dumps, [*rows, *damaged(training), *damaged(validation)])
@@ -58,7 +59,7 @@ def test_the_report_leaves_out_fields_that_it_cannot_read(run, capsys, wrong):
     assert f">{validation['bleu']:.2f}<" in (run / "report.html").read_text()
 
 
-def test_a_run_with_a_fused_step_that_its_optimizer_lacks_still_opens(run):
+def test_a_run_opens_even_if_it_asks_for_a_fused_kernel_that_its_optimizer_lacks(run):
     (config,) = read_yaml(run / "config.yaml")
     config["training"]["optimizer"] = {"name": "lionw"}
     config["runtime"]["optimizer"] = "fused"

@@ -1,4 +1,4 @@
-"""Tiny random models that transformers builds, and what it makes of a text."""
+"""Builds tiny random models with transformers, and runs them as references for mindseq."""
 
 import io
 import json
@@ -14,7 +14,7 @@ from transformer.data.packing import build_batch, pack, packed_lengths
 from transformer.data.sample_task import sample_pairs
 
 TEXTS = [text for pair in sample_pairs("valid") for text in pair]
-LIKE_BART = {
+BART_LIKE_SIZES = {
     "d_model": 32,
     "encoder_layers": 1,
     "decoder_layers": 2,
@@ -25,23 +25,28 @@ LIKE_BART = {
 
 
 def train_sentence_piece(texts, path, **options):
+    """Write a SentencePiece model to `path`, and return its pieces."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(texts), model_writer=model, minloglevel=2, bos_id=-1, **options
     )
     path.write_bytes(model.getvalue())
     processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    return [processor.id_to_piece(at) for at in range(len(processor))]
+    return [processor.id_to_piece(token_id) for token_id in range(len(processor))]
 
 
-def train_byte_pairs(folder, marks):
+def train_byte_pairs(folder, special_tokens):
     trained = tokenizers.ByteLevelBPETokenizer()
-    trained.train_from_iterator(TEXTS, 400, show_progress=False, special_tokens=marks)
+    trained.train_from_iterator(TEXTS, 400, show_progress=False, special_tokens=special_tokens)
     trained.save_model(str(folder))
 
 
 def t5(folder):
-    """As Flan-T5: gated, with heads that are narrower than the model. The table has spare rows."""
+    """Build a model like Flan-T5.
+
+    Its feed-forward blocks are gated, its attention is narrower than its hidden size, and its
+    embedding has more rows than its tokenizer has tokens.
+    """
     train_sentence_piece(
         TEXTS, folder / "spiece.model", vocab_size=120, pad_id=0, eos_id=1, unk_id=2
     )
@@ -57,7 +62,7 @@ def t5(folder):
 
 def bart(folder):
     train_byte_pairs(folder, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
-    config = transformers.BartConfig(vocab_size=400, **LIKE_BART)
+    config = transformers.BartConfig(vocab_size=400, **BART_LIKE_SIZES)
     generation = {"forced_bos_token_id": 0, "min_length": 6, "max_length": 14, "num_beams": 3}
     generation.update(no_repeat_ngram_size=2, early_stopping=True, length_penalty=2.0)
     return transformers.BartForConditionalGeneration(config), generation
@@ -70,11 +75,12 @@ def marian(folder):
         for piece in train_sentence_piece(texts, folder / f"{side}.spm", vocab_size=70)
     }
     ordered = ["</s>", "<unk>", ">>de<<", *sorted(pieces - {"</s>", "<unk>"}), "<pad>"]
-    (folder / "vocab.json").write_text(json.dumps({piece: at for at, piece in enumerate(ordered)}))
+    piece_ids = {piece: token_id for token_id, piece in enumerate(ordered)}
+    (folder / "vocab.json").write_text(json.dumps(piece_ids))
     pad = len(ordered) - 1
     config = transformers.MarianConfig(
         **{"vocab_size": pad + 1, "pad_token_id": pad, "decoder_start_token_id": pad},
-        **{"activation_function": "swish", "scale_embedding": True, **LIKE_BART},
+        **{"activation_function": "swish", "scale_embedding": True, **BART_LIKE_SIZES},
     )
     return transformers.MarianMTModel(config), {"bad_words_ids": [[pad]], "max_length": 14}
 
@@ -93,40 +99,48 @@ def gpt2(folder):
     return transformers.GPT2LMHeadModel(config), {"max_new_tokens": 9, "no_repeat_ngram_size": 2}
 
 
+# Each builder writes tokenizer files, and returns a model and its generation settings.
 BUILDERS = {builder.__name__: builder for builder in (t5, bart, marian, gpt2)}
 
 
-def build(family, folder, dtype=torch.float32, **saving):
+def build(family, folder, dtype=torch.float32, **save_options):
+    """Save a tiny random model of a family in `folder`, and return the folder."""
     folder.mkdir(exist_ok=True)
     torch.manual_seed(0)
     model, generation = BUILDERS[family](folder)
-    with torch.no_grad():  # so that no norm weight is 1, no bias is 0, and outputs vary
+    # The noise makes sure that no norm weight is 1, no bias is 0, and the outputs vary.
+    with torch.no_grad():
         for weight in model.parameters():
-            weight += weight.requires_grad * 0.25 * torch.randn_like(weight)
+            noise = 0.25 * torch.randn_like(weight)
+            if weight.requires_grad:
+                weight += noise
         if family == "marian":
             model.final_logits_bias += torch.randn_like(model.final_logits_bias)
     model.generation_config.update(**generation)
-    model.to(dtype).save_pretrained(folder, **saving)
+    model.to(dtype).save_pretrained(folder, **save_options)
     return folder
 
 
 class Theirs:
+    """A model and its tokenizer as transformers loads them, to compare mindseq with."""
+
     def __init__(self, name):
         config = transformers.AutoConfig.from_pretrained(name)
         self.has_encoder = config.is_encoder_decoder
-        kind = "AutoModelForSeq2SeqLM" if self.has_encoder else "AutoModelForCausalLM"
-        self.model, self.loading = getattr(transformers, kind).from_pretrained(
+        auto_class = "AutoModelForSeq2SeqLM" if self.has_encoder else "AutoModelForCausalLM"
+        self.model, self.loading_info = getattr(transformers, auto_class).from_pretrained(
             name, dtype=torch.float32, output_loading_info=True
         )
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def ids(self, source, target):
+        """Return the source ids and the target ids of a pair of texts."""
         labels = self.tokenizer(text_target=target).input_ids
         end = [] if self.has_encoder else [self.tokenizer.eos_token_id]
         return self.tokenizer(source).input_ids, labels + end
 
     def forward(self, source, target):
-        """The logits at each token of the target, from ids."""
+        """Return the logits at each target position. `source` and `target` are lists of ids."""
         if self.has_encoder:
             return self.model(torch.tensor([source]), labels=torch.tensor([target])).logits[0]
         return self.model(torch.tensor([source + target[:-1]])).logits[0, len(source) - 1 :]
@@ -143,6 +157,8 @@ class Theirs:
 
 
 class LogitFactors(nn.Cell):
+    """Returns the decoder states and the output embedding, whose product is the logits."""
+
     def __init__(self, model):
         super().__init__(auto_prefix=False)
         self.model = model
@@ -153,18 +169,24 @@ class LogitFactors(nn.Cell):
         )
 
 
-def largest_logit_difference(model, bos_id, theirs, pairs, row_length):
-    """Between our training graph and transformers, with pairs of ids packed and one a row."""
+def largest_logit_difference(model, bos_id, reference, pairs, row_length):
+    """Return the largest difference between the logits of the training graph and of transformers.
+
+    The pairs of ids are run twice: packed into rows, and with one pair in each row.
+    """
     is_decoder_only = not model.spec.has_encoder
     lengths = np.array([[len(side) for side in pair] for pair in pairs]).T
     packed = pack(*packed_lengths(*lengths, is_decoder_only), row_length)
     assert len(packed) < len(pairs)
-    graph, differences = LogitFactors(model), []
-    expected = [theirs.logits(*pair) for pair in pairs]
+    graph = LogitFactors(model)
+    differences = []
+    expected = [reference.logits(*pair) for pair in pairs]
     for rows in (packed, [[pair] for pair in range(len(pairs))]):
         batch = build_batch(rows, *zip(*pairs), (len(pairs), row_length), bos_id, is_decoder_only)
-        states, table = (one.asnumpy() for one in graph(*map(Tensor, batch[:4])))
-        for row, own, segments in zip(rows, np.split(states, len(pairs)), batch.target_eos_mask):
+        states, embedding = (factor.asnumpy() for factor in graph(*map(Tensor, batch[:4])))
+        states_by_row = np.split(states, len(pairs))
+        for row, row_states, segments in zip(rows, states_by_row, batch.target_eos_mask):
             for segment, pair in enumerate(row, start=1):
-                differences.append(abs(own[segments == segment] @ table.T - expected[pair]).max())
+                logits = row_states[segments == segment] @ embedding.T
+                differences.append(abs(logits - expected[pair]).max())
     return float(np.max(differences))

@@ -1,4 +1,4 @@
-"""Every family, in and out, against transformers and CTranslate2."""
+"""Tests the import and export of every family against transformers and CTranslate2."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ from tests.convert.hub_models import BUILDERS, Theirs, build, largest_logit_diff
 from tests.helpers import assert_same_weights, mindseq, snapshot, write_lines
 from transformer import Translator, UserError
 from transformer.cli.main import main
-from transformer.convert.huggingface.tokenizer_json import from_sentence_piece
+from transformer.convert.huggingface.sentence_piece_to_json import from_sentence_piece
 from transformer.convert.huggingface.writing import choose_family
 from transformer.convert.open_model import open_any_model
 from transformer.data.sample_task import sample_pairs
@@ -24,8 +24,8 @@ from transformer.text.tokenizers.huggingface import open_tokenizer_json
 from transformer.text.tokenizers.sentence_piece import train_sentence_piece
 from transformer.utils import hub
 
-SHORT = [pair for pair in sample_pairs("test") if len(pair[1]) < 42][:8]
-PAIRS = [*SHORT, ("We.", "Wir."), ("One", "eins")]
+SHORT_PAIRS = [pair for pair in sample_pairs("test") if len(pair[1]) < 42][:8]
+PAIRS = [*SHORT_PAIRS, ("We.", "Wir."), ("One", "eins")]
 SOURCES = [source for source, _ in PAIRS]
 
 
@@ -36,25 +36,27 @@ def folders(tmp_path_factory):
 
 
 def check_against_transformers(name, sources, pairs, **options):
-    stored, theirs = open_any_model(name), Theirs(name)
-    model, bos_id = load_transformer(stored, Backend()), stored.card.tokenizers.target.bos_id
-    assert {
-        key: one.shape for key, one in model.named_weights().items()
-    } == model.spec.weight_shapes()
+    """Assert that the ids, the logits and the translations equal those of transformers."""
+    stored = open_any_model(name)
+    reference = Theirs(name)
+    model = load_transformer(stored, Backend())
+    bos_id = stored.card.tokenizers.target.bos_id
+    shapes = {key: weight.shape for key, weight in model.named_weights().items()}
+    assert shapes == model.spec.weight_shapes()
     translator = Translator.load(stored)
-    by_graphs = Translator(ModelEngine(model, bos_id), stored.card)
+    graph_translator = Translator(ModelEngine(model, bos_id), stored.card)
     ids = [
         (translator.encode(source), translator.encode(target, "target")) for source, target in pairs
     ]
-    assert ids == [theirs.ids(*pair) for pair in pairs]
-    assert largest_logit_difference(model, bos_id, theirs, ids, 48) < 1e-3
+    assert ids == [reference.ids(*pair) for pair in pairs]
+    assert largest_logit_difference(model, bos_id, reference, ids, 48) < 1e-3
     for beam in (1, 3):
-        longest = {"max_new_tokens": options["max_length"]} if options else {}
-        expected = [theirs.generate(text, num_beams=beam, **longest) for text in sources]
+        length_limit = {"max_new_tokens": options["max_length"]} if options else {}
+        expected = [reference.generate(text, num_beams=beam, **length_limit) for text in sources]
         assert translator.translate(sources, beam, batch_size=4, **options) == expected
         assert len(set(expected)) > 1
-    assert by_graphs.translate(sources, 3, batch_size=4, **options) == expected
-    return translator, theirs, ids
+    assert graph_translator.translate(sources, 3, batch_size=4, **options) == expected
+    return translator, reference, ids
 
 
 @pytest.mark.slow
@@ -64,7 +66,7 @@ def test_logits_and_search_are_those_of_transformers(folders, family):
 
 
 @pytest.mark.slow
-def test_t5_small_by_its_name():
+def test_t5_small_from_the_hub_matches_transformers():
     prompts = [f"translate English to German: {source}" for source in SOURCES[:4]]
     pairs = list(zip(prompts, (target for _, target in PAIRS)))
     check_against_transformers("google-t5/t5-small", prompts, pairs, max_length=16)
@@ -74,79 +76,93 @@ def test_t5_small_by_its_name():
 @pytest.mark.parametrize("family", ["t5", "marian"])
 def test_a_mindir_export_keeps_the_tokenizer_and_the_defaults(folders, family, tmp_path):
     assert main(["export", f"--model={folders[family]}", f"--output={tmp_path}"]) == 0
-    theirs = Theirs(folders[family])
-    assert Translator.load(tmp_path).translate(SOURCES) == list(map(theirs.generate, SOURCES))
+    reference = Theirs(folders[family])
+    assert Translator.load(tmp_path).translate(SOURCES) == list(map(reference.generate, SOURCES))
 
 
 @pytest.mark.slow
 def test_prompts_are_scored_exported_and_cut_at_their_start(folders, tmp_path, caplog):
-    theirs = Theirs(folders["gpt2"])
+    reference = Theirs(folders["gpt2"])
     assert main(["export", "--model", str(folders["gpt2"]), "--output", str(tmp_path / "e")]) == 0
     exported = Translator.load(tmp_path / "e")
     expected = [
-        torch.tensor(theirs.logits(*ids)).log_softmax(1)[range(len(ids[1])), ids[1]].sum().item()
-        for ids in (theirs.ids(*pair) for pair in PAIRS)
+        torch.tensor(reference.logits(*ids)).log_softmax(1)[range(len(ids[1])), ids[1]].sum().item()
+        for ids in (reference.ids(*pair) for pair in PAIRS)
     ]
     for translator in (exported, Translator.load(folders["gpt2"])):
         assert translator.score(*zip(*PAIRS)) == pytest.approx(expected, abs=1e-3)
-    # 45 of the 48 positions leave room for four tokens, whatever the neighbour has.
+    # A prompt of 45 tokens can get four more in 48 positions, whatever else is in the batch.
     nearly_full, overlong = "We" + " at" * 44, "We" + " at" * 99
     assert exported.translate([SOURCES[0], nearly_full, overlong]) == [
-        theirs.generate(SOURCES[0]),
-        theirs.generate(nearly_full, max_new_tokens=4),
-        theirs.generate(" at" * 39),
+        reference.generate(SOURCES[0]),
+        reference.generate(nearly_full, max_new_tokens=4),
+        reference.generate(" at" * 39),
     ]
     assert "line 3 has 100 tokens" in caplog.text
 
 
 @pytest.mark.parametrize("family", BUILDERS)
-def test_the_way_back_is_the_same_model_and_converts(folders, family, tmp_path):
-    ours, back = tmp_path / "ours", tmp_path / "back"
-    assert main(["import", str(folders[family]), "--output", str(ours)]) == 0
-    assert main(["export", "--model", str(ours), "--format", "hf", "--output", str(back)]) == 0
-    before, after = Theirs(folders[family]), Theirs(back)
-    assert type(after.model) is type(before.model) and not any(after.loading.values())
+def test_an_import_and_export_give_the_same_model_and_ctranslate2_converts_it(
+    folders, family, tmp_path
+):
+    imported = tmp_path / "imported"
+    exported = tmp_path / "exported"
+    assert main(["import", str(folders[family]), "--output", str(imported)]) == 0
+    assert (
+        main(["export", "--model", str(imported), "--format", "hf", "--output", str(exported)]) == 0
+    )
+    before, after = Theirs(folders[family]), Theirs(exported)
+    assert type(after.model) is type(before.model) and not any(after.loading_info.values())
     ids = before.ids(*PAIRS[0])
     assert after.ids(*PAIRS[0]) == ids
     np.testing.assert_allclose(after.logits(*ids), before.logits(*ids), atol=1e-5)
     assert after.generate(SOURCES[0]) == before.generate(SOURCES[0])
-    assert open_any_model(back).card.describe() == open_any_model(ours).card.describe()
-    assert ctranslate2.contains_model(convert(back, tmp_path))
+    assert open_any_model(exported).card.describe() == open_any_model(imported).card.describe()
+    assert ctranslate2.contains_model(convert_to_ctranslate2(exported, tmp_path))
 
 
-def convert(folder, tmp_path):
+def convert_to_ctranslate2(folder, tmp_path):
     return ctranslate2.converters.TransformersConverter(str(folder)).convert(str(tmp_path / "ct2"))
 
 
-def test_our_own_model_becomes_pegasus(trained_run, translator, tmp_path):
-    back = tmp_path / "back"
-    assert main(["export", "--model", str(trained_run), "--format=hf", "--output", str(back)]) == 0
-    theirs, expected = Theirs(back), translator.translate(SOURCES, beam=1)
-    assert type(theirs.model).__name__.startswith("Pegasus") and not any(theirs.loading.values())
-    assert [theirs.generate(text, num_beams=1) for text in SOURCES] == expected
-    tokenizer = theirs.tokenizer
-    pieces = [tokenizer.convert_ids_to_tokens(tokenizer.encode(text)) for text in SHORT[0][:1]]
-    (found,) = ctranslate2.Translator(convert(back, tmp_path)).translate_batch(pieces, beam_size=1)
-    assert tokenizer.decode(tokenizer.convert_tokens_to_ids(found.hypotheses[0])) == expected[0]
+def test_a_model_trained_by_mindseq_is_exported_as_pegasus(trained_run, translator, tmp_path):
+    exported = tmp_path / "exported"
+    assert (
+        main(["export", "--model", str(trained_run), "--format=hf", "--output", str(exported)]) == 0
+    )
+    reference = Theirs(exported)
+    expected = translator.translate(SOURCES, beam=1)
+    assert type(reference.model).__name__.startswith("Pegasus") and not any(
+        reference.loading_info.values()
+    )
+    assert [reference.generate(text, num_beams=1) for text in SOURCES] == expected
+    tokenizer = reference.tokenizer
+    pieces = [
+        tokenizer.convert_ids_to_tokens(tokenizer.encode(text)) for text in SHORT_PAIRS[0][:1]
+    ]
+    (result,) = ctranslate2.Translator(convert_to_ctranslate2(exported, tmp_path)).translate_batch(
+        pieces, beam_size=1
+    )
+    assert tokenizer.decode(tokenizer.convert_tokens_to_ids(result.hypotheses[0])) == expected[0]
 
 
 @pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
-def test_our_tokenizer_gives_the_same_ids_in_their_form(algorithm):
+def test_sentence_piece_gives_the_same_ids_as_a_tokenizer_json(algorithm):
     lines = [text for pair in sample_pairs("valid") for text in pair]
-    ours = train_sentence_piece(lines, 400, algorithm, tags=["<2de>"])
-    theirs = open_tokenizer_json(from_sentence_piece(ours))
-    theirs.encode_special_tokens = True
+    original = train_sentence_piece(lines, 400, algorithm, tags=["<2de>"])
+    converted = open_tokenizer_json(from_sentence_piece(original))
+    converted.encode_special_tokens = True
     texts = [
         *(text for pair in PAIRS for text in pair),
         "<2de> We  meet\t鹰🙂 ",
         "a <s>b</s> <0x41>",
     ]
-    assert [theirs.encode(text).ids for text in texts] == ours.sentences(texts)
-    assert [theirs.decode(ids) for ids in ours.sentences(texts)] == texts
+    assert [converted.encode(text).ids for text in texts] == original.sentences(texts)
+    assert [converted.decode(ids) for ids in original.sentences(texts)] == texts
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "expected_message"),
     [
         ({"norm": "rms"}, "model.norm is rms"),
         ({"positions": "learned"}, "model.positions is learned"),
@@ -154,16 +170,16 @@ def test_our_tokenizer_gives_the_same_ids_in_their_form(algorithm):
         ({"norm_position": "post"}, "model.norm_position is post"),
     ],
 )
-def test_a_model_that_nothing_fits_names_the_field(trained_run, change, named):
+def test_the_error_names_the_field_that_fits_no_family(trained_run, change, expected_message):
     card = open_any_model(trained_run).card
-    with pytest.raises(UserError, match=named):
+    with pytest.raises(UserError, match=expected_message):
         choose_family(
             ModelCard(card.spec.model_copy(update=change), card.tokenizers, card.decoding, None)
         )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sharded_and_narrow_weights(folders, tmp_path, dtype):
+def test_sharded_16_bit_weights_are_read(folders, tmp_path, dtype):
     sharded = build("gpt2", tmp_path / "a", dtype, max_shard_size="20KB")
     assert len(list(sharded.glob("model-*.safetensors"))) > 2
     whole = open_any_model(folders["gpt2"]).read_weights()
@@ -198,30 +214,36 @@ FC1 = "model.decoder.layers.1.fc1.weight"
 
 
 @pytest.mark.parametrize(
-    ("edit", "named"),
+    ("edit", "expected_message"),
     [
-        (edit_tensors(lambda all: all.pop(FC1)), r"layers\.1\.fc1\.weight is missing"),
-        (edit_tensors(lambda all: all.update(extra=all[FC1])), "extra is not one of"),
-        (edit_tensors(lambda all: all.update({FC1: all[FC1][:3]})), r"fc1\.weight has the shape"),
+        (edit_tensors(lambda tensors: tensors.pop(FC1)), r"layers\.1\.fc1\.weight is missing"),
+        (edit_tensors(lambda tensors: tensors.update(extra=tensors[FC1])), "extra is not one of"),
+        (
+            edit_tensors(lambda tensors: tensors.update({FC1: tensors[FC1][:3]})),
+            r"fc1\.weight has the shape",
+        ),
         (edit_config(model_type="llama", architectures=["LlamaForCausalLM"]), "LlamaForCausalLM"),
         (edit_config(architectures=["BartForSequenceClassification"]), "SequenceClassification"),
         (edit_config(decoder_ffn_dim=64), "decoder_ffn_dim is 64"),
         (edit_config(activation_function="mish"), "mish"),
         (edit_config(d_model="wide"), "d_model"),
-        (lambda at: (at / "model.safetensors").rename(at / "pytorch_model.bin"), "save_pretrained"),
-        (lambda at: (at / "model.safetensors").write_bytes(b"\x09" + bytes(99)), "damaged"),
-        (lambda at: (at / "merges.txt").unlink(), "no tokenizer.json"),
+        (
+            lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
+            "save_pretrained",
+        ),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"\x09" + bytes(99)), "damaged"),
+        (lambda folder: (folder / "merges.txt").unlink(), "no tokenizer.json"),
     ],
 )
-def test_faults_are_named(folders, tmp_path, edit, named):
+def test_the_error_names_what_is_wrong_with_a_folder(folders, tmp_path, edit, expected_message):
     folder = shutil.copytree(folders["bart"], tmp_path / "model")
     edit(folder)
-    with pytest.raises(UserError, match=named):
+    with pytest.raises(UserError, match=expected_message):
         open_any_model(folder)
 
 
-def test_older_folders(folders, tmp_path):
-    """A bare model's label, generation keys that a newer file has replaced, and added tokens."""
+def test_folders_from_older_releases_of_transformers_are_read(folders, tmp_path):
+    """The cases are a model with no head, generation keys in config.json, and added_tokens.json."""
     folder = shutil.copytree(folders["bart"], tmp_path / "bart")
     edit_config(architectures=["BartModel"], num_beams=7, suppress_tokens=[9])(folder)
     assert open_any_model(folder).card.decoding == open_any_model(folders["bart"]).card.decoding
@@ -235,7 +257,7 @@ def test_older_folders(folders, tmp_path):
     assert open_any_model(folder).card.tokenizers.source.sentences([text]) == [expected]
 
 
-def test_an_export_replaces_an_earlier_one_whole_but_never_a_users_model(folders, tmp_path):
+def test_an_export_fully_replaces_an_earlier_export_but_never_a_users_model(folders, tmp_path):
     def export(family):
         return main(["export", f"--model={folders[family]}", "--format=hf", f"--output={tmp_path}"])
 
@@ -245,13 +267,14 @@ def test_an_export_replaces_an_earlier_one_whole_but_never_a_users_model(folders
     )
     Theirs(tmp_path).model.config.save_pretrained(tmp_path)
     assert export("gpt2") == 2
-    before, folder = snapshot(folders["bart"]), str(folders["bart"])
+    before = snapshot(folders["bart"])
+    folder = str(folders["bart"])
     assert main(["export", "--model", folder, "--format", "hf", "--output", folder]) == 2
     assert main(["import", folder, "--output", folder]) == 2
     assert snapshot(folders["bart"]) == before
 
 
-def test_a_name_that_the_hub_lacks(monkeypatch):
+def test_an_unknown_hub_name_is_an_error_and_no_code_is_downloaded(monkeypatch):
     def refuse(name, **_):
         raise OSError("404 Not Found")
 
@@ -264,13 +287,13 @@ def test_a_name_that_the_hub_lacks(monkeypatch):
 @pytest.mark.slow
 def test_neither_pytorch_nor_a_repositorys_code_runs(folders, tmp_path):
     folder = shutil.copytree(folders["marian"], tmp_path / "model")
-    edit_config(auto_map={"AutoConfig": "own.Config"})(folder)
-    for path in (folder / "own.py", tmp_path / "torch.py", tmp_path / "transformers.py"):
+    edit_config(auto_map={"AutoConfig": "custom.Config"})(folder)
+    for path in (folder / "custom.py", tmp_path / "torch.py", tmp_path / "transformers.py"):
         write_lines(path, [f"raise SystemExit('{path.name} was run')"])
     source = write_lines(tmp_path / "source", SOURCES[:2])
     flags = ["--source", source, "--reference", source, "--source-prefix", "We ", "--output", "out"]
-    done = mindseq("eval", "--model", folder, *flags, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    theirs = Theirs(folders["marian"])
-    expected = [theirs.generate(f"We {text}") for text in SOURCES[:2]]
+    process = mindseq("eval", "--model", folder, *flags, cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    reference = Theirs(folders["marian"])
+    expected = [reference.generate(f"We {text}") for text in SOURCES[:2]]
     assert (tmp_path / "out").read_text().splitlines() == expected

@@ -1,4 +1,4 @@
-"""ModelZoo's vocabulary, config, MindRecord files, checkpoints and scripts."""
+"""Tests the support for ModelZoo's vocabulary, config, MindRecord files, checkpoints and scripts."""
 
 import io
 import json
@@ -17,7 +17,7 @@ from tests.data.corpora import stored_pairs
 from tests.helpers import ROOT, environment, read_metrics, write_lines
 from tests.reference import ReferenceTransformer
 from transformer import Translator, UserError, load_config
-from transformer.cli import modelzoo as scripts
+from transformer.cli import modelzoo_scripts as scripts
 from transformer.cli.main import main
 from transformer.config.lengths import Units
 from transformer.convert.open_model import open_any_model
@@ -29,7 +29,7 @@ from transformer.training.train import prepare_run
 
 SAMPLES = ROOT.parent / "shared/data/modelzoo"
 PIECES = ["<unk>", "<s>", "</s>", "a@@", "b@@", *"cdefgh"]
-FLAT = """
+MODELZOO_CONFIG = """
 enable_modelarts: False
 data_url: ""
 device_target: CPU
@@ -60,30 +60,35 @@ def samples():
 
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
-    """A folder with a flat config, a vocabulary and two buckets of two shards; and its pairs."""
-    folder, rng, pairs = tmp_path_factory.mktemp("modelzoo"), np.random.RandomState(0), []
+    """Return a folder and the pairs of ids in its MindRecord files.
+
+    The folder holds a ModelZoo config, a vocabulary, and two buckets of two shards each.
+    """
+    folder = tmp_path_factory.mktemp("modelzoo")
+    rng = np.random.RandomState(0)
+    pairs = []
     names = [f"{side}_eos_{part}" for side in ("source", "target") for part in ("ids", "mask")]
     for bucket in (8, 16):
         writer = FileWriter(str(folder / f"train_{bucket}_0"), 2)
         writer.add_schema({name: {"type": "int64", "shape": [-1]} for name in names})
-        own = [[*rng.randint(3, 11, bucket - 4).tolist(), 5] for _ in range(40)]
-        pairs += [(ids, ids[1:]) for ids in own]
+        sources = [[*rng.randint(3, 11, bucket - 4).tolist(), 5] for _ in range(40)]
+        pairs += [(ids, ids[1:]) for ids in sources]
         rows = (
             [
-                np.pad(one, (0, bucket - len(one)))
+                np.pad(values, (0, bucket - len(values)))
                 for ids in pair
-                for one in ([*ids, 2], [1] * (len(ids) + 1))
+                for values in ([*ids, 2], [1] * (len(ids) + 1))
             ]
             for pair in pairs[-40:]
         )
         writer.write_raw_data([dict(zip(names, row)) for row in rows])
         writer.commit()
     write_lines(folder / "vocab", PIECES)
-    (folder / "flat.yaml").write_text(FLAT)
+    (folder / "flat.yaml").write_text(MODELZOO_CONFIG)
     return folder, pairs
 
 
-def test_pieces_are_taken_as_they_are_and_come_out_joined(tmp_path):
+def test_input_pieces_are_not_split_and_output_pieces_are_joined(tmp_path):
     (tmp_path / "vocab").write_bytes("\r\n".join(PIECES).encode("utf-8-sig"))
     tokenizer = ModelZooTokenizer.read(str(tmp_path / "vocab"), None, 13)
     assert tokenizer.sentences(["a@@ b@@  c\u200b\td x </s>"]) == [[3, 4, 5, 6, 0, 0, 2]]
@@ -97,13 +102,11 @@ def test_pieces_are_taken_as_they_are_and_come_out_joined(tmp_path):
 
 @pytest.mark.parametrize("version", ["0.2", "0.1"])
 def test_whole_words_are_split_as_subword_nmt_does(tmp_path, version):
-    lines, learnt = (
-        [text for pair in sample_pairs("valid") for text in pair] + ["aaaa aaa a"] * 30,
-        io.StringIO(),
-    )
+    lines = [text for pair in sample_pairs("valid") for text in pair] + ["aaaa aaa a"] * 30
+    learnt = io.StringIO()
     learn_bpe(io.StringIO("\n".join(lines)), learnt, 90)
     codes = learnt.getvalue()
-    if version == "0.1":  # which has no header, and a word's end as a symbol of its own
+    if version == "0.1":  # which has no header, and a word's end as a symbol of its sources
         ends = "".join(f"{letter} </w>\n" for letter in "en.a")
         codes = ends + codes.partition("\n")[2]
     split = list(map(BPE(io.StringIO(codes)).process_line, lines))
@@ -114,7 +117,7 @@ def test_whole_words_are_split_as_subword_nmt_does(tmp_path, version):
     assert tokenizer.encode_many(split) == tokenizer.encode_many(lines)
 
 
-def test_the_flat_config_is_mapped_and_idle_keys_are_reported(records, caplog):
+def test_the_flat_config_is_mapped_and_unused_keys_are_reported(records, caplog):
     with caplog.at_level(logging.INFO):
         config = load_config(
             records[0] / "flat.yaml", ["epoch_size=3", "enable_lossscale=false", "seed=7"]
@@ -128,12 +131,8 @@ def test_the_flat_config_is_mapped_and_idle_keys_are_reported(records, caplog):
     for update, factor in ((2, 0.5 * 4**-0.5), (4, 4**-0.5), (8, 4**-0.5), (13, 9**-0.5)):
         rate = schedule(Tensor(update - 1)).asnumpy() * training.optimizer.learning_rate
         assert rate == pytest.approx(0.2 * 16**-0.5 * factor)
-    assert (
-        load_config(
-            records[0] / "flat.yaml", ["training.tokens_per_update=64"]
-        ).training.pairs_per_update
-        is None
-    )
+    by_tokens = load_config(records[0] / "flat.yaml", ["training.tokens_per_update=64"])
+    assert by_tokens.training.pairs_per_update is None
     with pytest.raises(UserError, match=r"flat\.yaml: hidden_act should be 'relu' or 'gelu'"):
         load_config(records[0] / "flat.yaml", ["hidden_act=tanh"])
 
@@ -145,7 +144,7 @@ def test_a_file_that_extends_a_flat_config_takes_both_kinds_of_key(records, tmp_
     assert config.training.pairs_per_batch == 4
 
 
-def test_a_model_of_bare_ids_refuses_text():
+def test_a_model_without_a_vocabulary_refuses_text():
     tokenizer = ModelZooTokenizer.read(None, None, 11)
     assert tokenizer.sentences(["3 0 10"]) == [[3, 0, 10, 2]]
     with pytest.raises(UserError, match="'two' is not an id"):
@@ -168,8 +167,8 @@ def test_mindrecord_files_are_a_corpus_with_or_without_a_vocabulary(records, tmp
     _, data = prepared(f"data_path={folder / 'train_*'}", f"vocab_file={folder / 'vocab'}")
     assert len(data.sources) == 76
     assert all(
-        (data.sources[at][:-1].tolist(), data.targets[at][:-1].tolist()) in pairs
-        for at in range(76)
+        (data.sources[index][:-1].tolist(), data.targets[index][:-1].tolist()) in pairs
+        for index in range(76)
     )
     _, data = prepared(f"data_path={folder / 'train_8_00'}")
     assert "train_16_00" in data.report()["warnings"][0]
@@ -188,7 +187,7 @@ def test_the_launcher_takes_the_five_arguments_and_trains_on_ids(
         pytest.skip("the scripts need the checkout's .venv")
     script = ROOT / "scripts/run_distribute_train_ascend.sh"
     arguments = ["2", "3", folder / "train", tmp_path / "hccl.json", folder / "flat.yaml"]
-    done = subprocess.run(
+    process = subprocess.run(
         ["bash", script, *arguments],
         cwd=tmp_path,
         env=environment(),
@@ -196,18 +195,16 @@ def test_the_launcher_takes_the_five_arguments_and_trains_on_ids(
         text=True,
         timeout=600,
     )
-    assert done.returncode == 0, done.stderr
-    assert "2 rank(s) x 2 micro-batch(es)" in done.stderr and "--set vocab_file=F" in done.stderr
+    assert process.returncode == 0, process.stderr
+    assert (
+        "2 rank(s) x 2 micro-batch(es)" in process.stderr and "--set vocab_file=F" in process.stderr
+    )
     run = tmp_path / "runs/flat"
     assert read_metrics(run)[-1]["epoch"] == 3
     (validation,) = read_metrics(run, "valid_loss")
     assert validation["bleu"] is None and validation["valid_loss"] > 0
-    assert (
-        main(
-            ["import", str(run), "--vocab", str(folder / "vocab"), "--output", str(tmp_path / "m")]
-        )
-        == 0
-    )
+    flags = ["--vocab", str(folder / "vocab"), "--output", str(tmp_path / "m")]
+    assert main(["import", str(run), *flags]) == 0
     assert open_any_model(tmp_path / "m").card.tokenizers.target.decode([3, 5]) == "ac"
     monkeypatch.chdir(tmp_path)
     arguments = [
@@ -224,16 +221,14 @@ def test_the_launcher_takes_the_five_arguments_and_trains_on_ids(
     assert len((tmp_path / "output_eval.txt").read_text().splitlines()) == 40
 
 
-def test_the_other_scripts_arguments(tmp_path, monkeypatch):
-    seen = []
-    monkeypatch.setattr(scripts, "run_command", lambda words: seen.append(words) or (0, ""))
+def test_the_standalone_and_multi_machine_scripts_build_the_right_commands(tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(scripts, "run_command", lambda words: commands.append(words) or (0, ""))
     monkeypatch.chdir(tmp_path)
-    assert (
-        scripts.main(["run_standalone_train.sh", "Ascend", "3", "52", "8", "a b", "--run-dir", "r"])
-        == 0
-    )
-    command, config, device, *settings = seen.pop()
-    overrides = [one.removeprefix("--set=") for one in settings[:-2]]
+    standalone = ["run_standalone_train.sh", "Ascend", "3", "52", "8", "a b", "--run-dir", "r"]
+    assert scripts.main(standalone) == 0
+    command, config, device, *settings = commands.pop()
+    overrides = [flag.removeprefix("--set=") for flag in settings[:-2]]
     config = load_config(config.removeprefix("--config="), overrides)
     assert (command, device, settings[-2:]) == ("train", "--device=ascend:3", ["--run-dir", "r"])
     assert (config.training.max_epochs, config.training.pairs_per_update) == (52, 96 * 8)
@@ -244,15 +239,15 @@ def test_the_other_scripts_arguments(tmp_path, monkeypatch):
 
     servers = [
         {
-            "server_id": f"127.0.0.{at + 1}",
-            "device": [{"device_id": "0", "rank_id": f"{at}", "device_ip": f"127.0.1.{at}"}],
+            "server_id": f"127.0.0.{index + 1}",
+            "device": [{"device_id": "0", "rank_id": f"{index}", "device_ip": f"127.0.1.{index}"}],
         }
-        for at in range(2)
+        for index in range(2)
     ]
     (tmp_path / "t").write_text(
         json.dumps({"status": "completed", "version": "1.0", "server_list": servers})
     )
-    several = [
+    multi_machine = [
         "run_distribute_train_ascend_multi_machines.sh",
         "2",
         "1",
@@ -266,9 +261,9 @@ def test_the_other_scripts_arguments(tmp_path, monkeypatch):
         (8, {"--rank-table=t"}),
     ):
         monkeypatch.setattr(scripts, "count_cards", lambda _, cards=cards: cards)
-        assert scripts.main(several) == 0
-        assert {"launch", "--node-rank=1", "--set=device_num=2", *flags} <= set(seen.pop())
-    assert scripts.main([several[0], "16", *several[2:]]) == 2
+        assert scripts.main(multi_machine) == 0
+        assert {"launch", "--node-rank=1", "--set=device_num=2", *flags} <= set(commands.pop())
+    assert scripts.main([multi_machine[0], "16", *multi_machine[2:]]) == 2
 
 
 def import_command(samples, output, config=None):
@@ -282,13 +277,16 @@ def import_command(samples, output, config=None):
 
 
 def log_probs_in_pytorch(reference, source, target, sees_padding):
-    """ModelZoo's training graph masks by the source's padding on both axes, in cross-attention too.
+    """Return the log-probability of each target token, computed by the PyTorch reference.
 
-    A query at or past the source's length is thus masked everywhere, which hides nothing from it.
+    ModelZoo's training graph masks both axes by the source's padding, also in cross-attention. A
+    query at or past the source's length is therefore masked everywhere, which has the same effect
+    as no mask. `sees_padding` reproduces this.
     """
     is_real = torch.arange(16) < len(source)
     allowed = is_real | (~is_real[:, None] & sees_padding)
-    table, ids = reference.target_embedding, torch.tensor([source + [0] * (16 - len(source))])
+    table = reference.target_embedding
+    ids = torch.tensor([source + [0] * (16 - len(source))])
     memory = reference.encoder(table, ids, allowed)
     causal = torch.ones(len(target), len(target), dtype=torch.bool).tril()
     inputs = torch.tensor([[1, *target[:-1]]])
@@ -310,7 +308,7 @@ def test_the_imported_checkpoint_gives_modelzoos_results(samples, tmp_path):
         ids = translator.encode(row["source"]), translator.encode(row["target"], "target")
         expected = np.array(row["token_log_probs"])
         assert log_probs_in_pytorch(reference, *ids, True) == pytest.approx(expected, abs=1e-3)
-        if len(ids[1]) > len(ids[0]):  # we hide the padding, as ModelZoo's own search does
+        if len(ids[1]) > len(ids[0]):  # we hide the padding, as ModelZoo's sources search does
             expected[len(ids[0]) :] = log_probs_in_pytorch(reference, *ids, False)[len(ids[0]) :]
         assert score == pytest.approx(expected.sum(), abs=1e-3)
 
@@ -324,5 +322,5 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(samples, tmp_path,
         in capsys.readouterr().err
     )
     assert main(import_command(samples, tmp_path / "model", "base.yaml")) == 2
-    assert "needs ModelZoo's own config" in capsys.readouterr().err
+    assert "needs ModelZoo's sources config" in capsys.readouterr().err
     assert not (tmp_path / "model").exists()

@@ -1,3 +1,5 @@
+"""Tests `mindseq serve` as a separate process, with clients on the loopback address."""
+
 import contextlib
 import http.client
 import json
@@ -14,10 +16,12 @@ from tests.helpers import Job
 from transformer.cli.main import main
 
 HEADERS = {"Authorization": "Bearer sesame", "Content-Type": "application/json"}
-SLOW = {"texts": SENTENCES[:40], "beam": 16, "min_length": 31}
+SLOW_REQUEST = {"texts": SENTENCES[:40], "beam": 16, "min_length": 31}
 
 
 class Server(Job):
+    """A `mindseq serve` process on a free port, with methods that send requests to it."""
+
     def __init__(self, model, *flags):
         super().__init__("serve", "--model", model, "--port", 0, "--api-key", "sesame", *flags)
         self.wait_until(lambda: "Serving on" in self.output())
@@ -29,19 +33,20 @@ class Server(Job):
         connection.request("GET" if body is None else "POST", path, body, headers)
         return connection
 
-    def ask(self, *arguments):
-        return answer_on(self.send(*arguments))
+    def request(self, *arguments):
+        return read_response(self.send(*arguments))
 
     def translate(self, body, headers=HEADERS):
-        status, text = self.ask("/translate", body, headers)
+        status, text = self.request("/translate", body, headers)
         return status, json.loads(text)
 
     def metric(self, name):
-        families = text_string_to_metric_families(self.ask("/metrics")[1])
-        return sum(one.value for family in families for one in family.samples if one.name == name)
+        families = text_string_to_metric_families(self.request("/metrics")[1])
+        samples = [sample for family in families for sample in family.samples]
+        return sum(sample.value for sample in samples if sample.name == name)
 
 
-def answer_on(connection):
+def read_response(connection):
     with contextlib.closing(connection):
         response = connection.getresponse()
         return response.status, response.read().decode(errors="replace")
@@ -55,26 +60,33 @@ def server(trained_run):
     assert "Traceback" not in server.output()
 
 
-def test_concurrent_clients_get_the_translators_text_beside_bad_ones(server, translator):
+def test_concurrent_clients_get_correct_translations_while_others_send_bad_requests(
+    server, translator
+):
     bodies = [
-        {"texts": [line], "beam": 0 if at % 5 == 4 else 2} for at, line in enumerate(SENTENCES[:60])
+        {"texts": [line], "beam": 0 if index % 5 == 4 else 2}
+        for index, line in enumerate(SENTENCES[:60])
     ]
     with ThreadPoolExecutor(20) as clients:
         answers = list(clients.map(server.translate, bodies))
     for body, answer, text in zip(bodies, answers, translator.translate(SENTENCES[:60], beam=2)):
-        assert answer == (200, {"translations": [text]}) if body["beam"] else answer[0] == 422
+        if body["beam"]:
+            assert answer == (200, {"translations": [text]})
+        else:
+            assert answer[0] == 422
     assert server.metric("mindseq_batch_texts_sum") >= 48
 
 
 def test_options_reach_the_search(server, translator):
-    texts, options = [SENTENCES[0], "", " ".join(SENTENCES[:9])], {"temperature": 2, "seed": 1}
+    texts = [SENTENCES[0], "", " ".join(SENTENCES[:9])]
+    options = {"temperature": 2, "seed": 1}
     status, answer = server.translate(
         {"texts": texts, "n_best": 2, "target_prefix": "Wir", **options}
     )
     expected = translator.translate_n_best(texts, 2, target_prefix="Wir", **options)
     assert (status, answer["cut"]) == (200, [2])
-    assert [[one["text"] for one in own] for own in answer["n_best"]] == [
-        [one.text for one in own] for own in expected
+    assert [[entry["text"] for entry in n_best] for n_best in answer["n_best"]] == [
+        [translation.text for translation in n_best] for n_best in expected
     ]
     assert server.translate({"texts": []}) == (200, {"translations": []})
 
@@ -83,7 +95,7 @@ def test_options_reach_the_search(server, translator):
     ("body", "status", "detail"),
     [
         ({"texts": ["a" * 9000]}, 413, "9,000 bytes"),
-        (iter([b" " * 5000] * 2), 413, "9,000 bytes"),  # in chunks, with no length given
+        (iter([b" " * 5000] * 2), 413, "9,000 bytes"),  # This has no Content-Length.
         ({"texts": ["a"] * 41}, 422, "limit is 40"),
         ({"texts": ["a"], "beam": 17}, 422, "limit is 16"),
         ({"texts": ["a"], "samples": 17}, 422, "limit is 16"),
@@ -96,44 +108,68 @@ def test_options_reach_the_search(server, translator):
         (b"\xff\xfe{", 422, "should be JSON"),
         (b"[" * 8000, 422, "should be JSON"),
     ],
-    ids=lambda one: str(one)[:30] if isinstance(one, (dict, bytes)) else "",
+    ids=lambda value: str(value)[:30] if isinstance(value, (dict, bytes)) else "",
 )
-def test_a_bad_request_is_told_why(server, body, status, detail):
-    found, answer = server.translate(body)
-    assert found == status and detail in answer["detail"]
+def test_a_bad_request_gets_an_error_status_and_an_explanation(server, body, status, detail):
+    actual_status, answer = server.translate(body)
+    assert actual_status == status and detail in answer["detail"]
 
 
 def test_only_translating_needs_the_key(server):
     for key in ({}, {"Authorization": "Bearer sesam"}, {"X-API-Key": "ä"}):
         assert server.translate({"texts": ["a"]}, key)[0] == 401
-    assert server.ask("/health", None, {}) == (200, '{"status":"ok"}')
+    assert server.request("/health", None, {}) == (200, '{"status":"ok"}')
 
 
-def test_the_pages_have_no_outside_assets(server):
+def test_the_pages_load_nothing_from_other_hosts(server):
     for page in ("/", "/docs"):
-        status, text = server.ask(page)
+        status, text = server.request(page)
         assert status == 200 and "//" not in text
         for asset in re.findall(r'(?:src|href)="(/[^"]+)"', text):
-            assert server.ask(asset)[0] == 200
-    described = json.loads(server.ask("/openapi.json")[1])
-    assert described["paths"]["/translate"]["post"]["responses"].keys() >= {"200", "413", "503"}
+            assert server.request(asset)[0] == 200
+    openapi = json.loads(server.request("/openapi.json")[1])
+    assert openapi["paths"]["/translate"]["post"]["responses"].keys() >= {"200", "413", "503"}
 
 
-def test_a_client_that_leaves_harms_nothing(server, translator):
-    server.send("/translate", SLOW).close()
+def test_the_decoding_fields_are_described_with_their_limits(server):
+    schemas = json.loads(server.request("/openapi.json")[1])["components"]["schemas"]
+    fields = schemas["TranslationRequest"]["properties"]
+    assert all(field["description"] for field in fields.values())
+    assert (fields["beam"]["exclusiveMinimum"], fields["beam"]["maximum"]) == (0, 256)
+    assert (fields["temperature"]["minimum"], fields["samples"]["maximum"]) == (0.001, 256)
+    assert not fields.keys() & {"batch_size", "banned_ids"}
+
+
+def test_the_decoding_flags_are_the_defaults_of_requests(trained_run, translator):
+    server = Server(trained_run, "--max-length", 2)
+    try:
+        _, answer = server.translate({"texts": SENTENCES[:1]})
+    finally:
+        server.kill()
+    assert answer["translations"] == translator.translate(SENTENCES[:1], max_length=2)
+    assert answer["cut_outputs"] == [0]
+
+
+def test_the_server_keeps_working_after_clients_disconnect(server, translator):
+    server.send("/translate", SLOW_REQUEST).close()
     server.send("/translate", b'{"te', {**HEADERS, "Content-Length": "50"}).close()
     answer = server.translate({"texts": SENTENCES[:1]})
     assert answer == (200, {"translations": translator.translate(SENTENCES[:1])})
 
 
 @pytest.mark.slow
-def test_a_full_queue_refuses_and_sigterm_finishes_what_is_in_hand(trained_run):
+def test_a_full_queue_gives_503_and_sigterm_finishes_the_accepted_requests(trained_run):
     server = Server(trained_run, "--max-queue", 4)
     try:
-        sent = [server.send("/translate", {**SLOW, "texts": SENTENCES[:64]}) for _ in range(5)]
-        server.wait_until(lambda: server.metric("mindseq_requests_total"))  # the refusal
+        connections = [
+            server.send("/translate", {**SLOW_REQUEST, "texts": SENTENCES[:64]}) for _ in range(5)
+        ]
+        # The first response is the refusal of the fifth request.
+        server.wait_until(lambda: server.metric("mindseq_requests_total"))
         server.send_signal(signal.SIGTERM)
-        assert sorted(answer_on(one)[0] for one in sent) == [200] * 4 + [503]
+        assert sorted(read_response(connection)[0] for connection in connections) == [200] * 4 + [
+            503
+        ]
         server.expect(0)
     finally:
         server.kill()
@@ -145,8 +181,6 @@ def test_a_taken_port_and_bad_flags_are_explained(trained_run, capsys):
         assert main(command) == main([*command, "--api-key", ""]) == 2
         assert main([*command, "--max-beam", "3"]) == 2
     errors = capsys.readouterr().err
-    assert (
-        "cannot listen on 127.0.0.1" in errors
-        and "key is empty" in errors
-        and "Lower --beam" in errors
-    )
+    assert "cannot listen on 127.0.0.1" in errors
+    assert "key is empty" in errors
+    assert "Lower --beam" in errors

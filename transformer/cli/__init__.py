@@ -1,1 +1,1 @@
-"""The command line: a small module for each command."""
+"""The `mindseq` command line. `commands/` has the commands, and the other modules support them."""

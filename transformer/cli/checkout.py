@@ -1,4 +1,7 @@
-"""Lets `python train.py` work in a checkout with any Python. Only the standard library here."""
+"""Lets `python train.py` work in a checkout, even if this Python lacks mindseq's dependencies.
+
+This module must therefore import only the standard library at its top level.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-_NEEDED = (
+_REQUIRED_MODULES = (
     "matplotlib",
     "mindspore",
     "psutil",
@@ -22,17 +25,21 @@ _NEEDED = (
 
 
 def run_script(command: str, script: str) -> int:
-    """Run `mindseq <command>`, in the checkout's `.venv` if this Python lacks a package."""
+    """Run `mindseq <command>`. If a package is missing, set up `.venv` and run the script there."""
     root = Path(script).resolve().parent
-    missing = [name for name in _NEEDED if importlib.util.find_spec(name) is None]
+    missing = [name for name in _REQUIRED_MODULES if importlib.util.find_spec(name) is None]
     if not missing:
         from transformer.cli.main import main
 
         return main([command, *sys.argv[1:]])
     if Path(sys.prefix).resolve() == (root / ".venv").resolve():
-        print(f"error: .venv lacks {missing[0]}. Delete it and start again.", file=sys.stderr)
+        print(
+            f"error: .venv lacks {missing[0]}. Delete .venv and run the command again.",
+            file=sys.stderr,
+        )
         return 2
-    is_supported = (3, 9) <= sys.version_info[:2] <= (3, 12)  # if not, the script looks for one
+    # If PYTHON is empty, setup.sh looks for a supported Python.
+    is_supported = (3, 9) <= sys.version_info[:2] <= (3, 12)
     environment = {"PYTHON": sys.executable if is_supported else "", **os.environ}
     status = subprocess.call(["bash", str(root / "scripts" / "setup.sh")], env=environment)
     if status:

@@ -1,4 +1,4 @@
-"""The test sets that `eval` is asked for: by flags, by a config, or by a run."""
+"""Finds the test sets for `eval`, which come from its flags, from a config, or from a run."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-UNNAMED = ""
+UNNAMED = ""  # This is the name of a test set that the config does not name.
 
 
 class EvaluationSet(NamedTuple):
+    """The examples of a test set, and the tags that their sources may start with."""
+
     examples: list[Example]
-    tags: list[str]  # that its sources may start with
+    tags: list[str]
 
 
 def find_test_sets(
@@ -39,14 +41,14 @@ def find_test_sets(
     language: str | None,
     tokenizers: Tokenizers,
 ) -> tuple[dict[str, EvaluationSet], list[Path]]:
-    """The examples to score, by the name of their set, and the files that they come from."""
+    """Return the test sets by name, and the files that they are read from."""
     test_sets: dict[str, EvaluationSet] = {}
-    if corpus := corpus_of_flags(options):
+    if corpus := corpus_from_flags(options):
         source_language = config.data.source_language if config else None
         data = DataConfig(source_language=source_language, target_language=language)
         readers = [CorpusReader(UNNAMED, corpus, data, "--", tokenizers)]
     elif not run.config.is_file():
-        raise UserError(f"{run.path} names no test set. Give --source and --reference.")
+        raise UserError(f"{run.path} does not name a test set. Give --source and --reference.")
     else:
         data = _data_config(options, config, load_run_config(run.config).data)
         split = "test" if data.test or data.hold_out.test or data.is_sample else "valid"
@@ -68,45 +70,48 @@ def find_test_sets(
     return test_sets, files
 
 
-def corpus_of_flags(options: argparse.Namespace) -> Corpus | None:
+def corpus_from_flags(options: argparse.Namespace) -> Corpus | None:
+    """Return the test set that flags such as `--source` describe, or None if none is given."""
     if bool(options.source) != bool(options.reference):
         raise UserError("--source and --reference go together. Give both, or neither.")
-    flags.text_encoding(options)  # only to check
-    columns = [int(one) if one.isdecimal() else one for one in options.columns or ()]
-    given = {
+    flags.text_encoding(options)  # This raises a UserError for an unknown encoding.
+    columns = [int(column) if column.isdecimal() else column for column in options.columns or ()]
+    keys = {
         **{key: getattr(options, key) for key in (*SINGLE_FILE_FORMATS, "source", "delimiter")},
         "target": options.reference,
         "encoding": options.encoding,
         "tag": options.tag,
         "columns": columns or None,
-        "header": options.header and options.header == "true",
+        "header": None if options.header is None else options.header == "true",
     }
-    if all(value is None for value in given.values()):
+    if all(value is None for value in keys.values()):
         return None
     try:
-        return Corpus.model_validate(given)
+        return Corpus.model_validate(keys)
     except ValidationError as error:
-        finding = error.errors()[0]
-        subject = f"--{finding['loc'][0]}" if finding["loc"] else "the test set"
-        problem = complaint(finding)
-        raise UserError(f"{subject} {problem.replace('and target', 'and reference')}.") from None
+        problem = error.errors()[0]
+        subject = f"--{problem['loc'][0]}" if problem["loc"] else "the test set"
+        message = complaint(problem).replace("and target", "and reference")
+        raise UserError(f"{subject} {message}.") from None
 
 
 def _data_config(
-    options: argparse.Namespace, config: Config | None, trained: DataConfig
+    options: argparse.Namespace, config: Config | None, run_data: DataConfig
 ) -> DataConfig:
-    """The run remembers the `--set` that it was trained with, so that need not be repeated."""
+    """Choose between the `data` section of the config and the one that the run was trained with.
+
+    The run has stored the `--set` values of its training, so the user need not repeat them.
+    """
     if config is None:
-        return trained
-    asked = config.data
-    if not asked.test and (asked.is_sample or trained.test or trained.hold_out.test):
-        return trained.model_copy(update={"root": asked.root or trained.root})
-    has_own_root = os.path.isdir(asked.root or "") or any(
-        one.startswith("data") for one in options.set
-    )
-    if not has_own_root and os.path.isdir(trained.root or ""):
-        remembered = flags.config_from(options, **{"data.root": trained.root}).data
-        if remembered.test == trained.test:
-            logger.info("data.root is %s, as it was in training.", trained.root)
-            return remembered
-    return asked
+        return run_data
+    config_data = config.data
+    if not config_data.test and (config_data.is_sample or run_data.test or run_data.hold_out.test):
+        return run_data.model_copy(update={"root": config_data.root or run_data.root})
+    root_exists = os.path.isdir(config_data.root or "")
+    overrides_data = any(override.startswith("data") for override in options.set)
+    if not root_exists and not overrides_data and os.path.isdir(run_data.root or ""):
+        with_run_root = flags.config_from(options, **{"data.root": run_data.root}).data
+        if with_run_root.test == run_data.test:
+            logger.info("data.root is %s, as it was in training.", run_data.root)
+            return with_run_root
+    return config_data

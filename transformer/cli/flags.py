@@ -1,4 +1,4 @@
-"""The flags that several commands share, and what they mean."""
+"""Defines and reads the flags that several commands share."""
 
 from __future__ import annotations
 
@@ -9,48 +9,45 @@ from typing import Any
 
 from transformer.config.loading import DEFAULT_CONFIG, load_config
 from transformer.config.schema import Config, Precision
+from transformer.config.sections.decoding import exposed_options
 from transformer.utils.errors import UserError
 from transformer.utils.text_files import TextEncoding, check_encoding
 
-_DECODING = {
-    "beam": (int, "N", "1 is greedy search"),
-    "batch_size": (int, "N", "sentences at a time"),
-    "max_length": (int, "N", "the most output tokens"),
-    "min_length": (int, "N", "the fewest output tokens"),
-    "length_penalty": (float, "W", "higher gives longer output"),
-    "no_repeat_ngram": (int, "N", "forbid repeats of N tokens"),
-    "repetition_penalty": (float, "P", "above 1, a token that has occurred is less likely"),
-    "sample": (bool, None, "draw each token at random; the next five imply it"),
-    "samples": (int, "N", "to draw and rank; default: --n-best, or 16 with --mbr"),
-    "temperature": (float, "T", "divides the logits"),
-    "top_k": (int, "K", "draw from the K likeliest tokens"),
-    "top_p": (float, "P", "draw from the fewest that make up this probability"),
-    "seed": (int, "N", "makes the draws repeat"),
-    "mbr": (bool, None, "choose the hypothesis that agrees most with the others, by chrF"),
-}
+
+def flag_name(key: str) -> str:
+    """Return the flag for a key, such as `--top-k` for `top_k`."""
+    return f"--{key.replace('_', '-')}"
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="F", help=f"a YAML file (default: {DEFAULT_CONFIG})")
+    parser.add_argument(
+        "--config", metavar="F", help=f"Read this YAML config. The default is {DEFAULT_CONFIG}."
+    )
     parser.add_argument(
         "--set",
         metavar="KEY=VALUE",
         action="extend",
         nargs="+",
         default=[],
-        help="override a key of the config, such as model.heads=8",
+        help="Override a key of the config, for example model.heads=8.",
     )
-    parser.add_argument("--run-dir", metavar="D", help="the run (default: runs/<config name>)")
+    parser.add_argument(
+        "--run-dir", metavar="D", help="Use this run folder. The default is runs/<config name>."
+    )
 
 
-def add_model_flag(parser: argparse.ArgumentParser, required: bool, several: bool = True) -> None:
-    kinds = "a model, run, export or Hugging Face folder, or a Hugging Face name"
+def add_model_flag(parser: argparse.ArgumentParser, required: bool, ensemble: bool = True) -> None:
+    """Add `--model` and `--source-prefix`. With `ensemble`, `--model` takes several values."""
+    help_text = "Use this model, run, export or Hugging Face folder, or this Hugging Face name."
+    if ensemble:
+        help_text += " Several models form an ensemble."
     parser.add_argument(
         "--model",
         metavar="M",
         required=required,
-        help=kinds + "; several are an ensemble" * several,
-        **({"nargs": "+", "action": "extend"} if several else {"nargs": 1}),
+        nargs="+" if ensemble else 1,
+        action="extend" if ensemble else "store",
+        help=help_text,
     )
     add_prefix_flag(parser)
 
@@ -59,33 +56,51 @@ def add_prefix_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source-prefix",
         metavar="TEXT",
-        help="put before each source, in place of the model's own",
+        help="Put this text before each source, instead of the prefix that the model stores.",
     )
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="auto, cpu, gpu, ascend, or one card such as ascend:3")
-    parser.add_argument("--precision", choices=typing.get_args(Precision), help="the compute type")
+    parser.add_argument(
+        "--device", help="Run on auto, cpu, gpu or ascend, or on a single card such as ascend:3."
+    )
+    parser.add_argument(
+        "--precision", choices=typing.get_args(Precision), help="Compute in this precision."
+    )
 
 
 def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("decoding (default: the model's own)")
-    for key, (kind, metavar, summary) in _DECODING.items():
-        flag = f"--{key.replace('_', '-')}"
-        if kind is bool:
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=summary)
+    """Add a flag for each decoding option that `DecodingConfig` marks as exposed."""
+    group = parser.add_argument_group("decoding", "The defaults are stored in the model.")
+    for key, option in exposed_options().items():
+        help_text = option.help
+        if "le" in option.bounds:
+            help_text += f" The maximum is {option.bounds['le']:g}."
+        if option.value_type is bool:
+            group.add_argument(
+                flag_name(key), action=argparse.BooleanOptionalAction, help=help_text
+            )
         else:
-            group.add_argument(flag, type=kind, metavar=metavar, help=summary)
+            group.add_argument(
+                flag_name(key), type=option.value_type, metavar=option.metavar, help=help_text
+            )
 
 
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--encoding", metavar="E", help="of the input, such as gb18030; output is UTF-8"
+        "--encoding",
+        metavar="E",
+        help="Read the input in this encoding, such as gb18030. The output is always UTF-8.",
     )
-    parser.add_argument("--tag", metavar="T", help="put before each source, as a corpus's tag was")
+    parser.add_argument(
+        "--tag",
+        metavar="T",
+        help="Put this tag before each source. The model must be trained with the tag.",
+    )
 
 
 def text_encoding(options: argparse.Namespace) -> TextEncoding:
+    """Return the encoding that `--encoding` names, or raise a UserError if it is unknown."""
     try:
         encoding = check_encoding(options.encoding or "utf-8")
     except ValueError as error:
@@ -94,26 +109,39 @@ def text_encoding(options: argparse.Namespace) -> TextEncoding:
 
 
 def decoding_options(options: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
-    return {key: one for key in _DECODING if (one := getattr(options, key)) is not None}
+    """Return the decoding options that the user gave as flags."""
+    values = {key: getattr(options, key) for key in exposed_options()}
+    return {key: value for key, value in values.items() if value is not None}
 
 
-def config_from(options: argparse.Namespace, **flag_of_key: str | None) -> Config:
-    """The config with `--set`, then `--run-dir` and the other flags that stand for keys."""
-    overrides = as_overrides({"run_dir": options.run_dir, **flag_of_key})
+def config_from(options: argparse.Namespace, **flag_values: str | None) -> Config:
+    """Load `--config`, and apply `--set`, then `--run-dir`, then `flag_values`.
+
+    `flag_values` maps config keys to the values of the flags that set them, such as `--device`.
+    """
+    overrides = as_overrides({"run_dir": options.run_dir, **flag_values})
     return load_config(options.config or DEFAULT_CONFIG, [*options.set, *overrides])
 
 
 def as_overrides(values: dict[str, Any]) -> list[str]:
-    """For `load_config`, quoted so that text stays text. None and "" are left out."""
-    given = {key: value for key, value in values.items() if value not in (None, "")}
-    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items()]
+    """Return `KEY=VALUE` strings for `load_config`, leaving out the values None and "".
+
+    Strings are quoted, so that YAML does not read them as numbers or booleans.
+    """
+    return [
+        f"{key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+        if value not in (None, "")
+    ]
 
 
 def config_unless_model(options: argparse.Namespace) -> Config | None:
-    """For the commands that take either `--model` or a config and its run."""
+    """Return None if `--model` is given, and otherwise the config whose run holds the model."""
     if not options.model:
         return config_from(options)
     if options.config or options.set or options.run_dir:
-        raise UserError("give either --model, or --config with --set and --run-dir, not both.")
+        raise UserError(
+            "--model cannot be combined with --config, --set or --run-dir. Give either --model or "
+            "those flags."
+        )
     return None

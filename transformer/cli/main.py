@@ -1,4 +1,8 @@
-"""The `mindseq` command: results on standard output, logs on standard error, no tracebacks."""
+"""The entry point of the `mindseq` command.
+
+Results go to standard output, and logs go to standard error. An expected error is shown as a
+message, without a traceback.
+"""
 
 from __future__ import annotations
 
@@ -20,67 +24,73 @@ from transformer.utils.out_of_memory import explain_out_of_memory
 
 _MEMORY_ADVICE = "Lower --batch-size, --beam or --max-length, or use a smaller model."
 _COMMANDS = {
-    "train": "train a model from raw text; run it again to resume",
-    "launch": "train on several devices or machines",
-    "eval": "BLEU, chrF and loss on a test set, or a suite of tasks",
-    "export": "write a MINDIR, ONNX or Hugging Face folder, checked against the model",
-    "average": "make a model of the mean of a run's last checkpoints",
-    "report": "one page with the curves of one or more runs",
-    "import": "make a model folder of a Hugging Face model or a ModelZoo checkpoint",
-    "translate": "one line out for each line in",
-    "serve": "translate over HTTP",
-    "score": "the log-probability of each target line",
-    "prepare": "clean, tokenize and index a corpus, and report on it; train does it when needed",
-    "doctor": "check this machine and device against known answers",
+    "train": "Train a model from raw text. Run the same command again to resume.",
+    "launch": "Train on several devices or machines.",
+    "eval": "Compute BLEU, chrF and loss on a test set, or run a suite of tasks.",
+    "export": "Write a MINDIR, ONNX or Hugging Face folder, and check it against the model.",
+    "average": "Average the last checkpoints of a run into a model.",
+    "report": "Write an HTML page with the curves of one or more runs.",
+    "import": "Convert a Hugging Face model or a ModelZoo checkpoint into a model folder.",
+    "translate": "Translate text, with one output line for each input line.",
+    "serve": "Start an HTTP server that translates text.",
+    "score": "Print the log-probability of each target line, given its source line.",
+    "prepare": "Clean, tokenize and index a corpus, and print a report. `train` also does this.",
+    "doctor": "Check that this machine and its device compute correct results.",
 }
 
 
-class _AboveProgressBar(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Prints log records to standard error, above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        _say(prefix + record.getMessage())
+        _print_to_stderr(prefix + record.getMessage())
 
 
-_HANDLER = _AboveProgressBar()
+_HANDLER = _StderrHandler()
 
 
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal must not keep a run from saving
+def _print_to_stderr(message: str) -> None:
+    # A closed terminal must not prevent a run from saving its checkpoint.
+    with contextlib.suppress(OSError):
         tqdm.write(message, file=sys.stderr)
         sys.stderr.flush()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, print its error message if there is one, and return its exit status."""
     status, message = run_command(arguments)
     if message:
-        _say(message)
+        _print_to_stderr(message)
     return status
 
 
 def run_command(arguments: Sequence[str] | None) -> tuple[int, str]:
-    """The exit status, and the message that explains it."""
+    """Run a command, and return its exit status and its error message, which may be empty."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    options = _parser(arguments).parse_args(arguments)
-    return run_explained(lambda: options.run(options))
+    options = _build_parser(arguments).parse_args(arguments)
+    return run_with_error_handling(lambda: options.run(options))
 
 
-def run_explained(work: Callable[[], tuple[int, str] | None]) -> tuple[int, str]:
-    """Show the logs of `work`, and turn its failure into a status and a message."""
-    os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors, but not its warnings
+def run_with_error_handling(action: Callable[[], tuple[int, str] | None]) -> tuple[int, str]:
+    """Call `action` with logging turned on, and return an exit status and an error message."""
+    os.environ.setdefault("GLOG_v", "3")  # Show MindSpore's errors, but not its warnings.
     logger = logging.getLogger("transformer")
-    level, handlers = logger.level, logger.handlers
+    previous_level = logger.level
+    previous_handlers = logger.handlers
     logger.setLevel(logging.INFO)
-    logger.handlers = [*(one for one in handlers if one is not _HANDLER), _HANDLER]
+    logger.handlers = [handler for handler in previous_handlers if handler is not _HANDLER]
+    logger.handlers.append(_HANDLER)
     try:
         with explain_out_of_memory(_MEMORY_ADVICE):
-            return work() or (0, "")
+            return action() or (0, "")
     except (UserError, RunError) as error:
         return error.exit_status, f"error: {error}"
     except Interrupted as error:
         return error.exit_status, str(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT, "Interrupted."
-    except BrokenPipeError:  # the reader has had enough, as `head` does
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE, ""
     except OSError as error:
@@ -88,12 +98,12 @@ def run_explained(work: Callable[[], tuple[int, str] | None]) -> tuple[int, str]
             raise
         return 2, f"error: cannot use {error.filename}: {error.strerror}. Check that path."
     finally:
-        logger.handlers = handlers
-        logger.setLevel(level)
+        logger.handlers = previous_handlers
+        logger.setLevel(previous_level)
 
 
-def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
-    """Only the command that is asked for is imported, so that help and errors come quickly."""
+def _build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+    """Build the parser. It imports only the chosen command, so that `--help` is fast."""
     parser = argparse.ArgumentParser(
         prog="mindseq", description="Sequence-to-sequence Transformers with MindSpore."
     )
@@ -102,9 +112,8 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in arguments[:1]:
-            module = importlib.import_module(
-                f"transformer.cli.commands.{name}{'_' * keyword.iskeyword(name)}"
-            )
+            module_name = f"{name}_" if keyword.iskeyword(name) else name
+            module = importlib.import_module(f"transformer.cli.commands.{module_name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

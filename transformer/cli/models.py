@@ -1,4 +1,4 @@
-"""Opening the models that the flags or the config name."""
+"""Opens the models that the flags or the config name."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from transformer.cli.flags import decoding_options
 from transformer.config.loading import DEFAULT_CONFIG, stated_keys
 from transformer.config.schema import Config
+from transformer.config.sections.decoding import DecodingConfig
 from transformer.convert.open_model import open_any_model
 from transformer.decoding.options import search_options
 from transformer.model.saved_model import ModelCard, StoredModel
@@ -17,42 +18,50 @@ from transformer.training.run_folder import RunFolder
 from transformer.translation.translator import Translator
 
 
-def with_decoding_flags(card: ModelCard, options: argparse.Namespace) -> ModelCard:
-    """They become its defaults."""
-    given = decoding_options(options)
-    search_options(card, **given)  # only to check
-    return dataclasses.replace(card, decoding=card.decoding.with_options(given))
+def open_chosen_models(
+    options: argparse.Namespace, config: Config | None = None
+) -> list[StoredModel]:
+    """Open each model that `--model` names, or else the model of the config's run."""
+    locations = options.model or [RunFolder(config.run_dir if config else None).path]
+    return [open_with_overrides(location, options, config) for location in locations]
+
+
+def open_with_overrides(
+    location: str | Path, options: argparse.Namespace, config: Config | None
+) -> StoredModel:
+    """Open a model, and apply the config's decoding keys and prefix, and then `--source-prefix`."""
+    stored = open_any_model(location)
+    stored = with_decoding(stored, stored.card.decoding.with_keys(stated_decoding(options, config)))
+    stored = stored.with_prefix(config.data.source_prefix if config else None)
+    return stored.with_prefix(options.source_prefix)
 
 
 def stated_decoding(options: argparse.Namespace, config: Config | None) -> dict[str, Any]:
-    """The config's own decoding keys, which go before the defaults that a model carries."""
+    """Return the decoding keys that the user's config or `--set` states.
+
+    Only these keys override the defaults that a model stores.
+    """
     if config is None:
         return {}
     keys = stated_keys(options.config or DEFAULT_CONFIG, options.set, "decoding")
     return config.decoding.model_dump(include=keys)
 
 
+def with_decoding(stored: StoredModel, decoding: DecodingConfig) -> StoredModel:
+    """Return a copy of the model with other default decoding options."""
+    return dataclasses.replace(stored, card=dataclasses.replace(stored.card, decoding=decoding))
+
+
+def with_decoding_flags(card: ModelCard, options: argparse.Namespace) -> ModelCard:
+    """Return a copy of the card in which the decoding flags are the defaults."""
+    overrides = decoding_options(options)
+    search_options(card, **overrides)  # This raises a UserError for a bad option.
+    return dataclasses.replace(card, decoding=card.decoding.with_options(overrides))
+
+
 def load_translator(
-    options: argparse.Namespace, stored: list[StoredModel], config: Config | None = None
+    options: argparse.Namespace, models: list[StoredModel], config: Config | None = None
 ) -> Translator:
+    """Load the models with `--device` and `--precision`. The device defaults to the config's."""
     device = options.device or (config.device if config else "auto")
-    return Translator.load(stored, device, options.precision or "auto")
-
-
-def open_chosen_models(
-    options: argparse.Namespace, config: Config | None = None
-) -> list[StoredModel]:
-    """`--model` or the config's run, with the prefix and the decoding keys that are asked for."""
-    locations = options.model or [RunFolder(config.run_dir if config else None).path]
-    return [open_as_asked(location, options, config) for location in locations]
-
-
-def open_as_asked(
-    location: str | Path, options: argparse.Namespace, config: Config | None
-) -> StoredModel:
-    stored = open_any_model(location)
-    decoding = stored.card.decoding.with_keys(stated_decoding(options, config))
-    stored = dataclasses.replace(stored, card=dataclasses.replace(stored.card, decoding=decoding))
-    return stored.with_prefix(config.data.source_prefix if config else None).with_prefix(
-        options.source_prefix
-    )
+    return Translator.load(models, device, options.precision or "auto")

@@ -1,4 +1,7 @@
-"""The arguments of ModelZoo's scripts, as our commands. The scripts of the same names run this."""
+"""Translates the arguments of ModelZoo's shell scripts into `mindseq` commands.
+
+The scripts with the same names in `scripts/` run this module.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from transformer.cli import flags
-from transformer.cli.main import run_command, run_explained
+from transformer.cli.main import run_command, run_with_error_handling
 from transformer.config.loading import load_config, read_flat_keys
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
 from transformer.convert.open_model import open_any_model
@@ -20,7 +23,7 @@ from transformer.launch.rank_table import read_rank_table
 from transformer.model.saved_model import save_model
 from transformer.utils.errors import UserError
 
-_ARGUMENTS = {
+_SCRIPT_ARGUMENTS = {
     "run_distribute_train_ascend.sh": "DEVICE_NUM EPOCH_SIZE DATA_PATH RANK_TABLE_FILE CONFIG_PATH",
     "run_distribute_train_ascend_multi_machines.sh": (
         "DEVICE_NUM SERVER_ID EPOCH_SIZE DATA_PATH RANK_TABLE_FILE CONFIG_PATH"
@@ -30,99 +33,126 @@ _ARGUMENTS = {
     ),
     "run_eval.sh": "DEVICE_TARGET DEVICE_ID MINDRECORD_DATA CKPT_PATH CONFIG_PATH",
 }
-_NUMBERS = ("DEVICE_NUM", "SERVER_ID", "EPOCH_SIZE", "DEVICE_ID", "GRADIENT_ACCUMULATE_STEP")
+_INTEGER_ARGUMENTS = (
+    "DEVICE_NUM",
+    "SERVER_ID",
+    "EPOCH_SIZE",
+    "DEVICE_ID",
+    "GRADIENT_ACCUMULATE_STEP",
+)
 
 
-def launch_command(given: argparse.Namespace) -> list[str]:
-    """Where there is no NPU, a rank table gives only the machines, and CPU ranks stand in."""
-    _flat_keys(given.CONFIG_PATH)  # only to check
-    machine = getattr(given, "SERVER_ID", None)
-    place = [] if machine is None else [f"--node-rank={machine}"]
+def launch_command(options: argparse.Namespace) -> list[str]:
+    """Return the `mindseq launch` command for a distributed training script.
+
+    On a machine with no NPU, the ranks run on the CPU, and the rank table only lists the machines.
+    """
+    _read_modelzoo_config(
+        options.CONFIG_PATH
+    )  # This raises a UserError if it is no ModelZoo config.
+    node_rank = getattr(options, "SERVER_ID", None)
+    rank_flags = [] if node_rank is None else [f"--node-rank={node_rank}"]
     has_npu = count_cards("ascend") > 0
-    if has_npu or machine is not None:
-        servers = read_rank_table(Path(given.RANK_TABLE_FILE))
-        if (listed := sum(len(server.devices) for server in servers)) != given.DEVICE_NUM:
-            raise UserError(f"DEVICE_NUM is {given.DEVICE_NUM}, but the rank table lists {listed}.")
+    if has_npu or node_rank is not None:
+        servers = read_rank_table(Path(options.RANK_TABLE_FILE))
+        if (listed := sum(len(server.devices) for server in servers)) != options.DEVICE_NUM:
+            raise UserError(
+                f"DEVICE_NUM is {options.DEVICE_NUM}, but the rank table lists {listed}."
+            )
     if has_npu:
-        place += ["--device=ascend", f"--rank-table={given.RANK_TABLE_FILE}"]
-    elif machine is None:
-        place += ["--device=auto", f"--ranks={given.DEVICE_NUM}"]
+        rank_flags += ["--device=ascend", f"--rank-table={options.RANK_TABLE_FILE}"]
+    elif node_rank is None:
+        rank_flags += ["--device=auto", f"--ranks={options.DEVICE_NUM}"]
     else:
-        place += ["--device=auto", f"--ranks={len(servers[0].devices)}", f"--nodes={len(servers)}"]
-        place.append(f"--master-addr={servers[0].address}")
-    settings = _training_flags(given, device_num=given.DEVICE_NUM)
-    return ["launch", f"--config={given.CONFIG_PATH}", *place, *settings]
+        rank_flags += [
+            "--device=auto",
+            f"--ranks={len(servers[0].devices)}",
+            f"--nodes={len(servers)}",
+        ]
+        rank_flags.append(f"--master-addr={servers[0].address}")
+    settings = _training_flags(options, device_num=options.DEVICE_NUM)
+    return ["launch", f"--config={options.CONFIG_PATH}", *rank_flags, *settings]
 
 
-def train_command(given: argparse.Namespace) -> list[str]:
-    usual = f"default_config_large{'_gpu' * (given.DEVICE_TARGET.lower() == 'gpu')}.yaml"
-    config = usual if os.path.isfile(usual) else "modelzoo_large.yaml"
+def train_command(options: argparse.Namespace) -> list[str]:
+    """Return the `mindseq train` command for `run_standalone_train.sh`."""
+    suffix = "_gpu" if options.DEVICE_TARGET.lower() == "gpu" else ""
+    modelzoo_config = f"default_config_large{suffix}.yaml"
+    config = modelzoo_config if os.path.isfile(modelzoo_config) else "modelzoo_large.yaml"
     settings = _training_flags(
-        given, device_num=1, accumulation_steps=given.GRADIENT_ACCUMULATE_STEP
+        options, device_num=1, accumulation_steps=options.GRADIENT_ACCUMULATE_STEP
     )
-    return ["train", f"--config={config}", _device_flag(given), *settings]
+    return ["train", f"--config={config}", _device_flag(options), *settings]
 
 
-def _training_flags(given: argparse.Namespace, **keys: int) -> list[str]:
-    settings = {"epoch_size": given.EPOCH_SIZE, "data_path": given.DATA_PATH, **keys}
+def _training_flags(options: argparse.Namespace, **keys: int) -> list[str]:
+    settings = {"epoch_size": options.EPOCH_SIZE, "data_path": options.DATA_PATH, **keys}
     return [f"--set={override}" for override in flags.as_overrides(settings)]
 
 
-def _device_flag(given: argparse.Namespace) -> str:
-    kind = given.DEVICE_TARGET.lower()
-    return f"--device={kind}" + ("" if kind == "cpu" else f":{given.DEVICE_ID}")
+def _device_flag(options: argparse.Namespace) -> str:
+    target = options.DEVICE_TARGET.lower()
+    return "--device=cpu" if target == "cpu" else f"--device={target}:{options.DEVICE_ID}"
 
 
-def _flat_keys(config: str) -> dict[str, Any]:
-    flat = read_flat_keys(config)
-    if flat is None:
+def _read_modelzoo_config(config: str) -> dict[str, Any]:
+    """Return the keys of a ModelZoo config, or raise a UserError for any other config."""
+    modelzoo_keys = read_flat_keys(config)
+    if modelzoo_keys is None:
         raise UserError(
-            f"{config} is not a ModelZoo config, which these arguments are for. For a config of "
-            "ours, give the launcher, train.py or eval.py only --config."
+            f"{config} is not a ModelZoo config, and these arguments run_script only with one. To use a "
+            "mindseq config, give only --config to the launcher, train.py or eval.py."
         )
-    return flat
+    return modelzoo_keys
 
 
-def _evaluate(given: argparse.Namespace, others: list[str]) -> tuple[int, str]:
-    flat, location = _flat_keys(given.CONFIG_PATH), Path(given.CKPT_PATH)
-    overrides = [*given.set, *flags.as_overrides({"tokenizer.vocab": given.vocab})]
-    config = load_config(given.CONFIG_PATH, overrides)
-    if location.is_dir():  # which is what training leaves here
+def _evaluate(options: argparse.Namespace, extra_flags: list[str]) -> tuple[int, str]:
+    """Run `run_eval.sh`: convert the checkpoint into a temporary model, and evaluate it."""
+    modelzoo_keys = _read_modelzoo_config(options.CONFIG_PATH)
+    location = Path(options.CKPT_PATH)
+    overrides = [*options.set, *flags.as_overrides({"tokenizer.vocab": options.vocab})]
+    config = load_config(options.CONFIG_PATH, overrides)
+    if location.is_dir():  # mindseq's training writes a run folder, not a .ckpt file.
         stored = with_vocabulary(
             open_any_model(location), config.tokenizer.vocab, config.tokenizer.codes
         )
     else:
         stored = open_checkpoint(location, config)
-    data = Path(given.MINDRECORD_DATA)
-    data = data / str(flat.get("data_file_name", "")) if data.is_dir() else data
-    output = flat.get("output_file") or "output_eval.txt"
+    data = Path(options.MINDRECORD_DATA)
+    if data.is_dir():
+        data = data / str(modelzoo_keys.get("data_file_name", ""))
+    output = modelzoo_keys.get("output_file") or "output_eval.txt"
     with tempfile.TemporaryDirectory() as folder:
         card = dataclasses.replace(stored.card, decoding=config.decoding)
         save_model(Path(folder), card, stored.read_weights())
         command = ["eval", f"--model={folder}", f"--mindrecord={data}", f"--output={output}"]
-        return run_command([*command, _device_flag(given), *others])
+        return run_command([*command, _device_flag(options), *extra_flags])
 
 
 def main(command_line: list[str] | None = None) -> int:
-    """The first word is the script's name."""
+    """Run a script and return its exit status. `command_line` starts with the script's name."""
     script, *arguments = command_line or sys.argv[1:]
     parser = argparse.ArgumentParser(
-        prog=script, epilog="Further flags go to the mindseq command.", allow_abbrev=False
+        prog=script, epilog="Any other flags are passed to the mindseq command.", allow_abbrev=False
     )
-    for name in _ARGUMENTS[script].split():
-        parser.add_argument(name, type=int if name in _NUMBERS else str)
+    for name in _SCRIPT_ARGUMENTS[script].split():
+        parser.add_argument(name, type=int if name in _INTEGER_ARGUMENTS else str)
     if script == "run_eval.sh":
-        parser.add_argument("--vocab", metavar="F", help="default: the config's vocab_file")
+        parser.add_argument(
+            "--vocab",
+            metavar="F",
+            help="Use this vocabulary. The default is the config's vocab_file.",
+        )
         parser.add_argument("--set", metavar="KEY=VALUE", action="extend", nargs="+", default=[])
-    given, others = parser.parse_known_args(arguments)
+    options, extra_flags = parser.parse_known_args(arguments)
 
-    def work() -> tuple[int, str]:
+    def run_script() -> tuple[int, str]:
         if script == "run_eval.sh":
-            return _evaluate(given, others)
-        command = launch_command if "distribute" in script else train_command
-        return run_command([*command(given), *others])
+            return _evaluate(options, extra_flags)
+        make_command = launch_command if "distribute" in script else train_command
+        return run_command([*make_command(options), *extra_flags])
 
-    status, message = run_explained(work)
+    status, message = run_with_error_handling(run_script)
     if message:
         print(message, file=sys.stderr)
     return status

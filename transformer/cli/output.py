@@ -1,4 +1,4 @@
-"""Where a command's result goes."""
+"""Opens the file or stream that a command writes its result to."""
 
 from __future__ import annotations
 
@@ -15,15 +15,19 @@ from transformer.utils.files import atomic_file, explain_write_errors
 
 @contextlib.contextmanager
 def open_output(path: str | None, *inputs: str | os.PathLike[str] | None) -> Iterator[IO[bytes]]:
-    """Standard output, or a file that appears only once it is whole."""
+    """Open standard output, or a file that appears only after it is completely written.
+
+    Raise a UserError if the file is one of the command's `inputs`.
+    """
     if path in (None, "-", "/dev/stdout"):
         with explain_write_errors(Path("standard output")):
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
         return
     path = os.path.expanduser(str(path))
-    for one in inputs:
-        if one and os.path.isfile(one) and os.path.isfile(path) and os.path.samefile(one, path):
+    input_files = [file for file in inputs if file and os.path.isfile(file)]
+    for input_file in input_files:
+        if os.path.isfile(path) and os.path.samefile(input_file, path):
             raise UserError(f"--output {path} is also an input. Choose another file.")
     with atomic_file(Path(path)) as stream:
         yield stream

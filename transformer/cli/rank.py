@@ -1,4 +1,4 @@
-"""What the launcher has msrun start: `mindseq <arguments>` as one rank, or as the scheduler."""
+"""The program that msrun starts. It runs `mindseq <arguments>` as a rank or as the scheduler."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ from transformer.launch.processes import NODE_RANK_VARIABLE, die_with_parent
 
 
 def main() -> None:
+    """Run the command, and write its outcome to a file that the launcher reads."""
     die_with_parent()
     if os.environ["MS_ROLE"] == "MS_SCHED":
-        # msrun starts a scheduler wherever the master's address is local. Only machine 0's counts.
+        # msrun starts a scheduler on every machine where the master's address is local. Only the
+        # scheduler on machine 0 is needed.
         if os.environ[NODE_RANK_VARIABLE] == "0":
-            print(run_command(sys.argv[1:])[1], file=sys.stderr)
+            _, message = run_command(sys.argv[1:])
+            print(message, file=sys.stderr)
         return
-    rank, logs = int(os.environ["RANK_ID"]), JobLogs(Path(os.environ[LOGS_VARIABLE]))
+    rank = int(os.environ["RANK_ID"])
+    logs = JobLogs(Path(os.environ[LOGS_VARIABLE]))
     try:
         with contextlib.ExitStack() as stack:
             if rank == 0:
@@ -31,10 +35,11 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
         outcome = Outcome(1, "")
-    # The status goes by file: msrun would answer a non-zero one by killing ranks that still save.
+    # The status is reported in a file. If this process exited with a non-zero status, msrun would
+    # kill the other ranks, which may still be saving.
     logs.write_outcome(rank, outcome)
     if not outcome.is_orderly:
-        os._exit(outcome.status)  # MindSpore's own exit would wait for the other ranks
+        os._exit(outcome.status)  # In a normal exit, MindSpore would wait for the other ranks.
 
 
 if __name__ == "__main__":

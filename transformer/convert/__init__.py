@@ -1,1 +1,1 @@
-"""Deployable forms of a model."""
+"""Converts models between mindseq and other toolkits: Hugging Face and ModelZoo."""

@@ -1,4 +1,4 @@
-"""The model that a fine-tuning run starts from, and the keys of the config that it decides."""
+"""Opens the model that fine-tuning starts from, and copies its settings into the config."""
 
 from __future__ import annotations
 
@@ -13,33 +13,39 @@ from transformer.model.lora import plan_finetuning
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.utils.errors import UserError
 
-_TOKENIZER_TRAINING = ("algorithm", "byte_fallback", "model", "source_model", "simplify_chinese")
+# These keys describe how to train or load a new tokenizer.
+_NEW_TOKENIZER_KEYS = ("algorithm", "byte_fallback", "model", "source_model", "simplify_chinese")
 
 
 def open_starting_model(config: Config, location: str | Path | None = None) -> StoredModel:
-    """`finetune.model`, or the copy of it at `location`."""
+    """Open `finetune.model`, or the copy of that model at `location`."""
     location = location or config.finetune.model or ""
     try:
         if str(location).endswith(".ckpt"):
-            start = open_checkpoint(Path(location), config)
+            stored = open_checkpoint(Path(location), config)
         else:
-            start = with_vocabulary(
+            stored = with_vocabulary(
                 open_any_model(location), config.tokenizer.vocab, config.tokenizer.codes
             )
     except UserError as error:
         raise UserError(f"finetune.model: {error}") from error
-    if start.is_export:
-        raise UserError(f"finetune.model: {location} is an export. Name a model or run folder.")
-    return start.with_prefix(config.data.source_prefix)
+    if stored.is_export:
+        raise UserError(f"finetune.model: {location} is an export. Give a model or run folder.")
+    return stored.with_prefix(config.data.source_prefix)
 
 
 def adopt_starting_model(config: Config, card: ModelCard) -> Config:
-    """`config` with the starting model's shape, tokenizer and defaults. It may only repeat them."""
-    spec, config = card.spec, config.model_copy(deep=True)
-    own = spec.model_dump(include=set(ModelConfig.model_fields))
+    """Return a copy of `config` with the starting model's shape, tokenizer and defaults.
+
+    Raise a UserError if `config` asks for a different shape or tokenizer.
+    """
+    spec = card.spec
+    config = config.model_copy(deep=True)
+    model_values = spec.model_dump(include=set(ModelConfig.model_fields))
     stated = config.model.model_dump(exclude_unset=True)
-    _refuse_changes("model", {key: stated[key] for key in stated.keys() - FREE_MODEL_KEYS}, own)
-    config.model = ModelConfig(**{**own, **stated})
+    stated_shape = {key: stated[key] for key in stated.keys() - FREE_MODEL_KEYS}
+    _refuse_changes("model", stated_shape, model_values)
+    config.model = ModelConfig(**{**model_values, **stated})
 
     sizes = {
         "vocab_size": spec.vocab_size,
@@ -47,26 +53,32 @@ def adopt_starting_model(config: Config, card: ModelCard) -> Config:
         "joint": spec.source_vocab_size is None,
     }
     _refuse_changes("tokenizer", config.tokenizer.model_dump(exclude_unset=True), sizes)
-    stated = config.tokenizer.model_dump(exclude_defaults=True, include=set(_TOKENIZER_TRAINING))
+    stated = config.tokenizer.model_dump(exclude_defaults=True, include=set(_NEW_TOKENIZER_KEYS))
     for key in stated:
         raise UserError(
-            f"tokenizer.{key} has no use: finetune.model brings its tokenizer. Remove it."
+            f"tokenizer.{key} has no use, because fine-tuning keeps the tokenizer of "
+            "finetune.model. Remove that key."
         )
     config.tokenizer = config.tokenizer.model_copy(update=sizes)
 
     config.decoding = card.decoding.with_keys(config.decoding.model_dump(exclude_unset=True))
     if config.training.r_drop and not config.model.has_dropout:
-        raise UserError("training.r_drop needs model.dropout, or both passes are the same.")
+        raise UserError(
+            "training.r_drop needs model.dropout above 0. Without dropout, its two forward passes "
+            "are the same."
+        )
     config.data.max_length = min(config.data.max_length, spec.max_positions)
     config.data.target_language = config.data.target_language or card.target_language
     config.data.bleu_tokenizer = config.data.bleu_tokenizer or card.bleu_tokenizer
-    plan_finetuning(spec, config.finetune)  # only to check
+    plan_finetuning(spec, config.finetune)  # This raises a UserError for a bad setting.
     return config
 
 
-def _refuse_changes(section: str, stated: dict[str, Any], own: dict[str, Any]) -> None:
+def _refuse_changes(section: str, stated: dict[str, Any], required: dict[str, Any]) -> None:
+    """Raise a UserError if a key that the config states differs from the starting model's."""
     for key, value in stated.items():
-        if own.get(key, value) != value:
+        if required.get(key, value) != value:
             raise UserError(
-                f"{section}.{key} is {value}, but finetune.model has {own[key]}. Remove that key."
+                f"{section}.{key} is {value}, but finetune.model has {required[key]}. "
+                "Remove that key."
             )

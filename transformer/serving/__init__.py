@@ -1,1 +1,1 @@
-"""`mindseq serve`: translation over HTTP."""
+"""The HTTP server that `mindseq serve` runs."""

@@ -1,4 +1,4 @@
-"""What is settled before a body is parsed: its key, its size, and whether there is room."""
+"""Checks the API key, the size of the body and the queue limit before a request is parsed."""
 
 from __future__ import annotations
 
@@ -13,94 +13,105 @@ from starlette.responses import JSONResponse
 
 from transformer.serving.limits import ServerLimits
 
-_BODY_SECONDS = 30
+_BODY_TIMEOUT_SECONDS = 30
 
 
-class Refusal(Exception):
+class RequestRefusedError(Exception):
+    """Raised when a request is refused. It holds the HTTP response to send."""
+
     def __init__(self, status: int, detail: str, **headers: str) -> None:
-        named = {name.replace("_", "-"): value for name, value in headers.items()}
-        self.response = JSONResponse({"detail": detail}, status, named)
+        http_headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        self.response = JSONResponse({"detail": detail}, status, http_headers)
 
 
-class Gate:
-    """ASGI middleware around `POST /translate`. It hands the body on whole."""
+class AdmissionMiddleware:
+    """ASGI middleware that checks each POST request and reads its whole body for the app."""
 
     def __init__(
         self,
         app: Any,
         limits: ServerLimits,
         api_key: str | None,
-        on_answer: Callable[[int, float], None],
+        on_response: Callable[[int, float], None],
     ) -> None:
-        self._app, self._limits, self._on_answer = app, limits, on_answer
-        self._key = api_key and api_key.encode()
-        self._in_hand = 0
+        self._app = app
+        self._limits = limits
+        self._on_response = on_response
+        self._api_key = api_key and api_key.encode()
+        self._active_requests = 0
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
-        started = time.perf_counter()
+        start_time = time.perf_counter()
 
-        async def noting_send(message: Any) -> None:
+        async def send_and_record(message: Any) -> None:
             if message["type"] == "http.response.start":
-                self._on_answer(message["status"], time.perf_counter() - started)
+                self._on_response(message["status"], time.perf_counter() - start_time)
             await send(message)
 
         try:
-            self._check_head(dict(scope["headers"]))
-            with self._place_in_queue():  # a body that is still arriving takes memory too
-                body = await asyncio.wait_for(self._body(receive), _BODY_SECONDS)
+            self._check_headers(dict(scope["headers"]))
+            # A body that is still arriving also uses memory, so it counts towards the queue limit.
+            with self._queue_slot():
+                body = await asyncio.wait_for(self._read_body(receive), _BODY_TIMEOUT_SECONDS)
                 if body is not None:
-                    await self._pass_on(scope, body, receive, noting_send)
-        except Refusal as refusal:
-            await refusal.response(scope, receive, noting_send)
+                    await self._run_app(scope, body, receive, send_and_record)
+        except RequestRefusedError as refusal:
+            await refusal.response(scope, receive, send_and_record)
         except asyncio.TimeoutError:
-            late = Refusal(408, f"the body took over {_BODY_SECONDS} seconds to arrive.")
-            await late.response(scope, receive, noting_send)
+            detail = f"the body took more than {_BODY_TIMEOUT_SECONDS} seconds to arrive."
+            await RequestRefusedError(408, detail).response(scope, receive, send_and_record)
 
-    async def _pass_on(self, scope: Any, body: bytes, receive: Any, send: Any) -> None:
-        """Until it is answered, or until its client leaves."""
+    async def _run_app(self, scope: Any, body: bytes, receive: Any, send: Any) -> None:
+        """Run the app on the request, and cancel the app if the client disconnects first."""
         messages = [{"type": "http.request", "body": body}]
 
         async def replay() -> Any:
             return messages.pop() if messages else await asyncio.Future()
 
-        work = asyncio.ensure_future(self._app(scope, replay, send))
-        leaving = asyncio.ensure_future(receive())
+        app_task = asyncio.ensure_future(self._app(scope, replay, send))
+        disconnect_task = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                work.result()
+            await asyncio.wait((app_task, disconnect_task), return_when=asyncio.FIRST_COMPLETED)
+            if app_task.done():
+                app_task.result()
         finally:
-            work.cancel()
-            leaving.cancel()
+            app_task.cancel()
+            disconnect_task.cancel()
 
-    def _check_head(self, headers: dict[bytes, bytes]) -> None:
+    def _check_headers(self, headers: dict[bytes, bytes]) -> None:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        given = token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
-        if self._key and not hmac.compare_digest(given, self._key):
-            raise Refusal(
+        sent_key = token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
+        if self._api_key and not hmac.compare_digest(sent_key, self._api_key):
+            raise RequestRefusedError(
                 401, "send the API key as 'Authorization: Bearer KEY'.", WWW_Authenticate="Bearer"
             )
         self._check_size(int(headers.get(b"content-length", 0)))
 
     def _check_size(self, size: int) -> None:
         if size > self._limits.body_bytes:
-            raise Refusal(413, f"the body is over the limit of {self._limits.body_bytes:,} bytes.")
+            raise RequestRefusedError(
+                413, f"the body is over the limit of {self._limits.body_bytes:,} bytes."
+            )
 
     @contextlib.contextmanager
-    def _place_in_queue(self) -> Iterator[None]:
-        if self._in_hand >= self._limits.queue:
-            raise Refusal(503, f"{self._in_hand} requests are waiting already.", Retry_After="1")
-        self._in_hand += 1
+    def _queue_slot(self) -> Iterator[None]:
+        if self._active_requests >= self._limits.queue:
+            raise RequestRefusedError(
+                503,
+                f"{self._active_requests} requests are already waiting. Try again later.",
+                Retry_After="1",
+            )
+        self._active_requests += 1
         try:
             yield
         finally:
-            self._in_hand -= 1
+            self._active_requests -= 1
 
-    async def _body(self, receive: Any) -> bytes | None:
-        """None if the client has left."""
+    async def _read_body(self, receive: Any) -> bytes | None:
+        """Return the whole body, or None if the client disconnects."""
         body = bytearray()
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")

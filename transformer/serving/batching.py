@@ -1,4 +1,7 @@
-"""Translating the requests that wait at the same time together. No MindSpore."""
+"""Combines the HTTP requests that wait at the same time into batches.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -15,114 +18,130 @@ from transformer.translation.translator import Answer, Translator
 
 Answers = list[Answer]
 
-_LONGEST_PAUSE = 0.05  # seconds
+_MAX_WAIT_SECONDS = 0.05
 
 
 class _Job(NamedTuple):
+    """Lines from a single HTTP request, and the future that receives their answers."""
+
     requests: list[SearchRequest | None]
     n_best: int
     options: SearchOptions
-    answers: Future[Answers]
+    future: Future[Answers]
 
 
 class Batcher:
-    """One thread runs the model. What came while it worked is its next batch."""
+    """Runs the model on one thread. The jobs that arrive while it is busy form its next batch."""
 
     def __init__(self, translator: Translator, on_batch: Callable[[int], None]) -> None:
-        self._translator, self._on_batch = translator, on_batch
-        self._jobs: collections.deque[_Job] = collections.deque()
-        self._changed, self._is_open = threading.Condition(), True
-        self._thread = threading.Thread(target=self._work, name="translator", daemon=True)
+        self._translator = translator
+        self._on_batch = on_batch
+        self._queue: collections.deque[_Job] = collections.deque()
+        self._queue_changed = threading.Condition()
+        self._is_open = True
+        self._thread = threading.Thread(target=self._run, name="translator", daemon=True)
         self._thread.start()
 
     @property
     def waiting(self) -> int:
-        return len(self._jobs)
+        """The number of jobs in the queue."""
+        return len(self._queue)
 
     async def answer(
         self, requests: list[SearchRequest | None], n_best: int, options: SearchOptions
     ) -> Answers:
-        """In turns, so that others get theirs between them, and a client that leaves ends them."""
-        order = sorted(
-            range(len(requests)), key=lambda at: len(getattr(requests[at], "source", ()))
+        """Translate the lines of an HTTP request, and return their answers in the same order.
+
+        The lines are submitted one batch at a time, so that other clients are served in between,
+        and so that the work stops if the client disconnects.
+        """
+        by_length = sorted(
+            range(len(requests)), key=lambda index: len(getattr(requests[index], "source", ()))
         )
-        found: dict[int, Answer] = {}
-        size = self._room(options)
-        for start in range(0, len(order), size):
-            places = order[start : start + size]
-            turn = self.submit([requests[at] for at in places], n_best, options)
-            found.update(zip(places, await asyncio.wrap_future(turn)))
-        return [found[at] for at in range(len(requests))]
+        answers: dict[int, Answer] = {}
+        capacity = self._capacity(options)
+        for start in range(0, len(by_length), capacity):
+            indices = by_length[start : start + capacity]
+            future = self.submit([requests[index] for index in indices], n_best, options)
+            answers.update(zip(indices, await asyncio.wrap_future(future)))
+        return [answers[index] for index in range(len(requests))]
 
     def submit(
         self, requests: list[SearchRequest | None], n_best: int, options: SearchOptions
     ) -> Future[Answers]:
-        job = _Job(requests, n_best, options, Future())
-        with self._changed:
-            wanted = (one for one in self._jobs if not one.answers.cancelled())
-            self._jobs = collections.deque([*wanted, job])
-            self._changed.notify()
-        return job.answers
+        """Add a job to the queue, and remove the jobs that have been cancelled."""
+        new_job = _Job(requests, n_best, options, Future())
+        with self._queue_changed:
+            active_jobs = (job for job in self._queue if not job.future.cancelled())
+            self._queue = collections.deque([*active_jobs, new_job])
+            self._queue_changed.notify()
+        return new_job.future
 
     def close(self) -> None:
-        """After those that wait."""
-        with self._changed:
+        """Finish the jobs in the queue, and then stop the thread."""
+        with self._queue_changed:
             self._is_open = False
-            self._changed.notify()
+            self._queue_changed.notify()
         self._thread.join()
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._jobs or not self._is_open)
-                if not self._jobs:
+            with self._queue_changed:
+                self._queue_changed.wait_for(lambda: self._queue or not self._is_open)
+                if not self._queue:
                     return
-                taken = self._take_alike()
-            if jobs := [job for job in taken if job.answers.set_running_or_notify_cancel()]:
-                started = time.monotonic()
-                self._answer(jobs)
-                self._let_clients_return(jobs, time.monotonic() - started)
+                batch = self._take_batch()
+            if jobs := [job for job in batch if job.future.set_running_or_notify_cancel()]:
+                start_time = time.monotonic()
+                self._translate(jobs)
+                self._wait_for_returning_clients(jobs, time.monotonic() - start_time)
 
-    def _let_clients_return(self, answered: list[_Job], seconds: float) -> None:
-        """Those just answered often ask again, and one large batch is far quicker than two small.
+    def _wait_for_returning_clients(self, answered: list[_Job], batch_seconds: float) -> None:
+        """Wait briefly, because the clients that were just answered often send another request.
 
-        A lone client is never held up, nor is a full batch.
+        One large batch is much faster than two small batches. The wait ends as soon as those
+        clients are back or a batch is full, so it never delays a single client.
         """
-        with self._changed:
-            expected = min(len(answered) + len(self._jobs), answered[0].options.batch_size)
-            self._changed.wait_for(
-                lambda: sum(len(job.requests) for job in self._jobs) >= expected,
-                min(seconds / 2, _LONGEST_PAUSE),
+        with self._queue_changed:
+            expected = min(len(answered) + len(self._queue), answered[0].options.batch_size)
+            self._queue_changed.wait_for(
+                lambda: sum(len(job.requests) for job in self._queue) >= expected,
+                min(batch_seconds / 2, _MAX_WAIT_SECONDS),
             )
 
-    def _room(self, options: SearchOptions) -> int:
+    def _capacity(self, options: SearchOptions) -> int:
+        """Return the number of lines that the engine can translate at the same time."""
         return options.batch_size * self._translator.engine.parallel_batches
 
-    def _take_alike(self) -> list[_Job]:
-        """The oldest, and as many with its options as the engine takes at once."""
-        first = self._jobs.popleft()
-        taken, others = [first], []
-        room = self._room(first.options) - len(first.requests)
-        while self._jobs and room > 0:
-            job = self._jobs.popleft()
-            if job[1:3] == first[1:3] and len(job.requests) <= room:
-                taken.append(job)
-                room -= len(job.requests)
+    def _take_batch(self) -> list[_Job]:
+        """Take the oldest job from the queue, and as many jobs with the same options as fit."""
+        oldest = self._queue.popleft()
+        batch = [oldest]
+        skipped = []
+        free_lines = self._capacity(oldest.options) - len(oldest.requests)
+        while self._queue and free_lines > 0:
+            job = self._queue.popleft()
+            has_same_options = (job.n_best, job.options) == (oldest.n_best, oldest.options)
+            if has_same_options and len(job.requests) <= free_lines:
+                batch.append(job)
+                free_lines -= len(job.requests)
             else:
-                others.append(job)
-        self._jobs.extendleft(reversed(others))
-        return taken
+                skipped.append(job)
+        self._queue.extendleft(reversed(skipped))
+        return batch
 
-    def _answer(self, jobs: list[_Job]) -> None:
-        requests = [one for job in jobs for one in job.requests]
+    def _translate(self, jobs: list[_Job]) -> None:
+        """Translate the jobs together, and set the result or the exception of each future."""
+        requests = [request for job in jobs for request in job.requests]
         try:
             answers = iter(self._translator.answer(requests, jobs[0].n_best, jobs[0].options))
         except Exception as error:
             if len(jobs) == 1:
-                jobs[0].answers.set_exception(error)
-            for job in jobs if len(jobs) > 1 else ():  # so that only the one at fault fails
-                self._answer([job])
+                jobs[0].future.set_exception(error)
+            else:  # Each job is retried alone, so that only the job that caused the error fails.
+                for job in jobs:
+                    self._translate([job])
             return
         self._on_batch(len(requests))
         for job in jobs:
-            job.answers.set_result([next(answers) for _ in job.requests])
+            job.future.set_result([next(answers) for _ in job.requests])

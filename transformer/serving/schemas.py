@@ -1,57 +1,86 @@
-"""The bodies of requests and answers, which the OpenAPI description is made from."""
+"""The JSON bodies of requests and responses. FastAPI builds the OpenAPI description from them."""
 
 # Pydantic evaluates these annotations, and Python 3.9 cannot evaluate `X | None`.
 
-from typing import Optional, Union
+from typing import Any, Optional, Union
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from transformer.config.sections.decoding import exposed_options
+
+_JSON_SCHEMA_BOUNDS = {
+    "ge": "minimum",
+    "gt": "exclusiveMinimum",
+    "le": "maximum",
+    "lt": "exclusiveMaximum",
+}
 
 
-class TranslationRequest(BaseModel):
-    """An option that is left out takes the model's default."""
+class TranslationInput(BaseModel):
+    """The fields of `POST /translate` that are not decoding options."""
 
     model_config = ConfigDict(
         extra="forbid", strict=True, json_schema_extra={"examples": [{"texts": ["Good morning."]}]}
     )
 
-    texts: list[str]
-    tag: Optional[str] = Field(None, description="Put before each text, as a corpus's tag was.")
-    target_prefix: Union[str, list[str], None] = Field(
-        None, description="One, or one for each text."
+    texts: list[str] = Field(description="These are the texts to translate.")
+    tag: Optional[str] = Field(
+        None, description="Put this tag before each text. The model must be trained with the tag."
     )
-    n_best: Optional[int] = Field(None, description="Adds `n_best` to the answer.")
-    beam: Optional[int] = None
-    max_length: Optional[int] = None
-    min_length: Optional[int] = None
-    length_penalty: Optional[float] = None
-    no_repeat_ngram: Optional[int] = None
-    repetition_penalty: Optional[float] = None
-    sample: Optional[bool] = None
-    samples: Optional[int] = None
-    temperature: Optional[float] = None
-    top_k: Optional[int] = None
-    top_p: Optional[float] = None
-    seed: Optional[int] = None
-    mbr: Optional[bool] = None
+    target_prefix: Union[str, list[str], None] = Field(
+        None,
+        description="Start each translation with this text. A list gives a prefix for each text.",
+    )
+    n_best: Optional[int] = Field(
+        None, description="Also return this many of the best translations of each text."
+    )
+
+
+def _decoding_fields() -> dict[str, Any]:
+    """Return a Pydantic field definition for each decoding option that a request may set."""
+    fields = {}
+    for name, option in exposed_options().items():
+        if option.in_http:
+            # The bounds are only published here. `DecodingConfig` checks them, so that a request,
+            # a flag and a keyword all get the same error message.
+            bounds: Any = {_JSON_SCHEMA_BOUNDS[key]: value for key, value in option.bounds.items()}
+            field = Field(None, description=option.help, json_schema_extra=bounds)
+            fields[name] = (Optional[option.value_type], field)
+    return fields
+
+
+TranslationRequest = create_model(
+    "TranslationRequest",
+    __base__=TranslationInput,
+    __doc__="The body of `POST /translate`. An option that is left out has the model's default.",
+    **_decoding_fields(),
+)
 
 
 class Ranked(BaseModel):
+    """A translation in an n-best list, with the score that ranks it and its log-probability."""
+
     text: str
     score: float
     log_prob: float
 
 
 class TranslationAnswer(BaseModel):
+    """The response of `POST /translate`."""
+
     translations: list[str]
     n_best: Optional[list[list[Ranked]]] = None
     cut: Optional[list[int]] = Field(
-        None, description="The places, from 0, of texts that were too long."
+        None, description="These are the indices, from 0, of the texts that were too long."
     )
     cut_outputs: Optional[list[int]] = Field(
         None,
-        description="The places, from 0, of texts with a translation that the length limit cut.",
+        description="These are the indices, from 0, of the texts whose translation was cut at the "
+        "length limit.",
     )
 
 
 class Problem(BaseModel):
+    """The response to a request that failed. `detail` explains the cause."""
+
     detail: str

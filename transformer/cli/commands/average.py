@@ -1,4 +1,4 @@
-"""`mindseq average`"""
+"""`mindseq average` averages the last checkpoints of a run into a model."""
 
 from __future__ import annotations
 
@@ -20,22 +20,26 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config_flags(parser)
     parser.add_argument(
-        "--last", type=int, required=True, metavar="N", help="the newest checkpoints"
+        "--last", type=int, required=True, metavar="N", help="Average the N newest checkpoints."
     )
-    parser.add_argument("--output", metavar="D", help="default: the run's average/")
+    parser.add_argument(
+        "--output", metavar="D", help="Write the model here. The default is average/ in the run."
+    )
 
 
 def run(options: argparse.Namespace) -> None:
-    source = RunFolder.existing(flags.config_from(options).run_dir)
-    card = open_model(source.path).card
-    folder = Path(os.path.expanduser(options.output or source.path / "average"))
-    if is_occupied(folder) and not (
-        (folder / MODEL_INDEX).is_file() and "averaged" in open_model(folder).description
-    ):
+    run_folder = RunFolder.existing(flags.config_from(options).run_dir)
+    card = open_model(run_folder.path).card
+    folder = Path(os.path.expanduser(options.output or run_folder.path / "average"))
+    if is_occupied(folder) and not _holds_average(folder):
         raise UserError(
-            f"{folder} exists and is not an average. Give --output a new or empty folder."
+            f"{folder} exists and is not an averaged model. Give --output a new or empty folder."
         )
-    weights, updates = average_checkpoints(source, options.last)
+    weights, updates = average_checkpoints(run_folder, options.last)
     save_model(folder, card, weights, averaged=updates)
     logger.info("Averaged the checkpoints of updates %s.", ", ".join(map(str, updates)))
     print(folder)
+
+
+def _holds_average(folder: Path) -> bool:
+    return (folder / MODEL_INDEX).is_file() and "averaged" in open_model(folder).description

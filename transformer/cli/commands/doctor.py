@@ -1,4 +1,4 @@
-"""`mindseq doctor`"""
+"""`mindseq doctor` checks that this machine and its device compute correct results."""
 
 from __future__ import annotations
 
@@ -20,14 +20,16 @@ from transformer.utils.errors import RunError, UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_flags(parser)
-    parser.add_argument("--json", action="store_true", help="a report to attach to a bug")
+    parser.add_argument(
+        "--json", action="store_true", help="Print the report as JSON, for a bug report."
+    )
     parser.add_argument(
         "--set",
         metavar="runtime.KEY=VALUE",
         action="extend",
         nargs="+",
         default=[],
-        help="check with this setting, such as runtime.attention=portable",
+        help="Run the checks with this setting, for example runtime.attention=portable.",
     )
     launch.add_rank_flags(parser)
 
@@ -36,15 +38,18 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
     for override in options.set:
         if not override.startswith("runtime"):
             raise UserError(
-                f"--set {override}: doctor has a model of its own. Only runtime keys apply."
+                f"--set {override}: doctor uses a built-in model, so only runtime keys can be set."
             )
-    device, precision = options.device or "auto", options.precision or "auto"
+    device = options.device or "auto"
+    precision = options.precision or "auto"
     settings = load_config(recipes_folder() / "base.yaml", options.set).runtime
     check_device_request(device, precision)
     request = launch.launch_request(options, device)
-    if request != LaunchRequest(device):
+    if request != LaunchRequest(device):  # A flag asks for several ranks.
         plan = make_plan(request)
-        flags = [f"--set={override}" for override in options.set] + ["--json"] * options.json
+        flags = [f"--set={override}" for override in options.set]
+        if options.json:
+            flags.append("--json")
         arguments = ["doctor", f"--device={plan.device}", f"--precision={precision}", *flags]
         return run_job(plan, Path(tempfile.mkdtemp(prefix="mindseq-doctor-")), arguments)[:2]
 
@@ -56,7 +61,8 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
     start_device(device, settings.deterministic)
     config = doctor_config(precision, settings)
     environment = describe_environment(config, group)
-    if group.is_leader and not options.json:  # first, in case a kernel takes the process down
+    # The environment is printed before the checks, in case a kernel crashes the process.
+    if group.is_leader and not options.json:
         print(environment_as_text(environment), flush=True)
     report = examine(config, group, environment)
     if group.is_leader:
@@ -64,7 +70,7 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
             json.dumps(report.as_json(), indent=2) if options.json else report.checks_as_text(),
             flush=True,
         )
-    group.gather(None)  # no rank ends the job before the report is out
+    group.gather(None)  # No rank may end the job before the report is printed.
     if report.failures:
         raise RunError(f"{len(report.failures)} of {len(report.checks)} checks failed.")
     return 0, ""

@@ -1,4 +1,4 @@
-"""`mindseq eval`"""
+"""`mindseq eval` scores a model on test sets or on a suite of tasks."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import logging
 from typing import Any, get_args
 
 from transformer.cli import flags
-from transformer.cli.eval_sets import UNNAMED, corpus_of_flags, find_test_sets
+from transformer.cli.eval_sets import UNNAMED, corpus_from_flags, find_test_sets
 from transformer.cli.models import (
     load_translator,
-    open_as_asked,
     open_chosen_models,
+    open_with_overrides,
 )
 from transformer.cli.output import open_output
 from transformer.config.loading import load_config
@@ -39,31 +39,58 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config_flags(parser)
     flags.add_model_flag(parser, required=False)
-    group = parser.add_argument_group("a test set, in place of the config's")
-    group.add_argument("--source", metavar="F")
+    group = parser.add_argument_group("test set", "These flags replace the config's test sets.")
+    group.add_argument("--source", metavar="F", help="Read the source lines from this file.")
     group.add_argument(
-        "--reference", metavar="F", nargs="+", action="extend", help="translations of --source"
+        "--reference",
+        metavar="F",
+        nargs="+",
+        action="extend",
+        help="Read the reference translations of --source from these files.",
     )
     for name in SINGLE_FILE_FORMATS:
-        group.add_argument(f"--{name}", metavar="F")
+        group.add_argument(f"--{name}", metavar="F", help=f"Read the pairs from this {name} file.")
     group.add_argument(
-        "--columns", metavar="C", nargs="+", help="names or numbers: the source, then references"
+        "--columns",
+        metavar="C",
+        nargs="+",
+        help="Choose the columns by name or number: first the source, then the references.",
     )
-    group.add_argument("--header", choices=["true", "false"], help="default: guessed")
-    group.add_argument("--delimiter", metavar="D", help="comma, semicolon, tab or pipe")
+    group.add_argument(
+        "--header",
+        choices=["true", "false"],
+        help="Say whether the first row is a header. By default this is guessed.",
+    )
+    group.add_argument(
+        "--delimiter", metavar="D", help="Split the columns at a comma, semicolon, tab or pipe."
+    )
     flags.add_text_flags(parser)
-    parser.add_argument("--suite", metavar="F", help="a YAML file of tasks, in place of test sets")
-    parser.add_argument("--confidence", action="store_true", help="add TER, and 95%% intervals")
     parser.add_argument(
-        "--baseline", metavar="M", help="another model: adds those, and a paired test"
+        "--suite", metavar="F", help="Run the tasks in this YAML file instead of the test sets."
     )
     parser.add_argument(
-        "--output", metavar="F", help="write the translations, or a suite's examples as JSON lines"
+        "--confidence", action="store_true", help="Also report TER and 95%% confidence intervals."
     )
-    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
-    parser.add_argument("--target-language", metavar="L", help="such as zh: picks BLEU's tokenizer")
     parser.add_argument(
-        "--bleu-tokenizer", choices=get_args(BleuTokenizer), help="none is for tokenized text"
+        "--baseline",
+        metavar="M",
+        help="Compare with this model by a paired significance test. This implies --confidence.",
+    )
+    parser.add_argument(
+        "--output",
+        metavar="F",
+        help="Write the translations to this file. A suite writes its examples as JSON lines.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print the scores as JSON.")
+    parser.add_argument(
+        "--target-language",
+        metavar="L",
+        help="Choose BLEU's tokenizer for this language, such as zh.",
+    )
+    parser.add_argument(
+        "--bleu-tokenizer",
+        choices=get_args(BleuTokenizer),
+        help="Use this tokenizer for BLEU. Choose none for text that is already tokenized.",
     )
     flags.add_device_flags(parser)
     flags.add_decoding_flags(parser)
@@ -71,96 +98,110 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config = flags.config_unless_model(options)
-    suite = load_config(options.suite) if options.suite else config  # first, for its plugins
-    models = [open_chosen_models(options, config)]
+    # The suite is loaded before the models, because a model may need the suite's plugins.
+    suite_config = load_config(options.suite) if options.suite else config
+    # A system is a model or an ensemble. The second system, if there is one, is the baseline.
+    systems = [open_chosen_models(options, config)]
     if options.baseline:
-        models.append([open_as_asked(options.baseline, options, config)])
-    for stored in models:
-        search_options(shared_card(stored), **flags.decoding_options(options))  # only to check
-    if options.suite or (suite and suite.evaluation.tasks and not corpus_of_flags(options)):
-        assert suite is not None
-        _run_suite(options, config, suite, models)
+        systems.append([open_with_overrides(options.baseline, options, config)])
+    for system in systems:  # This loop raises a UserError for a bad decoding option.
+        search_options(shared_card(system), **flags.decoding_options(options))
+    if suite_config and (
+        options.suite or (suite_config.evaluation.tasks and not corpus_from_flags(options))
+    ):
+        _run_suite(options, config, suite_config, systems)
     else:
-        _run_test_sets(options, config, models)
+        _run_test_sets(options, config, systems)
 
 
 def _run_suite(
     options: argparse.Namespace,
     config: Config | None,
-    described: Config,
-    models: list[list[StoredModel]],
+    suite_config: Config,
+    systems: list[list[StoredModel]],
 ) -> None:
-    if not described.evaluation.tasks:
+    """Run the tasks of `suite_config`, and print their scores."""
+    if not suite_config.evaluation.tasks:
         raise UserError(f"{options.suite} lists no tasks. docs/evaluation.md has an example.")
-    if options.tag or options.encoding or corpus_of_flags(options):
+    if options.tag or options.encoding or corpus_from_flags(options):
         raise UserError(
-            "a suite's tasks name their own files, tags and encodings. Leave those flags out."
+            "each task of a suite sets its own files, tag and encoding. Remove --tag, --encoding "
+            "and the flags that name a test set."
         )
-    given = flags.decoding_options(options)
-    translations = [
-        one for one in described.evaluation.tasks.values() if isinstance(one, TranslationTaskConfig)
+    overrides = flags.decoding_options(options)
+    translation_tasks = [
+        task
+        for task in suite_config.evaluation.tasks.values()
+        if isinstance(task, TranslationTaskConfig)
     ]
-    if (given or options.bleu_tokenizer or options.target_language) and not translations:
+    if (overrides or options.bleu_tokenizer or options.target_language) and not translation_tasks:
         raise UserError(
             "the decoding flags, --target-language and --bleu-tokenizer need a translation task "
             "in the suite."
         )
-    for task in translations:
+    for task in translation_tasks:
         task.target_language = options.target_language or task.target_language
         task.bleu_tokenizer = options.bleu_tokenizer or task.bleu_tokenizer
-        kept = task.decoding.keys() - (SAMPLING_KEYS if options.sample is False else ())
-        task.decoding = {**{key: task.decoding[key] for key in kept}, **given}
-    suite = Suite(described, shared_card(models[0]))
+        dropped_keys = SAMPLING_KEYS if options.sample is False else ()
+        kept = {key: value for key, value in task.decoding.items() if key not in dropped_keys}
+        task.decoding = {**kept, **overrides}
+    suite = Suite(suite_config, shared_card(systems[0]))
     with contextlib.ExitStack() as stack:
         output = options.output and stack.enter_context(
             open_output(options.output, options.suite, *suite.files)
         )
-        translators = [load_translator(options, stored, config) for stored in models]
+        translators = [load_translator(options, system, config) for system in systems]
         result = suite.run(*translators)
         if output:
-            output.write("".join(f"{json.dumps(one)}\n" for one in result.examples()).encode())
+            lines = [f"{json.dumps(example)}\n" for example in result.examples()]
+            output.write("".join(lines).encode())
     print(_as_json(result.scores()) if options.json else describe_suite(result.scores()))
 
 
 def _run_test_sets(
-    options: argparse.Namespace, config: Config | None, models: list[list[StoredModel]]
+    options: argparse.Namespace, config: Config | None, systems: list[list[StoredModel]]
 ) -> None:
-    card, decoding = shared_card(models[0]), flags.decoding_options(options)
+    """Translate each test set, and print its scores."""
+    card = shared_card(systems[0])
+    decoding = flags.decoding_options(options)
     run_folder = RunFolder(config.run_dir if config else options.model[0])
-    if options.tag not in shared_card(models[-1]).tags:  # it may be a tag of the baseline alone
+    if options.tag not in shared_card(systems[-1]).tags:  # Only the baseline may know the tag.
         card.check_tag(options.tag)
     language, tokenizer = language_and_tokenizer(options, config and config.data, card)
     test_sets, files = find_test_sets(options, config, run_folder, language, card.tokenizers)
-    if not (has_text := card.tokenizers.target.has_text):
+    has_text = card.tokenizers.target.has_text
+    if not has_text:
         if options.baseline or options.confidence:
             raise UserError(
                 "--baseline and --confidence compare text, and this model has no vocabulary. "
-                "Leave them out, or import the model with --vocab."
+                "Remove those flags, or import the model with --vocab."
             )
         logger.warning("%s", NO_VOCABULARY)
 
     results = {}
     with contextlib.ExitStack() as stack:
         output = options.output and stack.enter_context(open_output(options.output, *files))
-        translator, *baselines = (load_translator(options, stored, config) for stored in models)
+        translator, *baselines = (load_translator(options, system, config) for system in systems)
         for name, (examples, tags) in test_sets.items():
             outputs = run_model(translator, examples, tags=tags, **decoding)
             directions = outputs.directions(language, tokenizer, bool(options.target_language))
             results[name] = outputs.scores_of(directions, has_text)
             if baselines or options.confidence:
-                others = [
-                    translations(other, outputs.sources, {*tags, *card.tags}, "baseline", decoding)
-                    for other in baselines
+                baseline_outputs = [
+                    translations(
+                        baseline, outputs.sources, {*tags, *card.tags}, "baseline", decoding
+                    )
+                    for baseline in baselines
                 ]
-                tested = scores_by_direction(
+                bootstrapped = scores_by_direction(
                     bootstrapped_scores,
-                    [outputs.hypotheses, *others],
+                    [outputs.hypotheses, *baseline_outputs],
                     outputs.references,
                     directions,
                 )
-                for direction, scores in tested.pop("directions", {}).items():
+                for direction, scores in bootstrapped.pop("directions", {}).items():
                     results[name]["directions"][direction].update(scores)
-                results[name].update(tested)
+                results[name].update(bootstrapped)
             if card.tokenizers.target.simplify_chinese:
                 results[name]["references"] = "folded to simplified Chinese"
             if output:

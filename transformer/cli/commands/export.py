@@ -1,4 +1,4 @@
-"""`mindseq export`"""
+"""`mindseq export` writes a model as a MINDIR, ONNX or Hugging Face folder."""
 
 from __future__ import annotations
 
@@ -15,9 +15,7 @@ from transformer.cli.models import (
 )
 from transformer.config.loading import RUN_INDEX
 from transformer.config.paths import is_hub_name
-from transformer.convert.huggingface.reading import CONFIG, OWN_KEY
-from transformer.convert.huggingface.tokenizer_files import read_json
-from transformer.convert.huggingface.writing import export_huggingface
+from transformer.convert.huggingface.writing import export_huggingface, holds_huggingface_export
 from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.decoding.options import search_options
 from transformer.export import lite
@@ -37,32 +35,50 @@ _FOLDER_NAMES = {
     "onnx": "export-onnx",
     "hf": "export-hf",
 }
-_WEIGHTS = {"mindir": ("fp32", "fp16"), "onnx": ("fp32", "int8"), "hf": ("fp32",)}
-_NOT_IN_HF = {"mbr", "samples", "seed", "batch_size"}
+_WEIGHT_TYPES = {"mindir": ("fp32", "fp16"), "onnx": ("fp32", "int8"), "hf": ("fp32",)}
+# generation_config.json has no key for these decoding options.
+_OPTIONS_NOT_IN_HF = {"mbr", "samples", "seed", "batch_size"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config_flags(parser)
-    flags.add_model_flag(parser, required=False, several=False)
-    parser.add_argument("--output", metavar="D", help="default: the run's export/, export-onnx/...")
-    parser.add_argument("--format", choices=list(_WEIGHTS), default="mindir")
+    flags.add_model_flag(parser, required=False, ensemble=False)
+    parser.add_argument(
+        "--output",
+        metavar="D",
+        help="Write the export here. The default is a folder in the run, such as export/.",
+    )
+    parser.add_argument(
+        "--format",
+        choices=list(_WEIGHT_TYPES),
+        default="mindir",
+        help="Write this format. hf is a Hugging Face folder. The default is mindir.",
+    )
     parser.add_argument(
         "--weights",
         choices=("fp32", "fp16", "int8"),
-        help="as they are stored: fp16 for MINDIR, int8 for ONNX",
+        help="Store the weights in this type. Only MINDIR has fp16, and only ONNX has int8.",
     )
     group = parser.add_argument_group("MINDIR")
     group.add_argument(
         "--form",
         choices=("steps", "search"),
         default="steps",
-        help="an encoder and a cached step, or one graph with the whole search",
+        help="Write an encoder and a decoder step (steps), or one graph that searches (search).",
     )
     group.add_argument(
-        "--batch-sizes", type=int, nargs="+", metavar="N", help="with --lengths: the only shapes"
+        "--batch-sizes",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="Run only these batch sizes. This needs --lengths.",
     )
     group.add_argument(
-        "--lengths", type=int, nargs="+", metavar="N", help="in tokens, of sources and of the cache"
+        "--lengths",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="Run only these source and cache lengths, in tokens. This needs --batch-sizes.",
     )
     flags.add_device_flags(parser)
     flags.add_decoding_flags(parser)
@@ -71,16 +87,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     (stored,) = open_chosen_models(options, flags.config_unless_model(options))
     if stored.is_export:
-        raise UserError(f"{stored.folder} is an export already. Name a model or run folder.")
+        raise UserError(f"{stored.folder} is already an export. Give a model or run folder.")
     _check_flags(options)
-    card, sizes = _card_and_sizes(options, stored.card)
+    card, shapes = _card_and_shapes(options, stored.card)
     folder = _output_folder(options, stored)
     if options.format == "hf":
         architecture = export_huggingface(card, stored.read_weights(), folder)
-        logger.info("Written as %s; its weights and tokenizer read back the same.", architecture)
+        logger.info(
+            "Exported as %s. The weights and the tokenizer were read back and match the model.",
+            architecture,
+        )
     else:
-        difference = _export_graphs(options, stored, card, sizes, folder)
-        logger.info("The reloaded graphs match the model to %.1g in log-probability.", difference)
+        difference = _export_graphs(options, stored, card, shapes, folder)
+        logger.info(
+            "The reloaded graphs match the model to within %.1g in log-probability.", difference
+        )
         if commands := lite.converter_commands(open_model(folder)):
             logger.info(
                 "For MindSpore Lite, run this on the Ascend host:\n  %s", "\n  ".join(commands)
@@ -89,70 +110,87 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check_flags(options: argparse.Namespace) -> None:
-    kind, weights = options.format, _WEIGHTS[options.format]
-    if options.weights not in (None, *weights):
-        raise UserError(f"--format {kind} takes --weights {' or '.join(weights)}.")
-    if kind != "mindir" and (options.form != "steps" or options.batch_sizes or options.lengths):
-        raise UserError("--form, --batch-sizes and --lengths are for --format mindir.")
-    if kind != "mindir" and (
-        options.precision not in (None, "auto", "fp32") or options.device not in (None, "cpu")
-    ):
-        raise UserError(f"--format {kind} is written in fp32, on no device. Leave those flags out.")
-    for key in flags.decoding_options(options).keys() & _NOT_IN_HF if kind == "hf" else ():
-        if getattr(options, key) is not False:
-            raise UserError(f"--format hf cannot store --{key.replace('_', '-')}. Leave it out.")
+    """Raise a UserError if a flag does not fit `--format`, or if the format needs an extra."""
+    weight_types = _WEIGHT_TYPES[options.format]
+    if options.weights not in (None, *weight_types):
+        raise UserError(f"--format {options.format} takes --weights {' or '.join(weight_types)}.")
+    if options.format != "mindir":
+        if options.form != "steps" or options.batch_sizes or options.lengths:
+            raise UserError("--form, --batch-sizes and --lengths are only for --format mindir.")
+        if options.precision not in (None, "auto", "fp32") or options.device not in (None, "cpu"):
+            raise UserError(
+                f"--format {options.format} is always written in fp32 on the CPU. Remove --device "
+                "and --precision."
+            )
+    if options.format == "hf":
+        for key, value in flags.decoding_options(options).items():
+            if key in _OPTIONS_NOT_IN_HF and value is not False:
+                raise UserError(
+                    f"--format hf cannot store {flags.flag_name(key)}. Remove that flag."
+                )
     if bool(options.batch_sizes) != bool(options.lengths):
         raise UserError("--batch-sizes and --lengths go together. Give both, or neither.")
-    for module in ("onnx", "onnxruntime") if kind == "onnx" else ():
-        import_extra(module, "onnx", "--format onnx")
+    if options.format == "onnx":
+        for module in ("onnx", "onnxruntime"):
+            import_extra(module, "onnx", "--format onnx")
 
 
-def _card_and_sizes(
+def _card_and_shapes(
     options: argparse.Namespace, card: ModelCard
 ) -> tuple[ModelCard, FixedShapes | None]:
-    """The decoding flags become the export's defaults, within its sizes."""
+    """Return the card of the export, and its fixed shapes if the flags ask for them.
+
+    The decoding flags become the card's defaults. The card's length limit and batch size are
+    lowered to fit the fixed shapes.
+    """
     card = with_decoding_flags(card, options)
-    chosen = search_options(card)
-    if options.form == "search" and (chosen.sample or chosen.mbr):
+    search = search_options(card)
+    if options.form == "search" and (search.sample or search.mbr):
         raise UserError(
-            "--form search holds a beam search. Pass --no-sample --no-mbr, or use --form steps."
+            "--form search holds a beam search, which cannot sample or use MBR. Pass --no-sample "
+            "--no-mbr, or use --form steps."
         )
     if not options.lengths:
         return card, None
-    batches, lengths = (tuple(sorted(set(one))) for one in (options.batch_sizes, options.lengths))
+    batch_sizes = tuple(sorted(set(options.batch_sizes)))
+    lengths = tuple(sorted(set(options.lengths)))
     if (
-        batches[0] < 1
-        or batches[-1] > lite.MOST_ROWS
+        batch_sizes[0] < 1
+        or batch_sizes[-1] > lite.MOST_ROWS
         or lengths[0] < 2
-        or len(batches) * len(lengths) > lite.MOST_GEARS
+        or len(batch_sizes) * len(lengths) > lite.MOST_GEARS
     ):
         raise UserError(
-            f"batch sizes go from 1 to {lite.MOST_ROWS}, lengths from 2, and they may make "
-            f"{lite.MOST_GEARS} shapes."
+            f"batch sizes go from 1 to {lite.MOST_ROWS}, and lengths must be at least 2. The "
+            f"number of batch sizes times the number of lengths must be at most {lite.MOST_GEARS}."
         )
-    is_shared = options.form == "steps" and not card.spec.has_encoder  # by a prompt and its output
-    if is_shared and len(lengths) < 2:
+    # With no encoder, the prompt and the output are stored in the same cache.
+    shares_cache = options.form == "steps" and not card.spec.has_encoder
+    if shares_cache and len(lengths) < 2:
         raise UserError(
-            "a model with no encoder needs two --lengths: the longest also holds its output."
+            "a model with no encoder needs two --lengths or more, because the longest length must "
+            "hold both the prompt and the output."
         )
-    sizes = FixedShapes(batches, lengths, chosen.beam)
-    longest = min(sizes.positions(not is_shared), card.spec.max_positions)
-    logger.info("The export takes and writes at most %d tokens.", longest)
-    batch_size = min(card.decoding.batch_size, batches[-1])
+    shapes = FixedShapes(batch_sizes, lengths, search.beam)
+    longest = min(shapes.positions(not shares_cache), card.spec.max_positions)
+    logger.info("The inputs and outputs of the export can have at most %d tokens.", longest)
+    batch_size = min(card.decoding.batch_size, batch_sizes[-1])
     decoding = card.decoding.model_copy(update={"batch_size": batch_size})
     spec = card.spec.model_copy(update={"max_positions": longest})
-    return replace(card, spec=spec, decoding=decoding), sizes
+    return replace(card, spec=spec, decoding=decoding), shapes
 
 
 def _export_graphs(
     options: argparse.Namespace,
     stored: StoredModel,
     card: ModelCard,
-    sizes: FixedShapes | None,
+    shapes: FixedShapes | None,
     folder: Path,
 ) -> float:
-    # The graphs are the same wherever they are made, and a CPU can check them in fp32.
-    device, precision = options.device or "cpu", options.precision or "auto"
+    """Write and check a MINDIR or ONNX export. Return its largest error in log-probability."""
+    # The graphs are the same on every device, and a CPU can check them in fp32.
+    device = options.device or "cpu"
+    precision = options.precision or "auto"
     check_device_request(device, precision)
 
     from transformer.decoding.engines.model_engine import load_transformer
@@ -172,27 +210,29 @@ def _export_graphs(
     if weights == "fp16":
         model.store_in_fp16()
     return export_mindir(
-        model, card, folder, options.form, sizes, weights=weights, validation=validation
+        model, card, folder, options.form, shapes, weights=weights, validation=validation
     )
 
 
 def _output_folder(options: argparse.Namespace, stored: StoredModel) -> Path:
-    home = stored.folder.resolve()
+    """Return the folder to write. Raise a UserError if it holds anything but such an export."""
+    model_path = stored.folder.resolve()
     name = _FOLDER_NAMES["search" if options.form == "search" else options.format]
     if options.output:
         folder = Path(os.path.expanduser(options.output))
     elif options.model and is_hub_name(options.model[0], Path.cwd()):
         folder = Path(f"{Path(options.model[0]).name}-{name}")
-    elif home == RunFolder(home.parent).model and (home.parent / RUN_INDEX).is_file():
-        folder = home.with_name(name)
+    elif (
+        model_path == RunFolder(model_path.parent).model
+        and (model_path.parent / RUN_INDEX).is_file()
+    ):
+        folder = model_path.with_name(name)
     else:
-        folder = home.with_name(f"{home.name.removesuffix('.safetensors')}-{name}")
-    if options.format != "hf":
+        folder = model_path.with_name(f"{model_path.name.removesuffix('.safetensors')}-{name}")
+    if options.format == "hf":
+        is_an_export = holds_huggingface_export(folder)
+    else:
         is_an_export = holds_export(folder, options.format)
-    else:
-        keys = read_json(folder / CONFIG, required=False) if folder.is_dir() else {}
-        # transformers keeps our key when it saves a model that the user has gone on with.
-        is_an_export = OWN_KEY in keys and "transformers_version" not in keys
     if is_occupied(folder) and not is_an_export:
         raise UserError(
             f"{folder} exists and is not an export in this format. Give --output a new or empty "

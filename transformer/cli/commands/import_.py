@@ -1,4 +1,4 @@
-"""`mindseq import`"""
+"""`mindseq import` converts a Hugging Face model or a ModelZoo checkpoint into a model folder."""
 
 from __future__ import annotations
 
@@ -17,35 +17,58 @@ from transformer.utils.files import is_occupied
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="SOURCE", help="a Hugging Face name or folder, or a ModelZoo checkpoint"
+        "source",
+        metavar="SOURCE",
+        help="Import this Hugging Face name or folder, or this ModelZoo checkpoint.",
     )
-    parser.add_argument("--output", metavar="D", help="default: <name>-model in the working folder")
+    parser.add_argument(
+        "--output",
+        metavar="D",
+        help="Write the model here. The default is <name>-model in the current folder.",
+    )
     flags.add_prefix_flag(parser)
     group = parser.add_argument_group("ModelZoo")
-    group.add_argument("--modelzoo-config", metavar="F", help="the YAML that it was trained with")
-    group.add_argument("--vocab", metavar="F", help="one piece a line; default: its vocab_file")
-    group.add_argument("--codes", metavar="F", help="the BPE codes, so that it takes whole words")
+    group.add_argument(
+        "--modelzoo-config",
+        metavar="F",
+        help="Read the YAML config that the checkpoint was trained with.",
+    )
+    group.add_argument(
+        "--vocab",
+        metavar="F",
+        help="Use this vocabulary (one piece per line). The default is the config's vocab_file.",
+    )
+    group.add_argument(
+        "--codes",
+        metavar="F",
+        help="Use these BPE codes, so that the model can split whole words into pieces.",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
     name = Path(os.path.abspath(options.source)).name.removesuffix(".ckpt")
     folder = Path(os.path.expanduser(options.output or f"{name}-model"))
     if is_occupied(folder):
-        raise UserError(f"{folder} exists already. Give --output a new or empty folder.")
+        raise UserError(f"{folder} already exists. Give --output a new or empty folder.")
     stored = _open_source(options).with_prefix(options.source_prefix)
     if not stored.card.tokenizers.target.has_text:
-        raise UserError(f"{options.source} needs its vocabulary. Name it with --vocab.")
+        raise UserError(
+            f"{options.source} needs its vocabulary. Give the vocabulary file with --vocab."
+        )
     save_model(folder, stored.card, stored.read_weights())
     print(folder)
 
 
 def _open_source(options: argparse.Namespace) -> StoredModel:
     if options.modelzoo_config:
-        given = {"vocab": options.vocab, "codes": options.codes}
-        overrides = flags.as_overrides({f"tokenizer.{key}": path for key, path in given.items()})
+        paths = {"vocab": options.vocab, "codes": options.codes}
+        overrides = flags.as_overrides({f"tokenizer.{key}": path for key, path in paths.items()})
         config = load_config(options.modelzoo_config, overrides)
         return open_checkpoint(Path(os.path.expanduser(options.source)), config)
     stored = open_any_model(options.source)
     if stored.is_export:
-        raise UserError(f"{options.source} is an export, whose weights are inside its graphs.")
+        raise UserError(
+            f"{options.source} is an export, which cannot be imported because its weights are "
+            "inside its graphs. Give the model that it was exported from."
+        )
     return with_vocabulary(stored, options.vocab, options.codes)

@@ -1,4 +1,7 @@
-"""`mindseq launch`, which `scripts/run_distribute_train_ascend.sh` runs."""
+"""`mindseq launch` trains on several devices or machines.
+
+`scripts/run_distribute_train_ascend.sh` runs this command.
+"""
 
 from __future__ import annotations
 
@@ -20,20 +23,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_rank_flags(parser: argparse.ArgumentParser) -> None:
-    one = parser.add_argument_group("this machine")
-    one.add_argument("--ranks", type=int, metavar="N", help="default: every NPU, or 2 on a CPU")
-    one.add_argument("--devices", metavar="LIST", help="the NPUs to use, such as 0,1,2,3 or 4-7")
-    one.add_argument("--rank-table", metavar="F", help="an HCCL rank table; none is needed")
-    many = parser.add_argument_group("several machines: run the same command on each")
-    many.add_argument("--nodes", type=int, metavar="N", help="how many machines")
-    many.add_argument("--node-rank", type=int, metavar="K", help="this one's number, from 0")
-    many.add_argument("--master-addr", metavar="HOST", help="the address of machine 0")
-    many.add_argument(
-        "--master-port", type=int, metavar="P", help="default: 8118, or a free port on one machine"
+    local = parser.add_argument_group("this machine")
+    local.add_argument(
+        "--ranks",
+        type=int,
+        metavar="N",
+        help="Start N ranks. The default is one for each NPU, or 2 on a CPU.",
+    )
+    local.add_argument(
+        "--devices", metavar="LIST", help="Use these NPUs, for example 0,1,2,3 or 4-7."
+    )
+    local.add_argument(
+        "--rank-table", metavar="F", help="Use this HCCL rank table. A rank table is optional."
+    )
+    cluster = parser.add_argument_group("several machines", "Run the same command on each machine.")
+    cluster.add_argument("--nodes", type=int, metavar="N", help="Use this many machines.")
+    cluster.add_argument(
+        "--node-rank",
+        type=int,
+        metavar="K",
+        help="Give the number of this machine, counted from 0.",
+    )
+    cluster.add_argument("--master-addr", metavar="HOST", help="Give the address of machine 0.")
+    cluster.add_argument(
+        "--master-port",
+        type=int,
+        metavar="P",
+        help="Use this port on machine 0. The default is 8118, or any free port on one machine.",
     )
 
 
 def launch_request(options: argparse.Namespace, device: str) -> LaunchRequest:
+    """Return the ranks and machines that the flags of `add_rank_flags` ask for."""
     names = [field.name for field in dataclasses.fields(LaunchRequest) if field.name != "device"]
     return LaunchRequest(device, **{name: getattr(options, name) for name in names})
 
@@ -45,7 +66,7 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
     check_device_request(plan.device, config.training.precision)
     folder = RunFolder(config.run_dir)
     folder.check_is_idle()
-    if plan.node_rank == 0:  # the others never read the corpus
+    if plan.node_rank == 0:  # The other machines never read the corpus.
         check_local_files(config.data)
     flags = {"config": options.config, "run-dir": config.run_dir, "precision": options.precision}
     arguments = [

@@ -1,4 +1,4 @@
-"""`mindseq prepare`"""
+"""`mindseq prepare` cleans, tokenizes and indexes a corpus, and prints a report on it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from transformer.training.train import prepare_run
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""`mindseq score`"""
+"""`mindseq score` prints the log-probability of each target line, given its source line."""
 
 from __future__ import annotations
 
@@ -20,8 +20,12 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flag(parser, required=True)
-    parser.add_argument("--source", metavar="F", required=True)
-    parser.add_argument("--target", metavar="F", required=True)
+    parser.add_argument(
+        "--source", metavar="F", required=True, help="Read the source lines from this file."
+    )
+    parser.add_argument(
+        "--target", metavar="F", required=True, help="Read the target lines from this file."
+    )
     flags.add_text_flags(parser)
     flags.add_device_flags(parser)
 
@@ -29,9 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     files = [Path(options.source), Path(options.target)]
     pairs = list(iter_parallel(files, [flags.text_encoding(options)] * 2, logger.warning))
-    stored = open_chosen_models(options)
-    shared_card(stored).check_tag(options.tag)
-    sources, targets = ([pair[side] for pair in pairs] for side in (0, 1))
-    log_probs = load_translator(options, stored).score(sources, targets, tag=options.tag)
+    models = open_chosen_models(options)
+    shared_card(models).check_tag(options.tag)
+    sources = [source for source, _ in pairs]
+    targets = [target for _, target in pairs]
+    log_probs = load_translator(options, models).score(sources, targets, tag=options.tag)
     with open_output(None) as output:
         output.write("".join(f"{log_prob:.6f}\n" for log_prob in log_probs).encode())

@@ -1,4 +1,4 @@
-"""`mindseq serve`"""
+"""`mindseq serve` starts an HTTP server that translates text."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from transformer.cli import flags
 from transformer.cli.models import (
     load_translator,
     open_chosen_models,
+    with_decoding,
     with_decoding_flags,
 )
 from transformer.decoding.options import search_options
@@ -26,83 +27,108 @@ from transformer.utils.extras import import_extra
 logger = logging.getLogger(__name__)
 
 _KEY_VARIABLE = "MINDSEQ_API_KEY"
-_LIMITS = {
-    "body_bytes": "of a request; more gets 413",
-    "texts": "in a request; more get 422",
-    "beam": "that a request may ask for; more gets 422",
-    "queue": "requests in hand; more get 503",
+_LIMIT_HELP = {
+    "body_bytes": "Refuse a request body of more than N bytes, with status 413.",
+    "texts": "Refuse a request with more than N texts, with status 422.",
+    "beam": "Refuse a request for a beam larger than N, with status 422.",
+    "queue": "Refuse a new request while N requests are in progress, with status 503.",
 }
-_MOST_BUFFERED = 2048  # connections that the system holds for us
+_LISTEN_BACKLOG = 2048  # The system queues this many connections until the server accepts them.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flag(parser, required=True)
-    parser.add_argument("--host", default="127.0.0.1", help="default: this machine alone")
-    parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 is any free one")
     parser.add_argument(
-        "--api-key", metavar="KEY", help=f"default: {_KEY_VARIABLE}, which ps does not show"
+        "--host",
+        default="127.0.0.1",
+        help="Listen on this address. By default, only this machine can connect.",
+    )
+    parser.add_argument(
+        "--port",
+        type=int,
+        default=8000,
+        help="Listen on this port. The default is 8000, and 0 picks a free port.",
+    )
+    parser.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help=f"Require this key from clients. The default is the variable {_KEY_VARIABLE}, which "
+        "is safer because ps does not show it.",
     )
     group = parser.add_argument_group("limits")
-    for name, summary in _LIMITS.items():
-        flag, default = f"--max-{name.replace('_', '-')}", getattr(ServerLimits(), name)
-        group.add_argument(flag, type=int, metavar="N", help=f"{summary} ({default:,})")
+    for name, summary in _LIMIT_HELP.items():
+        help_text = f"{summary} The default is {getattr(ServerLimits(), name):,}."
+        group.add_argument(flags.flag_name(f"max_{name}"), type=int, metavar="N", help=help_text)
     flags.add_device_flags(parser)
     flags.add_decoding_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    needed = ("uvicorn", "fastapi_offline", "prometheus_client")
-    uvicorn, *_ = (import_extra(module, "serve", "serving") for module in needed)
+    modules = ("uvicorn", "fastapi_offline", "prometheus_client")
+    uvicorn, *_ = (import_extra(module, "serve", "serving") for module in modules)
     from transformer.serving.app import make_app
 
-    api_key, stored = _api_key(options), open_chosen_models(options)
-    card = with_decoding_flags(shared_card(stored), options)
+    api_key = _api_key(options)
+    models = open_chosen_models(options)
+    card = with_decoding_flags(shared_card(models), options)
+    # An ensemble takes its decoding defaults from its first model.
+    models[0] = with_decoding(models[0], card.decoding)
     limits = _limits(options, search_options(card).beam)
-    with _bound(options) as listener:  # first, so that a taken port shows at once
-        translator = load_translator(options, stored)
-        translator.card = card
-        with expecting_cut_outputs():  # this only warms the model up
+    # The port is bound before the model is loaded, so that a port in use is reported quickly.
+    with _bind_socket(options) as listener:
+        translator = load_translator(options, models)
+        with expecting_cut_outputs():  # This translation only warms up the model.
             translator.translate(["0"])
         app = make_app(translator, limits, api_key)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", backlog=_MOST_BUFFERED))
-        # It takes both signals while it runs, and afterwards passes them on to these.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, server.handle_exit)
-        with _explained(options):  # another may have bound it too, and been quicker to listen
-            listener.listen(_MOST_BUFFERED)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", backlog=_LISTEN_BACKLOG))
+        # Uvicorn handles both signals while it runs, and raises them again after it stops. These
+        # handlers receive them then, so that the command ends normally.
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signal_number, server.handle_exit)
+        # Another process may have bound the same port and started to listen first.
+        with _explain_socket_errors(options):
+            listener.listen(_LISTEN_BACKLOG)
         host, port = listener.getsockname()[:2]
         if not api_key and not host.startswith(("127.", "::1")):
-            logger.warning("Whoever reaches this machine can use it. Set %s.", _KEY_VARIABLE)
+            logger.warning(
+                "Anyone who can reach this machine can use the server. Set %s to require a key.",
+                _KEY_VARIABLE,
+            )
         logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         server.run([listener])
 
 
 def _api_key(options: argparse.Namespace) -> str | None:
+    """Return the key from `--api-key` or from the environment, or None if there is no key."""
     key = os.environ.get(_KEY_VARIABLE) if options.api_key is None else options.api_key
     if key is not None and not key.strip():
         raise UserError(
-            f"the API key is empty. Give one, or leave out --api-key and {_KEY_VARIABLE}."
+            f"the API key is empty. Give a key, or remove --api-key and unset {_KEY_VARIABLE}."
         )
     return key and key.strip()
 
 
-def _limits(options: argparse.Namespace, usual_beam: int) -> ServerLimits:
-    given = {name: getattr(options, f"max_{name}") for name in _LIMITS}
-    limits = ServerLimits(beam=max(ServerLimits().beam, usual_beam))
-    limits = limits._replace(**{name: one for name, one in given.items() if one is not None})
+def _limits(options: argparse.Namespace, default_beam: int) -> ServerLimits:
+    """Return the limits that the flags set. The beam limit must allow the default beam."""
+    flag_values = {name: getattr(options, f"max_{name}") for name in _LIMIT_HELP}
+    limits = ServerLimits(beam=max(ServerLimits().beam, default_beam))
+    overrides = {name: value for name, value in flag_values.items() if value is not None}
+    limits = limits._replace(**overrides)
     if min(limits) < 1:
-        raise UserError("each limit should be at least 1.")
-    if limits.beam < usual_beam:
-        raise UserError(f"--max-beam is below the default beam, {usual_beam}. Lower --beam too.")
+        raise UserError(
+            "--max-body-bytes, --max-texts, --max-beam and --max-queue should each be at least 1."
+        )
+    if limits.beam < default_beam:
+        raise UserError(f"--max-beam is below the default beam, {default_beam}. Lower --beam too.")
     return limits
 
 
-def _bound(options: argparse.Namespace) -> socket.socket:
-    with _explained(options):
+def _bind_socket(options: argparse.Namespace) -> socket.socket:
+    with _explain_socket_errors(options):
         if not 0 <= options.port < 2**16:
-            raise OSError("a port is from 0 to 65535")
-        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = found[0]
+            raise OSError("the port must be from 0 to 65535")
+        addresses = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -110,7 +136,8 @@ def _bound(options: argparse.Namespace) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _explained(options: argparse.Namespace) -> Iterator[None]:
+def _explain_socket_errors(options: argparse.Namespace) -> Iterator[None]:
+    """Turn a failure to bind or listen into a UserError."""
     try:
         yield
     except (OSError, UnicodeError) as error:

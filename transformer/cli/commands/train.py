@@ -1,4 +1,4 @@
-"""`mindseq train`"""
+"""`mindseq train` trains a model on one device, or resumes its run."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def training_config(options: argparse.Namespace) -> Config:
+    """Load the config, with `--device` and `--precision` applied."""
     return config_from(
         options, **{"device": options.device, "training.precision": options.precision}
     )

@@ -1,4 +1,4 @@
-"""`mindseq translate`"""
+"""`mindseq translate` writes one translated line for each input line."""
 
 from __future__ import annotations
 
@@ -23,20 +23,37 @@ from transformer.utils.errors import UserError
 from transformer.utils.progress_bar import ProgressBar
 from transformer.utils.text_files import iter_lines
 
-_BATCHES_AT_A_TIME = 32  # their lines are sorted by length together, and written before the next
+# The lines of this many batches are sorted by length together, and written before more are read.
+_BATCHES_PER_GROUP = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flag(parser, required=True)
-    parser.add_argument("--input", metavar="F", help="default: standard input")
-    parser.add_argument("--output", metavar="F", help="default: standard output")
-    parser.add_argument("--jsonl", action="store_true", help="JSON lines: exact text and scores")
-    parser.add_argument("--n-best", type=int, default=1, metavar="N", help="implies --jsonl")
-    parser.add_argument("--shard", metavar="I/N", help="only part I of N, from 1/N to N/N")
-    start = parser.add_mutually_exclusive_group()
-    start.add_argument("--target-prefix", metavar="TEXT", help="each output starts with it")
-    start.add_argument(
-        "--target-prefixes", metavar="F", help="the same, a line for each input line"
+    parser.add_argument("--input", metavar="F", help="Read this file instead of standard input.")
+    parser.add_argument("--output", metavar="F", help="Write this file instead of standard output.")
+    parser.add_argument(
+        "--jsonl", action="store_true", help="Write JSON lines with the exact text and its scores."
+    )
+    parser.add_argument(
+        "--n-best",
+        type=int,
+        default=1,
+        metavar="N",
+        help="Write the N best translations of each line. N above 1 implies --jsonl.",
+    )
+    parser.add_argument(
+        "--shard",
+        metavar="I/N",
+        help="Split the input into N parts, and translate only part I. I goes from 1 to N.",
+    )
+    prefix_flags = parser.add_mutually_exclusive_group()
+    prefix_flags.add_argument(
+        "--target-prefix", metavar="TEXT", help="Start each output with this text."
+    )
+    prefix_flags.add_argument(
+        "--target-prefixes",
+        metavar="F",
+        help="Start each output with the line that has the same number in this file.",
     )
     flags.add_text_flags(parser)
     flags.add_device_flags(parser)
@@ -45,57 +62,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     decoding = flags.decoding_options(options)
-    stored = open_chosen_models(options)
-    card = shared_card(stored)
+    models = open_chosen_models(options)
+    card = shared_card(models)
     batch_size = search_options(card, options.n_best, **decoding).batch_size
     card.check_tag(options.tag)
     source = LineInput(options.input, flags.text_encoding(options), options.shard)
-    prefixes = _Prefixes(options, source.total)
-    as_line = _as_json if options.jsonl or options.n_best > 1 else _as_plain_text
+    prefixes = _TargetPrefixes(options, source.total_line_count)
+    format_line = _as_json if options.jsonl or options.n_best > 1 else _as_plain_text
     with open_output(options.output, options.input, options.target_prefixes) as output:
-        translator = load_translator(options, stored)
-        # On a screen, the translations show the progress themselves.
-        shown = not (output.isatty() or source.is_terminal)
-        with line_warnings(), ProgressBar("Translating", "lines", source.count, shown) as progress:
-            for number, lines in source.groups(_BATCHES_AT_A_TIME * batch_size):
-                found = translator.translate_n_best(
+        translator = load_translator(options, models)
+        # In a terminal, the printed translations already show the progress.
+        show_progress = not (output.isatty() or source.is_terminal)
+        line_count = source.shard_line_count
+        with line_warnings(), ProgressBar("Translating", "lines", line_count, show_progress) as bar:
+            for first_line_number, lines in source.groups(_BATCHES_PER_GROUP * batch_size):
+                results = translator.translate_n_best(
                     lines,
                     options.n_best,
                     **decoding,
                     tag=options.tag,
-                    target_prefix=prefixes.take(number, len(lines)),
-                    first_line_number=number,
+                    target_prefix=prefixes.for_lines(first_line_number, len(lines)),
+                    first_line_number=first_line_number,
                 )
-                output.write("".join(f"{as_line(one)}\n" for one in found).encode())
+                output.write("".join(f"{format_line(result)}\n" for result in results).encode())
                 output.flush()
-                progress.advance(len(lines))
-        prefixes.check_all_are_taken()
+                bar.advance(len(lines))
+        prefixes.check_line_count()
 
 
-class _Prefixes:
-    """They are short, and are held all at once."""
+class _TargetPrefixes:
+    """The prefixes from `--target-prefix` or `--target-prefixes`.
 
-    def __init__(self, options: argparse.Namespace, lines: int | None) -> None:
-        self._one, self._file = options.target_prefix, options.target_prefixes
-        self._each = self._file and list(iter_lines(Path(self._file), flags.text_encoding(options)))
-        self._lines = lines or 0
-        if lines is not None:
-            self.check_all_are_taken()
+    Prefixes are short, so the whole file is kept in memory.
+    """
 
-    def take(self, first_number: int, count: int) -> str | list[str] | None:
-        self._lines = max(self._lines, first_number - 1 + count)
-        if self._file and self._lines > len(self._each):
-            self.check_all_are_taken()
-        return self._each[first_number - 1 : first_number - 1 + count] if self._file else self._one
+    def __init__(self, options: argparse.Namespace, input_line_count: int | None) -> None:
+        self._common_prefix = options.target_prefix
+        self._file = options.target_prefixes
+        self._prefixes: list[str] = []
+        if self._file:
+            self._prefixes = list(iter_lines(Path(self._file), flags.text_encoding(options)))
+        # For a pipe, this count grows as the input is read.
+        self._input_line_count = input_line_count or 0
+        if input_line_count is not None:
+            self.check_line_count()
 
-    def check_all_are_taken(self) -> None:
-        """Blank lines at the file's end may be spare."""
-        if self._file and (
-            self._lines > len(self._each) or not all(map(is_blank, self._each[self._lines :]))
-        ):
+    def for_lines(self, first_line_number: int, count: int) -> str | list[str] | None:
+        """Return the `target_prefix` argument for a group of input lines."""
+        if not self._file:
+            return self._common_prefix
+        start = first_line_number - 1
+        self._input_line_count = max(self._input_line_count, start + count)
+        if self._input_line_count > len(self._prefixes):
+            self.check_line_count()
+        return self._prefixes[start : start + count]
+
+    def check_line_count(self) -> None:
+        """Raise a UserError unless the file has a prefix for each input line and no more.
+
+        Extra blank lines at the end of the file are allowed.
+        """
+        if not self._file:
+            return
+        extra_lines = self._prefixes[self._input_line_count :]
+        if self._input_line_count > len(self._prefixes) or not all(map(is_blank, extra_lines)):
             raise UserError(
-                f"{self._file} has {len(self._each)} lines, but the input has {self._lines} or "
-                "more. Give one for each, which may be blank."
+                f"{self._file} has {len(self._prefixes)} lines, but the input has "
+                f"{self._input_line_count} or more. Give one prefix for each input line. A prefix "
+                "may be blank."
             )
 
 
@@ -104,7 +138,7 @@ def _as_plain_text(translations: list[Translation]) -> str:
 
 
 def _as_json(translations: list[Translation]) -> str:
-    record = {**translations[0]._asdict(), "n_best": [one._asdict() for one in translations]}
-    line = json.dumps(record, ensure_ascii=False)
-    # JSON lets these stand unescaped, but many readers end a line at them.
+    n_best = [translation._asdict() for translation in translations]
+    line = json.dumps({**n_best[0], "n_best": n_best}, ensure_ascii=False)
+    # JSON allows these characters without escaping, but many programs treat them as line ends.
     return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", line)

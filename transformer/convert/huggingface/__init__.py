@@ -1,1 +1,4 @@
-"""Hugging Face folders, in and out, with neither PyTorch nor any code from a model's repository."""
+"""Reads and writes Hugging Face folders, without PyTorch and without running a model's code.
+
+Everything that depends on the model family, such as T5 or BART, is in `families/`.
+"""

@@ -1,171 +1,160 @@
-"""A Hugging Face folder or name as a stored model."""
+"""Opens a Hugging Face folder or model name as a `StoredModel`."""
 
 from __future__ import annotations
 
-import logging
 import re
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
-from transformer.config.sections.decoding import DecodingConfig
-from transformer.convert.huggingface.families import ACTIVATIONS, FAMILIES, Family, Fields
-from transformer.convert.huggingface.tensors import Tensors
-from transformer.convert.huggingface.tokenizer_files import read_json, read_tokenizers
+from transformer.convert.huggingface.families import FAMILIES
+from transformer.convert.huggingface.families.base import ACTIVATIONS, Family
+from transformer.convert.huggingface.generation_config import to_decoding_config
+from transformer.convert.huggingface.json_files import (
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    MINDSEQ_KEY,
+    Settings,
+    read_json,
+)
+from transformer.convert.huggingface.tensors import TensorReader
+from transformer.convert.huggingface.tokenizer_files import TOKENIZER_CONFIG, TokenizerFolder
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.model.spec import ModelSpec
+from transformer.text.tokenizers.pair import Tokenizers
 from transformer.utils import hub
 from transformer.utils.errors import UserError
 
-logger = logging.getLogger(__name__)
-
-CONFIG = "config.json"
-OWN_KEY = "mindseq"  # in a config that we wrote: what transformers has no key for
-
-_GENERATING = "(Model|ForConditionalGeneration)$"
-_SPECIAL_ID = "(bos|eos|pad|decoder_start)_token_id"
-_COMPLETION_LENGTH = 128  # for a model that names none, and may never end by itself
-_THEIR_TOP_K = 50
-_NEUTRAL = {  # generation settings that we lack, with the value at which they do nothing
-    "typical_p": 1,
-    "min_p": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "encoder_repetition_penalty": 1,
-    "penalty_alpha": 0,
-    "num_beam_groups": 1,
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "forced_decoder_ids": [],
-}
+# A model without a head, such as BartModel, can generate too: its embedding is its output layer.
+_GENERATING_ARCHITECTURE = "(Model|ForConditionalGeneration)$"
+_SPECIAL_ID_KEY = "(bos|eos|pad|decoder_start)_token_id"
 
 
 def open_hub_model(name: str) -> StoredModel:
-    _family(read_json(hub.download(name, hub.SETTINGS) / CONFIG), name)  # before the long download
+    """Download a model from the Hugging Face hub, or find it in the cache, and open it."""
+    # An unsupported architecture is refused before the long download of its weights.
+    _find_family(read_json(hub.download(name, hub.SETTINGS) / CONFIG_FILE), name)
     return open_folder(hub.download(name, hub.SETTINGS + hub.WEIGHTS_AND_TOKENIZER), name)
 
 
 def open_folder(folder: Path, origin: str) -> StoredModel:
-    config = read_json(folder / CONFIG)
-    family = _family(config, origin)
-    generation = read_json(folder / "generation_config.json", required=False)
-    # Older models keep these settings in their config, which otherwise gives only special ids.
-    ids = {key: value for key, value in config.items() if re.fullmatch(_SPECIAL_ID, key)}
-    stated = {key: value for key, value in generation.items() if value is not None}
-    settings = {**ids, **stated} if generation else config
-    tensors = Tensors(folder, family, origin)
+    """Open a Hugging Face folder. `origin` is the name that error messages use for it."""
+    config = read_json(folder / CONFIG_FILE)
+    family = _find_family(config, origin)
+    generation_settings = _read_generation_settings(folder, config)
+    tensors = TensorReader(folder, family, origin)
     try:
-        fields = _fields(config, family, origin)
-        spec = ModelSpec(**{**tensors.sharing(config), **family.preset, **fields})
-        decoding = _decoding(settings, spec, origin)
+        fields = _read_fields(config, family, origin)
+        spec = ModelSpec(**{**tensors.embedding_fields(config), **family.preset, **fields})
+        decoding = to_decoding_config(generation_settings, spec, origin)
     except ValidationError as error:
-        finding = error.errors()[0]
-        ours = str(finding["loc"][0]) if finding["loc"] else "its shape"
-        raise UserError(
-            f"{origin}: {family.keys.get(ours, [ours])[0]} cannot be used: {finding['msg']}."
-        ) from None
+        problem = error.errors()[0]
+        field = str(problem["loc"][0]) if problem["loc"] else "its shape"
+        key = family.config_keys[field].name if field in family.config_keys else field
+        raise UserError(f"{origin}: {key} cannot be used: {problem['msg']}.") from None
     except TypeError as error:
         raise UserError(
             f"{origin}: a setting in its JSON files has the wrong type ({error})."
         ) from None
     weights = tensors.as_weights(spec)
-    own = config.get(OWN_KEY) or {}
-    tokenizers = read_tokenizers(folder, spec, settings, origin).with_prefix(own.get("prefix"))
+    mindseq_settings = config.get(MINDSEQ_KEY) or {}
+    tokenizers = _read_tokenizers(folder, family, spec, generation_settings, origin)
     card = ModelCard(
         spec,
-        tokenizers,
+        tokenizers.with_prefix(mindseq_settings.get("prefix")),
         decoding,
-        own.get("target_language"),
-        tuple(own.get("tags", ())),
-        own.get("bleu_tokenizer"),
-        own.get("strips_text") is True,
+        mindseq_settings.get("target_language"),
+        tuple(mindseq_settings.get("tags", ())),
+        mindseq_settings.get("bleu_tokenizer"),
+        mindseq_settings.get("strips_text") is True,
     )
     return StoredModel(folder, card, {}, False, lambda: weights)
 
 
-def _family(config: Fields, origin: str) -> Family:
-    kind, named = config.get("model_type"), config.get("architectures") or []
-    family = FAMILIES.get(str(kind))
-    # A model with no head, such as BartModel, gives its tied table as the output.
-    if family is None or (named and not any(re.search(_GENERATING, str(one)) for one in named)):
-        known = ", ".join(one.architecture for one in FAMILIES.values())
+def _find_family(config: Settings, origin: str) -> Family:
+    """Return the family of a config, or raise a UserError if mindseq cannot run the model."""
+    model_type = config.get("model_type")
+    architectures = [str(name) for name in config.get("architectures") or []]
+    family = FAMILIES.get(str(model_type))
+    can_generate = any(re.search(_GENERATING_ARCHITECTURE, name) for name in architectures)
+    if family is None or (architectures and not can_generate):
+        supported = ", ".join(known.architecture for known in FAMILIES.values())
         raise UserError(
-            f"{origin} has the architecture {', '.join(map(str, named)) or kind} (model_type "
-            f"{kind}), which mindseq does not read. It reads {known}, and runs no code from a "
-            "model's repository."
+            f"{origin} has the architecture {', '.join(architectures) or model_type} (model_type "
+            f"{model_type}), which mindseq does not support. mindseq supports {supported}, and "
+            "never runs code from a model's repository."
         )
     return family
 
 
-def _fields(config: Fields, family: Family, origin: str) -> Fields:
-    values = {theirs: config.get(theirs, default) for theirs, default in family.keys.values()}
-    needed = {**family.required, **{key: values[twin] for key, twin in family.twins.items()}}
-    for key, value in needed.items():
-        if config.get(key, value) != value:
-            raise UserError(f"{origin}: {key} is {config[key]}, and mindseq can only have {value}.")
-    fields = {ours: values[theirs] for ours, (theirs, _) in family.keys.items()}
-    if family is FAMILIES["t5"]:
-        fields.update(_t5_fields(config, fields))
-    if family is FAMILIES["gpt2"]:
-        fields["ffn_size"] = fields["ffn_size"] or 4 * fields["hidden_size"]
-    if family is FAMILIES["marian"] and config.get("share_encoder_decoder_embeddings") is False:
-        fields.update(share_embeddings=False, source_vocab_size=fields["vocab_size"])
-        fields["vocab_size"] = config.get("decoder_vocab_size") or fields["vocab_size"]
+def _read_generation_settings(folder: Path, config: Settings) -> Settings:
+    """Return the model's generation settings, including its special ids."""
+    generation_config = read_json(folder / GENERATION_CONFIG_FILE, required=False)
+    if not generation_config:  # Older models keep their generation settings in config.json.
+        return config
+    special_ids = {key: config[key] for key in config if re.fullmatch(_SPECIAL_ID_KEY, key)}
+    stated = {key: value for key, value in generation_config.items() if value is not None}
+    return {**special_ids, **stated}
+
+
+def _read_fields(config: Settings, family: Family, origin: str) -> Settings:
+    """Return the fields of `ModelSpec` that config.json sets, after checking its values."""
+    values = {key.name: config.get(key.name, key.default) for key in family.config_keys.values()}
+    required_values = {
+        **family.required_values,
+        **{key: values[other_key] for key, other_key in family.equal_keys.items()},
+    }
+    for key, required in required_values.items():
+        if config.get(key, required) != required:
+            raise UserError(
+                f"{origin}: {key} is {config[key]}, but mindseq supports only {required} for this "
+                "model."
+            )
+    fields = family.read_config(config)
     if fields["activation"] not in ACTIVATIONS:
-        raise UserError(f"{origin} has the activation {fields['activation']}, which mindseq lacks.")
+        raise UserError(
+            f"{origin} uses the activation {fields['activation']}, which mindseq does not support."
+        )
     return {**fields, "activation": ACTIVATIONS[fields["activation"]]}
 
 
-def _t5_fields(config: Fields, fields: Fields) -> Fields:
-    kind = str(config.get("feed_forward_proj", "relu"))
-    activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    attention_size = config.get("d_kv", 64) * fields["heads"]
-    return {
-        "decoder_layers": config.get("num_decoder_layers") or fields["encoder_layers"],
-        "attention_size": None if attention_size == fields["hidden_size"] else attention_size,
-        "activation": config.get("dense_act_fn", activation),
-        "gated_ffn": kind.startswith("gated-"),
-        "scale_output": config.get(
-            "scale_decoder_outputs", config.get("tie_word_embeddings", True)
-        ),
-        "attention_dropout": fields["dropout"],
-        "ffn_dropout": fields["dropout"],
-        "wide_outputs": True,
-    }
+def _read_tokenizers(
+    folder: Path, family: Family, spec: ModelSpec, generation_settings: Settings, origin: str
+) -> Tokenizers:
+    tokenizer_config = read_json(folder / TOKENIZER_CONFIG, required=False)
+    special_ids = _read_special_ids(generation_settings, spec, origin)
+    try:
+        return _tokenizer_family(folder, family).read_tokenizers(
+            TokenizerFolder(folder, spec, tokenizer_config, special_ids)
+        )
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"the tokenizer of {origin} cannot be used ({error}). Save the tokenizer into that "
+            "folder with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
+        ) from error
 
 
-def _decoding(settings: Fields, spec: ModelSpec, origin: str) -> DecodingConfig:
-    def length(kind: str) -> Any:  # theirs counts the decoder's start token
-        whole = settings.get(f"{kind}_length")
-        return settings.get(f"{kind}_new_tokens") or (whole and whole - spec.has_encoder)
+def _tokenizer_family(folder: Path, model_family: Family) -> Family:
+    """Return the family that reads the tokenizer. A model may use another family's tokenizer."""
+    for family in FAMILIES.values():
+        if family.special_tokenizer and (folder / family.special_tokenizer_files[0]).exists():
+            return family
+    return model_family
 
-    words = settings.get("bad_words_ids") or []
-    lacking = [key for key, value in _NEUTRAL.items() if settings.get(key) not in (None, value)]
-    lacking += ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in words)
-    ends = settings.get("eos_token_id")
-    lacking += ["several eos_token_id"] * (isinstance(ends, list) and len(ends) > 1)
-    if lacking:
-        logger.warning("%s asks for %s, which mindseq does not apply.", origin, ", ".join(lacking))
-    sampling = {key: settings.get(key) for key in ("temperature", "top_p")}
-    sampling.update(sample=True, top_k=settings.get("top_k", _THEIR_TOP_K))
-    return DecodingConfig.model_validate(
-        {
-            "beam": settings.get("num_beams") or 1,
-            "length_penalty": settings.get("length_penalty"),
-            "length_measure": "plain",
-            "early_stopping": settings.get("early_stopping") is True,
-            "max_length": length("max") or (None if spec.has_encoder else _COMPLETION_LENGTH),
-            "min_length": length("min"),
-            "no_repeat_ngram": settings.get("no_repeat_ngram_size"),
-            "repetition_penalty": settings.get("repetition_penalty"),
-            **(sampling if settings.get("do_sample") else {}),
-            "forced_first_id": settings.get("forced_bos_token_id") if spec.has_encoder else None,
-            "forced_end": settings.get("forced_eos_token_id") is not None,
-            "banned_ids": [
-                *(word[0] for word in words if len(word) == 1),
-                *(settings.get("suppress_tokens") or []),
-            ],
-        }
+
+def _read_special_ids(settings: Settings, spec: ModelSpec, origin: str) -> Settings:
+    """Return the padding, start and end ids that the generation settings give."""
+    end_ids = settings.get("eos_token_id")
+    eos_id = end_ids[0] if isinstance(end_ids, list) and end_ids else end_ids
+    start_keys = (
+        ["decoder_start_token_id", "pad_token_id"] if spec.has_encoder else ["bos_token_id"]
     )
+    bos_id = next((settings[key] for key in start_keys if settings.get(key) is not None), eos_id)
+    for key, token_id in (("eos_token_id", eos_id), (start_keys[0], bos_id)):
+        if type(token_id) is not int or not 0 <= token_id < spec.vocab_size:
+            raise UserError(
+                f"{origin}: {key} should be an id below {spec.vocab_size}, not {token_id}."
+            )
+    return {"pad_id": settings.get("pad_token_id"), "bos_id": bos_id, "eos_id": eos_id}

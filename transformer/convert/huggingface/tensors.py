@@ -1,165 +1,201 @@
-"""Their safetensors files, whole or sharded, as our weights; and our weights as their tensors."""
+"""Reads Hugging Face safetensors files as mindseq weights, and writes weights in that form."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from transformer.convert.huggingface.families import FAMILIES, Family, Fields, Source
-from transformer.convert.huggingface.tokenizer_files import read_json
-from transformer.model.positions import sinusoids
-from transformer.model.spec import ModelSpec, Shapes
+from transformer.convert.huggingface.families.base import (
+    OUTPUT_BIAS_TENSOR,
+    OUTPUT_EMBEDDING_TENSOR,
+    Family,
+    WeightLayout,
+)
+from transformer.convert.huggingface.json_files import Settings, read_json
+from transformer.model.spec import ModelSpec
 from transformer.model.weight_table import check_shapes, write_tensors
 from transformer.utils.errors import UserError
-from transformer.utils.tensor_files import LazyTensors, TensorFile
+from transformer.utils.tensor_files import LazyTensors, Shapes, TensorFile
 
-_WHOLE = "model.safetensors"
-_OUTPUT, _BIAS = "lm_head.weight", "final_logits_bias"  # these have no prefix
+_WEIGHTS_FILE = "model.safetensors"
+_OUTPUT_TENSORS = (OUTPUT_EMBEDDING_TENSOR, OUTPUT_BIAS_TENSOR)
 
 
-class Tensors:
+class TensorReader:
+    """Reads the tensors of a Hugging Face folder, which may be sharded, one tensor at a time."""
+
     def __init__(self, folder: Path, family: Family, origin: str) -> None:
-        self._family, self._origin = family, origin
-        self._places = {
-            name.removeprefix(family.prefix): (file, name)
-            for file in map(TensorFile, _find_files(folder, origin))
-            for name in file.shapes
+        self._family = family
+        self._origin = origin
+        # This maps each name without the family's prefix to the file and the name in that file.
+        self._locations = {
+            stored_name.removeprefix(family.tensor_prefix): (file, stored_name)
+            for file in map(TensorFile, _find_tensor_files(folder, origin))
+            for stored_name in file.shapes
         }
-        # A table that is tied may be stored under any or all of its names.
-        self._source, self._target = (
-            next(filter(self._places.__contains__, names), names[0])
-            for names in (family.tables["source"], family.tables["target"])
-        )
+        # A tied embedding may be stored under any or all of its names.
+        self._source_embedding = self._first_stored(family.source_embedding_names)
+        self._target_embedding = self._first_stored(family.target_embedding_names)
 
-    def sharing(self, config: Fields) -> Fields:
-        """Which tables are one. The tensors tell, as the keys differ between releases."""
+    def embedding_fields(self, config: Settings) -> Settings:
+        """Return the fields that say which embeddings are tied and whether the output has a bias.
+
+        The tensors are compared, because the config keys differ between releases of transformers.
+        """
         may_be_tied = config.get("tie_word_embeddings") is not False
-        has_own_output = _OUTPUT in self._places and not self._are_equal(_OUTPUT, self._target)
+        has_separate_output = OUTPUT_EMBEDDING_TENSOR in self._locations and not self._are_equal(
+            OUTPUT_EMBEDDING_TENSOR, self._target_embedding
+        )
+        stores_bias = OUTPUT_BIAS_TENSOR in self._locations
         return {
-            "share_embeddings": self._are_equal(self._source, self._target),
-            "tie_output": may_be_tied and not has_own_output,
-            "output_bias": _BIAS in self._places and bool(self._read(_BIAS).any()),
+            "share_embeddings": self._are_equal(self._source_embedding, self._target_embedding),
+            "tie_output": may_be_tied and not has_separate_output,
+            "output_bias": stores_bias and bool(self._read(OUTPUT_BIAS_TENSOR).any()),
         }
 
     def as_weights(self, spec: ModelSpec) -> LazyTensors:
-        shapes = spec.weight_shapes()
-        tables = {
-            "target_embedding": self._target,
-            "source_embedding": self._source,
-            "output_embedding": _OUTPUT,
-            "output_bias": _BIAS,
+        """Check the names and shapes of the tensors, and return weights that are read on demand."""
+        weight_shapes = spec.weight_shapes()
+        top_level_tensors = {
+            "target_embedding": self._target_embedding,
+            "source_embedding": self._source_embedding,
+            "output_embedding": OUTPUT_EMBEDDING_TENSOR,
+            "output_bias": OUTPUT_BIAS_TENSOR,
         }
-        sources = {ours: Source([theirs]) for ours, theirs in tables.items() if ours in shapes}
-        sources.update(self._family.sources(spec))
-        expected = _their_shapes(sources, shapes)
-        copies = {_OUTPUT, _BIAS, *self._family.tables["source"]}
-        found = {
-            name: file.shapes[stored]
-            for name, (file, stored) in self._places.items()
-            if name in expected or not (name in copies or re.fullmatch(self._family.unread, name))
+        layouts = {
+            weight_name: WeightLayout([tensor_name])
+            for weight_name, tensor_name in top_level_tensors.items()
+            if weight_name in weight_shapes
         }
-        check_shapes(self._origin, found, expected, "Check its config.json, or fetch it again.")
+        layouts.update(self._family.weight_layouts(spec))
+        expected_shapes: Shapes = {}
+        for weight_name, layout in layouts.items():
+            expected_shapes.update(_tensor_shapes(layout, weight_shapes[weight_name]))
+        stored_shapes = {
+            name: file.shapes[stored_name]
+            for name, (file, stored_name) in self._locations.items()
+            if name in expected_shapes or not self._may_be_unused(name)
+        }
+        advice = "Check its config.json, or download the model again."
+        check_shapes(self._origin, stored_shapes, expected_shapes, advice)
 
-        def read(ours: str) -> np.ndarray:
-            source = sources[ours]
-            parts = [self._read(name) for name in source.names]
-            array = np.concatenate(parts) if len(parts) > 1 else parts[0]
-            array = array.T if source.is_transposed else array[source.unused_rows :]
-            return array.reshape(shapes[ours])
+        def read_weight(weight_name: str) -> np.ndarray:
+            layout = layouts[weight_name]
+            tensors = [self._read(name) for name in layout.tensor_names]
+            weight = np.concatenate(tensors) if len(tensors) > 1 else tensors[0]
+            weight = weight.T if layout.is_transposed else weight[layout.unused_rows :]
+            return weight.reshape(weight_shapes[weight_name])
 
-        return LazyTensors(shapes, read)
+        return LazyTensors(weight_shapes, read_weight)
+
+    def _first_stored(self, names: list[str]) -> str:
+        """Return the first of the names that is in the files, or else the first name."""
+        return next((name for name in names if name in self._locations), names[0])
+
+    def _may_be_unused(self, name: str) -> bool:
+        """Return whether a tensor may be a copy of a tied embedding, a zero bias, or no weight."""
+        return (
+            name in _OUTPUT_TENSORS
+            or name in self._family.source_embedding_names
+            or re.fullmatch(self._family.ignored_tensors, name) is not None
+        )
 
     def _read(self, name: str) -> np.ndarray:
-        file, stored = self._places[name]
-        return file.read(stored)
+        file, stored_name = self._locations[name]
+        return file.read(stored_name)
 
-    def _are_equal(self, this: str, that: str) -> bool:
-        if this == that or not {this, that} <= self._places.keys():
-            return this == that
-        return bool(np.array_equal(self._read(this), self._read(that)))
+    def _are_equal(self, name: str, other_name: str) -> bool:
+        if name == other_name:
+            return True
+        if name not in self._locations or other_name not in self._locations:
+            return False
+        return bool(np.array_equal(self._read(name), self._read(other_name)))
 
 
-def write_their_tensors(
-    folder: Path, family: Family, spec: ModelSpec, weights: Mapping[str, np.ndarray], is_tied: bool
+def write_weights(
+    folder: Path, family: Family, spec: ModelSpec, weights: Mapping[str, np.ndarray]
 ) -> None:
-    """`spec` has the family's preset. A bias that it adds to our model's is written as zeros."""
-    shapes, sources = spec.weight_shapes(), family.sources(spec)
+    """Write model.safetensors with the family's tensor names.
+
+    `spec` may have biases that the family needs and `weights` lacks. They are written as zeros.
+    """
+    weight_shapes = spec.weight_shapes()
+
+    def make_tensor(weight_name: str, layout: WeightLayout, index: int) -> np.ndarray:
+        if weight_name in weights:
+            weight = weights[weight_name]
+        else:
+            weight = np.zeros(weight_shapes[weight_name], np.float32)
+        tensor = np.split(weight, len(layout.tensor_names))[index]
+        if layout.is_transposed:
+            return tensor.T
+        unused_rows = np.zeros((layout.unused_rows, *tensor.shape[1:]), np.float32)
+        return np.concatenate([unused_rows, tensor])
+
+    shapes: Shapes = {}
     makers: dict[str, Callable[[], np.ndarray]] = {}
 
-    def add(name: str, ours: str, source: Source, index: int = 0) -> None:
-        def make() -> np.ndarray:
-            array = weights[ours] if ours in weights else np.zeros(shapes[ours], np.float32)
-            array = np.split(array, len(source.names))[index]
-            unused = np.zeros((source.unused_rows, *array.shape[1:]), np.float32)
-            return array.T if source.is_transposed else np.concatenate([unused, array])
+    def add(name: str, shape: tuple[int, ...], make: Callable[[], np.ndarray]) -> None:
+        stored_name = name if name in _OUTPUT_TENSORS else family.tensor_prefix + name
+        shapes[stored_name] = shape
+        makers[stored_name] = make
 
-        makers[name] = make
-
-    for ours, names in _table_names(family, spec, is_tied).items():
-        sources.update({f"{ours}/{name}": Source([name]) for name in names})
-        shapes.update({f"{ours}/{name}": shapes[ours] for name in names})
-    for key, source in sources.items():
-        for index, name in enumerate(source.names):
-            add(name, key.partition("/")[0], source, index)
-    theirs = _their_shapes(sources, shapes)
-    if family.prefix == "model.":
-        theirs[_BIAS] = (1, spec.vocab_size)
-        makers[_BIAS] = lambda: weights.get("output_bias", np.zeros(spec.vocab_size, np.float32))
-    if family is FAMILIES["pegasus"]:  # which expects its sinusoids in the file
-        for name in ("encoder.embed_positions.weight", "decoder.embed_positions.weight"):
-            theirs[name] = (spec.max_positions, spec.hidden_size)
-            makers[name] = lambda: sinusoids(spec.max_positions, spec.hidden_size)
-    full = {name: name if name in (_OUTPUT, _BIAS) else family.prefix + name for name in theirs}
-    short = {whole: name for name, whole in full.items()}
-    write_tensors(
-        folder / _WHOLE,
-        {full[name]: shape for name, shape in theirs.items()},
-        LazyTensors(short, lambda whole: makers[short[whole]]()),
-    )
+    layouts = [*family.weight_layouts(spec).items(), *_embedding_layouts(family, spec)]
+    for weight_name, layout in layouts:
+        tensor_shapes = _tensor_shapes(layout, weight_shapes[weight_name])
+        for index, (name, shape) in enumerate(tensor_shapes.items()):
+            add(name, shape, functools.partial(make_tensor, weight_name, layout, index))
+    for name, tensor in family.extra_tensors(spec, weights).items():
+        add(name, tensor.shape, tensor.make)
+    write_tensors(folder / _WEIGHTS_FILE, shapes, LazyTensors(shapes, lambda name: makers[name]()))
 
 
-def _table_names(family: Family, spec: ModelSpec, is_tied: bool) -> dict[str, list[str]]:
-    """transformers ties all of a model's tables or none, so an untied one is written in full."""
-    every = family.tables["target"]
-    if not spec.share_embeddings:
-        names = {"source_embedding": family.tables["source"][:1], "target_embedding": every[:1]}
+def _embedding_layouts(family: Family, spec: ModelSpec) -> list[tuple[str, WeightLayout]]:
+    """Return a weight name and a layout for each copy of an embedding that an export stores."""
+    is_tied = family.ties_word_embeddings(spec)
+    if spec.share_embeddings:
+        copies = [("target_embedding", name) for name in family.shared_embedding_names(is_tied)]
     else:
-        main = "shared.weight" if "shared.weight" in every else every[0]
-        names = {"target_embedding": [main] if is_tied or family is FAMILIES["t5"] else [*every]}
+        copies = [
+            ("source_embedding", family.source_embedding_names[0]),
+            ("target_embedding", family.target_embedding_names[0]),
+        ]
     if not is_tied:
-        names.setdefault("target_embedding" if spec.tie_output else "output_embedding", [])
-        names["target_embedding" if spec.tie_output else "output_embedding"].append(_OUTPUT)
-    return names
+        output_weight = "target_embedding" if spec.tie_output else "output_embedding"
+        copies.append((output_weight, OUTPUT_EMBEDDING_TENSOR))
+    return [(weight_name, WeightLayout([tensor_name])) for weight_name, tensor_name in copies]
 
 
-def _their_shapes(sources: dict[str, Source], shapes: Shapes) -> Shapes:
-    theirs: Shapes = {}
-    for ours, source in sources.items():
-        rows, *rest = shapes[ours]
-        shape = (rows // len(source.names) + source.unused_rows, *rest)
-        for name in source.names:
-            theirs[name] = (
-                (1, *shape) if name == _BIAS else shape[:: -1 if source.is_transposed else 1]
-            )
-    return theirs
+def _tensor_shapes(layout: WeightLayout, weight_shape: tuple[int, ...]) -> Shapes:
+    """Return the name and the shape of each tensor in which a weight is stored."""
+    rows, *other_axes = weight_shape
+    shape = (rows // len(layout.tensor_names) + layout.unused_rows, *other_axes)
+    if layout.is_transposed:
+        shape = shape[::-1]
+    if layout.tensor_names == [OUTPUT_BIAS_TENSOR]:
+        shape = (1, *shape)
+    return dict.fromkeys(layout.tensor_names, shape)
 
 
-def _find_files(folder: Path, origin: str) -> list[Path]:
-    index = folder / f"{_WHOLE}.index.json"
-    if (folder / _WHOLE).exists():
-        return [folder / _WHOLE]
-    if index.exists():
-        shards = read_json(index).get("weight_map")
-        if not isinstance(shards, dict):
-            raise UserError(f"{index} has no weight_map. Fetch the model again.")
-        return [folder / name for name in sorted({Path(str(one)).name for one in shards.values()})]
+def _find_tensor_files(folder: Path, origin: str) -> list[Path]:
+    """Return the path of model.safetensors, or the paths of its shards."""
+    if (folder / _WEIGHTS_FILE).exists():
+        return [folder / _WEIGHTS_FILE]
+    index_file = folder / f"{_WEIGHTS_FILE}.index.json"
+    if index_file.exists():
+        weight_map = read_json(index_file).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise UserError(f"{index_file} has no weight_map. Download the model again.")
+        shard_names = {Path(str(shard)).name for shard in weight_map.values()}
+        return [folder / name for name in sorted(shard_names)]
     raise UserError(
-        f"{origin} has no {_WHOLE}. Pickled weights such as pytorch_model.bin can run code, so "
-        "they are not read. If you trust them, convert them where transformers and PyTorch are "
-        "installed, and name the new folder: AutoModelForSeq2SeqLM.from_pretrained(MODEL)"
-        ".save_pretrained(FOLDER), and the same with AutoTokenizer. GPT-2 takes "
-        "AutoModelForCausalLM."
+        f"{origin} has no {_WEIGHTS_FILE}. mindseq does not read pickled weights such as "
+        "pytorch_model.bin, because they can run code. If you trust the weights, convert them with "
+        "transformers and PyTorch, and then use the new folder: "
+        "AutoModelForSeq2SeqLM.from_pretrained(MODEL).save_pretrained(FOLDER). Do the same with "
+        "AutoTokenizer. For a model with no encoder, such as GPT-2, use AutoModelForCausalLM."
     )

@@ -1,4 +1,4 @@
-"""A model as a folder that transformers loads and CTranslate2 converts."""
+"""Exports a model as a folder that transformers can load and CTranslate2 can convert."""
 
 from __future__ import annotations
 
@@ -9,13 +9,21 @@ from pathlib import Path
 import numpy as np
 
 from transformer import __version__
-from transformer.convert.huggingface.families import ACTIVATIONS, FAMILIES, Fields
-from transformer.convert.huggingface.reading import CONFIG, OWN_KEY, open_folder
-from transformer.convert.huggingface.tensors import write_their_tensors
-from transformer.convert.huggingface.tokenizer_files import TOKENIZER_FILES, write_tokenizers
+from transformer.convert.huggingface.families import FAMILIES
+from transformer.convert.huggingface.families.base import Family
+from transformer.convert.huggingface.generation_config import to_generation_settings
+from transformer.convert.huggingface.json_files import (
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    MINDSEQ_KEY,
+    Settings,
+    read_json,
+)
+from transformer.convert.huggingface.reading import open_folder
+from transformer.convert.huggingface.tensors import write_weights
+from transformer.convert.huggingface.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from transformer.model.saved_model import ModelCard
-from transformer.model.spec import ModelSpec
-from transformer.text.tokenizers.huggingface import HubTokenizer, MarianTokenizer
+from transformer.text.tokenizers.huggingface import HubTokenizer
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.sentence_piece import SentencePiece
 from transformer.utils.errors import RunError, UserError
@@ -23,163 +31,161 @@ from transformer.utils.files import staged_folder, write_json
 
 logger = logging.getLogger(__name__)
 
-_ZEROS_WILL_DO = ("attention_bias", "ffn_bias")
-_PROBES = ["Two men, 3 dogs and a café.", "  It's 你好，世界 🙂\t(x)  "]
+# A model without these biases fits a family that has them, because they can be written as zeros.
+_BIAS_FIELDS = ("attention_bias", "ffn_bias")
+_TOKENIZER_TEST_TEXTS = ["Two men, 3 dogs and a café.", "  It's 你好，世界 🙂\t(x)  "]
 
 
 def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folder: Path) -> str:
-    """Returns the architecture. Nothing in `folder` changes unless it reads back as the model."""
-    kind = choose_family(card)
-    family, target = FAMILIES[kind], card.tokenizers.target
-    spec = card.spec.model_copy(update={key: family.preset[key] for key in _ZEROS_WILL_DO})
-    # In T5 that key also says whether the output is scaled.
-    is_tied = spec.scale_output if kind == "t5" else spec.tie_output
-    # CTranslate2 starts Pegasus's decoder with the padding token.
-    pad_id = target.bos_id if kind == "pegasus" else target.pad_id
-    ids = {"eos_token_id": target.eos_id, "pad_token_id": pad_id}
-    ids["bos_token_id"] = [*target.opening, target.bos_id][0]
-    if spec.has_encoder:
-        ids["decoder_start_token_id"] = target.bos_id
-    own = {"version": __version__, "prefix": card.tokenizers.source.prefix, "tags": card.tags}
+    """Write a Hugging Face folder, and return the name of its architecture.
+
+    The new files are read back and compared with the model before anything in `folder` changes.
+    """
+    family = choose_family(card)
+    spec = card.spec.model_copy(update={field: family.preset[field] for field in _BIAS_FIELDS})
+    source_prefix = card.tokenizers.source.prefix
+    special_ids = _special_ids(card, family)
     config = {
-        "model_type": kind,
+        "model_type": family.model_type,
         "architectures": [family.architecture],
-        **_config_keys(kind, spec),
-        **ids,
+        **family.write_config(spec),
+        **special_ids,
         "is_encoder_decoder": spec.has_encoder,
-        "tie_word_embeddings": is_tied,
-        OWN_KEY: {
-            **own,
+        "tie_word_embeddings": family.ties_word_embeddings(spec),
+        MINDSEQ_KEY: {
+            "version": __version__,
+            "prefix": source_prefix,
+            "tags": card.tags,
             "target_language": card.target_language,
             "bleu_tokenizer": card.bleu_tokenizer,
             "strips_text": card.strips_text,
         },
     }
-    with staged_folder(folder, CONFIG) as staging:
-        write_their_tensors(staging, family, spec, weights, is_tied)
-        write_tokenizers(staging, card.tokenizers, spec.max_positions, pad_id)
-        write_json(staging / "generation_config.json", {**ids, **_generation_keys(card)})
-        write_json(staging / CONFIG, config)
-        _check(staging, card, weights, folder)
-        stale = [name for name in TOKENIZER_FILES if not (staging / name).exists()]
-    for name in stale:  # of an earlier export of another family, which would be read in their place
+    generation_config = {**special_ids, **to_generation_settings(card)}
+    with staged_folder(folder, CONFIG_FILE) as staging:
+        write_weights(staging, family, spec, weights)
+        _write_tokenizers(staging, family, card)
+        write_json(staging / GENERATION_CONFIG_FILE, generation_config)
+        write_json(staging / CONFIG_FILE, config)
+        _check_reads_back(staging, card, weights, folder)
+        stale_files = [name for name in _tokenizer_file_names() if not (staging / name).exists()]
+    # The tokenizer of an earlier export of another family could be read instead of the new one.
+    for name in stale_files:
         (folder / name).unlink(missing_ok=True)
-    if kind == "marian" and weights["target_embedding"][target.bos_id].any():
+    family.warn_about_export(card, weights)
+    if source_prefix:
         logger.warning(
-            "CTranslate2 starts Marian from a zero embedding, and this model's is not zero, so it "
-            "will differ a little there. finetune.freeze: ['*embedding'] keeps it as it was."
+            "transformers does not add the source prefix. When you use this export in "
+            "transformers, put %r before each source.",
+            source_prefix,
         )
-    if own["prefix"]:
-        logger.warning("transformers adds no prefix: put %r before each source.", own["prefix"])
     return family.architecture
 
 
-def choose_family(card: ModelCard, way_out: str = "Export it with --format mindir") -> str:
-    obstacles = {kind: _obstacles(kind, card) for kind in FAMILIES}
-    if isinstance(card.tokenizers.source, MarianTokenizer):
-        obstacles = {"marian": obstacles["marian"]}
-    else:  # whose converters count on its own kind of vocabulary
-        del obstacles["marian"]
-    nearest = min(obstacles, key=lambda kind: len(obstacles[kind]))
-    if obstacles[nearest]:
-        raise UserError(
-            f"no stock architecture of transformers fits this model. The nearest is "
-            f"{FAMILIES[nearest].architecture}, but {'; '.join(obstacles[nearest])}. "
-            f"{way_out}."
-        )
-    return nearest
+def holds_huggingface_export(folder: Path) -> bool:
+    """Return whether mindseq wrote this Hugging Face folder, so that an export may replace it."""
+    config = read_json(folder / CONFIG_FILE, required=False) if folder.is_dir() else {}
+    # If the user saves the model again with transformers, the config keeps the mindseq key. It
+    # then also has `transformers_version`.
+    return MINDSEQ_KEY in config and "transformers_version" not in config
 
 
-def _obstacles(kind: str, card: ModelCard) -> list[str]:
-    spec, source = card.spec, card.tokenizers.source
-    found = [
-        f"model.{key} is {getattr(spec, key)} where that needs {needed}"
-        for key, needed in FAMILIES[kind].preset.items()
-        if getattr(spec, key) != needed and not (key in _ZEROS_WILL_DO and needed)
+def choose_family(card: ModelCard, way_out: str = "Export it with --format mindir") -> Family:
+    """Return the family that fits a model, or raise a UserError that ends with `way_out`."""
+    candidates = [
+        family
+        for family in FAMILIES.values()
+        if family.special_tokenizer and isinstance(card.tokenizers.source, family.special_tokenizer)
     ]
-    rules = {
-        "model.encoder_layers is 0": kind != "gpt2" and not spec.has_encoder,
-        "model.tie_output is false with model.scale_output": spec.scale_output
-        and not spec.tie_output,
-        "model.kv_heads groups the heads": spec.attention_heads.group > 1,
-        "model.logit_scale or logit_soft_cap is set": spec.logit_shape != (1, 0),
-        "tokenizer.joint is false": kind != "marian" and not card.tokenizers.is_joint,
-        "model.share_embeddings is false": kind not in ("marian", "t5")
-        and not spec.share_embeddings,
-        "tokenizer.simplify_chinese folds the source": source.simplify_chinese,
-        "tokenizer.vocab is a list of pieces": isinstance(source, ModelZooTokenizer),
-        f"tokenizer.name is {source.kind}": not isinstance(
-            source, (ModelZooTokenizer, SentencePiece, HubTokenizer, MarianTokenizer)
-        ),
+    if not candidates:
+        candidates = [family for family in FAMILIES.values() if not family.special_tokenizer]
+    closest = min(candidates, key=lambda family: len(_mismatches(family, card)))
+    if mismatches := _mismatches(closest, card):
+        raise UserError(
+            "no standard architecture of transformers fits this model. The closest is "
+            f"{closest.architecture}, but {'; '.join(mismatches)}. {way_out}."
+        )
+    return closest
+
+
+def _mismatches(family: Family, card: ModelCard) -> list[str]:
+    """Return each reason why a model cannot be exported as this family."""
+    spec = card.spec
+    tokenizer = card.tokenizers.source
+    reasons = []
+    for field, required in family.preset.items():
+        can_write_zeros = field in _BIAS_FIELDS and required
+        if getattr(spec, field) != required and not can_write_zeros:
+            reasons.append(f"model.{field} is {getattr(spec, field)} instead of {required}")
+    if family.has_encoder and not spec.has_encoder:
+        reasons.append("model.encoder_layers is 0")
+    if spec.scale_output and not spec.tie_output:
+        reasons.append("model.tie_output is false while model.scale_output is true")
+    if spec.attention_heads.group > 1:
+        reasons.append("model.kv_heads is less than model.heads")
+    if spec.logit_shape != (1, 0):
+        reasons.append("model.logit_scale or logit_soft_cap is set")
+    if not family.allows_separate_embeddings:
+        if not card.tokenizers.is_joint:
+            reasons.append("tokenizer.joint is false")
+        # If the preset has this field, the loop above has already reported it.
+        if not spec.share_embeddings and "share_embeddings" not in family.preset:
+            reasons.append("model.share_embeddings is false")
+    if tokenizer.simplify_chinese:
+        reasons.append("tokenizer.simplify_chinese is true")
+    if isinstance(tokenizer, ModelZooTokenizer):
+        reasons.append("tokenizer.vocab is a ModelZoo vocabulary")
+    elif not isinstance(tokenizer, family.special_tokenizer or (SentencePiece, HubTokenizer)):
+        reasons.append(f"tokenizer.name is {tokenizer.kind}")
+    return reasons
+
+
+def _special_ids(card: ModelCard, family: Family) -> Settings:
+    """Return the special ids, which both config.json and generation_config.json contain."""
+    target = card.tokenizers.target
+    special_ids = {
+        "eos_token_id": target.eos_id,
+        "pad_token_id": family.pad_id(target),
+        "bos_token_id": target.opening[0] if target.opening else target.bos_id,
     }
-    return found + [rule for rule, is_broken in rules.items() if is_broken]
+    if card.spec.has_encoder:
+        special_ids["decoder_start_token_id"] = target.bos_id
+    return special_ids
 
 
-def _config_keys(kind: str, spec: ModelSpec) -> Fields:
-    family = FAMILIES[kind]
-    activation = next(theirs for theirs, ours in ACTIVATIONS.items() if ours == spec.activation)
-    values = {**spec.model_dump(), "activation": activation}
-    keys = {theirs: values[ours] for ours, (theirs, _) in family.keys.items()}
-    keys.update({key: keys[twin] for key, twin in family.twins.items()})
-    if kind == "t5":
-        name = "gelu" if spec.gated_ffn and activation == "gelu_new" else activation
-        keys["feed_forward_proj"] = "gated-" * spec.gated_ffn + name
-        keys.update(
-            d_kv=spec.head_size, num_decoder_layers=spec.decoder_layers, dense_act_fn=activation
-        )
-    elif kind == "marian":
-        keys["vocab_size"] = spec.source_vocab_size or spec.vocab_size
-        keys["decoder_vocab_size"] = spec.vocab_size
-        keys["share_encoder_decoder_embeddings"] = spec.share_embeddings
-    if (
-        family.twins
-    ):  # CTranslate2 reads the first two; the last has a default that is no id of ours
-        keys["normalize_before"] = spec.norm_position == "pre"
-        keys["normalize_embedding"] = spec.embedding_norm
-        keys["forced_eos_token_id"] = None
-    return keys
-
-
-def _generation_keys(card: ModelCard) -> Fields:
-    decoding, spec, target = card.decoding, card.spec, card.tokenizers.target
-    banned = [one for one in {*decoding.banned_ids, *target.suppressed_ids()} if one is not None]
-    longest = decoding.max_length or spec.max_positions
-    keys: Fields = {
-        "num_beams": decoding.beam,
-        "no_repeat_ngram_size": decoding.no_repeat_ngram,
-        "repetition_penalty": None
-        if decoding.repetition_penalty == 1
-        else decoding.repetition_penalty,
-        "forced_bos_token_id": decoding.forced_first_id,
-        "forced_eos_token_id": target.eos_id if decoding.forced_end else None,
-        "suppress_tokens": sorted(banned) or None,
+def _write_tokenizers(folder: Path, family: Family, card: ModelCard) -> None:
+    family_keys = family.write_tokenizers(folder, card.tokenizers)
+    tokenizer_config = {
+        "model_max_length": card.spec.max_positions,
+        "clean_up_tokenization_spaces": getattr(card.tokenizers.target, "tidies_spaces", False),
+        "model_input_names": ["input_ids", "attention_mask"],
+        **family_keys,
     }
-    if spec.has_encoder:  # their lengths count the start token
-        keys.update(
-            max_length=longest + 1, min_length=decoding.min_length and decoding.min_length + 1
-        )
-    else:
-        keys.update(max_new_tokens=longest, min_new_tokens=decoding.min_length or None)
-    if decoding.sample:
-        keys.update(
-            decoding.model_dump(include={"temperature", "top_k", "top_p"}),
-            do_sample=True,
-            num_beams=1,
-        )
-    elif decoding.beam > 1:
-        keys.update(length_penalty=decoding.length_penalty, early_stopping=decoding.early_stopping)
-    return {key: value for key, value in keys.items() if value is not None}
+    write_json(folder / TOKENIZER_CONFIG, tokenizer_config)
 
 
-def _check(staging: Path, card: ModelCard, weights: Mapping[str, np.ndarray], folder: Path) -> None:
-    again = open_folder(staging, str(folder))
-    theirs = again.read_weights()
-    differing = [
+def _tokenizer_file_names() -> list[str]:
+    """Return the name of every tokenizer file that an export of any family may write."""
+    names = [name for family in FAMILIES.values() for name in family.special_tokenizer_files]
+    return [TOKENIZER_JSON, *names]
+
+
+def _check_reads_back(
+    staging: Path, card: ModelCard, weights: Mapping[str, np.ndarray], folder: Path
+) -> None:
+    """Raise a RunError if the weights or the tokenizer in `staging` differ from the model's."""
+    reloaded = open_folder(staging, str(folder))
+    reloaded_weights = reloaded.read_weights()
+    differences = [
         name
         for name in weights
-        if name in theirs and not np.array_equal(weights[name], theirs[name])
+        if name in reloaded_weights and not np.array_equal(weights[name], reloaded_weights[name])
     ]
-    if again.card.tokenizers.source.sentences(_PROBES) != card.tokenizers.source.sentences(_PROBES):
-        differing.append("the tokenizer")
-    if differing:
-        raise RunError(f"{differing[0]} does not read back the same, so {folder} was not written.")
+    reloaded_ids = reloaded.card.tokenizers.source.sentences(_TOKENIZER_TEST_TEXTS)
+    if reloaded_ids != card.tokenizers.source.sentences(_TOKENIZER_TEST_TEXTS):
+        differences.append("the tokenizer")
+    if differences:
+        raise RunError(
+            f"{differences[0]} was different when the export was read back, so {folder} was not "
+            "written."
+        )

@@ -1,0 +1,33 @@
+"""The Prometheus metrics that `GET /metrics` returns."""
+
+from __future__ import annotations
+
+import prometheus_client as prometheus
+
+
+class ServerMetrics:
+    """Holds the counters of one server in a registry that no other server shares."""
+
+    def __init__(self) -> None:
+        self.registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        self._requests = prometheus.Counter(
+            "mindseq_requests", "Number of answered requests.", ["status"], registry=registry
+        )
+        self._request_seconds = prometheus.Histogram(
+            "mindseq_request_seconds", "Time to answer a successful request.", registry=registry
+        )
+        self.batch_texts = prometheus.Histogram(
+            "mindseq_batch_texts",
+            "Number of texts that were translated together.",
+            buckets=[2**power for power in range(9)],
+            registry=registry,
+        )
+        self.waiting_requests = prometheus.Gauge(
+            "mindseq_waiting_requests", "Number of requests in the queue.", registry=registry
+        )
+
+    def record_response(self, status: int, seconds: float) -> None:
+        self._requests.labels(status).inc()
+        if status == 200:
+            self._request_seconds.observe(seconds)
