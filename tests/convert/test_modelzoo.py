@@ -1,4 +1,4 @@
-"""Tests the support for ModelZoo's vocabulary, config, MindRecord files, checkpoints and scripts."""
+"""Tests ModelZoo's vocabulary, config, MindRecord files, checkpoints and scripts."""
 
 import io
 import json
@@ -106,7 +106,7 @@ def test_whole_words_are_split_as_subword_nmt_does(tmp_path, version):
     learnt = io.StringIO()
     learn_bpe(io.StringIO("\n".join(lines)), learnt, 90)
     codes = learnt.getvalue()
-    if version == "0.1":  # which has no header, and a word's end as a symbol of its sources
+    if version == "0.1":  # This version has no header, and a word's end is a separate symbol.
         ends = "".join(f"{letter} </w>\n" for letter in "en.a")
         codes = ends + codes.partition("\n")[2]
     split = list(map(BPE(io.StringIO(codes)).process_line, lines))
@@ -308,7 +308,7 @@ def test_the_imported_checkpoint_gives_modelzoos_results(samples, tmp_path):
         ids = translator.encode(row["source"]), translator.encode(row["target"], "target")
         expected = np.array(row["token_log_probs"])
         assert log_probs_in_pytorch(reference, *ids, True) == pytest.approx(expected, abs=1e-3)
-        if len(ids[1]) > len(ids[0]):  # we hide the padding, as ModelZoo's sources search does
+        if len(ids[1]) > len(ids[0]):  # mindseq hides the padding, as ModelZoo's search does.
             expected[len(ids[0]) :] = log_probs_in_pytorch(reference, *ids, False)[len(ids[0]) :]
         assert score == pytest.approx(expected.sum(), abs=1e-3)
 
@@ -322,5 +322,5 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(samples, tmp_path,
         in capsys.readouterr().err
     )
     assert main(import_command(samples, tmp_path / "model", "base.yaml")) == 2
-    assert "needs ModelZoo's sources config" in capsys.readouterr().err
+    assert "needs ModelZoo's own config" in capsys.readouterr().err
     assert not (tmp_path / "model").exists()

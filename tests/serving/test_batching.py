@@ -13,7 +13,7 @@ from transformer.serving.batching import Batcher
 class FakeTranslator:
     """Translates to upper case and records its batches. It blocks until `may_continue` is set."""
 
-    engine = SimpleNamespace(parallel_batches=1)
+    searcher = SimpleNamespace(parallel_batches=1)
 
     def __init__(self):
         self.batches = []

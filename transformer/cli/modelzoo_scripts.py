@@ -100,14 +100,14 @@ def _read_modelzoo_config(config: str) -> dict[str, Any]:
     modelzoo_keys = read_flat_keys(config)
     if modelzoo_keys is None:
         raise UserError(
-            f"{config} is not a ModelZoo config, and these arguments run_script only with one. To use a "
+            f"{config} is not a ModelZoo config, and these arguments work only with one. To use a "
             "mindseq config, give only --config to the launcher, train.py or eval.py."
         )
     return modelzoo_keys
 
 
 def _evaluate(options: argparse.Namespace, extra_flags: list[str]) -> tuple[int, str]:
-    """Run `run_eval.sh`: convert the checkpoint into a temporary model, and evaluate it."""
+    """Convert the checkpoint into a temporary model, and evaluate that model."""
     modelzoo_keys = _read_modelzoo_config(options.CONFIG_PATH)
     location = Path(options.CKPT_PATH)
     overrides = [*options.set, *flags.as_overrides({"tokenizer.vocab": options.vocab})]

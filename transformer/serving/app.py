@@ -18,8 +18,8 @@ from fastapi_offline import FastAPIOffline
 
 from transformer import __version__
 from transformer.config.error_messages import complaint
-from transformer.decoding.options import search_options
-from transformer.decoding.search.logits_processors import SearchOptions, SearchRequest
+from transformer.decoding.options import SearchOptions, search_options
+from transformer.decoding.search.requests import SearchRequest
 from transformer.serving.admission import AdmissionMiddleware
 from transformer.serving.batching import Batcher
 from transformer.serving.limits import ServerLimits

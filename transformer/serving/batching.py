@@ -13,7 +13,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from transformer.decoding.search.logits_processors import SearchOptions, SearchRequest
+from transformer.decoding.options import SearchOptions
+from transformer.decoding.search.requests import SearchRequest
 from transformer.translation.translator import Answer, Translator
 
 Answers = list[Answer]
@@ -110,8 +111,8 @@ class Batcher:
             )
 
     def _capacity(self, options: SearchOptions) -> int:
-        """Return the number of lines that the engine can translate at the same time."""
-        return options.batch_size * self._translator.engine.parallel_batches
+        """Return the number of lines that the model can translate at the same time."""
+        return options.batch_size * self._translator.searcher.parallel_batches
 
     def _take_batch(self) -> list[_Job]:
         """Take the oldest job from the queue, and as many jobs with the same options as fit."""
