@@ -34,6 +34,10 @@ class DecodingConfig(Section):
     beam: Annotated[
         Count, Field(le=MAX_BEAM), Exposed("Set the beam size. A beam of 1 is greedy search.")
     ] = 4
+    # The maximum number of output tokens. The default is `model.max_positions`.
+    max_length: Annotated[Optional[Count], Exposed("Generate at most this many tokens.")] = None
+    # The minimum number of output tokens before the end token.
+    min_length: Annotated[Integer, Exposed("Generate at least this many tokens.")] = 0
     # The exponent w in the score of a hypothesis, which is log-probability / length^w.
     length_penalty: Annotated[
         Number, Field(le=10), Exposed("A higher length penalty gives longer outputs.", "W")
@@ -43,10 +47,6 @@ class DecodingConfig(Section):
     length_measure: Literal["gnmt", "plain"] = "gnmt"
     # Stop as soon as `beam` hypotheses have ended, even if a better hypothesis could still follow.
     early_stopping: bool = False
-    # The maximum number of output tokens. The default is `model.max_positions`.
-    max_length: Annotated[Optional[Count], Exposed("Generate at most this many tokens.")] = None
-    # The minimum number of output tokens before the end token.
-    min_length: Annotated[Integer, Exposed("Generate at least this many tokens.")] = 0
     # No n-gram of this many tokens may occur twice. The n-grams of a prompt also count.
     no_repeat_ngram: Annotated[Integer, Exposed("Never repeat an n-gram of this many tokens.")] = 0
     # A value above 1 makes a token less likely if it has already occurred. As in transformers, the
