@@ -34,7 +34,7 @@ from transformer.data.find_files import find_shards
 from transformer.data.prepare.preparation import Preparation
 from transformer.model.spec import ModelSpec
 from transformer.runtime.chips import cpu_threads
-from transformer.training.resolved_config import resolved
+from transformer.training.resolved_config import resolve_config
 from transformer.utils.files import cache_folder
 from transformer.utils.text_files import iter_lines
 
@@ -104,7 +104,7 @@ def training_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[
     optimizer = f"training.optimizer={{name: adamw, learning_rate: {trainers.LEARNING_RATE}}}"
     config = multi30k_config(options, optimizer, *WORKLOADS[name].settings)
     data = Preparation(config, scratch / "data").finish()
-    config = resolved(config, data)
+    config = resolve_config(config, data)
     if name == "base":
         # The corpus cannot fill so large a vocabulary, but the work does not depend on the ids.
         config.tokenizer.vocab_size = 32000

@@ -198,7 +198,7 @@ def test_a_truncated_prompt_keeps_the_start_token_the_prefix_and_the_tag(encoder
     source = card.tokenizers.source
     source.opening = [source.bos_id]
     spec = card.spec.model_copy(update={"encoder_layers": encoder_layers})
-    model = SimpleNamespace(engine=None, card=dataclasses.replace(card, spec=spec))
+    model = SimpleNamespace(card=dataclasses.replace(card, spec=spec))
     text = tag + "red dogs " * 20 + "one cat"
     ids = _Prompter(model, "task", 1).encode_prompt(text, 3)
     start = [source.bos_id, *source.encode(f"to {tag}".rstrip())]

@@ -19,8 +19,8 @@ import numpy as np
 
 from transformer.config.sections.data import Corpus, DataConfig
 from transformer.data.find_files import find_shards
+from transformer.decoding.options import SearchOptions
 from transformer.decoding.search.batching import search
-from transformer.decoding.search.logits_processors import SearchOptions
 from transformer.evaluation import task_files
 from transformer.evaluation.tags import tag_of
 from transformer.evaluation.task import TaskResult
@@ -41,7 +41,7 @@ class _Prompter:
     """Encodes prompts for a model, and scores or generates their continuations."""
 
     def __init__(self, translator: Translator, label: str, batch_size: int) -> None:
-        self._engine = translator.engine
+        self._translator = translator
         self._spec = translator.card.spec
         self._source, self.target = translator.card.tokenizers
         self._tags = translator.card.tags
@@ -84,10 +84,11 @@ class _Prompter:
 
     def log_likelihoods(self, pairs: Sequence[EncodedPair]) -> list[float]:
         """Return the log-probability of each continuation, given its prompt."""
+        engine = self._translator.scoring_engine()
         log_probs: list[float] = []
         for start in range(0, len(pairs), self._batch_size):
             prompts, continuations = zip(*pairs[start : start + self._batch_size])
-            log_probs.extend(self._engine.score(list(prompts), list(continuations)))
+            log_probs.extend(engine.score(list(prompts), list(continuations)))
         if np.isnan(log_probs).any():
             raise FloatingPointError("the model's output is not a number")
         return log_probs
@@ -105,7 +106,7 @@ class _Prompter:
             early_stopping=True,
             prompt_window=window,
         )
-        return [best.ids for (best,) in search(self._engine, prompts, options)]
+        return [best.ids for (best,) in search(self._translator.searcher, prompts, options)]
 
 
 class _InContextTask:
