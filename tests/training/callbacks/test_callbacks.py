@@ -1,4 +1,7 @@
-"""One run with every callback and logger, stopped and resumed, and what each has left behind."""
+"""Test the callbacks and loggers.
+
+Most tests read the output of one run that uses all of them, and that is interrupted and resumed.
+"""
 
 import gc
 import json
@@ -7,7 +10,9 @@ import shutil
 import subprocess
 import sys
 import threading
+from functools import partial
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -48,7 +53,7 @@ CALLBACKS = """callbacks:
   scheduled_gc: {batch_interval: 5}
   single_file_model: {keep: 3}
   huggingface_folder: {keep: 1}
-  witness: {}
+  recorder: {}
 loggers: {tensorboard: {}, mlflow: {}, wandb: {mode: offline}, in_memory: {}, faulty: {}}
 evaluation:
   every: 12
@@ -65,26 +70,30 @@ TRAINING = [
 ]
 
 
-@register("callback", "witness")
-class Witness(Callback):
-    weights, collections, breaks_at = {}, [], None
+@register("callback", "recorder")
+class Recorder(Callback):
+    """Record the weights and the garbage collections, and interrupt the run once."""
+
+    weights: ClassVar = {}
+    collections: ClassVar = []
+    interrupt_after_update = None
 
     def on_start(self, run):
         self.run = run
-        gc.callbacks.append(self.note_collection)
+        gc.callbacks.append(self.record_collection)
 
-    def note_collection(self, phase, details):
+    def record_collection(self, phase, details):
         if phase == "start":
             self.collections.append(self.run.update)
 
     def on_update(self, run):
         self.weights[run.update] = run.trainable_weights()
-        if run.update == Witness.breaks_at:
-            Witness.breaks_at = None
+        if run.update == Recorder.interrupt_after_update:
+            Recorder.interrupt_after_update = None
             raise InterruptedError
 
     def on_end(self, run):
-        gc.callbacks.remove(self.note_collection)
+        gc.callbacks.remove(self.record_collection)
 
 
 @register("logger", "faulty")
@@ -109,7 +118,7 @@ def run(tmp_path_factory):
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
             patch.setenv(variable, str(folder / "wandb"))
-        Witness.breaks_at = 11
+        Recorder.interrupt_after_update = 11
         with pytest.raises(InterruptedError):
             train(config)
         yield train(config).parent
@@ -119,7 +128,7 @@ def by_update(run, key):
     return {row["update"]: row[key] for row in read_metrics(run, key)}
 
 
-class TestAWatchedRun:
+class TestARunWithAllCallbacksAndLoggers:
     pytestmark = pytest.mark.slow
 
     def test_rates_are_scaled_and_logged_by_group(self, run):
@@ -129,25 +138,27 @@ class TestAWatchedRun:
             "lr/*embedding": 0.0005,
         }.items():
             assert [*by_update(run, key).values()] == pytest.approx([rate] * 8)
-        bias = Witness.weights[1][FROZEN.replace("weight", "bias")]
-        assert np.median(np.abs(bias)) == pytest.approx(0.0015, rel=1e-3)  # Adam's first step
+        bias = Recorder.weights[1][FROZEN.replace("weight", "bias")]
+        assert np.median(np.abs(bias)) == pytest.approx(
+            0.0015, rel=1e-3
+        )  # This is Adam's first step.
 
-    def test_layers_are_frozen_for_their_stretch(self, run):
-        weights = Witness.weights
-        still = [
-            at
-            for at in range(2, 17)
-            if np.array_equal(weights[at][FROZEN], weights[at - 1][FROZEN])
+    def test_layers_are_frozen_between_start_and_end(self, run):
+        weights = Recorder.weights
+        frozen_updates = [
+            update
+            for update in range(2, 17)
+            if np.array_equal(weights[update][FROZEN], weights[update - 1][FROZEN])
         ]
-        assert still == [5, 6, 7, 8]
+        assert frozen_updates == [5, 6, 7, 8]
         assert not np.array_equal(weights[6]["target_embedding"], weights[5]["target_embedding"])
 
-    def test_speed_time_left_and_memory(self, run):
+    def test_speed_time_left_and_memory_are_logged(self, run):
         rows = {row["update"]: row for row in read_metrics(run)}
-        now, then = rows[16], rows[12]
-        speed = (now["tokens"] - then["tokens"]) / (now["seconds"] - then["seconds"])
+        now, earlier = rows[16], rows[12]
+        speed = (now["tokens"] - earlier["tokens"]) / (now["seconds"] - earlier["seconds"])
         assert now["speed/tokens_per_second"] == pytest.approx(speed, rel=0.1)
-        weights = sum(one.size for one in Witness.weights[1].values())
+        weights = sum(weight.size for weight in Recorder.weights[1].values())
         assert now["speed/flops_per_second"] / now["speed/tokens_per_second"] == pytest.approx(
             6 * weights, rel=0.25
         )
@@ -158,17 +169,17 @@ class TestAWatchedRun:
         )
         assert 100 < now["memory/host_mb"] <= now["memory/host_peak_mb"]
 
-    def test_the_optimizers_norms(self, run):
+    def test_the_optimizer_monitor_logs_weight_gradient_and_step_norms(self, run):
         rows = read_metrics(run, f"norm/step/{FROZEN}")
         assert [row["update"] for row in rows] == [4, 8, 12, 16]
         for row in rows:
-            before, now = (Witness.weights[row["update"] - back][FROZEN] for back in (1, 0))
+            before, now = (Recorder.weights[row["update"] - back][FROZEN] for back in (1, 0))
             assert row[f"norm/step/{FROZEN}"] == pytest.approx(np.linalg.norm(now - before))
             assert row[f"norm/weight/{FROZEN}"] == pytest.approx(np.linalg.norm(now))
             norms = [value for key, value in row.items() if key.startswith("norm/gradient/")]
             assert np.linalg.norm(norms) == pytest.approx(row["grad_norm"], rel=1e-4)
 
-    def test_differences_carry_over_the_resume(self, run):
+    def test_differences_continue_after_a_resume(self, run):
         for key in ("loss", "valid_loss"):
             assert [*by_update(run, f"{key}_fdiff").values()] == pytest.approx(
                 np.diff([*by_update(run, key).values()])
@@ -176,78 +187,91 @@ class TestAWatchedRun:
 
     def test_samples_and_the_suite_come_at_their_intervals(self, run):
         rows = [json.loads(line) for line in (run / "samples.jsonl").read_text().splitlines()]
-        own = {
+        samples = {
             row["update"]: row["samples"] for row in rows if row["origin"] == "sample_translations"
         }
-        assert list(own) == [6, 12] and len(rows) == 2 + 4
-        then = Translator.load(run / "snapshots/update-00000012.safetensors")
-        assert [own[12][0]["translation"]] == then.translate([own[12][0]["source"]], max_length=5)
+        assert list(samples) == [6, 12] and len(rows) == 2 + 4
+        translator = Translator.load(run / "snapshots/update-00000012.safetensors")
+        assert [samples[12][0]["translation"]] == translator.translate(
+            [samples[12][0]["source"]], max_length=5
+        )
         chrf = by_update(run, "eval/few/chrf")
         assert list(chrf) == [12, 16]
         assert by_update(run, "gauntlet/overall") == pytest.approx(
-            {at: one / 100 for at, one in chrf.items()}
+            {update: score / 100 for update, score in chrf.items()}
         )
 
-    def test_garbage_is_collected_on_schedule_alone(self, run):
-        starts = {0, 1, 8, 9}  # up to each compile's end, libraries may collect of their own accord
-        assert set(Witness.collections) - starts == {5, 10, 15} and gc.isenabled()
+    def test_garbage_is_collected_only_on_schedule(self, run):
+        # Libraries may start a collection themselves until the graph has been compiled.
+        starts = {0, 1, 8, 9}
+        assert set(Recorder.collections) - starts == {5, 10, 15} and gc.isenabled()
 
     def test_snapshots_and_the_model_hold_the_moving_average(self, run, tmp_path):
-        names = [*(f"update-{at:08d}.safetensors" for at in (8, 12, 16)), "update-00000016-hf"]
+        names = [
+            *(f"update-{update:08d}.safetensors" for update in (8, 12, 16)),
+            "update-00000016-hf",
+        ]
         assert sorted(path.name for path in (run / "snapshots").iterdir()) == sorted(names)
-        averages = {1: Witness.weights[1]}
-        for at in range(2, 17):
-            averages[at] = {
-                name: (one + averages[at - 1][name]) / 2
-                for name, one in Witness.weights[at].items()
+        averages = {1: Recorder.weights[1]}
+        for update in range(2, 17):
+            averages[update] = {
+                name: (weight + averages[update - 1][name]) / 2
+                for name, weight in Recorder.weights[update].items()
             }
-        moved = shutil.copy(run / "snapshots" / names[2], tmp_path / "alone.safetensors")
-        assert_same_weights(safetensors.numpy.load_file(moved), averages[16], 1e-6)
+        copied = shutil.copy(run / "snapshots" / names[2], tmp_path / "alone.safetensors")
+        assert_same_weights(safetensors.numpy.load_file(copied), averages[16], 1e-6)
         best = open_model(run)
         assert_same_weights(
             dict(best.read_weights()), averages[best.description["validation"]["update"]], 1e-6
         )
-        theirs = Theirs(run / "snapshots" / names[3]).generate("one", num_beams=1, max_new_tokens=6)
-        assert Translator.load(moved).translate(["one"], 1, max_length=6) == [theirs]
+        expected = Theirs(run / "snapshots" / names[3]).generate(
+            "one", num_beams=1, max_new_tokens=6
+        )
+        assert Translator.load(copied).translate(["one"], 1, max_length=6) == [expected]
 
-    def test_tensorboard_reads_it_back(self, run):
+    def test_tensorboard_has_the_metrics_and_samples(self, run):
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
         events = EventAccumulator(str(run / "tensorboard")).Reload()
         for key in ("loss", "bleu", "lr/*embedding"):
-            found = [(one.step, one.value) for one in events.Scalars(key)]
-            np.testing.assert_allclose(found, [*by_update(run, key).items()], 1e-6)
+            logged = [(event.step, event.value) for event in events.Scalars(key)]
+            np.testing.assert_allclose(logged, [*by_update(run, key).items()], 1e-6)
         text = events.Tensors("sample_translations")[-1].tensor_proto.string_val[0]
         assert text.startswith(b'    {"source": "<script>')
 
-    def test_mlflow_reads_it_back(self, run, tmp_path):
+    def test_mlflow_has_the_metrics_config_and_samples(self, run, tmp_path):
         import mlflow
 
         client = mlflow.MlflowClient(f"sqlite:///{shutil.copy(run / 'mlflow/mlflow.db', tmp_path)}")
-        (theirs,) = client.search_runs([client.get_experiment_by_name("mindseq").experiment_id])
-        assert (theirs.info.status, theirs.data.params["model.hidden_size"]) == ("FINISHED", "32")
+        (mlflow_run,) = client.search_runs([client.get_experiment_by_name("mindseq").experiment_id])
+        assert (mlflow_run.info.status, mlflow_run.data.params["model.hidden_size"]) == (
+            "FINISHED",
+            "32",
+        )
         for key in ("loss", "bleu"):
-            history = client.get_metric_history(theirs.info.run_id, key)
-            assert {one.step: one.value for one in history} == by_update(run, key)
-        assert len(client.list_artifacts(theirs.info.run_id, "validation")) == 4
+            history = client.get_metric_history(mlflow_run.info.run_id, key)
+            assert {metric.step: metric.value for metric in history} == by_update(run, key)
+        assert len(client.list_artifacts(mlflow_run.info.run_id, "validation")) == 4
 
-    def test_weights_and_biases_reads_it_back(self, run):
-        rows, files = [], sorted(run.glob("wandb/offline-run-*/*.wandb"))
+    def test_weights_and_biases_has_the_metrics_under_a_single_run_id(self, run):
+        rows = []
+        files = sorted(run.glob("wandb/offline-run-*/*.wandb"))
         for file in files:
             command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
             records = map(json.loads, subprocess.check_output(command).splitlines())
-            rows += [one["history"]["item"] for one in records if one["type"] == "history"]
-        assert len(files) == 2 and files[0].name == files[1].name  # which holds the run's id
+            rows += [record["history"]["item"] for record in records if record["type"] == "history"]
+        assert len(files) == 2 and files[0].name == files[1].name  # The name holds the run's id.
         for key in ("loss", "bleu"):
             assert {row["update"]: row[key] for row in rows if key in row} == by_update(run, key)
 
     def test_the_logger_in_memory_has_each_row_once(self, run):
-        found = [(one["update"], one["loss"]) for one in MemoryLogger.records(run) if "loss" in one]
-        assert found == [*by_update(run, "loss").items()]
+        records = MemoryLogger.records(run)
+        logged = [(record["update"], record["loss"]) for record in records if "loss" in record]
+        assert logged == [*by_update(run, "loss").items()]
 
     def test_eval_and_report_need_none_of_the_runs_plugins(self, run, tmp_path):
         copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
-        config = (copy / "config.yaml").read_text().replace("witness", "unknown")
+        config = (copy / "config.yaml").read_text().replace("recorder", "unknown")
         (copy / "config.yaml").write_text(
             config.replace("plugins: []", "plugins: [no_such_module]")
         )
@@ -263,9 +287,9 @@ def test_a_logger_that_fails_or_hangs_is_reported_once(caplog, monkeypatch):
         def log(self, update, metrics):
             release.wait()
 
-    for kind, patience in ((Faulty, 60), (Hanging, 0.01)):
-        monkeypatch.setattr(guarded_logger, "PATIENCE_SECONDS", patience)
-        guarded = guarded_logger.GuardedLogger(kind.__name__, lambda kind=kind: kind(None))
+    for logger_class, timeout in ((Faulty, 60), (Hanging, 0.01)):
+        monkeypatch.setattr(guarded_logger, "CLOSE_TIMEOUT_SECONDS", timeout)
+        guarded = guarded_logger.GuardedLogger(logger_class.__name__, partial(logger_class, None))
         for update in range(3):
             guarded.send("log", update, {})
         guarded.close(True)
@@ -281,16 +305,17 @@ def test_a_logger_that_fails_or_hangs_is_reported_once(caplog, monkeypatch):
     ("monitor", "stops"),
     [("valid_loss", True), ("eval/news/ter", True), ("eval/glossary/bleu", False)],
 )
-def test_early_stopping_knows_whether_a_rise_is_a_gain(monitor, stops):
-    reasons, stopper = [], EarlyStopping(EarlyStoppingConfig(monitor=monitor, patience=1))
+def test_early_stopping_knows_whether_higher_is_better(monitor, stops):
+    reasons = []
+    stopper = EarlyStopping(EarlyStoppingConfig(monitor=monitor, patience=1))
     for value in (1.0, 2.0):
         stopper.on_validation(SimpleNamespace(update=value, stop=reasons.append), {monitor: value})
     assert bool(reasons) == stops
 
 
 @pytest.mark.slow
-def test_early_stopping_finishes_the_run_until_it_is_changed(tmp_path, caplog):
-    def go(patience):
+def test_an_early_stopped_run_resumes_only_if_the_callback_is_changed(tmp_path, caplog):
+    def validated_updates(patience):
         stopper = (
             f"callbacks.early_stopper={{monitor: valid_loss, min_delta: 9, patience: {patience}}}"
         )
@@ -299,9 +324,9 @@ def test_early_stopping_finishes_the_run_until_it_is_changed(tmp_path, caplog):
         return list(by_update(tmp_path, "valid_loss"))
 
     with caplog.at_level(logging.INFO, "transformer"):
-        assert go(2) == go(2) == [3, 6, 9]
+        assert validated_updates(2) == validated_updates(2) == [3, 6, 9]
     assert "already finished" in caplog.messages[-1] and "has not improved" in caplog.messages[-1]
-    assert go("12ba") == [3, 6, 9, 12, 15]
+    assert validated_updates("12ba") == [3, 6, 9, 12, 15]
 
 
 @pytest.mark.slow
@@ -327,15 +352,17 @@ def test_averaging_takes_only_weights_and_changes_no_input(trained_run, tmp_path
     checkpoints = RunFolder(run).checkpoints
     newest = checkpoints.load_newest()
     for update, value in ((500, 1), (600, 2), (700, 6)):
-        model = {name: np.full_like(one, value) for name, one in newest.parts["model"].items()}
+        model = {
+            name: np.full_like(weight, value) for name, weight in newest.parts["model"].items()
+        }
         checkpoints.save(update, Checkpoint({**newest.parts, "model": model}, newest.state))
-    before, flags = snapshot(run), ["average", f"--run-dir={run}", f"--output={tmp_path / 'mean'}"]
+    before = snapshot(run)
+    flags = ["average", f"--run-dir={run}", f"--output={tmp_path / 'mean'}"]
     for last, mean in ((1, 6), (3, 3)):
         assert main([*flags, f"--last={last}"]) == 0
         stored = open_model(tmp_path / "mean")
-        assert {value for one in stored.read_weights().values() for value in np.unique(one)} == {
-            mean
-        }
+        weights = stored.read_weights().values()
+        assert {value for weight in weights for value in np.unique(weight)} == {mean}
     assert stored.description["averaged"] == [500, 600, 700]
     assert (
         main([*flags, "--last=9"]) == main([*flags, "--last=2", f"--output={run / 'model'}"]) == 2

@@ -1,4 +1,4 @@
-"""`report.html`, as an HTML parser sees it."""
+"""Test `report.html` by reading it with an HTML parser."""
 
 import json
 import shutil
@@ -8,15 +8,19 @@ import pytest
 
 from tests.helpers import write_lines
 from transformer.cli.main import main
-from transformer.training.logging.report.curves import _thinned
+from transformer.training.logging.report.curves import _downsample
 
 HOSTILE = '<script>alert(1)</script> & "</td></pre><img src=x> $\\frac$ 鹰'
 
 
 class Page(HTMLParser):
+    """Collect the tags, the linked addresses and the texts of an HTML file."""
+
     def __init__(self, path):
         super().__init__()
-        self.tags, self.addresses, self.texts = [], [], []
+        self.tags = []
+        self.addresses = []
+        self.texts = []
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -43,9 +47,10 @@ def hostile_run(trained_run, tmp_path):
     return run
 
 
-def test_training_leaves_a_report_that_needs_nothing_else(trained_run):
+def test_training_writes_a_self_contained_report(trained_run):
     page = Page(trained_run / "report.html")
-    assert page.tags.count("svg") == 6 and all(one.startswith("#") for one in page.addresses)
+    assert page.tags.count("svg") == 6
+    assert all(address.startswith("#") for address in page.addresses)
     text = " ".join(page.texts)
     sample = json.loads((trained_run / "samples.jsonl").read_text().splitlines()[-1])["samples"][1]
     for expected in (
@@ -59,12 +64,13 @@ def test_training_leaves_a_report_that_needs_nothing_else(trained_run):
     assert "finished" in page.texts
 
 
-def test_several_runs_lie_over_each_other_and_their_text_stays_text(
+def test_several_runs_share_the_charts_and_their_text_is_escaped(
     trained_run, hostile_run, tmp_path
 ):
     output = tmp_path / "both.html"
     assert main(["report", str(trained_run), str(hostile_run), "--output", str(output)]) == 0
-    page, html = Page(output), output.read_text()
+    page = Page(output)
+    html = output.read_text()
     assert not {"script", "img", "b"} & set(page.tags) and page.texts.count(HOSTILE) == 3
     assert page.tags.count("svg") == 7 and "secret" not in html
     loss = html.split("<figure>")[1]
@@ -73,7 +79,9 @@ def test_several_runs_lie_over_each_other_and_their_text_stays_text(
     assert ">seed<" in differing and "hidden_size" not in differing
 
 
-def test_it_replaces_no_other_file_and_names_a_wrong_run(trained_run, tmp_path, capsys):
+def test_report_refuses_to_overwrite_another_file_or_to_read_a_non_run(
+    trained_run, tmp_path, capsys
+):
     notes = write_lines(tmp_path / "notes.html", ["mine"])
     assert main(["report", str(trained_run), "--output", str(notes)]) == 2
     assert main(["report", str(tmp_path)]) == 2
@@ -81,5 +89,6 @@ def test_it_replaces_no_other_file_and_names_a_wrong_run(trained_run, tmp_path, 
 
 
 def test_a_long_curve_keeps_its_spikes():
-    updates, values = _thinned([(at, 99.0 if at == 54321 else 1.0) for at in range(100_000)])
+    points = [(update, 99.0 if update == 54321 else 1.0) for update in range(100_000)]
+    updates, values = _downsample(points)
     assert len(updates) < 600 and updates[values.argmax()] == 54321

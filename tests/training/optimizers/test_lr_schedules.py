@@ -1,4 +1,4 @@
-"""Each schedule over 20 updates, against PyTorch's and transformers' own or a closed form."""
+"""Compare 20 updates of each schedule with the schedule in transformers, or with a formula."""
 
 import math
 
@@ -15,7 +15,7 @@ from transformer.training.optimizers.lr_schedules import build_schedule
 UNITS = Units(updates_per_epoch=8, tokens_per_update=1000)
 
 
-def shares(options, length=20):
+def fractions_of_peak(options, length=20):
     training = tiny_config(f"training.schedule={{{options}}}", "training.optimizer.lr=2").training
     schedule = build_schedule(training, UNITS, length)
     return [schedule(Tensor([done], int32)).asnumpy().item() for done in range(20)]
@@ -47,14 +47,16 @@ def shares(options, length=20):
         ),
     ],
 )
-def test_against_transformers(options, name, arguments):
+def test_a_schedule_matches_transformers(options, name, arguments):
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 1.0)
-    theirs = getattr(transformers.optimization, name)(optimizer, 4, **arguments)
-    assert shares(options) == pytest.approx(list(map(theirs.lr_lambdas[0], range(20))), abs=1e-6)
+    reference = getattr(transformers.optimization, name)(optimizer, 4, **arguments)
+    assert fractions_of_peak(options) == pytest.approx(
+        list(map(reference.lr_lambdas[0], range(20))), abs=1e-6
+    )
 
 
 @pytest.mark.parametrize(
-    ("options", "share"),
+    ("options", "formula"),
     [
         ("name: constant, warmup: 0", lambda t: 1),
         ("warmup: 2", lambda t: min((t + 1) / 2, (20 - t) / 18)),
@@ -74,11 +76,11 @@ def test_against_transformers(options, name, arguments):
         ),
     ],
 )
-def test_against_a_closed_form(options, share):
-    assert shares(options) == pytest.approx(list(map(share, range(20))), abs=1e-6)
+def test_a_schedule_matches_its_formula(options, formula):
+    assert fractions_of_peak(options) == pytest.approx(list(map(formula, range(20))), abs=1e-6)
 
 
 @pytest.mark.parametrize("length", ["-1", "1.5", "2dur", "101%", "3 weeks", "true", "[1]", "1e99"])
-def test_a_wrong_length_is_named(length):
+def test_an_invalid_length_gives_an_error_that_names_the_key(length):
     with pytest.raises(UserError, match=r"training\.schedule\.warmup should be"):
         tiny_config(f"training.schedule.warmup={length}")

@@ -1,3 +1,5 @@
+"""Compare the optimizers with PyTorch, and test their state, groups and moving average."""
+
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,9 @@ SMALL = ["model={encoder_layers: 0, kv_heads: 1}"]
 OUTLIERS = "weight_decay: 1e-3, delay: 3, outlier_threshold: 1.5"
 
 
-class Step(nn.Cell):
+class OptimizerStep(nn.Cell):
+    """A model and its optimizer, which a test updates with gradients of its choice."""
+
     def __init__(self, config, kernel):
         super().__init__(auto_prefix=False)
         self.model = Transformer(ModelSpec.from_config(config), Backend())
@@ -35,7 +39,7 @@ class Step(nn.Cell):
     def construct(self, *gradients):
         return self.optimizer(gradients)
 
-    def take(self, gradients):
+    def apply_gradients(self, gradients):
         self(*(Tensor(gradients[name]) for name in self.optimizer.names))
 
 
@@ -59,7 +63,8 @@ class Step(nn.Cell):
 def test_twenty_steps_match_pytorch(options, kernel):
     schedule = "training.schedule={name: inverse_sqrt, warmup: 5}"
     config = tiny_config(f"training.optimizer={options}", schedule, "model.kv_heads=1")
-    options, step = config.training.optimizer, Step(config, kernel)
+    options = config.training.optimizer
+    step = OptimizerStep(config, kernel)
     reference = ReferenceTransformer(step.model.spec, step.model.export_weights())
     optimizers = reference_optimizers(reference, options)
 
@@ -69,18 +74,19 @@ def test_twenty_steps_match_pytorch(options, kernel):
             name: (0.01 * rng.choice([1, 1, 1, 6]) * rng.randn(*weight.shape)).astype(np.float32)
             for name, weight in step.model.named_weights().items()
         }
-        step.take(gradients)
+        step.apply_gradients(gradients)
         for name, weight in reference.named_weights().items():
             weight.grad = torch.tensor(gradients[name])
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = options.learning_rate * min(count / 5, (5 / count) ** 0.5)
             optimizer.step()
-    found = step.model.export_weights()
+    actual = step.model.export_weights()
     for name, weight in reference.named_weights().items():
-        is_off = ~np.isclose(found[name], weight.detach().numpy(), 2e-5, 5e-6)
-        # Rounding may tip a value into the next of 255 steps, and so at last a sign.
-        assert is_off.sum() <= (options.name == "lion_8bit") * is_off.size // 500, name
+        differs = ~np.isclose(actual[name], weight.detach().numpy(), 2e-5, 5e-6)
+        # In 8 bits, rounding may move a value to the next of 255 levels, and later flip a sign.
+        allowed = differs.size // 500 if options.name == "lion_8bit" else 0
+        assert differs.sum() <= allowed, name
     assert getattr(optimizers[0], "outliers", 0) > 20 or not hasattr(options, "delay")
 
 
@@ -88,53 +94,55 @@ def test_twenty_steps_match_pytorch(options, kernel):
 @pytest.mark.parametrize(
     "name", ["muon", "adafactor", "lionw", "lion_8bit", "clip_lion", "adalr_lion"]
 )
-def test_the_state_is_left_alone_on_an_overflow_and_resumes_exactly(name):
-    outliers = [f"training.optimizer={{{OUTLIERS}}}"] * name.endswith("_lion")
+def test_the_state_is_unchanged_by_an_overflow_and_resumes_exactly(name):
+    outliers = [f"training.optimizer={{{OUTLIERS}}}"] if name.endswith("_lion") else []
     settings = [f"training.optimizer.name={name}", *outliers, "training.moving_average=0.7"]
-    trainer = TrainStep(tiny_config(*SMALL, *settings, "training.schedule.warmup=2"), 1, 20)
+    train_step = TrainStep(tiny_config(*SMALL, *settings, "training.schedule.warmup=2"), 1, 20)
 
-    def go_on(seeds):
+    def run_updates(seeds):
         for seed in seeds:
             pairs = random_pairs(6, seed)
-            trainer.update([tensors(lay_out(pairs, packed_rows(pairs), (4, 16)))])
-        return trainer.state_dict()
+            train_step.update([tensors(lay_out(pairs, packed_rows(pairs), (4, 16)))])
+        return train_step.state_dict()
 
-    saved, unbroken = go_on(range(5)), go_on(range(5, 10))
-    spoilt = {**saved["model"], "decoder.norm.gamma": np.full(32, np.inf, np.float32)}
-    trainer.load_state_dict({**saved, "model": spoilt})
-    skipped = go_on([5])
-    assert trainer.cell.report().skipped == 1
-    for part, expected in {**saved, "model": spoilt, "cell": skipped["cell"]}.items():
+    saved = run_updates(range(5))
+    uninterrupted = run_updates(range(5, 10))
+    overflowing = {**saved["model"], "decoder.norm.gamma": np.full(32, np.inf, np.float32)}
+    train_step.load_state_dict({**saved, "model": overflowing})
+    skipped = run_updates([5])
+    assert train_step.cell.report().skipped == 1
+    for part, expected in {**saved, "model": overflowing, "cell": skipped["cell"]}.items():
         assert_same_weights(skipped[part], expected)
-    trainer.load_state_dict(saved)
-    for part, found in go_on(range(5, 10)).items():
-        assert_same_weights(found, unbroken[part])
-    peak = trainer.learning_rate() * 18 / 11
-    trainer.schedule.set_length(102)  # as a run that is limited in minutes does
-    go_on([0])
-    assert trainer.learning_rate() == pytest.approx(0.92 * peak)
+    train_step.load_state_dict(saved)
+    for part, actual in run_updates(range(5, 10)).items():
+        assert_same_weights(actual, uninterrupted[part])
+    peak = train_step.learning_rate() * 18 / 11
+    train_step.schedule.set_length(102)  # A run with only a time limit does this too.
+    run_updates([0])
+    assert train_step.learning_rate() == pytest.approx(0.92 * peak)
     if name == "lion_8bit":
-        bits = 8 * sum(one.nbytes for one in saved["optimizer"].values())
-        assert bits < 9 * sum(one.size for one in saved["model"].values())
+        bits = 8 * sum(array.nbytes for array in saved["optimizer"].values())
+        assert bits < 9 * sum(array.size for array in saved["model"].values())
 
 
 @pytest.mark.parametrize("kernel", ["fused", "stock"])
-def test_groups_and_the_moving_average(kernel):
+def test_group_options_apply_and_the_moving_average_matches_its_formula(kernel):
     groups = "[{match: '*embedding', lr: 0.02}, {match: [gamma, qkv], weight_decay: 5}]"
     optimizer = f"training.optimizer={{learning_rate: 0.01, weight_decay: 1, groups: {groups}}}"
-    step = Step(
+    step = OptimizerStep(
         tiny_config(*SMALL, optimizer, "training.schedule={name: constant, warmup: 0}"), kernel
     )
     step.optimizer.keep_average(0.75, kernel)
     history = [step.model.export_weights()]
-    for _ in range(6):  # in each of which Adam moves every value by the rate
-        step.take({name: np.ones_like(one) for name, one in history[0].items()})
+    for _ in range(6):  # With a constant gradient, Adam moves every value by the learning rate.
+        step.apply_gradients({name: np.ones_like(weight) for name, weight in history[0].items()})
         history.append(step.model.export_weights())
     for name, before in history[0].items():
         rate = 0.02 if "embedding" in name else 0.01
-        decay = 5 if "gamma" in name or "qkv" in name else before.ndim > 1
+        default_decay = 1 if before.ndim > 1 else 0
+        decay = 5 if "gamma" in name or "qkv" in name else default_decay
         np.testing.assert_allclose(history[1][name], before * (1 - rate * decay) - rate, 0, 1e-6)
-        average = np.mean([one[name] for one in history[1:5]], axis=0)
+        average = np.mean([weights[name] for weights in history[1:5]], axis=0)
         for later in history[5:]:
             average = 0.75 * average + 0.25 * later[name]
         np.testing.assert_allclose(
@@ -143,18 +151,18 @@ def test_groups_and_the_moving_average(kernel):
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs a PyTorch that has Muon")
-def test_the_reference_muon_is_pytorchs_but_for_its_bf16():
+def test_the_reference_muon_matches_pytorch_up_to_bf16_rounding():
     torch.manual_seed(0)
-    ours, theirs = (torch.nn.Parameter(torch.zeros(48, 32)) for _ in range(2))
+    reference_weight, pytorch_weight = (torch.nn.Parameter(torch.zeros(48, 32)) for _ in range(2))
     optimizers = [
-        ReferenceMuon({"up.weight": ours}, 0.01, 0.1),
-        torch.optim.Muon([theirs], 0.01, 0.1, adjust_lr_fn="match_rms_adamw"),
+        ReferenceMuon({"up.weight": reference_weight}, 0.01, 0.1),
+        torch.optim.Muon([pytorch_weight], 0.01, 0.1, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(20):
-        ours.grad = theirs.grad = torch.randn(48, 32)
+        reference_weight.grad = pytorch_weight.grad = torch.randn(48, 32)
         for optimizer in optimizers:
             optimizer.step()
-    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    assert (reference_weight - pytorch_weight).norm() < 0.02 * pytorch_weight.norm()
 
 
 @pytest.mark.parametrize("name", ["lionw", "lion_8bit", "adafactor"])

@@ -1,1 +1,4 @@
-"""Parts that watch or steer a run. They import no MindSpore, so that they are checked before it."""
+"""This package holds the callbacks, which observe or control a training run.
+
+The callbacks do not import MindSpore, so that their options can be checked before it is loaded.
+"""

@@ -1,19 +1,23 @@
-"""The callbacks that a config asks for."""
+"""Create the callbacks that a config lists."""
 
 from __future__ import annotations
 
 from transformer.config.registry import builder_of
 from transformer.config.schema import Config
 from transformer.training.callbacks.base import Callback
-from transformer.training.callbacks.samples_and_snapshots import SuiteRunner
+from transformer.training.callbacks.evaluation_suite import SuiteRunner
 
 
 def build_callbacks(config: Config) -> dict[str, Callback]:
-    """By a key that holds their name, so that none gets the stored state of another kind."""
-    # The suite is first, so that the others see its scores.
-    callbacks: dict[str, Callback] = (
-        {"suite": SuiteRunner(config.evaluation)} if config.evaluation.tasks else {}
-    )
+    """Return the callbacks by the keys under which checkpoints store their state.
+
+    A key includes the callback's name, so that a callback never gets the stored state of another
+    kind of callback that had the same label.
+    """
+    callbacks: dict[str, Callback] = {}
+    if config.evaluation.tasks:
+        # The evaluation suite runs first, so that the other callbacks see its scores.
+        callbacks["suite"] = SuiteRunner(config.evaluation)
     for label, options in config.callbacks.items():
         callbacks[f"{options.name}:{label}"] = builder_of(options)(options)
     return callbacks

@@ -1,4 +1,4 @@
-"""Callbacks that add measurements to the rows. Their options say which."""
+"""The callbacks that add measurements, such as speed and memory, to the logged rows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from transformer.training.callbacks.base import Callback, Periodic, Row
+from transformer.training.callbacks.base import Callback, PeriodicCallback, Row
 from transformer.training.optimizers.groups import groups_of
 
 if TYPE_CHECKING:
@@ -18,126 +18,157 @@ if TYPE_CHECKING:
 
 
 class RateMonitor(Callback):
+    """Log the learning rate of each parameter group, as `lr/<group>`."""
+
     def on_start(self, run: Run) -> None:
         self._groups = groups_of(list(run.learning_rates()), run.config.training.optimizer)
 
     def on_log(self, run: Run, row: Row) -> None:
         for name, rate in run.learning_rates().items():
-            key = f"lr/{','.join(self._groups[name].match) if name in self._groups else 'default'}"
-            row[key] = max(row.get(key, 0.0), rate)  # some of a group may be frozen
+            group_name = ",".join(self._groups[name].match) if name in self._groups else "default"
+            key = f"lr/{group_name}"
+            # The largest rate is logged, because some weights of the group may be frozen.
+            row[key] = max(row.get(key, 0.0), rate)
 
 
-class _Paced(Callback):
-    """Knows the pace of the last updates. A process's first holds the compile, and is left out."""
+class _ThroughputCallback(Callback):
+    """The base class of the callbacks that measure the speed of the last `window` updates.
+
+    The first update of a process is never measured, because it includes compiling the graph.
+    """
 
     window = 100
 
     def on_start(self, run: Run) -> None:
-        self._marks: collections.deque[tuple[int, int, float]] = collections.deque()
+        # Each entry holds the update, the tokens and the seconds of one measurement.
+        self._history: collections.deque[tuple[int, int, float]] = collections.deque()
 
-    def pace(self, run: Run) -> tuple[float, float] | None:
-        """Updates and tokens a second."""
-        marks = self._marks
-        marks.append((run.update, run.tokens, run.seconds))
-        while len(marks) > 2 and marks[1][0] <= run.update - self.window:
-            marks.popleft()
-        updates, tokens, seconds = (now - then for now, then in zip(marks[-1], marks[0]))
-        return (updates / seconds, tokens / seconds) if seconds > 0 else None
+    def measure_throughput(self, run: Run) -> tuple[float, float] | None:
+        """Return the updates per second and the tokens per second, or None on the first call."""
+        history = self._history
+        history.append((run.update, run.tokens, run.seconds))
+        while len(history) > 2 and history[1][0] <= run.update - self.window:
+            history.popleft()
+        first_update, first_tokens, first_seconds = history[0]
+        last_update, last_tokens, last_seconds = history[-1]
+        seconds = last_seconds - first_seconds
+        if seconds <= 0:
+            return None
+        return (last_update - first_update) / seconds, (last_tokens - first_tokens) / seconds
 
 
-class SpeedMonitor(_Paced):
+class SpeedMonitor(_ThroughputCallback):
+    """Log the updates, target tokens and matmul operations per second, under `speed/`."""
+
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        self.window, self._operations = self.options.window, run.operations_per_token()
+        self.window = self.options.window
+        self._flops_per_token = run.operations_per_token()
 
     def on_log(self, run: Run, row: Row) -> None:
-        if pace := self.pace(run):
-            row["speed/updates_per_second"], row["speed/tokens_per_second"] = pace
-            row["speed/flops_per_second"] = flops = pace[1] * self._operations
-            if self.options.peak_flops:
-                row["speed/utilisation"] = flops / (self.options.peak_flops * run.ranks)
+        throughput = self.measure_throughput(run)
+        if throughput is None:
+            return
+        updates_per_second, tokens_per_second = throughput
+        flops_per_second = tokens_per_second * self._flops_per_token
+        row["speed/updates_per_second"] = updates_per_second
+        row["speed/tokens_per_second"] = tokens_per_second
+        row["speed/flops_per_second"] = flops_per_second
+        if self.options.peak_flops:
+            row["speed/utilisation"] = flops_per_second / (self.options.peak_flops * run.ranks)
 
 
-class TimeLeft(_Paced):
+class TimeLeft(_ThroughputCallback):
+    """Log `seconds_left`, an estimate of the remaining time that includes future validations."""
+
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        self._first = (run.update, run.elapsed - run.seconds)
-        self._validating_each_update = 0.0
+        self._start_update = run.update
+        # The overhead is all time that is not spent on updates. Most of it is validation.
+        self._start_overhead = run.elapsed - run.seconds
+        self._overhead_per_update = 0.0
 
     def on_validation(self, run: Run, row: Row) -> None:
-        updates = max(
-            run.update - self._first[0], run.updates_in(run.config.training.validate_every)
-        )
-        self._validating_each_update = (run.elapsed - run.seconds - self._first[1]) / updates
+        validation_interval = run.updates_in(run.config.training.validate_every)
+        updates = max(run.update - self._start_update, validation_interval)
+        self._overhead_per_update = (run.elapsed - run.seconds - self._start_overhead) / updates
 
     def on_log(self, run: Run, row: Row) -> None:
-        if pace := self.pace(run):
-            left = (run.updates_in("100%") - run.update) * (
-                1 / pace[0] + self._validating_each_update
-            )
-            allowed = 60 * (run.config.training.max_minutes or math.inf) - run.elapsed
-            row["seconds_left"] = max(min(left, allowed), 0.0)
+        throughput = self.measure_throughput(run)
+        if throughput is None:
+            return
+        updates_per_second, _ = throughput
+        updates_left = run.updates_in("100%") - run.update
+        seconds_needed = updates_left * (1 / updates_per_second + self._overhead_per_update)
+        seconds_allowed = 60 * (run.config.training.max_minutes or math.inf) - run.elapsed
+        row["seconds_left"] = max(min(seconds_needed, seconds_allowed), 0.0)
 
 
 class MemoryMonitor(Callback):
+    """Log the current and the peak host memory of this process in megabytes, under `memory/`."""
+
     def on_log(self, run: Run, row: Row) -> None:
         status = Path("/proc/self/status").read_text()
         for field, kilobytes in re.findall(r"(VmRSS|VmHWM):\s+([0-9]+)", status):
-            row["memory/host_mb" if field == "VmRSS" else "memory/host_peak_mb"] = (
-                int(kilobytes) / 1024
-            )
+            key = "memory/host_mb" if field == "VmRSS" else "memory/host_peak_mb"
+            row[key] = int(kilobytes) / 1024
 
 
-class OptimizerMonitor(Periodic):
+class OptimizerMonitor(PeriodicCallback):
+    """Log the norm of each weight, of its gradient and of its last step, under `norm/`."""
+
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        self._before: dict[int, dict[str, np.ndarray]] = {}  # by the update that they come before
+        # This maps the number of an update to a copy of the weights from before that update.
+        self._weights_before: dict[int, dict[str, np.ndarray]] = {}
         self.on_update(run)
 
     def on_update(self, run: Run) -> None:
-        coming = run.update + 1
-        if (
-            run.is_leader
-            and coming % run.config.training.log_every == 0
-            and self.is_due(run, coming)
-        ):
-            self._before[coming] = run.trainable_weights()
+        next_update = run.update + 1
+        will_be_logged = next_update % run.config.training.log_every == 0
+        if run.is_leader and will_be_logged and self.is_due(run, next_update):
+            self._weights_before[next_update] = run.trainable_weights()
 
     def on_log(self, run: Run, row: Row) -> None:
-        if not (run.is_leader and self.takes_turn(run)):
+        if not (run.is_leader and self.claim_if_due(run)):
             return
-        before, gradients = self._before.pop(run.update, {}), run.gradient_norms()
+        weights_before = self._weights_before.pop(run.update, {})
+        gradient_norms = run.gradient_norms()
         if not self.is_due(run, run.update + 1):
-            self._before.clear()
+            self._weights_before.clear()
         for name, weight in run.trainable_weights().items():
             row[f"norm/weight/{name}"] = float(np.linalg.norm(weight))
-            row[f"norm/gradient/{name}"] = gradients[name]
-            if before:
-                row[f"norm/step/{name}"] = float(np.linalg.norm(weight - before[name]))
+            row[f"norm/gradient/{name}"] = gradient_norms[name]
+            if weights_before:
+                row[f"norm/step/{name}"] = float(np.linalg.norm(weight - weights_before[name]))
 
 
 class Differences(Callback):
+    """Log how much each metric has changed since its previous value, as `<metric>_fdiff`."""
+
     def __init__(self, options: Any) -> None:
         super().__init__(options)
-        self._last: dict[str, float] = {}
+        self._previous_values: dict[str, float] = {}
 
     def on_log(self, run: Run, row: Row) -> None:
         if self.options.training:
-            self._add(row, ["loss", "grad_norm"])
+            self._add_differences(row, ["loss", "grad_norm"])
 
     def on_validation(self, run: Run, row: Row) -> None:
         if self.options.validation:
-            self._add(row, [key for key, value in row.items() if isinstance(value, float)])
+            self._add_differences(
+                row, [key for key, value in row.items() if isinstance(value, float)]
+            )
 
-    def _add(self, row: Row, keys: list[str]) -> None:
+    def _add_differences(self, row: Row, keys: list[str]) -> None:
         for key in keys:
             if math.isfinite(row[key]):
-                if key in self._last:
-                    row[f"{key}_fdiff"] = row[key] - self._last[key]
-                self._last[key] = row[key]
+                if key in self._previous_values:
+                    row[f"{key}_fdiff"] = row[key] - self._previous_values[key]
+                self._previous_values[key] = row[key]
 
     def state_dict(self) -> dict[str, Any]:
-        return self._last
+        return self._previous_values
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._last = state
+        self._previous_values = state

@@ -1,1 +1,1 @@
-"""Parts that pass metrics on to other tools."""
+"""This package holds the metrics writer, the loggers, the progress bar and the HTML report."""

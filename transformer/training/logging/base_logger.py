@@ -1,4 +1,4 @@
-"""What a logger is made from, and the one that only remembers."""
+"""The base class of all loggers, and a logger that keeps its records in memory."""
 
 from __future__ import annotations
 
@@ -8,46 +8,61 @@ from typing import Any, ClassVar
 
 from transformer.config.schema import Config
 
-Sample = dict[str, Any]  # source, translation, and references, which may be none
+# A sample has the keys "source", "translation" and "references". The references may be empty.
+Sample = dict[str, Any]
 
 
 class Logger:
-    """Rank 0 has one. It runs on a thread of its own, and its failures are only reported."""
+    """The base class of loggers, which send the metrics of a run to another tool.
+
+    A logger runs only on rank 0, in a separate thread. If it fails, the run logs a warning and
+    continues.
+    """
 
     def __init__(self, options: Any) -> None:
         self.options = options
 
     def check(self) -> None:
-        """Raise `UserError` if it cannot work. This comes before the device is started."""
+        """Raise a UserError if the logger cannot work. This runs before the device starts."""
 
     def open(self, folder: Path, config: Config, update: int) -> None:
-        """The run in `folder` goes on after `update`, and will log the later ones again."""
+        """Start logging for the run in `folder`, which continues after update number `update`.
+
+        `update` is 0 for a new run. After a resume, later updates may be logged a second time.
+        """
 
     def log(self, update: int, metrics: dict[str, float]) -> None:
-        """The finite numbers of a row of `metrics.jsonl`."""
+        """Record `metrics`, which holds the finite numbers of record row of `metrics.jsonl`."""
         raise NotImplementedError
 
     def log_samples(self, update: int, origin: str, samples: list[Sample]) -> None:
-        """Translations from the validation or from a callback."""
+        """Record sample translations. `origin` is "validation" or the name of a callback."""
 
     def close(self, has_finished: bool) -> None:
-        """This process is done with the run."""
+        """Stop logging. `has_finished` is false if the run was interrupted or has failed."""
 
 
 class MemoryLogger(Logger):
+    """Keep all metrics and samples in memory, where `records` can read them."""
+
     _records: ClassVar[dict[str, list[dict[str, Any]]]] = {}
 
     @classmethod
     def records(cls, run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
-        """What this process has logged for a run: `update` with metrics, or with `samples`."""
+        """Return the records that this process has logged for the run in `run_dir`.
+
+        Each record has the key `update`, and either metrics or the keys `origin` and `samples`.
+        """
         return cls._records.get(os.path.realpath(run_dir), [])
 
     def open(self, folder: Path, config: Config, update: int) -> None:
-        self._own = [one for one in self.records(folder) if one["update"] <= update]
-        self._records[os.path.realpath(folder)] = self._own
+        self._run_records = [
+            record for record in self.records(folder) if record["update"] <= update
+        ]
+        self._records[os.path.realpath(folder)] = self._run_records
 
     def log(self, update: int, metrics: dict[str, float]) -> None:
-        self._own.append({"update": update, **metrics})
+        self._run_records.append({"update": update, **metrics})
 
     def log_samples(self, update: int, origin: str, samples: list[Sample]) -> None:
-        self._own.append({"update": update, "origin": origin, "samples": samples})
+        self._run_records.append({"update": update, "origin": origin, "samples": samples})

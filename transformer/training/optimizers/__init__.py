@@ -1,1 +1,1 @@
-"""Update rules, and the optimizer that gives each weight to one of them."""
+"""This package holds the optimizer, its update rules and the learning-rate schedules."""

@@ -1,4 +1,4 @@
-"""Adam with bias correction, which `nn.AdamWeightDecay` lacks, and decoupled weight decay."""
+"""AdamW with bias correction. MindSpore's `nn.AdamWeightDecay` has no bias correction."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from mindspore import Parameter, Tensor, nn, ops
 from transformer.config.sections.optimizers import AdamConfig
 from transformer.kernels import cpu_operators
 from transformer.training.optimizers.update_rule import UpdateRule
-from transformer.training.step.clipping import Gradients, scaled
+from transformer.training.step.clipping import Gradients, apply_factors
 
 
 class PortableAdamStep(nn.Cell):
-    """weight -= rate * (mean / (sqrt(square) + epsilon) + decay * weight), after the moments."""
+    """Compute the same step as MindSpore's operator `AdamWeightDecay`, from basic operators.
 
-    def construct(  # the arguments of MindSpore's fused operator
+    The cell takes the same arguments as that operator. It first updates the two moments, and then
+    subtracts `rate * (mean / (sqrt(square) + epsilon) + decay * weight)` from the weight.
+    """
+
+    def construct(
         self,
         weight: Parameter,
         mean: Parameter,
@@ -37,43 +41,53 @@ class PortableAdamStep(nn.Cell):
 
 
 class Adam(UpdateRule):
+    """Update the weights with Adam and decoupled weight decay.
+
+    `kernel` is "fused" for our C++ operator, "stock" for MindSpore's operator, or "portable" for
+    `PortableAdamStep`.
+    """
+
     def __init__(self, weights: dict[str, Parameter], config: AdamConfig, kernel: str) -> None:
         super().__init__(weights, config)
         self.beta1, self.beta2 = (Tensor(beta, ms.float32) for beta in config.betas)
         self.log_beta1, self.log_beta2 = (math.log(max(beta, 1e-30)) for beta in config.betas)
-        self.epsilon, self.is_fused = config.epsilon, kernel == "fused"
+        self.epsilon = config.epsilon
+        self.is_fused = kernel == "fused"
         if self.is_fused:
             self.operator = cpu_operators.optimizer_step("AdamStep")
         else:
             self.operator = ops.AdamWeightDecay() if kernel == "stock" else PortableAdamStep()
-        self.means, self.squares = self.new_state("mean"), self.new_state("square")
+        # These are the moving means of the gradient and of the squared gradient.
+        self.means = self.new_state("mean")
+        self.squares = self.new_state("square")
 
     def construct(
         self, gradients: Gradients, factors: Tensor, rates: Tensor, decays: Tensor, count: Tensor
     ) -> Tensor:
-        # The stock operator has no bias correction, so it is folded into the three scalars.
-        root_correction = ops.sqrt(-ops.expm1(count * self.log_beta2))
-        boost = root_correction / -ops.expm1(count * self.log_beta1)
-        rates, decays, epsilon = rates * boost, decays / boost, self.epsilon * root_correction
+        # MindSpore's operator has no bias correction, so the correction is applied to the
+        # learning rates, the weight decays and epsilon instead.
+        sqrt_correction2 = ops.sqrt(-ops.expm1(count * self.log_beta2))
+        rate_correction = sqrt_correction2 / -ops.expm1(count * self.log_beta1)
+        rates = rates * rate_correction
+        decays = decays / rate_correction
+        epsilon = self.epsilon * sqrt_correction2
         if self.is_fused:
             options = ops.stack([self.beta1, self.beta2, epsilon])
             tensors = gradients + self.weights + self.means + self.squares
             return self.operator(options, rates, decays, factors, *tensors)
-        gradients, rates, decays = (
-            scaled(gradients, factors),
-            ops.unstack(rates),
-            ops.unstack(decays),
-        )
-        for at in range(len(gradients)):
+        gradients = apply_factors(gradients, factors)
+        rates = ops.unstack(rates)
+        decays = ops.unstack(decays)
+        for index in range(len(gradients)):
             self.operator(
-                self.weights[at],
-                self.means[at],
-                self.squares[at],
-                rates[at],
+                self.weights[index],
+                self.means[index],
+                self.squares[index],
+                rates[index],
                 self.beta1,
                 self.beta2,
                 epsilon,
-                decays[at],
-                gradients[at],
+                decays[index],
+                gradients[index],
             )
         return count

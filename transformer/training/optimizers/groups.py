@@ -1,4 +1,4 @@
-"""Which of the optimizer's groups each weight is in. No MindSpore."""
+"""Assign weights to the optimizer's parameter groups. This module does not import MindSpore."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from transformer.utils.errors import UserError
 
 
 def groups_of(names: list[str], config: OptimizerConfig) -> dict[str, WeightGroup]:
-    """For the weights that are in one."""
-    found: dict[str, WeightGroup] = {}
-    for at, group in enumerate(config.groups):
-        key = f"training.optimizer.groups.{at}.match"
-        own = [name for name in matching(names, group.match, key) if name not in found]
-        if not own:
-            raise UserError(f"{key}: all its weights are in earlier groups. Put it before them.")
-        found.update(dict.fromkeys(own, group))
-    return found
+    """Map each weight name to the first group that matches it. Unmatched names are left out."""
+    group_by_name: dict[str, WeightGroup] = {}
+    for index, group in enumerate(config.groups):
+        key = f"training.optimizer.groups.{index}.match"
+        members = [name for name in matching(names, group.match, key) if name not in group_by_name]
+        if not members:
+            raise UserError(
+                f"{key} matches only weights that already belong to earlier groups. Move this "
+                "group before those groups."
+            )
+        group_by_name.update(dict.fromkeys(members, group))
+    return group_by_name

@@ -1,4 +1,4 @@
-"""Lion (Chen et al., 2023), in 8 bits too, and LLM Foundry's two forms that damp outliers."""
+"""Lion (Chen et al., 2023), its 8-bit variant, and LLM Foundry's two variants against outliers."""
 
 from __future__ import annotations
 
@@ -14,113 +14,143 @@ from transformer.config.sections.optimizers import (
 )
 from transformer.kernels.basic_ops import cast, column_sums, reshape
 from transformer.training.optimizers.update_rule import UpdateRule
-from transformer.training.step.clipping import Gradients, scaled, squared_norms
+from transformer.training.step.clipping import Gradients, apply_factors, squared_norms
 
-_BLOCK = 64  # values that share a scale
+_BLOCK_SIZE = 64  # In the 8-bit variant, this many values share one scale.
 
 
-class _Lion(UpdateRule):
+class _LionBase(UpdateRule):
+    """Compute Lion's step. A subclass implements `load_momentum` and `store_momentum`."""
+
     def __init__(self, weights: dict[str, Parameter], options: LionConfig) -> None:
         super().__init__(weights, options)
         self.beta1, self.beta2 = options.betas
 
-    def step(self, at: int, gradient: Tensor, rate: Tensor, count: Tensor) -> Tensor:
-        momentum = self.momentum(at)
+    def step(self, index: int, gradient: Tensor, rate: Tensor, count: Tensor) -> Tensor:
+        momentum = self.load_momentum(index)
         direction = ops.sign(momentum * self.beta1 + gradient * (1 - self.beta1))
-        self.keep(at, self.next_momentum(momentum, gradient))
+        self.store_momentum(index, self.next_momentum(momentum, gradient))
         return direction * rate
 
     def next_momentum(self, momentum: Tensor, gradient: Tensor) -> Tensor:
         return momentum * self.beta2 + gradient * (1 - self.beta2)
 
 
-class Lion(_Lion):
+class Lion(_LionBase):
+    """This variant of Lion stores its momentum in fp32."""
+
     def __init__(self, weights: dict[str, Parameter], options: LionConfig) -> None:
         super().__init__(weights, options)
         self.momenta = self.new_state("momentum")
 
-    def momentum(self, at: int) -> Tensor:
-        return self.momenta[at]
+    def load_momentum(self, index: int) -> Tensor:
+        return self.momenta[index]
 
-    def keep(self, at: int, momentum: Tensor) -> Tensor:
-        return ops.assign(self.momenta[at], momentum)
+    def store_momentum(self, index: int, momentum: Tensor) -> Tensor:
+        return ops.assign(self.momenta[index], momentum)
 
 
-class Lion8Bit(_Lion):
-    """A value is stored as its share of its block's largest, rounded to 127ths."""
+class Lion8Bit(_LionBase):
+    """This variant of Lion stores its momentum in int8, with one fp32 scale for each block.
+
+    The scale of a block is its largest absolute value divided by 127.
+    """
 
     def __init__(self, weights: dict[str, Parameter], options: LionConfig) -> None:
         super().__init__(weights, options)
-        self.codes = self.new_state("momentum", lambda shape: (_blocks(shape), _BLOCK), ms.int8)
-        self.scales = self.new_state("scale", lambda shape: (_blocks(shape), 1))
-        self.largest = ops.ReduceMax(keep_dims=True)
+        self.quantized = self.new_state(
+            "momentum", lambda shape: (_block_count(shape), _BLOCK_SIZE), ms.int8
+        )
+        self.scales = self.new_state("scale", lambda shape: (_block_count(shape), 1))
+        self.reduce_max = ops.ReduceMax(keep_dims=True)
 
-    def momentum(self, at: int) -> Tensor:
-        codes, weight = self.codes[at], self.weights[at]
-        values = cast(codes, ms.float32) * ops.broadcast_to(self.scales[at], codes.shape)
+    def load_momentum(self, index: int) -> Tensor:
+        quantized = self.quantized[index]  # [blocks, block size]
+        weight = self.weights[index]
+        values = cast(quantized, ms.float32) * ops.broadcast_to(self.scales[index], quantized.shape)
         return reshape(ops.slice(reshape(values, (-1,)), (0,), (weight.size,)), weight.shape)
 
-    def keep(self, at: int, momentum: Tensor) -> Tensor:
-        flat, missing = reshape(momentum, (-1,)), -momentum.size % _BLOCK
-        if missing:
-            flat = ops.concat((flat, ops.zeros((missing,), ms.float32)))
-        blocks = reshape(flat, (-1, _BLOCK))
-        scales = self.largest(ops.abs(blocks), 1) / 127
-        codes = ops.round(blocks / ops.broadcast_to(ops.maximum(scales, 1e-30), blocks.shape))
-        ops.assign(self.scales[at], scales)
-        return ops.assign(self.codes[at], cast(codes, ms.int8))
+    def store_momentum(self, index: int, momentum: Tensor) -> Tensor:
+        flat = reshape(momentum, (-1,))
+        padding = -momentum.size % _BLOCK_SIZE
+        if padding:
+            flat = ops.concat((flat, ops.zeros((padding,), ms.float32)))
+        blocks = reshape(flat, (-1, _BLOCK_SIZE))
+        scales = self.reduce_max(ops.abs(blocks), 1) / 127  # [blocks, 1]
+        quantized = ops.round(blocks / ops.broadcast_to(ops.maximum(scales, 1e-30), blocks.shape))
+        ops.assign(self.scales[index], scales)
+        return ops.assign(self.quantized[index], cast(quantized, ms.int8))
 
 
-class _WatchfulLion(Lion):
+class _OutlierAwareLion(Lion):
+    """The base class of the variants that keep a history of norms to detect outliers."""
+
     def __init__(self, weights: dict[str, Parameter], options: ClipLionConfig) -> None:
         super().__init__(weights, options)
-        self.threshold, self.delay = options.outlier_threshold, options.delay
+        self.threshold = options.outlier_threshold
+        self.delay = options.delay
         self.history = self.new_tensor("norm_history", (2 * self.delay, len(weights)))
 
-    def limits(self, norms: Tensor, count: Tensor) -> Tensor:
-        """Notes this update's norms, and gives those beyond which they are outliers."""
-        history = _shifted_in(self.history, norms)
-        known = ops.minimum(ops.maximum(count - self.delay, 0.0), float(self.delay))
-        usual = column_sums(history[: self.delay]) / ops.maximum(known, 1.0)
-        has_usual = ops.minimum(known, 1.0)
-        return usual * self.threshold * has_usual + norms * (1.0 - has_usual)
+    def outlier_limits(self, norms: Tensor, count: Tensor) -> Tensor:
+        """Add `norms` to the history, and return the limit above which each norm is an outlier.
+
+        The limit is `threshold` times the mean of the older half of the history. While that half
+        is empty, the limit is the norm itself, so that no norm is an outlier.
+        """
+        history = _push_row(self.history, norms)
+        filled_rows = ops.minimum(ops.maximum(count - self.delay, 0.0), float(self.delay))
+        mean_norms = column_sums(history[: self.delay]) / ops.maximum(filled_rows, 1.0)
+        has_mean = ops.minimum(filled_rows, 1.0)
+        return mean_norms * self.threshold * has_mean + norms * (1.0 - has_mean)
 
 
-class ClipLion(_WatchfulLion):
+class ClipLion(_OutlierAwareLion):
+    """This variant of Lion clips the gradient of a weight when its norm is an outlier."""
+
     def construct(
         self, gradients: Gradients, factors: Tensor, rates: Tensor, decays: Tensor, count: Tensor
     ) -> Tensor:
         norms = ops.sqrt(squared_norms(*gradients)) * factors
-        limits = self.limits(norms, count)
+        limits = self.outlier_limits(norms, count)
         factors = ops.select(norms > limits, factors * limits / ops.maximum(norms, 1e-30), factors)
-        return self.step_each(scaled(gradients, factors), rates, decays, count)
+        return self.step_each(apply_factors(gradients, factors), rates, decays, count)
 
 
-class AdaptiveRateLion(_WatchfulLion):
+class AdaptiveRateLion(_OutlierAwareLion):
+    """This variant of Lion lowers a weight's learning rate after an outlier in its momentum.
+
+    Each outlier multiplies the rate by `lr_penalty`, and expires after `timeout` further updates.
+    """
+
     def __init__(self, weights: dict[str, Parameter], options: AdaptiveRateLionConfig) -> None:
         super().__init__(weights, options)
-        self.log_penalty, self.min_scale = math.log(options.lr_penalty), options.min_scale
+        self.log_penalty = math.log(options.lr_penalty)
+        self.min_scale = options.min_scale
         self.outliers = self.new_tensor("outliers", (options.timeout + 1, len(weights)))
 
     def construct(
         self, gradients: Gradients, factors: Tensor, rates: Tensor, decays: Tensor, count: Tensor
     ) -> Tensor:
-        gradients = scaled(gradients, factors)
+        gradients = apply_factors(gradients, factors)
         momenta = [
-            self.next_momentum(self.momenta[at], gradients[at]) for at in range(len(gradients))
+            self.next_momentum(self.momenta[index], gradients[index])
+            for index in range(len(gradients))
         ]
         norms = ops.sqrt(squared_norms(*momenta))
-        outliers = _shifted_in(self.outliers, cast(norms > self.limits(norms, count), ms.float32))
+        is_outlier = norms > self.outlier_limits(norms, count)
+        outliers = _push_row(self.outliers, cast(is_outlier, ms.float32))
         scales = ops.maximum(ops.exp(column_sums(outliers) * self.log_penalty), self.min_scale)
         return self.step_each(gradients, rates * scales, decays, count)
 
 
-def _blocks(shape: tuple[int, ...]) -> int:
-    return -(-math.prod(shape) // _BLOCK)
+def _block_count(shape: tuple[int, ...]) -> int:
+    """Return the number of blocks that a tensor of `shape` needs."""
+    return (math.prod(shape) + _BLOCK_SIZE - 1) // _BLOCK_SIZE
 
 
-def _shifted_in(history: Parameter, newest: Tensor) -> Tensor:
-    older = ops.slice(history, (1, 0), (history.shape[0] - 1, history.shape[1]))
-    shifted = ops.concat((older, reshape(newest, (1, -1))))
-    ops.assign(history, shifted)
-    return shifted
+def _push_row(history: Parameter, new_row: Tensor) -> Tensor:
+    """Drop the first row of `history`, append `new_row`, and return the new history."""
+    kept_rows = ops.slice(history, (1, 0), (history.shape[0] - 1, history.shape[1]))
+    new_history = ops.concat((kept_rows, reshape(new_row, (1, -1))))
+    ops.assign(history, new_history)
+    return new_history

@@ -1,4 +1,4 @@
-"""The optimizer of a run: a schedule, an update rule for each weight, and their moving average."""
+"""The optimizer of a run, which combines a schedule, update rules and a moving average."""
 
 from __future__ import annotations
 
@@ -6,52 +6,29 @@ from collections.abc import Mapping
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.config.registry import builder_of
 from transformer.config.sections.optimizers import MuonConfig, OptimizerConfig
-from transformer.kernels import cpu_operators
 from transformer.kernels.basic_ops import cast, reshape
 from transformer.model.layer_factory import Linear
 from transformer.model.transformer import Transformer
 from transformer.runtime.device import overwrite
 from transformer.training.optimizers.adam import Adam
 from transformer.training.optimizers.groups import groups_of
+from transformer.training.optimizers.moving_average import MovingAverage
 from transformer.training.optimizers.muon import Muon
 from transformer.training.optimizers.update_rule import UpdateRule
 from transformer.training.step.clipping import Gradients
-from transformer.training.step.update import state_parameter
-
-
-class MovingAverage(nn.Cell):
-    def __init__(self, weights: dict[str, Parameter], decay: float, kernel: str) -> None:
-        super().__init__(auto_prefix=False)
-        self.weights, self.least_share = ParameterTuple(weights.values()), 1 - decay
-        self.averages = ParameterTuple(
-            state_parameter(f"average.{name}", weight.asnumpy().copy())
-            for name, weight in weights.items()
-        )
-        self.age = state_parameter("average_age", 0.0)  # in updates
-        self.is_fused = kernel == "fused"
-        if self.is_fused:
-            self.operator = cpu_operators.optimizer_step("MoveAverages")
-
-    def construct(self) -> Tensor:
-        age = self.age + 1
-        ops.assign(self.age, age)
-        share = ops.maximum(1.0 / age, self.least_share)
-        if self.is_fused:
-            return self.operator(share, *(self.weights + self.averages))
-        for at in range(len(self.weights)):
-            average = self.averages[at]
-            ops.assign(average, average + (self.weights[at] - average) * share)
-        return share
+from transformer.training.step.state_parameter import state_parameter
 
 
 class Optimizer(nn.Optimizer):
-    """`schedule` gives the share of the peak. Its weights are those of `rules`, in their order."""
+    """Update each weight with its update rule, its learning rate and its weight decay.
 
-    takes_factors = True
+    The optimizer's weights are the weights of `rules`, in that order. `schedule` returns the
+    current learning rate as a fraction of the peak rate.
+    """
 
     def __init__(self, rules: list[UpdateRule], schedule: nn.Cell, config: OptimizerConfig) -> None:
         super().__init__(schedule, [weight for rule in rules for weight in rule.weights])
@@ -59,82 +36,119 @@ class Optimizer(nn.Optimizer):
         self.names = [name for rule in rules for name in rule.names]
         self.has_average = False
         self.ones = Tensor([1.0] * len(self.names), ms.float32)
+        # These two scalars ignore the groups. They give the learning rate that the run logs.
         self.last_rate = state_parameter("last_rate", 0.0)
         self.peak = state_parameter("peak_rate", 0.0)
-        self.peaks, self.decays, self.rates = (
-            state_parameter(name, [0.0] * len(self.names)) for name in ("peaks", "decays", "rates")
-        )
-        self._config, self._groups = config, groups_of(self.names, config)
+        # These three vectors have one entry for each weight.
+        self.peaks = state_parameter("peaks", [0.0] * len(self.names))
+        self.decays = state_parameter("decays", [0.0] * len(self.names))
+        self.rates = state_parameter("rates", [0.0] * len(self.names))
+        self._config = config
+        self._groups = groups_of(self.names, config)
         self.scale_rates(1.0, {})
 
     def keep_average(self, decay: float, kernel: str) -> None:
+        """Add a moving average of the weights. Call this before the graph is compiled."""
         self.average = MovingAverage(dict(zip(self.names, self.parameters)), decay, kernel)
         self.has_average = True
 
-    def scale_rates(self, of_all: float, of_some: Mapping[str, float]) -> None:
-        """Set the factors on the configured learning rates, also after the graph is compiled."""
-        config, peaks, decays = self._config, [], []
+    def scale_rates(self, global_factor: float, weight_factors: Mapping[str, float]) -> None:
+        """Set the factors by which the configured learning rates are multiplied.
+
+        `global_factor` applies to all weights, and `weight_factors` to the weights that it names.
+        This method also works after the graph is compiled.
+        """
+        config = self._config
+        peaks = []
+        decays = []
         for name, weight in zip(self.names, self.parameters):
+            peak = config.learning_rate
+            decay = config.weight_decay if weight.ndim > 1 else 0.0
             group = self._groups.get(name)
-            peak = ((group and group.learning_rate) or config.learning_rate) * of_all
-            decay = group.weight_decay if group else None
-            decay = config.weight_decay * (weight.ndim > 1) if decay is None else decay
-            peaks.append(peak * of_some.get(name, 1.0))
+            if group is not None and group.learning_rate is not None:
+                peak = group.learning_rate
+            if group is not None and group.weight_decay is not None:
+                decay = group.weight_decay
+            peak *= global_factor
+            peaks.append(peak * weight_factors.get(name, 1.0))
+            # The rules multiply the decay by the rate. Dividing by the peak leaves the schedule.
             decays.append(decay / peak if config.decay_by == "schedule" else decay)
-        overwrite(self.peak, config.learning_rate * of_all)
+        overwrite(self.peak, config.learning_rate * global_factor)
         overwrite(self.peaks, peaks)
         overwrite(self.decays, decays)
 
     def construct(self, gradients: Gradients, factors: Tensor | None = None) -> Tensor:
-        share = self.get_lr()
-        ops.assign(self.last_rate, share * self.peak)
+        """Apply one update. Each gradient is first multiplied by its entry in `factors`, if any."""
+        fraction_of_peak = self.get_lr()
+        ops.assign(self.last_rate, fraction_of_peak * self.peak)
         count = cast(reshape(self.global_step, ()), ms.float32) + 1
-        vectors = (self.ones if factors is None else factors, self.peaks * share, self.decays * 1.0)
-        ops.assign(self.rates, vectors[1])
+        rates = self.peaks * fraction_of_peak
+        vectors = (self.ones if factors is None else factors, rates, self.decays * 1.0)
+        ops.assign(self.rates, rates)
         start = 0
         for rule in self.rules:
             size = len(rule.weights)
-            own = [ops.slice(vector, (start,), (size,)) for vector in vectors]
-            rule(gradients[start : start + size], *own, count)
+            rule_vectors = [ops.slice(vector, (start,), (size,)) for vector in vectors]
+            rule(gradients[start : start + size], *rule_vectors, count)
             start += size
         if self.has_average:
             self.average()
         return ops.assign_add(self.global_step, self.global_step_increase_tensor)
 
     def last_rates(self) -> dict[str, float]:
-        """Each weight's, in the last update that was applied."""
+        """Return the learning rate of each weight in the last update that was not skipped."""
         return dict(zip(self.names, self.rates.asnumpy().tolist()))
 
     def named_state(self) -> dict[str, Parameter]:
-        of_rules = {name: one for rule in self.rules for name, one in rule.named_state().items()}
+        """Return the optimizer's state, by the names that it has in a checkpoint."""
+        state = {"applied_updates": self.global_step, "last_rate": self.last_rate}
+        for rule in self.rules:
+            state.update(rule.named_state())
         if self.has_average:
-            of_rules["average_age"] = self.average.age
-        return {"applied_updates": self.global_step, "last_rate": self.last_rate, **of_rules}
+            state["average_age"] = self.average.age
+        return state
 
     def named_averages(self) -> dict[str, Parameter]:
+        """Return the moving average of each weight, or an empty dict if no average is kept."""
         return dict(zip(self.names, self.average.averages)) if self.has_average else {}
 
 
 def build_optimizer(
     model: Transformer, schedule: Any, config: OptimizerConfig, kernel: str
 ) -> Optimizer:
-    weights, rule = model.trainable_weights(), builder_of(config)
+    """Return the optimizer that `config` describes, for the trainable weights of `model`.
+
+    `kernel` is "fused", "stock" or "portable". It chooses the implementation of Adam and Muon.
+    """
+    weights = model.trainable_weights()
+    rule_class = builder_of(config)
     rules: list[UpdateRule] = []
     if isinstance(config, MuonConfig):
-        rule, blocks = Adam, _layer_matrices(model)
-        if matrices := {name: weights.pop(name) for name in blocks}:
-            rules.append(Muon(matrices, config, kernel, list(blocks.values())))
+        # Muon updates the matrices of the layers, and Adam updates all other weights.
+        block_rows = _block_rows_of_layer_matrices(model)
+        matrices = {name: weights.pop(name) for name in block_rows}
+        if matrices:
+            rules.append(Muon(matrices, config, kernel, list(block_rows.values())))
+        rule_class = Adam
     if weights:
-        rules.append(rule(weights, config, *[kernel] * (rule is Adam)))
+        kernel_arguments = (kernel,) if rule_class is Adam else ()
+        rules.append(rule_class(weights, config, *kernel_arguments))
     return Optimizer(rules, schedule, config)
 
 
-def _layer_matrices(model: Transformer) -> dict[str, tuple[int, ...]]:
-    """The trainable ones, each with the rows of the matrices stacked in it."""
+def _block_rows_of_layer_matrices(model: Transformer) -> dict[str, tuple[int, ...]]:
+    """Map the name of each trainable matrix of a `Linear` to the row counts of its blocks.
+
+    A matrix that stacks Q, K and V has three blocks. A LoRA matrix is always one block.
+    """
     trainable = model.trainable_weights()
-    return {
-        f"{name}.{matrix}": cell.blocks if matrix == "weight" else getattr(cell, matrix).shape[:1]
-        for name, cell in model.cells_and_names()
-        for matrix in ("weight", "lora_a", "lora_b")
-        if isinstance(cell, Linear) and f"{name}.{matrix}" in trainable
-    }
+    block_rows = {}
+    for cell_name, cell in model.cells_and_names():
+        if not isinstance(cell, Linear):
+            continue
+        for matrix_name in ("weight", "lora_a", "lora_b"):
+            name = f"{cell_name}.{matrix_name}"
+            if name in trainable:
+                is_adapter = matrix_name != "weight"
+                block_rows[name] = trainable[name].shape[:1] if is_adapter else cell.blocks
+    return block_rows

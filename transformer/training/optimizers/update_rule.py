@@ -1,4 +1,4 @@
-"""What every optimizer is made from."""
+"""The base class of all update rules, such as Adam, Lion or a rule from a user's plugin."""
 
 from __future__ import annotations
 
@@ -9,55 +9,71 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from transformer.training.step.clipping import Gradients, scaled
-from transformer.training.step.update import state_parameter
+from transformer.training.step.clipping import Gradients, apply_factors
+from transformer.training.step.state_parameter import state_parameter
 
 Shape = tuple[int, ...]
 
 
 class UpdateRule(nn.Cell):
-    """Moves `weights`, and keeps the state that this needs. It runs in a graph.
+    """Update `weights` from their gradients, and hold the optimizer state for those weights.
 
-    Most rules only say in `step` what to take from one weight. It is not called for an update that
-    overflowed.
+    Most subclasses only implement `step`, which handles one weight. A rule is compiled into the
+    training graph. It is not called for an update that overflowed.
     """
 
     def __init__(self, weights: dict[str, Parameter], options: Any) -> None:
         super().__init__(auto_prefix=False)
-        self.weights, self.names = ParameterTuple(weights.values()), list(weights)
+        self.weights = ParameterTuple(weights.values())
+        self.names = list(weights)
         self._state: dict[str, Parameter] = {}
 
     def new_state(
         self, prefix: str, shape_for: Callable[[Shape], Shape] = tuple, dtype: Any = ms.float32
     ) -> ParameterTuple:
-        """Zeros for each weight, by default of its shape. Checkpoints keep them."""
+        """Create one tensor of zeros for each weight. Checkpoints store these tensors.
+
+        `shape_for` maps the shape of a weight to the shape of its tensor. By default, the two
+        shapes are the same.
+        """
         return ParameterTuple(
             self.new_tensor(f"{prefix}.{name}", shape_for(weight.shape), dtype)
             for name, weight in zip(self.names, self.weights)
         )
 
     def new_tensor(self, name: str, shape: Shape, dtype: Any = ms.float32) -> Parameter:
+        """Create a single tensor of zeros, which checkpoints store under `name`."""
         self._state[name] = state_parameter(name, np.zeros(shape, np.float32), dtype)
         return self._state[name]
 
     def named_state(self) -> dict[str, Parameter]:
+        """Return all tensors that `new_state` and `new_tensor` have created, by name."""
         return self._state
 
     def step(self, at: int, gradient: Tensor, rate: Tensor, count: Tensor) -> Tensor:
-        """What weight number `at` loses in update number `count`, from 1, beside its decay."""
+        """Return the tensor to subtract from `self.weights[at]`, without the weight decay.
+
+        `rate` is the learning rate of that weight. `count` is the number of this update: it starts
+        at 1, and does not count skipped updates.
+        """
         raise NotImplementedError
 
     def construct(
         self, gradients: Gradients, factors: Tensor, rates: Tensor, decays: Tensor, count: Tensor
     ) -> Tensor:
-        """Each gradient is still to be multiplied by its factor. The three are fp32 vectors."""
-        return self.step_each(scaled(gradients, factors), rates, decays, count)
+        """Multiply each gradient by its factor, and update all weights.
+
+        `factors`, `rates` and `decays` are fp32 vectors with one entry for each weight.
+        """
+        return self.step_each(apply_factors(gradients, factors), rates, decays, count)
 
     def step_each(
         self, gradients: Gradients, rates: Tensor, decays: Tensor, count: Tensor
     ) -> Tensor:
-        each_rate, kept = ops.unstack(rates), ops.unstack(1.0 - rates * decays)
-        for at in range(len(gradients)):
-            step = self.step(at, gradients[at], each_rate[at], count)
-            ops.assign(self.weights[at], self.weights[at] * kept[at] - step)
+        """Apply the weight decay to each weight, and subtract the result of `step` from it."""
+        weight_rates = ops.unstack(rates)
+        decay_factors = ops.unstack(1.0 - rates * decays)
+        for index in range(len(gradients)):
+            step = self.step(index, gradients[index], weight_rates[index], count)
+            ops.assign(self.weights[index], self.weights[index] * decay_factors[index] - step)
         return count

@@ -1,1 +1,1 @@
-"""One training step: the loss, the training cells, clipping and the update."""
+"""This package holds one training step: the loss, the loss scale, clipping and the update."""

@@ -1,26 +1,29 @@
-"""The training cells, with the names and arguments that ModelZoo's users know.
+"""The public training cells, which have the names and arguments of the ModelZoo Transformer.
 
-Each takes the six inputs of `TransformerNetworkWithLoss`, sums gradients over the ranks when
-MindSpore's parallel mode is data parallel, and skips an update that overflowed on any rank.
+Each cell takes the six inputs of `TransformerNetworkWithLoss`. It sums the gradients over the ranks
+when MindSpore's parallel mode is data parallel, and skips an update that overflowed on any rank.
 
-Their keywords: `clip` is "norm" (of each tensor), "global_norm", "value" or "none"; `clip_limit`
-is 1 for the global norm and otherwise 5; `bucket_megabytes` is the size of one all-reduce.
+All three cells take these keywords:
+
+- `clip` is "norm" (the norm of each tensor), "global_norm", "value" or "none".
+- `clip_limit` is the largest norm or value. Its default is 1 for "global_norm", and otherwise 5.
+- `bucket_megabytes` is the size of the gradients that one all-reduce sends.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic_ops import cast, reshape, total
+from transformer.kernels.basic_ops import total
 from transformer.runtime.device import overwrite
-from transformer.training.step.update import UpdateCell, state_parameter
+from transformer.training.step.loss_scale import LossScalingCell
+from transformer.training.step.state_parameter import state_parameter
+from transformer.training.step.update import UpdateCell
 
 
 class TransformerTrainOneStepCell(UpdateCell):
-    """One update a call, with the fixed loss scale `sens`. Returns the loss."""
+    """Make one update for each call, with the fixed loss scale `sens`, and return the loss."""
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class TransformerTrainOneStepCell(UpdateCell):
         self.set_sens(sens)
 
     def set_sens(self, value: float) -> None:
-        """Change the scale, also after the graph is compiled."""
+        """Set the loss scale. This also works after the graph is compiled."""
         if not value > 0:
             raise ValueError(f"sens should be positive, not {value!r}")
         overwrite(self.sens, float(value))
@@ -57,36 +60,11 @@ class TransformerTrainOneStepCell(UpdateCell):
         return self.single_step(source + target, self.sens * 1.0)[0]
 
 
-class _LossScaleCell(UpdateCell):
-    """Adds a loss scale that `scale_update_cell` moves, or that the input `sens` replaces."""
+class TransformerTrainOneStepWithLossScaleCell(LossScalingCell):
+    """Make one update for each call, with a loss scale that `scale_update_cell` adjusts.
 
-    def use_scale_update_cell(self, scale_update_cell: nn.Cell | None) -> None:
-        self.scale_update_cell: Any = scale_update_cell
-        self.is_scale_managed = scale_update_cell is not None
-        start = 1.0 if scale_update_cell is None else scale_update_cell.get_loss_scale()
-        self.loss_scale = state_parameter("loss_scale", float(start))
-
-    def current_scale(self, sens: Tensor | None) -> Tensor:
-        if sens is None:
-            return self.loss_scale * 1.0  # a copy, as the parameter may change before we return
-        return reshape(cast(sens, ms.float32), ())
-
-    def adapt_scale(self, overflow: Tensor, sens: Tensor | None) -> Tensor:
-        if sens is None and self.is_scale_managed:
-            return ops.depend(overflow, self.scale_update_cell(self.loss_scale, overflow))
-        return overflow
-
-    def counters(self) -> dict[str, Parameter]:
-        counters = super().counters()
-        if self.is_scale_managed:
-            counters["loss_scale"] = self.loss_scale
-            for name, counter in self.scale_update_cell.parameters_and_names():
-                counters[f"loss_scale.{name}"] = counter
-        return counters
-
-
-class TransformerTrainOneStepWithLossScaleCell(_LossScaleCell):
-    """One update a call. Returns the loss, whether it overflowed, and the scale that it used."""
+    A call returns the loss, the overflow flag, and the loss scale that the update used.
+    """
 
     def __init__(
         self,
@@ -99,7 +77,7 @@ class TransformerTrainOneStepWithLossScaleCell(_LossScaleCell):
         bucket_megabytes: float = 64.0,
     ) -> None:
         super().__init__(network, optimizer, 1, clip, clip_limit, bucket_megabytes)
-        self.use_scale_update_cell(scale_update_cell)
+        self.init_loss_scale(scale_update_cell)
 
     @ms.jit
     def construct(
@@ -116,14 +94,15 @@ class TransformerTrainOneStepWithLossScaleCell(_LossScaleCell):
         target = (target_sos_ids, target_sos_mask, target_eos_ids, target_eos_mask)
         scale = self.current_scale(sens)
         loss, overflow = self.single_step(source + target, scale)
-        return loss, self.adapt_scale(overflow, sens), scale
+        return loss, self.adjust_scale(overflow, sens), scale
 
 
-class TransformerTrainAccumulationAllReducePostWithLossScaleCell(_LossScaleCell):
-    """One update every `accumulation_steps` calls; only that call talks to other ranks.
+class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell):
+    """Accumulate the gradients of `accumulation_steps` calls, and then make one update.
 
-    Returns the mean loss and the overflow of this update's micro-batches so far, and the scale.
-    On the last of them, loss and overflow cover all ranks.
+    A call returns the mean loss, the overflow flag and the loss scale. The loss and the flag cover
+    the micro-batches of the current update so far. Only the last call of an update communicates
+    with the other ranks, so only then do the loss and the flag cover all ranks.
     """
 
     def __init__(
@@ -141,17 +120,19 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(_LossScaleCell)
         if not isinstance(accumulation_steps, int) or accumulation_steps < 1:
             raise ValueError(f"accumulation_steps should be 1 or more, not {accumulation_steps!r}")
         if enable_global_norm and clip not in (None, "global_norm"):
-            raise ValueError(f"enable_global_norm contradicts clip={clip!r}")
+            raise ValueError(
+                f"enable_global_norm=True contradicts clip={clip!r}. Pass only one of the two."
+            )
         clip = clip or ("global_norm" if enable_global_norm else "norm")
         super().__init__(network, optimizer, accumulation_steps, clip, clip_limit, bucket_megabytes)
-        self.use_scale_update_cell(scale_update_cell)
+        self.init_loss_scale(scale_update_cell)
         self.accumulation_steps = accumulation_steps
         self.accumulators = self.weights.clone(prefix="accumulator", init="zeros")
         for accumulator in self.accumulators:
             accumulator.requires_grad = False
         self.step_stats = state_parameter("tally", [0.0] * 3)
         self.micro_step = state_parameter("micro_step", 0, ms.int32)
-        self.one = Tensor(1.0, ms.float32)
+        self.unit_divisor = Tensor(1.0, ms.float32)
 
     @ms.jit
     def construct(
@@ -167,30 +148,34 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(_LossScaleCell)
         source = (source_eos_ids, source_eos_mask)
         target = (target_sos_ids, target_sos_mask, target_eos_ids, target_eos_mask)
         scale = self.current_scale(sens)
-        step = self.micro_step * 1
-        gradients, loss, tokens = self.backward(source + target, scale, step)
-        # Unscaled as they are added, since `sens` may differ between micro-batches.
+        micro_step = self.micro_step * 1  # The product is a copy of the parameter.
+        gradients, loss, tokens = self.backward(source + target, scale, micro_step)
+        # The gradients are unscaled before they are added, because `sens` may differ between calls.
         unscale = 1.0 / scale
         sums = tuple(
-            [self.accumulators[at] + gradients[at] * unscale for at in range(len(gradients))]
+            [
+                self.accumulators[index] + gradients[index] * unscale
+                for index in range(len(gradients))
+            ]
         )
         overflowed = self.monitor.overflowed(loss + total(self.squared_norms(*sums)), sums)
         step_stats = self.step_stats + ops.stack([tokens, loss * tokens, overflowed])
 
-        if step + 1 >= self.accumulation_steps:
-            loss, overflow = self.update(sums, step_stats, self.one, scale)
-            overflow = self.adapt_scale(overflow, sens)
-            # Cleared by assignment, since inf times 0 is NaN.
-            self._keep(
-                tuple([ops.zeros_like(one) for one in sums]), ops.zeros_like(step_stats), self.zero
-            )
+        if micro_step + 1 >= self.accumulation_steps:
+            loss, overflow = self.update(sums, step_stats, self.unit_divisor, scale)
+            overflow = self.adjust_scale(overflow, sens)
+            # Multiplying by 0 would not clear the sums, because inf times 0 is NaN.
+            zeros = tuple([ops.zeros_like(gradient_sum) for gradient_sum in sums])
+            self._store(zeros, ops.zeros_like(step_stats), self.zero)
         else:
-            self._keep(sums, step_stats, step + 1)
+            self._store(sums, step_stats, micro_step + 1)
             tokens, loss_sum, overflows = ops.unstack(step_stats)
-            loss, overflow = loss_sum / ops.maximum(tokens, 1.0), overflows > 0
+            loss = loss_sum / ops.maximum(tokens, 1.0)
+            overflow = overflows > 0
         return loss, overflow, scale
 
-    def _keep(self, sums: tuple[Tensor, ...], step_stats: Tensor, next_step: Tensor) -> Tensor:
+    def _store(self, sums: tuple[Tensor, ...], step_stats: Tensor, next_step: Tensor) -> Tensor:
+        """Store the gradient sums, the statistics and the micro-step for the next call."""
         for index in range(len(sums)):
             ops.assign(self.accumulators[index], sums[index])
         ops.assign(self.step_stats, step_stats)

@@ -1,4 +1,4 @@
-"""The network, optimizer and training cell that a configuration asks for, and their state."""
+"""Build the network, the optimizer and the training cell of a run, and manage their state."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from mindspore import Parameter, nn
+from mindspore import Parameter
 
 from transformer.config.lengths import Units
 from transformer.config.schema import Config
@@ -23,77 +23,97 @@ from transformer.training.step.cells import (
     TransformerTrainOneStepWithLossScaleCell,
 )
 from transformer.training.step.loss import TransformerNetworkWithLoss
+from transformer.training.step.loss_scale import build_scale_update_cell
 from transformer.training.step.update import UpdateCell
 from transformer.utils.errors import UserError
 from transformer.utils.tensor_files import LazyTensors
 
 
 class TrainStep:
+    """Run the updates of a training run, and save and restore the tensors that they change.
+
+    `micro_batches` is the number of micro-batches in one update on this rank. `units` converts
+    epochs and tokens to updates. By default, the whole run counts as one epoch.
+    """
+
     def __init__(
         self, config: Config, micro_batches: int, planned_updates: int, units: Units | None = None
     ) -> None:
         training = config.training
         self.network = TransformerNetworkWithLoss(config)
         self.model = self.network.transformer
-        self.units = units = units or Units(planned_updates, training.tokens_per_update)
-        self.schedule, kernel = (
-            build_schedule(training, units, planned_updates),
-            optimizer_kernel(config),
-        )
+        self.units = units or Units(planned_updates, training.tokens_per_update)
+        self.schedule = build_schedule(training, self.units, planned_updates)
+        kernel = optimizer_kernel(config)
         self.optimizer = build_optimizer(self.model, self.schedule, training.optimizer, kernel)
         if training.moving_average:
             self.optimizer.keep_average(training.moving_average, kernel)
         self.cell = self._build_cell(config, micro_batches)
-        self._is_compiled, self._adapter_scale = False, config.finetune.lora.scale
-        self._holds_average = False  # While true, the weights and their averages are swapped.
+        self._is_compiled = False
+        self._lora_scale = config.finetune.lora.scale
+        # While this flag is true, the weights and their averages are swapped.
+        self._holds_average = False
 
     def update(self, micro_batches: list[Any]) -> None:
-        """Start one update. On an NPU this returns before it is done."""
+        """Start one update. On an NPU, this method returns before the update has finished."""
         if not self._is_compiled:
             self.cell.compile(*micro_batches[0])
-            release_compiler_memory()  # before the first step takes its own
+            release_compiler_memory()  # Free this memory before the first step allocates more.
             self._is_compiled = True
         for batch in micro_batches:
             self.cell(*batch)
 
     def learning_rate(self) -> float:
-        """That of the last update that was applied."""
+        """Return the learning rate of the last update that was not skipped."""
         return float(self.optimizer.last_rate.asnumpy())
 
     def state_dict(self) -> dict[str, Arrays]:
-        """Each tensor is fetched when it is asked for, so read them before the next update."""
-        return {part: _as_arrays(named) for part, named in self._parameters().items()}
+        """Return the tensors for a checkpoint, grouped into parts such as "model" and "optimizer".
+
+        Each tensor is fetched from the device only when it is accessed, so the caller must read
+        the tensors before the next update.
+        """
+        return {part: _as_arrays(parameters) for part, parameters in self._parameters().items()}
 
     def load_state_dict(self, state: Mapping[str, Arrays]) -> None:
-        state = {"average": state["model"], **state}  # one that is new starts at the weights
-        for part, named in self._parameters().items():
-            for name, parameter in named.items():
+        """Restore the tensors of a checkpoint. Raise a UserError if a tensor does not fit."""
+        # If the checkpoint has no moving average, the average starts at the weights.
+        state = {"average": state["model"], **state}
+        for part, parameters in self._parameters().items():
+            for name, parameter in parameters.items():
                 if name.startswith(("loss_scale", "average_age")) and name not in state[part]:
-                    continue  # it starts afresh
+                    continue  # These parameters are optional, and keep their initial values.
                 array = state[part].get(name)
                 if array is None or array.size != parameter.size:
                     raise UserError(
-                        f"cannot resume: the checkpoint has no {name} of the shape that the {part} "
-                        "now needs. Undo the change, or start a new run with --run-dir."
+                        f"cannot resume: the {part} tensor {name} is missing from the checkpoint, "
+                        "or its shape does not fit the current config. Undo the change to the "
+                        "config, or start a new run with --run-dir."
                     )
                 overwrite(parameter, array)
 
     def evaluation_weights(self) -> Mapping[str, np.ndarray]:
-        """The whole model, with the moving average if there is one. Arrays may be no copies."""
+        """Return all weights of the model for evaluation, with the LoRA adapters merged in.
+
+        If the run keeps a moving average, the averages replace the trainable weights. The arrays
+        may share memory with the parameters.
+        """
         averages = {} if self._holds_average else self.optimizer.named_averages()
         current = _as_arrays({**self.model.named_weights(), **averages})
-        plain = LazyTensors(self.model.spec.weight_shapes(), current.__getitem__)
-        return merge_trained(plain, current, self._adapter_scale)
+        base_weights = LazyTensors(self.model.spec.weight_shapes(), current.__getitem__)
+        return merge_trained(base_weights, current, self._lora_scale)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within it the model holds the moving average, if there is one."""
+        """Put the moving average, if there is one, into the model during the `with` block."""
         if self._holds_average:
             yield
             return
-        weights, averages = self.model.trainable_weights(), self.optimizer.named_averages()
+        weights = self.model.trainable_weights()
+        averages = self.optimizer.named_averages()
 
-        def swap(name: str) -> None:  # One tensor at a time, so that the model is never copied.
+        # Swapping one tensor at a time avoids a copy of the whole model.
+        def swap(name: str) -> None:
             weight = np.array(weights[name].asnumpy())
             overwrite(weights[name], averages[name].asnumpy())
             overwrite(averages[name], weight)
@@ -107,6 +127,7 @@ class TrainStep:
             yield
 
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
+        """Return the parameters of each part of a checkpoint. Empty parts are left out."""
         parts = {
             "model": self.model.trainable_weights(),
             "average": self.optimizer.named_averages(),
@@ -116,26 +137,25 @@ class TrainStep:
         return {name: part for name, part in parts.items() if part}
 
     def _build_cell(self, config: Config, micro_batches: int) -> UpdateCell:
-        clip, scale = config.training.clip, config.training.loss_scale
+        """Return the simplest training cell that supports the precision and `micro_batches`."""
+        clip = config.training.clip
         options: dict[str, Any] = {
             "clip": clip.name,
             "clip_limit": clip.limit,
             "bucket_megabytes": config.runtime.bucket_megabytes,
         }
-        scaler = None
-        if self.model.backend.precision == "fp16":
-            scaler = nn.DynamicLossScaleUpdateCell(scale.initial, scale.factor, scale.window)
+        scale_update_cell = build_scale_update_cell(config.training, self.model.backend.precision)
         if micro_batches > 1:
             return TransformerTrainAccumulationAllReducePostWithLossScaleCell(
-                self.network, self.optimizer, scaler, micro_batches, **options
+                self.network, self.optimizer, scale_update_cell, micro_batches, **options
             )
-        if scaler is not None:
+        if scale_update_cell is not None:
             return TransformerTrainOneStepWithLossScaleCell(
-                self.network, self.optimizer, scaler, **options
+                self.network, self.optimizer, scale_update_cell, **options
             )
         return TransformerTrainOneStepCell(self.network, self.optimizer, **options)
 
 
 def _as_arrays(parameters: Mapping[str, Parameter]) -> Arrays:
-    """On a CPU, the arrays share the parameters' memory."""
+    """Return the parameters as lazily fetched arrays. On a CPU, the arrays are not copies."""
     return LazyTensors(parameters, lambda name: parameters[name].asnumpy())

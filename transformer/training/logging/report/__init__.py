@@ -1,1 +1,4 @@
-"""`report.html`: one file that shows how runs went. No MindSpore."""
+"""This package writes `report.html`, a single file that shows the results of training runs.
+
+It does not import MindSpore.
+"""

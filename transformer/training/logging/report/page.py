@@ -1,4 +1,7 @@
-"""The page itself. It has no script and loads nothing, and all text from a run is escaped."""
+"""Build the HTML page of the report.
+
+The page has no scripts and loads no other files. All text that comes from a run is escaped.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,13 @@ from typing import Any
 from transformer.config.fields import flatten
 from transformer.config.yaml_files import parse_yaml
 from transformer.training.logging.report.curves import COLOURS, Curve, draw
-from transformer.training.logging.report.records import Points, Records
+from transformer.training.logging.report.records import Points, RunRecords
 from transformer.training.run_folder import RunFolder
 from transformer.training.run_progress import has_finite_scores, is_better_than
 from transformer.utils.errors import UserError
 from transformer.utils.files import write_bytes
 
+# This tag marks a file as a report, which `mindseq report` may overwrite.
 GENERATOR = '<meta name="generator" content="mindseq">'
 
 _HEAD = f"""<!doctype html>
@@ -49,92 +53,102 @@ summary {{ cursor: pointer }}
 
 
 def write_report(runs: Sequence[RunFolder], path: Path) -> None:
-    places = [os.path.abspath(run.path) for run in runs]
-    shared = os.path.commonpath([os.path.dirname(place) for place in places])
-    records = [Records(run, os.path.relpath(place, shared)) for run, place in zip(runs, places)]
-    title = escape(", ".join(one.title for one in records))
+    """Write sample report to `path` that shows all of `runs` together."""
+    folders = [os.path.abspath(run.path) for run in runs]
+    common_parent = os.path.commonpath([os.path.dirname(folder) for folder in folders])
+    records = [
+        RunRecords(run, os.path.relpath(folder, common_parent))
+        for run, folder in zip(runs, folders)
+    ]
+    title = escape(", ".join(run.title for run in records))
     sections = {
-        "Curves": _curves(records),
-        "Sample translations": _for_each(records, _samples),
-        "Data": _for_each(records, lambda one: _preformatted(one.data_report)),
-        "Where the configs differ": _differences(records),
-        "Config": _for_each(records, lambda one: _preformatted(one.config)),
+        "Curves": _charts(records),
+        "Sample translations": _for_each_run(records, _sample_tables),
+        "Data": _for_each_run(records, lambda run: _preformatted(run.data_report)),
+        "Where the configs differ": _config_differences(records),
+        "Config": _for_each_run(records, lambda run: _preformatted(run.config)),
     }
     body = "".join(f"<h2>{name}</h2>\n{html}\n" for name, html in sections.items() if html)
-    page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n{_summary(records)}\n{body}</html>\n"
+    page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n{_summary_table(records)}\n{body}</html>\n"
     write_bytes(path, page.encode(errors="replace"))
 
 
-def _summary(records: Sequence[Records]) -> str:
+def _summary_table(records: Sequence[RunRecords]) -> str:
+    """Return a table with the progress and the best validation result of each run."""
     rows = []
     for run, colour in zip(records, itertools.cycle(COLOURS)):
         best: dict[str, Any] = {}
         for row in filter(has_finite_scores, run.validation):
-            best = best if best and is_better_than(best, row) else row
+            if not best or not is_better_than(best, row):
+                best = row
         last = run.training[-1] if run.training else {}
+        updates = max((row["update"] for row in [*run.training[-1:], *run.validation]), default=0)
         cells = [
             "finished" if run.is_finished else "not finished",
-            _number(
-                max((row["update"] for row in [*run.training[-1:], *run.validation]), default=0),
-                ",",
-            ),
-            _number(last.get("tokens"), ","),
-            _number(last.get("seconds") and last["seconds"] / 60, ".1f"),
-            _number(last.get("skipped"), ","),
-            _number(best.get("bleu"), ".2f"),
-            _number(best.get("valid_loss"), ".3f"),
-            _number(best.get("update"), ","),
+            _format_number(updates, ","),
+            _format_number(last.get("tokens"), ","),
+            _format_number(last.get("seconds") and last["seconds"] / 60, ".1f"),
+            _format_number(last.get("skipped"), ","),
+            _format_number(best.get("bleu"), ".2f"),
+            _format_number(best.get("valid_loss"), ".3f"),
+            _format_number(best.get("update"), ","),
         ]
         rows.append([f'<span style="color: {colour}">■</span> {escape(run.title)}', *cells])
     columns = ("run", "state", "updates", "target tokens", "minutes of training", "skipped")
     return _table((*columns, "best BLEU", "its loss", "at update"), rows)
 
 
-def _curves(records: Sequence[Records]) -> str:
+def _charts(records: Sequence[RunRecords]) -> str:
+    """Return all charts. Each chart shows every run, and charts without data are left out."""
+
     def figure(
-        title: str, note: str, parts: dict[str, Callable[[Records], Points]], **axes: bool
+        title: str,
+        note: str,
+        series_by_style: dict[str, Callable[[RunRecords], Points]],
+        **axes: bool,
     ) -> str:
         curves = [
             Curve(points_of(run), colour, style)
             for run, colour in zip(records, itertools.cycle(COLOURS))
-            for style, points_of in parts.items()
+            for style, points_of in series_by_style.items()
         ]
         if not any(curve.points for curve in curves):
             return ""
         caption = f"<figcaption>{escape(title)} <small>{note}</small></figcaption>"
         return f"<figure>{caption}{draw(curves, title, **axes)}</figure>\n"
 
-    def of(key: str) -> Callable[[Records], Points]:
+    def series(key: str) -> Callable[[RunRecords], Points]:
         return lambda run: run.series(key)
 
     suite_keys = dict.fromkeys(key for run in records for key in run.suite_keys())
     figures = [
         figure(
             "Loss",
-            "smoothed in training; dots are validation",
-            {"line": of("loss"), "dots": of("valid_loss")},
+            "the line is training, with label smoothing; dots are validation",
+            {"line": series("loss"), "dots": series("valid_loss")},
         ),
-        figure("BLEU", "validation, greedy", {"dots": of("bleu")}),
-        figure("Learning rate", "", {"line": of("learning_rate")}, from_zero=True),
-        figure("Gradient norm", "before clipping", {"line": of("grad_norm")}, from_zero=True),
+        figure("BLEU", "on the validation set, with greedy search", {"dots": series("bleu")}),
+        figure("Learning rate", "", {"line": series("learning_rate")}, from_zero=True),
+        figure("Gradient norm", "before clipping", {"line": series("grad_norm")}, from_zero=True),
         figure(
             "Loss scale",
-            "× follows a skipped update",
-            {"line": of("loss_scale"), "crosses": Records.skips},
+            "× marks the first row after a skipped update",
+            {"line": series("loss_scale"), "crosses": RunRecords.skips},
             is_logarithmic=True,
         ),
-        figure("Speed", "target tokens a second", {"line": Records.speeds}, from_zero=True),
-        *(figure(key, "", {"dots": of(key)}) for key in suite_keys),
+        figure("Speed", "target tokens per second", {"line": RunRecords.speeds}, from_zero=True),
+        *(figure(key, "", {"dots": series(key)}) for key in suite_keys),
     ]
     return f'<div class="curves">\n{"".join(figures)}</div>' if any(figures) else ""
 
 
-def _samples(run: Records) -> str:
+def _sample_tables(run: RunRecords) -> str:
+    """Return a table of the newest sample translations for each origin."""
     html = ""
     for group in run.samples:
         rows = (
-            (one["source"], one["translation"], "\n".join(one["references"]))
-            for one in group["samples"]
+            (sample["source"], sample["translation"], "\n".join(sample["references"]))
+            for sample in group["samples"]
         )
         origin = escape(f"From {group['origin']}, at update {group['update']}")
         table = _table(("source", "translation", "reference"), (map(escape, row) for row in rows))
@@ -142,18 +156,20 @@ def _samples(run: Records) -> str:
     return html
 
 
-def _differences(records: Sequence[Records]) -> str:
-    settings: list[dict[str, Any]] = [{} for _ in records]
-    for own, run in zip(settings, records):
+def _config_differences(records: Sequence[RunRecords]) -> str:
+    """Return a table of the config keys whose values differ between the runs, if there are any."""
+    configs: list[dict[str, Any]] = [{} for _ in records]
+    for config, run in zip(configs, records):
         with contextlib.suppress(UserError, AttributeError):
-            own.update(flatten(parse_yaml(run.config, run.title)))
-    keys = dict.fromkeys(key for own in settings for key in own)
-    rows = [[key, *(str(own.get(key, "")) for own in settings)] for key in keys]
+            config.update(flatten(parse_yaml(run.config, run.title)))
+    keys = dict.fromkeys(key for config in configs for key in config)
+    rows = [[key, *(str(config.get(key, "")) for config in configs)] for key in keys]
     differing = [map(escape, row) for row in rows if len(set(row[1:])) > 1]
     return _table(["key", *(escape(run.title) for run in records)], differing) if differing else ""
 
 
-def _for_each(records: Sequence[Records], content: Callable[[Records], str]) -> str:
+def _for_each_run(records: Sequence[RunRecords], content: Callable[[RunRecords], str]) -> str:
+    """Return the `content` of each run. With several runs, each gets a collapsible section."""
     if len(records) == 1:
         return content(records[0])
     return "".join(
@@ -164,11 +180,11 @@ def _for_each(records: Sequence[Records], content: Callable[[Records], str]) -> 
 
 
 def _preformatted(text: str) -> str:
-    return text and f"<pre>{escape(text)}</pre>"
+    return f"<pre>{escape(text)}</pre>" if text else ""
 
 
 def _table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """Its cells are HTML already."""
+    """Return an HTML table. The caller must already have escaped the headings and the cells."""
     head = "".join(f"<th>{name}</th>" for name in columns)
     body = "".join(
         "<tr>" + "".join(f'<td dir="auto">{cell}</td>' for cell in row) + "</tr>\n" for row in rows
@@ -176,5 +192,6 @@ def _table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return f'<div class="table"><table><tr>{head}</tr>\n{body}</table></div>'
 
 
-def _number(value: Any, form: str) -> str:
-    return format(value, form) if isinstance(value, (int, float)) else ""
+def _format_number(value: Any, format_spec: str) -> str:
+    """Format `value`, or return an empty string if it is not a number."""
+    return format(value, format_spec) if isinstance(value, (int, float)) else ""

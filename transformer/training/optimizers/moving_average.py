@@ -1,0 +1,40 @@
+"""An exponential moving average (EMA) of the weights, which is kept on the device."""
+
+from __future__ import annotations
+
+from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+
+from transformer.kernels import cpu_operators
+from transformer.training.step.state_parameter import state_parameter
+
+
+class MovingAverage(nn.Cell):
+    """Move each average towards its weight, once for each call.
+
+    For the first 1 / (1 - `decay`) calls, the average is the plain mean of the weights so far.
+    After that, it is an exponential moving average with `decay`.
+    """
+
+    def __init__(self, weights: dict[str, Parameter], decay: float, kernel: str) -> None:
+        super().__init__(auto_prefix=False)
+        self.weights = ParameterTuple(weights.values())
+        self.min_fraction = 1 - decay
+        self.averages = ParameterTuple(
+            state_parameter(f"average.{name}", weight.asnumpy().copy())
+            for name, weight in weights.items()
+        )
+        self.age = state_parameter("average_age", 0.0)  # The number of updates in the average.
+        self.is_fused = kernel == "fused"
+        if self.is_fused:
+            self.operator = cpu_operators.optimizer_step("MoveAverages")
+
+    def construct(self) -> Tensor:
+        age = self.age + 1
+        ops.assign(self.age, age)
+        fraction = ops.maximum(1.0 / age, self.min_fraction)
+        if self.is_fused:
+            return self.operator(fraction, *(self.weights + self.averages))
+        for index in range(len(self.weights)):
+            average = self.averages[index]
+            ops.assign(average, average + (self.weights[index] - average) * fraction)
+        return fraction

@@ -1,0 +1,46 @@
+"""Tell a training cell what its network and its optimizer can do.
+
+The public training cells accept any network and any optimizer. Our classes declare what they can
+do, and every other class gets the defaults of this module.
+"""
+
+from __future__ import annotations
+
+from mindspore import nn
+
+from transformer.training.optimizers.optimizer import Optimizer
+from transformer.training.step.loss import NetworkTraits, TransformerNetworkWithLoss
+
+_DEFAULT_TRAITS = NetworkTraits(
+    tokens_per_update=4096, recomputes=False, uses_cpu_operators=False, dropout_states=()
+)
+
+
+def network_traits(network: nn.Cell) -> NetworkTraits:
+    """Return the traits of `network`.
+
+    `network` may be a `TransformerNetworkWithLoss`, a user's cell that wraps one or more of them,
+    or a user's cell that contains none.
+    """
+    declared = [
+        cell.update_requirements()
+        for _, cell in network.cells_and_names()
+        if isinstance(cell, TransformerNetworkWithLoss)
+    ]
+    if not declared:
+        return _DEFAULT_TRAITS
+    return NetworkTraits(
+        tokens_per_update=declared[0].tokens_per_update,
+        recomputes=any(traits.recomputes for traits in declared),
+        uses_cpu_operators=any(traits.uses_cpu_operators for traits in declared),
+        dropout_states=tuple(state for traits in declared for state in traits.dropout_states),
+    )
+
+
+def accepts_gradient_factors(optimizer: nn.Optimizer) -> bool:
+    """Return whether `optimizer` can be called as `optimizer(gradients, factors)`.
+
+    Our optimizer multiplies each gradient by its factor while it reads that gradient. MindSpore's
+    optimizers take only the gradients, so the training cell must multiply them first.
+    """
+    return isinstance(optimizer, Optimizer)
