@@ -32,10 +32,11 @@ class SampleTranslations(PeriodicCallback):
     def on_log(self, run: Run, row: Row) -> None:
         if not (self.claim_if_due(run) and run.is_leader):
             return
-        given = self.options.sources
-        examples = (
-            [(one,) for one in given] if given else run.validation_examples[:_DEFAULT_SAMPLE_COUNT]
-        )
+        examples: Sequence[Example]
+        if self.options.sources:
+            examples = [(source,) for source in self.options.sources]
+        else:
+            examples = run.validation_examples[:_DEFAULT_SAMPLE_COUNT]
         sources = [example[0] for example in examples]
         try:
             with run.translator() as translator, expecting_cut_outputs():

@@ -16,7 +16,7 @@ from typing import Any
 from transformer.config.fields import flatten
 from transformer.config.schema import Config
 from transformer.training.logging.base_logger import Logger, Sample
-from transformer.training.logging.report.records import without_passwords
+from transformer.training.logging.passwords import config_without_passwords
 from transformer.utils.extras import import_extra
 from transformer.utils.files import write_bytes
 
@@ -93,7 +93,7 @@ class MlflowLogger(Logger):
         write_bytes(id_file, self._run_id.encode())
         settings = {
             _mlflow_key(key): str(value)[:500]
-            for key, value in flatten(_config_without_passwords(config)).items()
+            for key, value in flatten(config_without_passwords(config)).items()
             if value is not None
         }
         params = [self._mlflow.entities.Param(key, value) for key, value in settings.items()]
@@ -135,7 +135,7 @@ class WandbLogger(Logger):
             id=id_file.read_text(),
             resume=None if is_offline else "allow",
             dir=str(folder),
-            config=_config_without_passwords(config),
+            config=config_without_passwords(config),
             settings=self._wandb.Settings(console="off"),
         )
         # The built-in step of wandb can only increase, but a resumed run may repeat updates.
@@ -154,10 +154,6 @@ class WandbLogger(Logger):
 
     def close(self, has_finished: bool) -> None:
         self._run.finish(0 if has_finished else 1)
-
-
-def _config_without_passwords(config: Config) -> Any:
-    return json.loads(without_passwords(config.model_dump_json()))
 
 
 def _mlflow_key(name: str) -> str:

@@ -53,7 +53,7 @@ summary {{ cursor: pointer }}
 
 
 def write_report(runs: Sequence[RunFolder], path: Path) -> None:
-    """Write sample report to `path` that shows all of `runs` together."""
+    """Write one report to `path` that shows all of `runs` together."""
     folders = [os.path.abspath(run.path) for run in runs]
     common_parent = os.path.commonpath([os.path.dirname(folder) for folder in folders])
     records = [
@@ -69,7 +69,8 @@ def write_report(runs: Sequence[RunFolder], path: Path) -> None:
         "Config": _for_each_run(records, lambda run: _preformatted(run.config)),
     }
     body = "".join(f"<h2>{name}</h2>\n{html}\n" for name, html in sections.items() if html)
-    page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n{_summary_table(records)}\n{body}</html>\n"
+    summary = _summary_table(records)
+    page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n{summary}\n{body}</html>\n"
     write_bytes(path, page.encode(errors="replace"))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformer.data.prepare.report import describe
 from transformer.data.prepared import REPORT
+from transformer.training.logging.passwords import without_passwords
 from transformer.training.run_folder import RunFolder, read_rows
 
 logger = logging.getLogger(__name__)
@@ -88,11 +89,6 @@ class RunRecords:
             for key in dict.fromkeys(keys)
             if re.match("(eval|gauntlet|valid)/.*(?<!_fdiff)$", key)
         ]
-
-
-def without_passwords(text: str) -> str:
-    """Hide the user name and password of each URL in `text`, which other people may see."""
-    return re.sub(r"(://)[^/\s@\"]+@", r"\1***@", text)
 
 
 def _is_number(value: Any) -> bool:
