@@ -139,9 +139,8 @@ class TestARunWithAllCallbacksAndLoggers:
         }.items():
             assert [*by_update(run, key).values()] == pytest.approx([rate] * 8)
         bias = Recorder.weights[1][FROZEN.replace("weight", "bias")]
-        assert np.median(np.abs(bias)) == pytest.approx(
-            0.0015, rel=1e-3
-        )  # This is Adam's first step.
+        # Adam's first step moves each value by the learning rate.
+        assert np.median(np.abs(bias)) == pytest.approx(0.0015, rel=1e-3)
 
     def test_layers_are_frozen_between_start_and_end(self, run):
         weights = Recorder.weights

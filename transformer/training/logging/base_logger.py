@@ -32,7 +32,7 @@ class Logger:
         """
 
     def log(self, update: int, metrics: dict[str, float]) -> None:
-        """Record `metrics`, which holds the finite numbers of record row of `metrics.jsonl`."""
+        """Record `metrics`, which holds the finite numbers of one row of `metrics.jsonl`."""
         raise NotImplementedError
 
     def log_samples(self, update: int, origin: str, samples: list[Sample]) -> None:

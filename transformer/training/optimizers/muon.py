@@ -98,8 +98,8 @@ class Muon(UpdateRule):
             # With this factor, one learning rate suits both Muon and Adam.
             group_results += (reshape(matrices * (0.2 * max(shape) ** 0.5), (-1, shape[1])),)
         directions: Gradients = ()
-        for row_ranges in self.result_ranges:
-            parts = [_slice_rows(group_results, row_range) for row_range in row_ranges]
+        for weight_ranges in self.result_ranges:
+            parts = [_slice_rows(group_results, row_range) for row_range in weight_ranges]
             directions += (parts[0] if len(parts) == 1 else ops.concat(parts),)
         return self.step_each(directions, rates, decays, count)
 
