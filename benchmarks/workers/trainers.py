@@ -33,7 +33,7 @@ def mindseq(job: Any, timer: RoundTimer) -> None:
 
     start_device("cpu")
     config = Config.model_validate(job.config)
-    source = BatchSource(config, PreparedData.open(Path(job.data)), 0, 1, most_rows=None)
+    source = BatchSource(config, PreparedData.open(Path(job.data)), 0, 1, max_rows=None)
     trainer = TrainStep(config, source.layout.micro_batches, planned_updates=10**6)
     for batches in source.updates_from(Cursor()):
         trainer.update(batches.micro_batches)
