@@ -67,7 +67,7 @@ class ModelZooTokenizer(Tokenizer):
         if vocab and tuple(pieces[:3]) != _SPECIAL_PIECES:
             raise UserError(
                 f"{vocab} is not a ModelZoo vocabulary. Such a file has one piece per line, and "
-                f"its first lines are {', '.join(_SPECIAL_PIECES)}."
+                f"it starts with {', '.join(_SPECIAL_PIECES)}."
             )
         if size and len(pieces) > size:
             raise UserError(
