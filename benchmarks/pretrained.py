@@ -19,7 +19,7 @@ import sacrebleu
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.convert.hub_models import Theirs, largest_logit_difference
+from tests.convert.hub_models import TransformersReference, largest_logit_difference
 from transformer.convert.huggingface.writing import export_huggingface
 from transformer.convert.open_model import open_any_model
 from transformer.decoding.engines.model_engine import ModelEngine, load_transformer
@@ -43,7 +43,7 @@ def compare(name: str, sources: list[str], references: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         if stored.description:  # The model is in mindseq's format.
             export_huggingface(stored.card, stored.read_weights(), Path(scratch))
-        reference_model = Theirs(scratch if stored.description else name)
+        reference_model = TransformersReference(scratch if stored.description else name)
     tokenizer, target = stored.card.tokenizers
     model = load_transformer(stored, Backend())
     translator = Translator(ModelEngine(model, target.bos_id), stored.card)

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from transformer.config.plugins import Options, register
     from transformer.text.tokenizers.base import Tokenizer
     from transformer.training.callbacks.base import Callback
-    from transformer.training.logging.base_logger import Logger, MemoryLogger
+    from transformer.training.logging.base_logger import Logger
+    from transformer.training.logging.memory_logger import MemoryLogger
     from transformer.training.optimizers.lr_schedules import Schedule
     from transformer.training.optimizers.update_rule import UpdateRule
     from transformer.training.step.cells import (
@@ -37,7 +38,7 @@ _MODULE_OF = {
     "Options": "config.plugins",
     "Callback": "training.callbacks.base",
     "Logger": "training.logging.base_logger",
-    "MemoryLogger": "training.logging.base_logger",
+    "MemoryLogger": "training.logging.memory_logger",
     "Schedule": "training.optimizers.lr_schedules",
     "Tokenizer": "text.tokenizers.base",
     "UpdateRule": "training.optimizers.update_rule",

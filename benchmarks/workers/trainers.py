@@ -135,7 +135,7 @@ def matmul_limit(job: Any, timer: RoundTimer) -> None:
         candidates, key=lambda candidate: min(timeit.repeat(candidate, number=1, repeat=8))
     )
     lengths = np.array([[len(side) for side in pair] for pair in job.pairs]).T
-    operations_per_token = ModelSpec(**job.spec).training_operations(*lengths)
+    operations_per_token = ModelSpec(**job.spec).training_flops_per_token(*lengths)
     while True:
         multiply()
         timer.record(

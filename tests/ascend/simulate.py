@@ -86,7 +86,7 @@ def families(chip, precision):
             optimizer = Optimizer(
                 [rule], build_schedule(config.training, trainer.units, 9), config.training.optimizer
             )
-            optimizer.keep_average(0.9, "stock")
+            optimizer.add_moving_average(0.9, "stock")
             graphs[name] = compiled(
                 optimizer, [tuple(zeros(weight.shape, ms.float32) for weight in rule.weights)]
             )

@@ -20,7 +20,7 @@ def converted(export_folder, tmp_path, monkeypatch):
         lite_standin.convert(command)
     monkeypatch.setitem(sys.modules, "mindspore_lite", lite_standin)
     monkeypatch.setattr(lite_standin.Model, "cards", ())
-    monkeypatch.setattr(open_engine, "host_may_have_npu", lambda: True)
+    monkeypatch.setattr(open_engine, "may_be_ascend", lambda device: device != "cpu")
     monkeypatch.setattr(open_engine, "check_device_request", lambda *_: None)
     return folder
 

@@ -121,7 +121,7 @@ def build(family, folder, dtype=torch.float32, **save_options):
     return folder
 
 
-class Theirs:
+class TransformersReference:
     """A model and its tokenizer as transformers loads them, to compare mindseq with."""
 
     def __init__(self, name):

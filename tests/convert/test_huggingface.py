@@ -9,7 +9,12 @@ import pytest
 import safetensors.numpy
 import torch
 
-from tests.convert.hub_models import BUILDERS, Theirs, build, largest_logit_difference
+from tests.convert.hub_models import (
+    BUILDERS,
+    TransformersReference,
+    build,
+    largest_logit_difference,
+)
 from tests.helpers import assert_same_weights, mindseq, snapshot, write_lines
 from transformer import Translator, UserError
 from transformer.cli.main import main
@@ -38,7 +43,7 @@ def folders(tmp_path_factory):
 def check_against_transformers(name, sources, pairs, **options):
     """Assert that the ids, the logits and the translations equal those of transformers."""
     stored = open_any_model(name)
-    reference = Theirs(name)
+    reference = TransformersReference(name)
     model = load_transformer(stored, Backend())
     bos_id = stored.card.tokenizers.target.bos_id
     shapes = {key: weight.shape for key, weight in model.named_weights().items()}
@@ -76,13 +81,13 @@ def test_t5_small_from_the_hub_matches_transformers():
 @pytest.mark.parametrize("family", ["t5", "marian"])
 def test_a_mindir_export_keeps_the_tokenizer_and_the_defaults(folders, family, tmp_path):
     assert main(["export", f"--model={folders[family]}", f"--output={tmp_path}"]) == 0
-    reference = Theirs(folders[family])
+    reference = TransformersReference(folders[family])
     assert Translator.load(tmp_path).translate(SOURCES) == list(map(reference.generate, SOURCES))
 
 
 @pytest.mark.slow
 def test_prompts_are_scored_exported_and_cut_at_their_start(folders, tmp_path, caplog):
-    reference = Theirs(folders["gpt2"])
+    reference = TransformersReference(folders["gpt2"])
     assert main(["export", "--model", str(folders["gpt2"]), "--output", str(tmp_path / "e")]) == 0
     exported = Translator.load(tmp_path / "e")
     expected = [
@@ -111,7 +116,7 @@ def test_an_import_and_export_give_the_same_model_and_ctranslate2_converts_it(
     assert (
         main(["export", "--model", str(imported), "--format", "hf", "--output", str(exported)]) == 0
     )
-    before, after = Theirs(folders[family]), Theirs(exported)
+    before, after = TransformersReference(folders[family]), TransformersReference(exported)
     assert type(after.model) is type(before.model) and not any(after.loading_info.values())
     ids = before.ids(*PAIRS[0])
     assert after.ids(*PAIRS[0]) == ids
@@ -130,7 +135,7 @@ def test_a_model_trained_by_mindseq_is_exported_as_pegasus(trained_run, translat
     assert (
         main(["export", "--model", str(trained_run), "--format=hf", "--output", str(exported)]) == 0
     )
-    reference = Theirs(exported)
+    reference = TransformersReference(exported)
     expected = translator.translate(SOURCES, beam=1)
     assert type(reference.model).__name__.startswith("Pegasus") and not any(
         reference.loading_info.values()
@@ -189,7 +194,7 @@ def test_sharded_16_bit_weights_are_read(folders, tmp_path, dtype):
 
 def test_a_language_code_is_one_token_of_marian(folders):
     text = ">>de<< We meet ☃."
-    expected = Theirs(folders["marian"]).tokenizer(text).input_ids
+    expected = TransformersReference(folders["marian"]).tokenizer(text).input_ids
     assert open_any_model(folders["marian"]).card.tokenizers.source.sentences([text]) == [expected]
 
 
@@ -253,7 +258,7 @@ def test_folders_from_older_releases_of_transformers_are_read(folders, tmp_path)
     folder = shutil.copytree(folders["t5"], tmp_path / "t5")
     (folder / "added_tokens.json").write_text('{"<sep>": 220}')
     text = "two<sep>one <extra_id_0> at. "
-    expected = Theirs(folder).tokenizer(text).input_ids
+    expected = TransformersReference(folder).tokenizer(text).input_ids
     assert open_any_model(folder).card.tokenizers.source.sentences([text]) == [expected]
 
 
@@ -265,7 +270,7 @@ def test_an_export_fully_replaces_an_earlier_export_but_never_a_users_model(fold
     assert (
         open_any_model(tmp_path).card.describe() == open_any_model(folders["gpt2"]).card.describe()
     )
-    Theirs(tmp_path).model.config.save_pretrained(tmp_path)
+    TransformersReference(tmp_path).model.config.save_pretrained(tmp_path)
     assert export("gpt2") == 2
     before = snapshot(folders["bart"])
     folder = str(folders["bart"])
@@ -294,6 +299,6 @@ def test_neither_pytorch_nor_a_repositorys_code_runs(folders, tmp_path):
     flags = ["--source", source, "--reference", source, "--source-prefix", "We ", "--output", "out"]
     process = mindseq("eval", "--model", folder, *flags, cwd=tmp_path)
     assert process.returncode == 0, process.stderr
-    reference = Theirs(folders["marian"])
+    reference = TransformersReference(folders["marian"])
     expected = [reference.generate(f"We {text}") for text in SOURCES[:2]]
     assert (tmp_path / "out").read_text().splitlines() == expected

@@ -24,7 +24,7 @@ from transformer.convert.open_model import open_any_model
 from transformer.data.sample_task import sample_pairs
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.training.optimizers.lr_schedules import build_schedule
-from transformer.training.resolved_config import resolved
+from transformer.training.resolved_config import resolve_config
 from transformer.training.train import prepare_run
 
 SAMPLES = ROOT.parent / "shared/data/modelzoo"
@@ -113,7 +113,7 @@ def test_whole_words_are_split_as_subword_nmt_does(tmp_path, version):
     vocab = write_lines(tmp_path / "vocab", [*PIECES[:3], *sorted(set(" ".join(split).split()))])
     (tmp_path / "codes").write_text(codes)
     tokenizer = ModelZooTokenizer.read(str(vocab), str(tmp_path / "codes"), None)
-    assert list(map(tokenizer.spell, tokenizer.encode_many(lines))) == split
+    assert list(map(tokenizer.join_pieces, tokenizer.encode_many(lines))) == split
     assert tokenizer.encode_many(split) == tokenizer.encode_many(lines)
 
 
@@ -162,7 +162,7 @@ def test_mindrecord_files_are_a_corpus_with_or_without_a_vocabulary(records, tmp
     config, data = prepared(f"data_path={folder / 'train'}")
     as_text = sorted(tuple(" ".join(map(str, ids)) for ids in pair) for pair in pairs)
     assert sorted(stored_pairs(data) + data.held_out["valid"]) == as_text
-    training = resolved(config, data).training
+    training = resolve_config(config, data).training
     assert training.tokens_per_update == 2 * training.tokens_per_batch == 2 * 2 * data.row_length
     _, data = prepared(f"data_path={folder / 'train_*'}", f"vocab_file={folder / 'vocab'}")
     assert len(data.sources) == 76

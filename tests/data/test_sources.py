@@ -10,7 +10,10 @@ import time
 import pytest
 
 from tests.data.corpora import read
+from tests.helpers import write_lines
 from transformer import UserError
+from transformer.config.sections.data import Corpus, DataConfig
+from transformer.data.corpus import CorpusReader
 from transformer.data.sample_task import sample_pairs
 from transformer.utils import progress_bar
 from transformer.utils.files import cache_folder
@@ -117,3 +120,11 @@ def test_the_sample_splits_share_no_sentence():
     assert len(set(sources)) == len(sources)
     pair = ("We meet at half past twelve.", "Wir treffen uns um halb eins.")
     assert pair in sample_pairs("train")
+
+
+def test_invisible_text_is_read_and_tagged_as_in_the_first_release(tmp_path):
+    """A run of that release resumes only if its corpus gives the same digest and ids."""
+    path = write_lines(tmp_path / "a.tsv", ["a cat\t一只猫", "\u200b\t\u200b"])
+    corpus = Corpus(tsv=str(path), tag="<zh>", header=False)
+    examples = CorpusReader("a", corpus, DataConfig(), "data.train.a.", None).examples()
+    assert examples == [("<zh> a cat", "一只猫"), ("<zh> \u200b", "\u200b")]

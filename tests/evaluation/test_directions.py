@@ -14,7 +14,7 @@ from transformer.cli.main import main
 from transformer.evaluation.in_context import _Prompter
 from transformer.evaluation.model_outputs import ModelOutputs, run_model
 from transformer.model.saved_model import open_model, save_model
-from transformer.training.callbacks.control import EarlyStopping
+from transformer.training.callbacks.early_stopping import EarlyStopping
 
 STORED_RUN = ROOT / "tests/fixtures/format_1/run"
 ENGLISH = [f"I bought {count} red apples today." for count in range(2, 6)]
@@ -141,11 +141,11 @@ def test_validation_joins_the_outputs_of_all_ranks_and_scores_each_direction(
     ).scores("en", None, True)
     assert scores["directions"]["<2zh>"]["bleu"] == CHINESE_BLEU.score
 
-    from transformer.evaluation.directions import direction_metrics, unusual_tokenizers
+    from transformer.evaluation.directions import direction_metrics, non_default_bleu_tokenizers
 
     assert direction_metrics(scores["directions"])["valid/<2en>/bleu"] == ENGLISH_BLEU.score
-    assert unusual_tokenizers(translator.card, two_way_pairs()) == ["13a", "zh"]
-    assert unusual_tokenizers(translator.card, two_way_pairs()[:4]) == []
+    assert non_default_bleu_tokenizers(translator.card, two_way_pairs()) == ["13a", "zh"]
+    assert non_default_bleu_tokenizers(translator.card, two_way_pairs()[:4]) == []
 
 
 def test_tags_of_a_single_language_keep_the_score_of_the_whole_set(translate_calls, tmp_path):

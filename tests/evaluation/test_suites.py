@@ -8,7 +8,7 @@ import sacrebleu
 import torch
 from sacrebleu.significance import PairedTest
 
-from tests.convert.hub_models import Theirs
+from tests.convert.hub_models import TransformersReference
 from tests.helpers import write_lines
 from transformer import Translator, load_config
 from transformer.cli.main import main
@@ -122,7 +122,7 @@ def reference_score(reference_model, prompt, answer):
 )
 def test_log_likelihoods_and_choices_are_those_of_transformers(name, suite, capsys):
     output = suite.with_name("examples.jsonl")
-    reference_model = Theirs(name)
+    reference_model = TransformersReference(name)
     assert (
         main(["eval", "--model", name, "--suite", str(suite), "--json", "--output", str(output)])
         == 0

@@ -9,8 +9,8 @@ import itertools
 import numpy as np
 
 from transformer.decoding.engines.cpu_engine import CpuEngine
+from transformer.decoding.options import SearchOptions
 from transformer.decoding.search.batching import search
-from transformer.decoding.search.logits_processors import SearchOptions
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
 from transformer.runtime.cpu_library import ABSENT
@@ -97,7 +97,9 @@ def sentences(count, seed=0):
 
 def search_options(spec, beam=3, batch_size=4):
     window = None if spec.has_encoder else spec.max_positions
-    return SearchOptions(beam, 36, 1.0, batch_size, 2, 3, prompt_window=window)
+    return SearchOptions(
+        beam=beam, max_length=36, batch_size=batch_size, bos_id=2, eos_id=3, prompt_window=window
+    )
 
 
 def run_everything(in_bf16=False):

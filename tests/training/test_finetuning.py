@@ -10,7 +10,7 @@ import torch
 from mindspore import Tensor
 
 from tests.ascend.standins import pretend_to_be
-from tests.convert.hub_models import LogitFactors, Theirs, build
+from tests.convert.hub_models import LogitFactors, TransformersReference, build
 from tests.helpers import (
     assert_same_weights,
     lay_out,
@@ -28,7 +28,7 @@ from transformer.convert.open_model import open_any_model
 from transformer.data.packing import build_batch
 from transformer.data.prepared import PreparedData
 from transformer.data.sample_task import sample_pairs
-from transformer.model.lora import merge_trained, plan_finetuning
+from transformer.model.lora import merge_finetuned_weights, plan_finetuning
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
 from transformer.training.run_folder import RunFolder
@@ -63,9 +63,9 @@ def test_the_loss_of_packed_prompts_and_its_lora_gradients_match_pytorch(tmp_pat
         Tensor(np.random.RandomState(0).randn(96, 2).astype("f") / 9)
     )
     trained = {name: weight.asnumpy() for name, weight in adapters.items()}
-    merged = merge_trained(open_any_model(folder).read_weights(), trained, 3.0)
+    merged = merge_finetuned_weights(open_any_model(folder).read_weights(), trained, 3.0)
 
-    theirs = Theirs(folder)
+    theirs = TransformersReference(folder)
     matrix = theirs.model.transformer.h[1].attn.c_attn.weight
     matrix.data = torch.tensor(merged[f"{stem}.weight"].T)
     ids = [theirs.ids(*pair) for pair in [*PAIRS[:2], ("We", " Wir"), ("One", " eins")]]
@@ -106,7 +106,7 @@ def test_lora_with_a_prefix_resumes_without_its_origin_and_is_merged(tmp_path):
     }
 
     assert main(["export", "--model", str(run.path), "--format", "hf"]) == 0
-    theirs = Theirs(run.path / "export-hf")
+    theirs = TransformersReference(run.path / "export-hf")
     best = open_any_model(run.path).description["validation"]
     ids = [theirs.ids(f"We: {en}", de) for en, de in PreparedData.open(run.data).held_out["valid"]]
     logits = torch.cat([theirs.forward(*pair) for pair in ids])

@@ -43,7 +43,7 @@ def copied_run(trained_run, tmp_path):
 
 
 @pytest.fixture
-def own_corpus(tmp_path):
+def small_corpus(tmp_path):
     """Overrides for a corpus whose epoch is a few updates."""
     for side, lines in zip(("source", "target"), zip(*sample_pairs("train")[:120])):
         write_lines(tmp_path / side, lines)
@@ -112,14 +112,14 @@ def test_a_change_that_breaks_a_resume_is_refused_by_name(copied_run, change):
 
 
 @pytest.mark.slow
-def test_the_last_epochs_average_becomes_the_model_and_stays_it(tmp_path, own_corpus, capsys):
+def test_the_last_epochs_average_becomes_the_model_and_stays_it(tmp_path, small_corpus, capsys):
     run = RunFolder(tmp_path / "run")
     settings = [
         "training={max_epochs: 5, checkpoint_every: 1ep, validate_every: 50%}",
         "training={average_last: 4, keep_checkpoints: 1, tokens_per_update: 256}",
         "data.bleu_tokenizer=none",
     ]
-    config = config_of(run.path, *TINY_RUN, *own_corpus, *settings)
+    config = config_of(run.path, *TINY_RUN, *small_corpus, *settings)
     train(config)
     updates, (half, last) = run.checkpoints.updates()[-4:], read_metrics(run.path, "bleu")
     assert updates[-1] == last["update"] == pytest.approx(2 * half["update"], abs=1)
@@ -144,9 +144,9 @@ def test_the_last_epochs_average_becomes_the_model_and_stays_it(tmp_path, own_co
     assert "tok:none" in last["signature"]
 
 
-def test_other_text_is_refused(copied_run, own_corpus):
+def test_other_text_is_refused(copied_run, small_corpus):
     with pytest.raises(UserError, match=r"data\.train has changed"):
-        train(config_of(copied_run, *LEARNING_RUN, *own_corpus))
+        train(config_of(copied_run, *LEARNING_RUN, *small_corpus))
 
 
 def test_a_folder_with_somebody_elses_files_is_refused(tmp_path):
@@ -157,11 +157,11 @@ def test_a_folder_with_somebody_elses_files_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_three_updates_and_seven_more_equal_ten(tmp_path, own_corpus, caplog):
+def test_three_updates_and_seven_more_equal_ten(tmp_path, small_corpus, caplog):
     """With dropout, Muon, fp16's moving scale and the end of an epoch."""
     settings = [
         *SHORT,
-        *own_corpus,
+        *small_corpus,
         "model.dropout=0.2",
         "training={precision: fp16, loss_scale: {initial: 1e6, window: 2}}",
         "training={optimizer: {name: muon}, schedule: {name: inverse_sqrt, warmup: 4}}",
@@ -182,11 +182,11 @@ def test_three_updates_and_seven_more_equal_ten(tmp_path, own_corpus, caplog):
 
 
 @pytest.mark.slow
-def test_epochs_end_a_run_and_its_schedule(tmp_path, own_corpus):
+def test_epochs_end_a_run_and_its_schedule(tmp_path, small_corpus):
     limits = (
         "training={max_updates: null, max_epochs: 2, tokens_per_batch: 200, schedule: {warmup: 1}}"
     )
-    train(config_of(tmp_path / "run", *SHORT, *own_corpus, limits))
+    train(config_of(tmp_path / "run", *SHORT, *small_corpus, limits))
     rows = read_metrics(tmp_path / "run")
     assert rows[-1]["tokens"] == 2 * (tmp_path / "run/data/target.ids").stat().st_size // 4
     assert rows[-1]["micro_batches"] > 1
@@ -194,9 +194,9 @@ def test_epochs_end_a_run_and_its_schedule(tmp_path, own_corpus):
 
 
 @pytest.mark.slow
-def test_minutes_alone_end_a_run(tmp_path, own_corpus):
+def test_minutes_alone_end_a_run(tmp_path, small_corpus):
     config = config_of(
-        tmp_path / "run", *SHORT, *own_corpus, "training={max_updates: null, max_minutes: 1e-4}"
+        tmp_path / "run", *SHORT, *small_corpus, "training={max_updates: null, max_minutes: 1e-4}"
     )
     assert open_model(train(config)).description["validation"]["update"] == 1
     before = snapshot(tmp_path / "run")
@@ -205,11 +205,11 @@ def test_minutes_alone_end_a_run(tmp_path, own_corpus):
 
 
 @pytest.mark.slow
-def test_a_schedule_in_minutes_keeps_its_end_over_a_resume(tmp_path, own_corpus):
+def test_a_schedule_in_minutes_keeps_its_end_over_a_resume(tmp_path, small_corpus):
     def go(minutes):
         limits = f"training={{max_updates: null, max_minutes: {minutes}, log_every: 1}}"
         train(
-            config_of(tmp_path / "run", *SHORT, *own_corpus, limits, "training.schedule.warmup=0")
+            config_of(tmp_path / "run", *SHORT, *small_corpus, limits, "training.schedule.warmup=0")
         )
         return [row["learning_rate"] for row in read_metrics(tmp_path / "run")]
 
@@ -321,9 +321,9 @@ def test_scores_on_another_validation_set_start_the_ranking_afresh():
 
 @pytest.mark.slow
 def test_a_failure_in_validation_loses_no_update_and_a_last_overflow_is_only_skipped(
-    tmp_path, own_corpus, monkeypatch
+    tmp_path, small_corpus, monkeypatch
 ):
-    settings = [*SHORT, *own_corpus, "training={validate_every: 4, max_updates: 6}"]
+    settings = [*SHORT, *small_corpus, "training={validate_every: 4, max_updates: 6}"]
     config = config_of(
         tmp_path / "a run", *settings, "runtime.profile={first_update: 2, updates: 1}"
     )

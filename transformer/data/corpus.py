@@ -16,7 +16,7 @@ from transformer.data.readers.records import read_jsonl, read_parquet
 from transformer.data.readers.tables import read_csv, read_tsv
 from transformer.data.readers.tmx import read_tmx
 from transformer.data.sample_task import sample_pairs
-from transformer.text.lines import is_blank, iter_parallel
+from transformer.text.lines import iter_parallel
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.pair import Tokenizers
 from transformer.utils.errors import UserError
@@ -141,15 +141,16 @@ def open_split(
 
 
 def tagged(tag: str | None, source: str) -> str:
-    """Return `source` with `tag` before it. A blank source gets no tag."""
-    return f"{tag} {source}" if tag and not is_blank(source) else source
+    """Return `source` with `tag` before it. A source of only white space gets no tag."""
+    return f"{tag} {source}" if tag and source.strip() else source
 
 
 def _drop_trailing_blanks(records: Iterator[Record]) -> Iterator[Record]:
     """Yield all records except the blank records at the end."""
     blank_lines = array.array("q")
     for line, texts in records:
-        if is_blank(texts[0]) and all(map(is_blank, texts)):
+        # Invisible characters do not count as blank here, because stored digests depend on that.
+        if not texts[0].strip() and not any(map(str.strip, texts)):
             blank_lines.append(line)
             continue
         if blank_lines:

@@ -33,10 +33,6 @@ class SearchOptions(DecodingConfig):
     # For a decoder-only model, the number of positions that the prompt and the output share.
     prompt_window: Optional[int] = None
 
-    def __init__(self, *positional: Any, **fields: Any) -> None:
-        names = ("beam", "max_length", "length_penalty", "batch_size", "bos_id", "eos_id")
-        super().__init__(**dict(zip(names, positional)), **fields)
-
     def apply_length_penalty(self, log_prob: Any, length: Any) -> Any:
         """Return the score of an output. The arguments may be numbers or arrays."""
         measure = (5 + length) / 6 if self.length_measure == "gnmt" else length

@@ -104,7 +104,7 @@ def direction_metrics(directions: dict[str, dict[str, Any]]) -> dict[str, float]
     }
 
 
-def unusual_tokenizers(card: ModelCard, examples: Sequence[Example]) -> list[str]:
+def non_default_bleu_tokenizers(card: ModelCard, examples: Sequence[Example]) -> list[str]:
     """Return the BLEU tokenizer of each direction, or [] if all use the model's default.
 
     The result is part of the identity of a validation set, because BLEU scores from different

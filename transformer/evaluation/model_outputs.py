@@ -83,7 +83,7 @@ def _corpus_scores(
     return corpus_scores(outputs[0], references, tokenizer=tokenizer)
 
 
-def references_of(translator: Translator, examples: Sequence[Example]) -> list[list[str]]:
+def normalised_references(translator: Translator, examples: Sequence[Example]) -> list[list[str]]:
     """Return each example's references, normalised in the same way as the model's output."""
     normalise = translator.card.tokenizers.target.normalise_reference
     return [list(map(normalise, example[1:])) for example in examples]
@@ -108,7 +108,7 @@ def run_model(
     losses = _pair_losses(translator, sources, targets) if translator.can_score else {}
     return ModelOutputs(
         [replace_line_breaks(hypothesis) for hypothesis in hypotheses],
-        references_of(translator, examples),
+        normalised_references(translator, examples),
         sum(loss for loss, _ in losses.values()),
         sum(tokens for _, tokens in losses.values()),
         len(examples) - len(losses) if translator.can_score else 0,
@@ -130,7 +130,7 @@ def _pair_losses(
     fitting = [
         index
         for index, pair_lengths in enumerate(lengths)
-        if spec.positions_of(*pair_lengths) <= spec.max_positions
+        if spec.positions_needed(*pair_lengths) <= spec.max_positions
     ]
     log_probs = translator.score(
         [sources[index] for index in fitting], [targets[index] for index in fitting]

@@ -10,7 +10,7 @@ from transformer.data.corpus import CorpusReader
 from transformer.decoding.options import search_options
 from transformer.evaluation.directions import find_directions, scores_by_direction
 from transformer.evaluation.metrics import bootstrapped_scores, language_and_tokenizer
-from transformer.evaluation.model_outputs import references_of, translations
+from transformer.evaluation.model_outputs import normalised_references, translations
 from transformer.evaluation.references import warn_about_blank_references
 from transformer.evaluation.tags import tag_of
 from transformer.evaluation.task import TaskResult
@@ -48,7 +48,7 @@ class TranslationTask:
             for role, translator in (("model", model), ("baseline", baseline))
             if translator
         ]
-        references = references_of(model, self._examples)
+        references = normalised_references(model, self._examples)
         directions = find_directions(
             sources,
             [tag_of(source, tags) for source in sources],

@@ -26,8 +26,8 @@ from transformer.export.loading import graph_names, searcher_from_graphs, verifi
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.utils.errors import RunError, UserError
 
-MOST_GEARS = 100
-MOST_ROWS = 2048
+MAX_GEARS = 100
+MAX_BATCH_SIZE = 2048
 
 # By default Lite runs everything in fp16, which would include the norms and the softmax.
 _PRECISION_MODES = {"fp32": "preferred_fp32", "fp16": "enforce_origin"}
@@ -38,7 +38,7 @@ def default_shapes(card: ModelCard) -> FixedShapes:
     longest = fixed_length(card.spec.max_positions) * (1 if card.spec.has_encoder else 2)
     lengths = sorted({min(fixed_length(1) << power, longest) for power in range(16)})
     batch_size = card.decoding.batch_size
-    batches = sorted({1, min(8, batch_size), min(batch_size, MOST_ROWS)})
+    batches = sorted({1, min(8, batch_size), min(batch_size, MAX_BATCH_SIZE)})
     return FixedShapes(tuple(batches), tuple(lengths), search_options(card).beam)
 
 

@@ -15,7 +15,7 @@ from transformer.model.positions import (
     alibi_slopes,
     fixed_positions,
     relative_buckets,
-    rotary_rates,
+    rotary_frequencies,
 )
 
 # A caller may pass rows that are longer than `data.max_length`. Sinusoidal positions support that.
@@ -101,7 +101,7 @@ class RotaryCosSin(nn.Cell):
 
     def __init__(self, factory: LayerFactory, causal: bool) -> None:
         super().__init__()
-        self.frequencies = Tensor(rotary_rates(factory.spec))
+        self.frequencies = Tensor(rotary_frequencies(factory.spec))
 
     def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
         angles = cast(ops.expand_dims(query_columns, 1), ms.float32) * self.frequencies

@@ -63,7 +63,7 @@ def trainable_names(spec: ModelSpec, finetune: FinetuneConfig) -> list[str]:
     return [name for name in spec.weight_table() if name not in plan.frozen] + adapters
 
 
-def merge_trained(
+def merge_finetuned_weights(
     start: Mapping[str, np.ndarray], trained: Mapping[str, np.ndarray], scale: float
 ) -> LazyTensors:
     """Return all weights of a fine-tuned model, with the LoRA adapters merged into the matrices.

@@ -30,7 +30,7 @@ def alibi_slopes(heads: int) -> np.ndarray:
     return slopes[:heads].astype(np.float32)
 
 
-def rotary_rates(spec: ModelSpec) -> np.ndarray:
+def rotary_frequencies(spec: ModelSpec) -> np.ndarray:
     """Return the angle per position of each pair of rotary channels, [head size / 2]."""
     half = spec.head_size // 2
     return np.asarray(spec.rotary_base ** (-np.arange(half) / half), np.float32)

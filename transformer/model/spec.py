@@ -36,13 +36,13 @@ class ModelSpec(ModelConfig):
         group = self.heads // (self.kv_heads or self.heads)
         return AttentionHeads(self.heads, self.head_size, self.scale_attention, group)
 
-    def positions_of(self, source_length: int, target_length: int) -> int:
+    def positions_needed(self, source_length: int, target_length: int) -> int:
         """Return how many positions a pair needs. The model has `max_positions` of them."""
         if self.has_encoder:
             return max(source_length, target_length)
         return source_length + target_length - 1
 
-    def training_operations(self, sources: np.ndarray, targets: np.ndarray) -> float:
+    def training_flops_per_token(self, sources: np.ndarray, targets: np.ndarray) -> float:
         """Return the matmul FLOPs per target token, for the forward and backward pass together.
 
         `sources` and `targets` hold the lengths of the pairs over which the mean is taken.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,8 @@ from transformer.runtime import cpu_library
 from transformer.runtime.chips import Chip
 from transformer.runtime.device import current_chip
 from transformer.utils.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _DTYPES = {"fp32": ms.float32, "fp16": ms.float16, "bf16": ms.bfloat16}
 
@@ -141,13 +145,22 @@ def _should_use(config: Config, key: str, fast_kernel: str, obstacle: str | None
 def _norm_kernel(config: Config, chip: Chip, is_fused: bool) -> str:
     kind = config.model.norm
     if chip.is_cpu and not is_fused and kind == "layer":
-        # `runtime.norm: fused` has always been valid here, so it must not raise an error.
+        if config.runtime.norm == "fused":  # Released configs may say this, so it is no error.
+            _warn_of_portable_norm()
         return "portable"
     has_kernel = is_fused or kind in chip.fused_norms
     obstacle = None if has_kernel else f"{chip.title} has no fused {kind} norm"
     if not _should_use(config, "norm", "fused", obstacle):
         return "portable"
     return "ascend" if chip.is_ascend else "fused"
+
+
+@functools.cache  # The backend is asked for several times, and one warning is enough.
+def _warn_of_portable_norm() -> None:
+    logger.warning(
+        "runtime.norm is fused, but on a CPU only the C++ operators have a fused norm. They are "
+        "not in use, so the portable norm runs."
+    )
 
 
 def _native_dropout_obstacle(config: Config, chip: Chip) -> str | None:

@@ -111,6 +111,11 @@ def is_known_to_be_cpu(device: str) -> bool:
     return kind == "cpu" or (kind == "auto" and not host_may_have_npu() and not may_have_gpu)
 
 
+def may_be_ascend(device: str) -> bool:
+    """Return whether `device` may mean an NPU on this host, without asking MindSpore."""
+    return parse_device(device)[0] in ("auto", "ascend") and host_may_have_npu()
+
+
 def no_npu_error() -> UserError:
     """Return the error to raise when the user asks for an NPU and none is available."""
     return UserError(

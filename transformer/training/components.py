@@ -13,7 +13,7 @@ from transformer.distributed.group import ProcessGroup
 from transformer.runtime import device
 from transformer.runtime.backend import max_rows_per_batch
 from transformer.training.batches import BatchSource
-from transformer.training.callbacks.building import build_callbacks
+from transformer.training.callbacks.build_callbacks import build_callbacks
 from transformer.training.callbacks.dispatcher import CallbackDispatcher
 from transformer.training.callbacks.run_view import Run
 from transformer.training.checkpoint.resume_checks import run_identity

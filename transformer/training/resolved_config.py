@@ -42,6 +42,3 @@ def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
         config.data.bleu_tokenizer,
         config.data.clean.strip,
     )
-
-
-resolved = resolve_config

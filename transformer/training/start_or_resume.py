@@ -21,7 +21,7 @@ from transformer.model.lora import trainable_names
 from transformer.model.saved_model import ModelCard, StoredModel, save_model
 from transformer.runtime.chips import cpu_threads
 from transformer.text.tokenizers.modelzoo import NO_VOCABULARY
-from transformer.training.callbacks.building import build_callbacks
+from transformer.training.callbacks.build_callbacks import build_callbacks
 from transformer.training.checkpoint import resume_checks
 from transformer.training.checkpoint.best_model import (
     check_model_is_whole,
@@ -29,7 +29,7 @@ from transformer.training.checkpoint.best_model import (
     publish_final_model,
 )
 from transformer.training.logging.guarded_logger import GuardedLogger
-from transformer.training.optimizers.groups import groups_of
+from transformer.training.optimizers.groups import assign_groups
 from transformer.training.resolved_config import model_card
 from transformer.training.run_folder import RunFolder
 from transformer.training.run_progress import RunProgress
@@ -162,7 +162,7 @@ def _mend_finished_run(run: RunFolder, opened: OpenRun) -> None:
 def _check_configured_parts(config: Config, card: ModelCard) -> None:
     """Find mistakes in the search, optimizer groups, callbacks and loggers before the compile."""
     search_options(card)
-    groups_of(trainable_names(card.spec, config.finetune), config.training.optimizer)
+    assign_groups(trainable_names(card.spec, config.finetune), config.training.optimizer)
     for callback in build_callbacks(config).values():
         callback.check(config, card)
     for options in config.loggers.values():

@@ -14,7 +14,7 @@ from transformer.data.corpus import Example
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.distributed.group import ProcessGroup
-from transformer.evaluation.directions import direction_metrics, unusual_tokenizers
+from transformer.evaluation.directions import direction_metrics, non_default_bleu_tokenizers
 from transformer.evaluation.model_outputs import ModelOutputs, run_model
 from transformer.model.saved_model import ModelCard
 from transformer.runtime.device import release_compiler_memory
@@ -93,5 +93,5 @@ class Validator:
 def _digest_validation_set(card: ModelCard, examples: list[Example]) -> str:
     """Return a digest that changes whenever scores can no longer be compared with earlier ones."""
     scoring = [card.target_language, *filter(None, [card.bleu_tokenizer])]
-    scoring += unusual_tokenizers(card, examples)
+    scoring += non_default_bleu_tokenizers(card, examples)
     return hashlib.sha256(json.dumps([examples, *scoring]).encode()).hexdigest()[:8]

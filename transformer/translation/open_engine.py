@@ -16,7 +16,7 @@ from transformer.export.lite import converted_files, load_lite
 from transformer.export.onnx.running import load_onnx
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.runtime import cpu_library
-from transformer.runtime.chips import check_device_request, host_may_have_npu, is_known_to_be_cpu
+from transformer.runtime.chips import check_device_request, is_known_to_be_cpu, may_be_ascend
 from transformer.utils.errors import UserError
 
 
@@ -96,8 +96,7 @@ def _open_model(stored: StoredModel, device: str, precision: str, is_forked: boo
             f"{stored.folder} is in the format {export_format!r}, which this release cannot run. "
             "Upgrade mindseq."
         )
-    may_use_lite = export_format and device_kind in ("auto", "ascend") and host_may_have_npu()
-    if may_use_lite and converted_files(stored):
+    if export_format and may_be_ascend(device) and converted_files(stored):
         return load_lite(stored, device)
     bos_id = stored.card.tokenizers.target.bos_id
     is_cpu = is_known_to_be_cpu(device)

@@ -70,11 +70,6 @@ class Translator:
         return reload_models(self._load_arguments).card
 
     @property
-    def engine(self) -> Any:
-        """The former name of `searcher`."""
-        return self.searcher
-
-    @property
     def can_score(self) -> bool:
         """Whether `score` works. It does not work for an export with `--form search`."""
         return self.searcher.as_engine() is not None
@@ -218,7 +213,7 @@ class Translator:
             raise UserError(f"there are {len(source_ids)} sources but {len(target_ids)} targets.")
         limit = self.card.spec.max_positions
         for line_number, (source, target) in enumerate(zip(source_ids, target_ids), start=1):
-            length = self.card.spec.positions_of(len(source), len(target))
+            length = self.card.spec.positions_needed(len(source), len(target))
             if length > limit:
                 raise UserError(
                     f"line {line_number} has {length} tokens, but the model takes at most {limit}. "
@@ -293,7 +288,7 @@ class Translator:
     ) -> SearchRequest | None:
         """Tokenize one line and its target prefix, and cut the line if it is too long."""
         source, target = self.card.tokenizers
-        if is_blank(text) or source.keeps_nothing_of(text):  # The model would invent a sentence.
+        if is_blank(text) or source.removes_all_text(text):  # The model would invent a sentence.
             return None
         ids = source.sentences([tagged(tag, text)])[0]
         cut_from = 0

@@ -10,7 +10,7 @@ import sacrebleu
 import scipy.stats
 import torch
 
-from tests.convert.hub_models import Theirs
+from tests.convert.hub_models import TransformersReference
 from tests.decoding.search.test_beam import BOS, EOS, OPTIONS, FakeEngine, next_log_probs
 from tests.helpers import mindseq, write_lines
 from transformer import Translator, UserError
@@ -192,7 +192,7 @@ def test_invalid_options_raise_a_user_error(translator, options, message):
 def test_the_deterministic_options_give_transformers_output_on_t5_small(trained_run):
     name = "google-t5/t5-small"
     translator = Translator.load(name)
-    reference = Theirs(name)
+    reference = TransformersReference(name)
     sentences = [
         "The more we read, the more we know, and the more we know, the more we read.",
         "Yes, yes, yes.",

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.convert.hub_models import Theirs
+from tests.convert.hub_models import TransformersReference
 from tests.helpers import TINY_RUN, assert_same_weights, read_metrics, snapshot, write_lines
 from transformer import (
     Callback,
@@ -34,7 +34,7 @@ from transformer.cli.main import main
 from transformer.config.sections.monitoring import EarlyStoppingConfig
 from transformer.data.sample_task import sample_pairs
 from transformer.model.saved_model import open_model
-from transformer.training.callbacks.control import EarlyStopping
+from transformer.training.callbacks.early_stopping import EarlyStopping
 from transformer.training.checkpoint.folder import Checkpoint
 from transformer.training.logging import guarded_logger
 from transformer.training.run_folder import RunFolder
@@ -223,7 +223,7 @@ class TestARunWithAllCallbacksAndLoggers:
         assert_same_weights(
             dict(best.read_weights()), averages[best.description["validation"]["update"]], 1e-6
         )
-        expected = Theirs(run / "snapshots" / names[3]).generate(
+        expected = TransformersReference(run / "snapshots" / names[3]).generate(
             "one", num_beams=1, max_new_tokens=6
         )
         assert Translator.load(copied).translate(["one"], 1, max_length=6) == [expected]

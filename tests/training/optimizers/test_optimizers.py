@@ -132,7 +132,7 @@ def test_group_options_apply_and_the_moving_average_matches_its_formula(kernel):
     step = OptimizerStep(
         tiny_config(*SMALL, optimizer, "training.schedule={name: constant, warmup: 0}"), kernel
     )
-    step.optimizer.keep_average(0.75, kernel)
+    step.optimizer.add_moving_average(0.75, kernel)
     history = [step.model.export_weights()]
     for _ in range(6):  # With a constant gradient, Adam moves every value by the learning rate.
         step.apply_gradients({name: np.ones_like(weight) for name, weight in history[0].items()})

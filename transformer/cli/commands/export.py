@@ -156,13 +156,13 @@ def _card_and_shapes(
     lengths = tuple(sorted(set(options.lengths)))
     if (
         batch_sizes[0] < 1
-        or batch_sizes[-1] > lite.MOST_ROWS
+        or batch_sizes[-1] > lite.MAX_BATCH_SIZE
         or lengths[0] < 2
-        or len(batch_sizes) * len(lengths) > lite.MOST_GEARS
+        or len(batch_sizes) * len(lengths) > lite.MAX_GEARS
     ):
         raise UserError(
-            f"batch sizes go from 1 to {lite.MOST_ROWS}, and lengths must be at least 2. The "
-            f"number of batch sizes times the number of lengths must be at most {lite.MOST_GEARS}."
+            f"batch sizes go from 1 to {lite.MAX_BATCH_SIZE}, and lengths must be at least 2. The "
+            f"number of batch sizes times the number of lengths must be at most {lite.MAX_GEARS}."
         )
     # With no encoder, the prompt and the output are stored in the same cache.
     shares_cache = options.form == "steps" and not card.spec.has_encoder

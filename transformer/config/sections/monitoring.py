@@ -23,7 +23,7 @@ class CallbackConfig(PartConfig):
     """A callback adds an action to training, such as logging a metric or stopping early."""
 
 
-@built_by("training.callbacks.monitors:RateMonitor")
+@built_by("training.callbacks.monitors:LearningRateMonitor")
 class RateMonitorConfig(CallbackConfig):
     """This callback logs the learning rate of each weight group, as `lr/<group>`."""
 
@@ -69,7 +69,7 @@ class OptimizerMonitorConfig(CallbackConfig):
     every: PositiveLength = 100
 
 
-@built_by("training.callbacks.monitors:TimeLeft", "runtime_estimator")
+@built_by("training.callbacks.monitors:TimeLeftMonitor", "runtime_estimator")
 class TimeLeftConfig(CallbackConfig):
     """This callback logs the estimated remaining time, as `seconds_left`.
 
@@ -79,7 +79,7 @@ class TimeLeftConfig(CallbackConfig):
     name: str = "time_left"
 
 
-@built_by("training.callbacks.monitors:Differences", "fdiff_metrics")
+@built_by("training.callbacks.monitors:DifferenceMonitor", "fdiff_metrics")
 class DifferencesConfig(CallbackConfig):
     """This callback logs how much each metric changed since its last value, as `<metric>_fdiff`."""
 
@@ -90,7 +90,7 @@ class DifferencesConfig(CallbackConfig):
     validation: bool = True  # If true, the changes of all validation metrics are logged.
 
 
-@built_by("training.callbacks.samples_and_snapshots:SampleTranslations", "generate_callback")
+@built_by("training.callbacks.sample_translations:SampleTranslations", "generate_callback")
 class SampleTranslationsConfig(CallbackConfig):
     """This callback translates a few sentences during training.
 
@@ -108,7 +108,7 @@ class SampleTranslationsConfig(CallbackConfig):
     max_length: Count = 128  # Each translation has at most this many tokens.
 
 
-@built_by("training.callbacks.control:EarlyStopping", "early_stopper")
+@built_by("training.callbacks.early_stopping:EarlyStopping", "early_stopper")
 class EarlyStoppingConfig(CallbackConfig):
     """This callback ends the run when a validation metric has stopped improving."""
 
@@ -125,7 +125,7 @@ class EarlyStoppingConfig(CallbackConfig):
     min_delta: Number = 0.0
 
 
-@built_by("training.callbacks.control:RateScaling")
+@built_by("training.callbacks.lr_scaling:LearningRateScaling")
 class RateScalingConfig(CallbackConfig):
     """This callback multiplies every learning rate by a constant, for example after a resume."""
 
@@ -135,7 +135,7 @@ class RateScalingConfig(CallbackConfig):
     lr_scale: Positive
 
 
-@built_by("training.callbacks.control:LayerFreezing")
+@built_by("training.callbacks.layer_freezing:LayerFreezing")
 class LayerFreezingConfig(CallbackConfig):
     """This callback freezes some weights for all or part of the run.
 
@@ -154,7 +154,7 @@ class LayerFreezingConfig(CallbackConfig):
     end: Optional[PositiveLength] = None
 
 
-@built_by("training.callbacks.control:ScheduledCollection")
+@built_by("training.callbacks.garbage_collection:ScheduledGarbageCollection")
 class ScheduledCollectionConfig(CallbackConfig):
     """This callback runs Python's garbage collector on all ranks at the same time.
 
@@ -167,7 +167,7 @@ class ScheduledCollectionConfig(CallbackConfig):
     every: PositiveLength = 1000  # The garbage collector runs at this interval.
 
 
-@built_by("training.callbacks.samples_and_snapshots:SingleFileModels", "mono_checkpoint_saver")
+@built_by("training.callbacks.snapshots:SingleFileSnapshots", "mono_checkpoint_saver")
 class SingleFileConfig(CallbackConfig):
     """This callback writes `snapshots/update-N.safetensors` at each checkpoint.
 
@@ -179,7 +179,7 @@ class SingleFileConfig(CallbackConfig):
     keep: Optional[Count] = None
 
 
-@built_by("training.callbacks.samples_and_snapshots:HuggingFaceFolders", "hf_checkpointer")
+@built_by("training.callbacks.snapshots:HuggingFaceSnapshots", "hf_checkpointer")
 class HuggingFaceFolderConfig(SingleFileConfig):
     """This callback writes `snapshots/update-N-hf/` at each checkpoint.
 
@@ -194,7 +194,7 @@ class LoggerConfig(PartConfig):
     """A logger sends the metrics and the sample translations of a run to another tool."""
 
 
-@built_by("training.logging.service_loggers:TensorBoardLogger")
+@built_by("training.logging.tensorboard_logger:TensorBoardLogger")
 class TensorBoardConfig(LoggerConfig):
     """This logger writes TensorBoard event files. It needs the extra `tensorboard`."""
 
@@ -203,7 +203,7 @@ class TensorBoardConfig(LoggerConfig):
     log_dir: Optional[str] = None
 
 
-@built_by("training.logging.service_loggers:MlflowLogger")
+@built_by("training.logging.mlflow_logger:MlflowLogger")
 class MlflowConfig(LoggerConfig):
     """This logger writes to an MLflow run. It needs the extra `mlflow`.
 
@@ -221,7 +221,7 @@ class MlflowConfig(LoggerConfig):
     tags: dict[str, str] = Field(default={})  # These tags are added to the MLflow run.
 
 
-@built_by("training.logging.service_loggers:WandbLogger")
+@built_by("training.logging.wandb_logger:WandbLogger")
 class WandbConfig(LoggerConfig):
     """This logger writes to a Weights & Biases (W&B) run. It needs the extra `wandb`.
 
@@ -241,7 +241,7 @@ class WandbConfig(LoggerConfig):
     mode: Optional[Literal["online", "offline"]] = None
 
 
-@built_by("training.logging.base_logger:MemoryLogger", "inmemory", "in_memory_logger")
+@built_by("training.logging.memory_logger:MemoryLogger", "inmemory", "in_memory_logger")
 class MemoryLoggerConfig(LoggerConfig):
     """This logger keeps its records in memory.
 

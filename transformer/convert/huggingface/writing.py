@@ -90,8 +90,8 @@ def holds_huggingface_export(folder: Path) -> bool:
     return MINDSEQ_KEY in config and "transformers_version" not in config
 
 
-def choose_family(card: ModelCard, way_out: str = "Export it with --format mindir") -> Family:
-    """Return the family that fits a model, or raise a UserError that ends with `way_out`."""
+def choose_family(card: ModelCard, advice: str = "Export it with --format mindir") -> Family:
+    """Return the family that fits a model, or raise a UserError that ends with `advice`."""
     candidates = [
         family
         for family in FAMILIES.values()
@@ -103,7 +103,7 @@ def choose_family(card: ModelCard, way_out: str = "Export it with --format mindi
     if mismatches := _mismatches(closest, card):
         raise UserError(
             "no standard architecture of transformers fits this model. The closest is "
-            f"{closest.architecture}, but {'; '.join(mismatches)}. {way_out}."
+            f"{closest.architecture}, but {'; '.join(mismatches)}. {advice}."
         )
     return closest
 

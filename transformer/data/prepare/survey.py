@@ -15,7 +15,7 @@ from transformer.data.corpus import CorpusReader
 from transformer.data.prepare.chunks import Chunk, iter_chunks, shard_name
 from transformer.text.line_shift import find_shift
 from transformer.text.scripts import script_marks
-from transformer.text.tokenizers.base import normaliser
+from transformer.text.tokenizers.base import text_normaliser
 from transformer.text.tokenizers.pair import SIDES
 from transformer.utils.text_files import BAD_BYTES
 
@@ -123,7 +123,7 @@ def text_keys(config: Config, side: str, texts: Sequence[str]) -> np.ndarray:
 
     Texts that are equal after the tokenizer's normalisation get the same hash.
     """
-    normalise = normaliser(config.tokenizer.simplifies(side))
+    normalise = text_normaliser(config.tokenizer.simplifies(side))
     hashes = [
         hashlib.blake2b(normalise(text.replace(BAD_BYTES, "")).encode(), digest_size=8).digest()
         for text in texts

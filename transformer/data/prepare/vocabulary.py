@@ -9,7 +9,7 @@ from pathlib import Path
 from transformer.config.registry import builder_of
 from transformer.config.schema import Config
 from transformer.config.sections.tokenizers import SentencePieceConfig, TokenizerConfig
-from transformer.text.tokenizers.base import Tokenizer, normaliser
+from transformer.text.tokenizers.base import Tokenizer, text_normaliser
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.text.tokenizers.sentence_piece import SentencePiece, train_sentence_piece
@@ -47,7 +47,7 @@ def make_tokenizers(config: Config, sample: Sequence[tuple[str, str]]) -> Tokeni
     options = config.tokenizer
     assert isinstance(options, SentencePieceConfig)
     sources, targets = (
-        list(map(normaliser(options.simplifies(side)), [pair[index] for pair in sample]))
+        list(map(text_normaliser(options.simplifies(side)), [pair[index] for pair in sample]))
         for index, side in enumerate(SIDES)
     )
 

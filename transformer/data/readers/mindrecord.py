@@ -75,7 +75,7 @@ def read_mindrecord(shards: tuple[Path, ...], tokenizer: ModelZooTokenizer) -> I
                     )
                 if ids[-1:] == [tokenizer.eos_id]:
                     ids.pop()
-            yield row, tuple(map(tokenizer.spell, sides))
+            yield row, tuple(map(tokenizer.join_pieces, sides))
 
 
 def _extract_ids(shards: tuple[Path, ...]) -> Path:

@@ -20,7 +20,7 @@ from transformer.model.positions import (
     alibi_slopes,
     fixed_positions,
     relative_bucket_indices,
-    rotary_rates,
+    rotary_frequencies,
 )
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
@@ -71,9 +71,9 @@ class CpuWeights:
         self.matrices: dict[str, PackedMatrix | UnpackedMatrix] = {}
         self.arrays: dict[str, np.ndarray] = {}
         # Read the largest weights first, while the most memory is free for their temporary copies.
-        shapes = spec.weight_shapes()
-        for name, shape in sorted(shapes.items(), key=lambda item: -math.prod(item[1])):
-            if name.endswith("_embedding") or (".layers." in name and len(shape) == 2):
+        table = spec.weight_table()
+        for name, info in sorted(table.items(), key=lambda item: -math.prod(item[1].shape)):
+            if info.is_matmul_weight:
                 layout = PackedMatrix if packs else UnpackedMatrix
                 self.matrices[name.removesuffix(".weight")] = layout(weights[name])
             else:
@@ -206,7 +206,7 @@ class ForwardPass:
 
     def _rotary_inputs(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the cosines and sines for `positions`, and the options of the rotary operator."""
-        angles = positions[:, None] * rotary_rates(self._spec)
+        angles = positions[:, None] * rotary_frequencies(self._spec)
         cos_sin = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
         heads = self._spec.attention_heads
         return cos_sin, np.array([heads.count + heads.kv_count, 1], np.float32)

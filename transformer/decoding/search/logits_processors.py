@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from transformer.decoding.options import SearchOptions as SearchOptions
+from transformer.decoding.options import SearchOptions
 from transformer.decoding.search.candidates import Candidates, StepDecoder
-from transformer.decoding.search.requests import SearchRequest as SearchRequest
+from transformer.decoding.search.requests import SearchRequest
 
 _NO_TOKEN = -1
 

@@ -38,7 +38,7 @@ class Tokenizer(abc.ABC):
         self.serialized = serialized
         self.simplify_chinese = simplify_chinese
         self.prefix = prefix
-        self.normalise = normaliser(simplify_chinese)
+        self.normalise = text_normaliser(simplify_chinese)
 
     @classmethod
     def open(cls, location: str, options: Any, simplify_chinese: bool) -> Tokenizer:
@@ -65,7 +65,7 @@ class Tokenizer(abc.ABC):
         prefix_ids = self.encode((self.prefix + (tag or "")).rstrip())
         return len(self.opening) + len(prefix_ids) + len(self.closing)
 
-    def keeps_nothing_of(self, text: str) -> bool:
+    def removes_all_text(self, text: str) -> bool:
         """Return whether encoding removes everything from `text` except spaces.
 
         This happens when the normalisation of a tokenizer deletes all characters of the text.
@@ -102,7 +102,7 @@ class Tokenizer(abc.ABC):
 
 
 @functools.cache
-def normaliser(simplify_chinese: bool) -> Callable[[str], str]:
+def text_normaliser(simplify_chinese: bool) -> Callable[[str], str]:
     """Return a function that converts a text to simplified Chinese, or leaves it unchanged."""
     if not simplify_chinese:
         return str

@@ -95,10 +95,10 @@ class ModelZooTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.normalise_reference(
-            self.spell([token for token in ids if token != self.eos_id])
+            self.join_pieces([token for token in ids if token != self.eos_id])
         )
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def join_pieces(self, ids: Sequence[int]) -> str:
         """Return the pieces of `ids`, separated by spaces and with their `@@` marks."""
         count = len(self.pieces)
         return " ".join([self.pieces[token if token < count else 0] for token in ids])

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from transformer.training.callbacks.base import Callback, PeriodicCallback, Row
-from transformer.training.optimizers.groups import groups_of
+from transformer.training.optimizers.groups import assign_groups
 
 if TYPE_CHECKING:
     from transformer.training.callbacks.run_view import Run
 
 
-class RateMonitor(Callback):
+class LearningRateMonitor(Callback):
     """Log the learning rate of each parameter group, as `lr/<group>`."""
 
     def on_start(self, run: Run) -> None:
-        self._groups = groups_of(list(run.learning_rates()), run.config.training.optimizer)
+        self._groups = assign_groups(list(run.learning_rates()), run.config.training.optimizer)
 
     def on_log(self, run: Run, row: Row) -> None:
         for name, rate in run.learning_rates().items():
@@ -78,7 +78,7 @@ class SpeedMonitor(_ThroughputCallback):
             row["speed/utilisation"] = flops_per_second / (self.options.peak_flops * run.ranks)
 
 
-class TimeLeft(_ThroughputCallback):
+class TimeLeftMonitor(_ThroughputCallback):
     """Log `seconds_left`, an estimate of the remaining time that includes future validations."""
 
     def on_start(self, run: Run) -> None:
@@ -143,7 +143,7 @@ class OptimizerMonitor(PeriodicCallback):
                 row[f"norm/step/{name}"] = float(np.linalg.norm(weight - weights_before[name]))
 
 
-class Differences(Callback):
+class DifferenceMonitor(Callback):
     """Log how much each metric has changed since its previous value, as `<metric>_fdiff`."""
 
     def __init__(self, options: Any) -> None:

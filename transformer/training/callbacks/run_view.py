@@ -131,7 +131,9 @@ class Run:
         sources, targets = self._data.sources.lengths, self._data.targets.lengths
         stride = max(len(targets) // _SAMPLED_PAIRS, 1)
         passes = 2 if self.config.training.r_drop else 1
-        return passes * self.card.spec.training_operations(sources[::stride], targets[::stride])
+        return passes * self.card.spec.training_flops_per_token(
+            sources[::stride], targets[::stride]
+        )
 
     def on_leader(self, work: Callable[[], Any]) -> Any:
         """Run `work` on rank 0, and return its result on all ranks. Every rank must call this.

@@ -9,7 +9,7 @@ import numpy as np
 
 from transformer.config.loading import load_run_config
 from transformer.config.sections.model import FinetuneConfig
-from transformer.model.lora import merge_trained
+from transformer.model.lora import merge_finetuned_weights
 from transformer.model.saved_model import open_model
 from transformer.training.checkpoint.folder import DamagedCheckpoint
 from transformer.training.run_folder import RunFolder
@@ -76,4 +76,4 @@ def whole_weights(
     if not finetune.model:
         return list(trained)
     start = open_model(run.start).read_weights()
-    return [merge_trained(start, weights, finetune.lora.scale) for weights in trained]
+    return [merge_finetuned_weights(start, weights, finetune.lora.scale) for weights in trained]

@@ -7,7 +7,7 @@ from transformer.model.lora import matching
 from transformer.utils.errors import UserError
 
 
-def groups_of(names: list[str], config: OptimizerConfig) -> dict[str, WeightGroup]:
+def assign_groups(names: list[str], config: OptimizerConfig) -> dict[str, WeightGroup]:
     """Map each weight name to the first group that matches it. Unmatched names are left out."""
     group_by_name: dict[str, WeightGroup] = {}
     for index, group in enumerate(config.groups):

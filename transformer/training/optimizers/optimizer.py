@@ -11,11 +11,11 @@ from mindspore import Parameter, Tensor, nn, ops
 from transformer.config.registry import builder_of
 from transformer.config.sections.optimizers import MuonConfig, OptimizerConfig
 from transformer.kernels.basic_ops import cast, reshape
-from transformer.model.layer_factory import Linear
 from transformer.model.transformer import Transformer
+from transformer.model.weight_table import WeightKind
 from transformer.runtime.device import overwrite
 from transformer.training.optimizers.adam import Adam
-from transformer.training.optimizers.groups import groups_of
+from transformer.training.optimizers.groups import assign_groups
 from transformer.training.optimizers.moving_average import MovingAverage
 from transformer.training.optimizers.muon import Muon
 from transformer.training.optimizers.update_rule import UpdateRule
@@ -44,10 +44,10 @@ class Optimizer(nn.Optimizer):
         self.decays = state_parameter("decays", [0.0] * len(self.names))
         self.rates = state_parameter("rates", [0.0] * len(self.names))
         self._config = config
-        self._groups = groups_of(self.names, config)
+        self._groups = assign_groups(self.names, config)
         self.scale_rates(1.0, {})
 
-    def keep_average(self, decay: float, kernel: str) -> None:
+    def add_moving_average(self, decay: float, kernel: str) -> None:
         """Add a moving average of the weights. Call this before the graph is compiled."""
         self.average = MovingAverage(dict(zip(self.names, self.parameters)), decay, kernel)
         self.has_average = True
@@ -141,14 +141,8 @@ def _block_rows_of_layer_matrices(model: Transformer) -> dict[str, tuple[int, ..
 
     A matrix that stacks Q, K and V has three blocks. A LoRA matrix is always one block.
     """
-    trainable = model.trainable_weights()
-    block_rows = {}
-    for cell_name, cell in model.cells_and_names():
-        if not isinstance(cell, Linear):
-            continue
-        for matrix_name in ("weight", "lora_a", "lora_b"):
-            name = f"{cell_name}.{matrix_name}"
-            if name in trainable:
-                is_adapter = matrix_name != "weight"
-                block_rows[name] = trainable[name].shape[:1] if is_adapter else cell.blocks
-    return block_rows
+    kinds = (WeightKind.LAYER_MATRIX, WeightKind.LORA_A, WeightKind.LORA_B)
+    table = model.weight_table
+    return {
+        name: table[name].blocks for name in model.trainable_weights() if table[name].kind in kinds
+    }

@@ -11,7 +11,7 @@ from mindspore import Parameter
 
 from transformer.config.lengths import Units
 from transformer.config.schema import Config
-from transformer.model.lora import merge_trained
+from transformer.model.lora import merge_finetuned_weights
 from transformer.runtime.backend import optimizer_kernel
 from transformer.runtime.device import overwrite, release_compiler_memory
 from transformer.training.checkpoint.folder import Arrays
@@ -47,7 +47,7 @@ class TrainStep:
         kernel = optimizer_kernel(config)
         self.optimizer = build_optimizer(self.model, self.schedule, training.optimizer, kernel)
         if training.moving_average:
-            self.optimizer.keep_average(training.moving_average, kernel)
+            self.optimizer.add_moving_average(training.moving_average, kernel)
         self.cell = self._build_cell(config, micro_batches)
         self._is_compiled = False
         self._lora_scale = config.finetune.lora.scale
@@ -101,7 +101,7 @@ class TrainStep:
         averages = {} if self._holds_average else self.optimizer.named_averages()
         current = _as_arrays({**self.model.named_weights(), **averages})
         base_weights = LazyTensors(self.model.spec.weight_shapes(), current.__getitem__)
-        return merge_trained(base_weights, current, self._lora_scale)
+        return merge_finetuned_weights(base_weights, current, self._lora_scale)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

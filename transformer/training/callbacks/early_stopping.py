@@ -1,8 +1,7 @@
-"""The callbacks for early stopping, learning-rate scaling, freezing and garbage collection."""
+"""The callback that stops a run when a validation metric no longer improves."""
 
 from __future__ import annotations
 
-import gc
 import logging
 import math
 import re
@@ -11,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from transformer.config.registry import builder_of
 from transformer.config.schema import Config
 from transformer.evaluation.suite import metric_names
-from transformer.model.lora import matching, trainable_names
 from transformer.model.saved_model import ModelCard
-from transformer.training.callbacks.base import Callback, PeriodicCallback, Row
+from transformer.training.callbacks.base import Callback, Row
 from transformer.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -98,61 +96,3 @@ class EarlyStopping(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best = state
-
-
-class RateScaling(Callback):
-    """Multiply the learning rate of every weight by `options.lr_scale`."""
-
-    def on_start(self, run: Run) -> None:
-        run.scale_learning_rate(self, self.options.lr_scale)
-
-
-class LayerFreezing(Callback):
-    """Set the learning rate of some weights to 0 between `options.start` and `options.end`."""
-
-    def check(self, config: Config, card: ModelCard) -> None:
-        self._matching_names(trainable_names(card.spec, config.finetune))
-
-    def on_start(self, run: Run) -> None:
-        start, end = self.options.start, self.options.end
-        if end and run.updates_in(end) <= run.updates_in(start):
-            raise UserError(
-                f"layer_freezing.end is {end}, which is not later than layer_freezing.start, "
-                f"{start}. Set a later end or an earlier start."
-            )
-        self._weight_names = self._matching_names(list(run.learning_rates()))
-        self._is_frozen = False
-        self.on_update(run)
-
-    def on_update(self, run: Run) -> None:
-        start = run.updates_in(self.options.start)
-        end = run.updates_in(self.options.end) if self.options.end else math.inf
-        should_freeze = start <= run.update < end
-        if should_freeze != self._is_frozen:
-            run.scale_learning_rate(self, 0.0 if should_freeze else 1.0, self._weight_names)
-            self._is_frozen = should_freeze
-
-    def _matching_names(self, trainable: list[str]) -> list[str]:
-        """Return the names that `options.match` selects. Raise a UserError for a wrong pattern."""
-        return matching(trainable, self.options.match, "layer_freezing.match")
-
-
-class ScheduledCollection(PeriodicCallback):
-    """Replace Python's automatic garbage collection with a collection at fixed intervals.
-
-    All ranks then collect after the same update, so no rank has to wait for another one.
-    """
-
-    def on_start(self, run: Run) -> None:
-        super().on_start(run)
-        self._was_enabled = gc.isenabled()
-        gc.disable()
-
-    def on_update(self, run: Run) -> None:
-        gc.disable()  # Compiling a graph may have enabled the collector again.
-        if self.claim_if_due(run):
-            gc.collect()
-
-    def on_end(self, run: Run) -> None:
-        if self._was_enabled:
-            gc.enable()

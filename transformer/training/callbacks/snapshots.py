@@ -1,56 +1,23 @@
-"""The callbacks that translate sample sentences and save snapshots during training."""
+"""The callbacks that save a loadable copy of the model at each checkpoint."""
 
 from __future__ import annotations
 
-import logging
 import re
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from transformer.config.schema import Config
 from transformer.convert.huggingface.writing import choose_family, export_huggingface
-from transformer.data.corpus import Example
 from transformer.model.saved_model import ModelCard, save_model_file
-from transformer.text.line_warnings import expecting_cut_outputs
-from transformer.training.callbacks.base import Callback, PeriodicCallback, Row
-from transformer.utils.errors import RunError
+from transformer.training.callbacks.base import Callback
 from transformer.utils.files import remove_partial_files
 
 if TYPE_CHECKING:
     from transformer.training.callbacks.run_view import Run
 
-logger = logging.getLogger(__name__)
 
-_DEFAULT_SAMPLE_COUNT = 3
-
-
-class SampleTranslations(PeriodicCallback):
-    """Translate a few sentences with the current weights, and log the translations."""
-
-    def on_log(self, run: Run, row: Row) -> None:
-        if not (self.claim_if_due(run) and run.is_leader):
-            return
-        examples: Sequence[Example]
-        if self.options.sources:
-            examples = [(source,) for source in self.options.sources]
-        else:
-            examples = run.validation_examples[:_DEFAULT_SAMPLE_COUNT]
-        sources = [example[0] for example in examples]
-        try:
-            with run.translator() as translator, expecting_cut_outputs():
-                outputs = translator.translate(sources, max_length=self.options.max_length)
-        except RunError as error:
-            logger.warning("The sample sentences could not be translated: %s", error)
-            return
-        for source, output in zip(sources, outputs):
-            # %r escapes control characters, so that the text cannot send commands to a terminal.
-            logger.info("%r -> %r", source, output)
-        run.log_samples(self.options.name, examples, outputs)
-
-
-class SingleFileModels(Callback):
+class SingleFileSnapshots(Callback):
     """At each checkpoint, save the whole model as one file in the run's `snapshots/` folder."""
 
     suffix = ".safetensors"
@@ -79,7 +46,7 @@ class SingleFileModels(Callback):
         save_model_file(path, run.card, run.weights(), update=run.update)
 
 
-class HuggingFaceFolders(SingleFileModels):
+class HuggingFaceSnapshots(SingleFileSnapshots):
     """At each checkpoint, save the model in `snapshots/` as a folder that transformers loads."""
 
     suffix = "-hf"
