@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
@@ -27,6 +26,7 @@ from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import inference_backend
 from transformer.runtime.device import current_chip, overwrite, to_device
+from transformer.runtime.jit import jit
 from transformer.text.tokenizers.pair import Tokenizers
 from transformer.text.tokenizers.sentence_piece import train_sentence_piece
 from transformer.training.step.train_step import TrainStep
@@ -100,7 +100,7 @@ def check_early_copy(config: Config) -> str:
         raise Skipped("batches are not copied to the device in advance")
     values = np.arange(1, 513, dtype=np.int32).reshape(8, 64)
     sent = to_device(values)
-    return compare([ms.jit(_doubled)(sent).asnumpy()], [2 * values], 0.0)
+    return compare([jit(_doubled)(sent).asnumpy()], [2 * values], 0.0)
 
 
 def _doubled(values: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from transformer.config.ignored_keys import check_optimizer_kernel
 from transformer.config.schema import Config
 from transformer.config.sections.model import ModelConfig
 from transformer.runtime import cpu_library
-from transformer.runtime.chips import Chip
+from transformer.runtime.chips import CHIPS, Chip
 from transformer.runtime.device import current_chip
 from transformer.utils.errors import UserError
 
@@ -45,6 +45,9 @@ class Backend:
     has_fp32_matmul: bool = True
     is_fused: bool = False  # True if matmuls, activations and dropout use the C++ operators
     has_bf16_products: bool = False  # True if the C++ projections and loss multiply in bf16
+    # True if training should use the `mint` operators that reach aclnn, CANN's present interface.
+    # Several portable operators reach only its legacy interface, aclop, which is slower to launch.
+    uses_aclnn: bool = False
 
     @property
     def dtype(self) -> Any:
@@ -88,6 +91,7 @@ def training_backend(config: Config) -> Backend:
         has_fp32_matmul="fp32" in chip.precisions,
         is_fused=is_fused,
         has_bf16_products=_should_use(config, "cpu_products", "bf16", _bf16_obstacle(is_fused)),
+        uses_aclnn=chip.is_ascend and chip.name in CHIPS,
     )
 
 

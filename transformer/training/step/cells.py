@@ -17,6 +17,7 @@ from mindspore import Tensor, nn, ops
 
 from transformer.kernels.basic_ops import total
 from transformer.runtime.device import overwrite
+from transformer.runtime.jit import jit
 from transformer.training.step.loss_scale import LossScalingCell
 from transformer.training.step.state_parameter import state_parameter
 from transformer.training.step.update import UpdateCell
@@ -45,7 +46,7 @@ class TransformerTrainOneStepCell(UpdateCell):
             raise ValueError(f"sens should be positive, not {value!r}")
         overwrite(self.sens, float(value))
 
-    @ms.jit
+    @jit
     def construct(
         self,
         source_eos_ids: Tensor,
@@ -79,7 +80,7 @@ class TransformerTrainOneStepWithLossScaleCell(LossScalingCell):
         super().__init__(network, optimizer, 1, clip, clip_limit, bucket_megabytes)
         self.init_loss_scale(scale_update_cell)
 
-    @ms.jit
+    @jit
     def construct(
         self,
         source_eos_ids: Tensor,
@@ -134,7 +135,7 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
         self.micro_step = state_parameter("micro_step", 0, ms.int32)
         self.unit_divisor = Tensor(1.0, ms.float32)
 
-    @ms.jit
+    @jit
     def construct(
         self,
         source_eos_ids: Tensor,

@@ -17,6 +17,7 @@ from transformer.kernels.segments import is_real
 from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import training_backend
+from transformer.runtime.jit import jit
 
 
 class TransformerTrainingLoss(nn.Cell):
@@ -43,7 +44,7 @@ class TransformerTrainingLoss(nn.Cell):
         self.allowed_passes = (1, 2) if training.r_drop else (1,)
         self.vocab_size = objective.vocab_size
 
-    @ms.jit
+    @jit
     def construct(
         self, states: Tensor, table: Tensor, label_ids: Tensor, label_mask: Tensor
     ) -> Tensor:
@@ -129,7 +130,7 @@ class TransformerNetworkWithLoss(nn.Cell):
             dropout_states=(self.dropout_seeds.state,) if has_state else (),
         )
 
-    @ms.jit
+    @jit
     def construct(
         self,
         source_eos_ids: Tensor,
