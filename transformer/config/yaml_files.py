@@ -64,7 +64,9 @@ class _Loader(yaml.SafeLoader):
         # An alias of an unfinished node is inside that node, so the nesting would never end.
         values, levels = self._sizes.get(id(node), (0, MAX_DEPTH + 1))
         if self._depth + levels > MAX_DEPTH:
-            raise _OverLimit(f"line {mark.line + 1}: the YAML is nested more than {MAX_DEPTH} deep")
+            raise _OverLimit(
+                f"line {mark.line + 1}: the YAML is nested more than {MAX_DEPTH} levels deep"
+            )
         if values > MAX_VALUES:
             raise _OverLimit(f"line {mark.line + 1}: the YAML has more than {MAX_VALUES:,} values")
         return node

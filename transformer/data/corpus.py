@@ -91,7 +91,7 @@ class CorpusReader:
             if seems_to_be_utf_8_instead(file, encoding):
                 context.warn(
                     f"{file} is read as {encoding.encoding}, but seems to be UTF-8. Check "
-                    f"{context.prefix}encoding, which may list one for each side."
+                    f"{context.prefix}encoding. Source and target can each have their own encoding."
                 )
         if context.corpus.format != "text":
             return _drop_trailing_blanks(_READERS[context.corpus.format](shard[0], context))

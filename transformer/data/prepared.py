@@ -96,7 +96,7 @@ class PreparedData:
         stores = (self.sources, self.targets)
         if all(store.is_small for store in stores):
             if fingerprint_of(stores) != self.fingerprint:
-                raise ValueError("its ids or lengths do not match their fingerprint")
+                raise ValueError("its ids or lengths do not match the saved fingerprint")
             return
         for store, tokenizer in zip(stores, self.tokenizers):
             if tokenizer.closing:

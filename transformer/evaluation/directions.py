@@ -125,7 +125,7 @@ def non_default_bleu_tokenizers(card: ModelCard, examples: Sequence[Example]) ->
 def _indices_by_direction(
     sources: Sequence[str], tags: Sequence[str], targets: Sequence[str]
 ) -> dict[str, list[int]]:
-    """Group the indices of the sentences by tag, and within each tag by their scripts."""
+    """Group the indices of the sentences by tag, then by writing system, such as Latin or Han."""
     # A blank source has no tag, so it takes the tag of the sentence before it.
     current_tag = next((tag for tag, source in zip(tags, sources) if not is_blank(source)), "")
     by_tag = defaultdict(list)

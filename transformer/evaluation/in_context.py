@@ -90,7 +90,7 @@ class _Prompter:
             prompts, continuations = zip(*pairs[start : start + self._batch_size])
             log_probs.extend(engine.score(list(prompts), list(continuations)))
         if np.isnan(log_probs).any():
-            raise FloatingPointError("the model's output is not a number")
+            raise FloatingPointError("the model's output is not a number (NaN)")
         return log_probs
 
     def generate_greedy(self, prompts: Sequence[list[int]], length: int) -> list[list[int]]:

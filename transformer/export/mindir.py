@@ -46,7 +46,7 @@ def export_mindir(
     sizes: FixedShapes | None = None,
     **details: Any,
 ) -> float:
-    """Write and verify a MINDIR export, and return its difference from `model` per token.
+    """Write a MINDIR export, and return its log-probability difference from `model` per token.
 
     If the difference is too large, raise a RunError and leave `folder` unchanged. `details` are
     added to `export.json`.

@@ -65,7 +65,7 @@ class WholeSearchExport:
             self._arrays.to_numpy(output)[: len(sources)] for output in outputs
         )
         if np.isnan([scores, log_probs]).any() or not lengths.all():
-            raise FloatingPointError("the model's output is not a number")
+            raise FloatingPointError("the model's output is not a number (NaN)")
         return [
             [
                 Hypothesis(

@@ -157,7 +157,7 @@ def rotate() -> Any:
 
 @functools.cache
 def loss(in_bf16: bool = False) -> Any:
-    """Return the operator whose outputs are the loss and the gradients of the states and table.
+    """Return the operator for the loss and the gradients of the hidden states and output matrix.
 
     fp32 needs no loss scale, so the forward pass can already compute the gradients.
     """

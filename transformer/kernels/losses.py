@@ -67,7 +67,7 @@ class _ChunkedLoss(nn.Cell):
         return values if values.shape[0] == chunk.shape[0] else ops.concat((values, values))
 
     def swap_passes(self, values: Tensor) -> Tensor:
-        """Exchange the rows of the first pass with those of the second."""
+        """Swap the two halves of `values`, which come from R-Drop's two forward passes."""
         first, second = self.halves(values)
         return ops.concat((second, first))
 

@@ -172,7 +172,7 @@ def _take_snapshot(path: Path) -> _Snapshot:
             if _find_indexes(folder) == indexes:
                 return snapshot
         time.sleep(0.005)
-    raise RunError(f"{folder} changes too often to be read. Try again when its writer has ended.")
+    raise RunError(f"{folder} kept changing while it was read. Try again when it is complete.")
 
 
 def _find_indexes(folder: Path) -> dict[Path, tuple[int, ...]]:

@@ -222,7 +222,8 @@ class Transformer(nn.Cell):
         """
         weights = self.named_weights()
         if mismatched := sorted(self.weight_table.keys() ^ set(arrays)):
-            raise ValueError(f"the weight {mismatched[0]} is missing or unexpected")
+            problem = "missing" if mismatched[0] in self.weight_table else "not part of this model"
+            raise ValueError(f"the weight {mismatched[0]} is {problem}")
         # Reading an array needs temporary memory, so read the largest while the most is free.
         for name in sorted(weights, key=lambda name: -weights[name].size):
             info = self.weight_table[name]

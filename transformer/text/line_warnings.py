@@ -45,7 +45,7 @@ class LineWarnings:
             total = self._counts[problem]
             unlisted = total - _MAX_WARNINGS - len(line_numbers)
             logger.warning(
-                "There are %s lines %s. The lines without a warning above are: %s%s.",
+                "There are %s lines %s. Besides the lines reported above, they are: %s%s.",
                 f"{total:,}",
                 problem.value,
                 ", ".join(map(str, line_numbers)),

@@ -29,7 +29,7 @@ def is_blank(text: str) -> bool:
 
 
 def without_line_end(text: str) -> str:
-    """Remove the line ending and a byte order mark, which `open` keeps and `iter_lines` drops."""
+    """Remove the line ending and a leading byte order mark, as `iter_lines` does."""
     return text.rstrip("\r\n").removeprefix("\ufeff")
 
 
@@ -62,7 +62,12 @@ def iter_parallel(
             )
             continue
         shift = find_shift(lengths_by_file[0], lengths)
-        hint = "" if shift is None else f" The line lengths stop agreeing near line {shift + 1}."
+        hint = ""
+        if shift is not None:
+            hint = (
+                f" The line lengths stop agreeing near line {shift + 1}, so a line may be "
+                "missing there."
+            )
         raise UserError(
             f"{files[0]} has {counts[0]} lines but {file} has {count}. Line N of one file must be "
             f"the translation of line N of the other file.{hint}"

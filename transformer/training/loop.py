@@ -59,8 +59,8 @@ def _train(job: TrainingComponents, stop_signal: StopSignal) -> None:
             if signal_number:
                 job.saver.save()
                 raise Interrupted(
-                    f"Stopped after update {progress.update}, which is saved. Run the same command "
-                    "to go on.",
+                    f"Stopped after update {progress.update}, and saved a checkpoint. Run the same "
+                    "command to resume.",
                     signal_number,
                 )
             if is_ending:

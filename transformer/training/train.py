@@ -74,7 +74,7 @@ def check_request(config: Config) -> None:
     training = config.training
     if not (training.max_updates or training.max_epochs or training.max_minutes):
         raise UserError(
-            "nothing would end this run. Set training.max_updates, training.max_epochs or "
+            "this run has no stop condition. Set training.max_updates, training.max_epochs or "
             "training.max_minutes."
         )
     check_device_request(config.device, training.precision)

@@ -110,7 +110,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check_flags(options: argparse.Namespace) -> None:
-    """Raise a UserError if a flag does not fit `--format`, or if the format needs an extra."""
+    """Raise a UserError if a flag conflicts with `--format`, or a needed package is missing."""
     weight_types = _WEIGHT_TYPES[options.format]
     if options.weights not in (None, *weight_types):
         raise UserError(f"--format {options.format} takes --weights {' or '.join(weight_types)}.")
@@ -168,8 +168,8 @@ def _card_and_shapes(
     shares_cache = options.form == "steps" and not card.spec.has_encoder
     if shares_cache and len(lengths) < 2:
         raise UserError(
-            "a model with no encoder needs two --lengths or more, because the longest length must "
-            "hold both the prompt and the output."
+            "a model with no encoder needs at least two values in --lengths, because the longest "
+            "length must hold both the prompt and the output."
         )
     shapes = FixedShapes(batch_sizes, lengths, search.beam)
     longest = min(shapes.positions(not shares_cache), card.spec.max_positions)

@@ -146,8 +146,8 @@ class Cleaner:
         if setting == "auto" and 2 * would_drop.sum() > len(would_drop):
             self.warnings.append(
                 f"data.clean.{step} would drop {would_drop.mean():.0%} of "
-                f"{self._corpora[corpus].name}, so it is left off there. Set it to true or false "
-                "to settle it."
+                f"{self._corpora[corpus].name}, so this step is skipped for that corpus. To remove "
+                "this warning, set the key to true or false."
             )
             return False
         return bool(setting)

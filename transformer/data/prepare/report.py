@@ -113,7 +113,7 @@ def lost_characters_warning(side: str, lost: list[LostCharacter], counts: Counte
             sentences.append(f"These {outcome}: {', '.join(names[:_MAX_CHARACTERS_LISTED])}{rest}.")
     sentences.append(
         "Replace them in the corpus, or use a model or tokenizer that has them. A tokenizer that "
-        "is learnt with tokenizer.byte_fallback has every character."
+        "is trained with tokenizer.byte_fallback can encode every character."
     )
     return " ".join(sentences)
 

@@ -105,7 +105,8 @@ def survey_corpora(config: Config, corpora: Sequence[CorpusReader]) -> Survey:
         if (shift := find_shift(source_lengths, target_lengths)) is not None:
             warnings.append(
                 f"{shard_name(corpora[corpus], shard)}: the lengths of source and target stop "
-                f"agreeing near line {lines[shift]}. One side may be shifted: compare them there."
+                f"agreeing near line {lines[shift]}. One side may be shifted by a missing or extra "
+                "line. Compare the source and the target near that line."
             )
     ends = list(itertools.accumulate(sizes))
     return Survey(

@@ -156,7 +156,7 @@ class CorpusEncoder:
         return np.asarray(length_verdicts == Verdict.KEPT)
 
     def _verdicts(self, chunk: Chunk) -> np.ndarray:
-        """Return the chunk's part of the cleaner's verdicts, as a view that can be written."""
+        """Return the keep-or-drop decision for each pair of `chunk`, as a writable view."""
         verdicts = self._cleaner.verdicts[chunk.start : chunk.start + len(chunk.lines)]
         if len(verdicts) < len(chunk.lines):
             raise UserError(CHANGED_WHILE_READ)

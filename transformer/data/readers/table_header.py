@@ -81,8 +81,8 @@ def find_layout(path: Path, head: list[Row], context: ReaderContext) -> TableLay
     if first_line > 1 and corpus.header == "auto" and not is_certain:
         skipped = "line 1 is" if first_line == 2 else f"lines 1 to {first_line - 1} are"
         context.warn(
-            f"{path}: {skipped} taken for a title or header. Set {context.prefix}header to true "
-            "or false to settle it."
+            f"{path}: {skipped} taken for a title or header and skipped. To remove this warning, "
+            f"set {context.prefix}header to true or false."
         )
     columns = _select_columns(path, names, header is not None, context)
     if header:

@@ -49,8 +49,8 @@ def _tsv_records(path: Path, lines: Iterator[str], context: ReaderContext) -> It
     quoted = [cell for cell in cells if _QUOTED.fullmatch(cell)]
     if quoted and (len(quoted) == len(cells) or any('""' in cell[1:-1] for cell in quoted)):
         context.warn(
-            f"{path} looks quoted by a spreadsheet, and in TSV quotes are text. To undo the "
-            f"quoting, name the file under {context.prefix}csv."
+            f"{path} seems to have quotes that a spreadsheet added. The TSV reader keeps quotes as "
+            f"text. To remove them, list the file under {context.prefix}csv instead."
         )
     layout = find_layout(path, head, context)
     has_warned_of_width = has_warned_of_quotes = False
@@ -61,9 +61,9 @@ def _tsv_records(path: Path, lines: Iterator[str], context: ReaderContext) -> It
             if _QUOTED_TAB.search("\t".join(row)):
                 if not has_warned_of_quotes:
                     context.warn(
-                        f"{path}, line {line}: a cell in quotes holds a tab. In TSV quotes are "
-                        "text, so such a cell is split there and the pair may be wrong. To undo "
-                        f"the quoting, name the file under {context.prefix}csv."
+                        f"{path}, line {line}: a cell in quotes holds a tab. The TSV reader "
+                        "splits the cell at that tab, so the pair may be wrong. To keep quoted "
+                        f"cells whole, list the file under {context.prefix}csv instead."
                     )
                 has_warned_of_quotes = True
             elif non_blank(row[layout.width :]) and not has_warned_of_width:
@@ -88,12 +88,12 @@ def _describe_extra_cells(row: list[str], width: int) -> str:
     """Return the warning for a TSV row that has more than `width` cells."""
     if width == 2:
         return (
-            "a third column, where most lines have two. Such lines are cut at their second tab: "
-            "check that it is no part of their text."
+            "a third column was found, but most lines have two. Everything after the second tab "
+            "is ignored. Check that this tab is not inside a sentence."
         )
     return (
-        f"{len(row)} columns, where the table has {width}. A tab inside a text moves the rest of "
-        "that text into the next column: check such lines."
+        f"{len(row)} columns, where the table has {width}. Check this line for a tab "
+        "inside a sentence, which moves the rest of the sentence into the next column."
     )
 
 

@@ -63,7 +63,7 @@ class Engine(StepDecoder):
         return beam_search(self, requests, options)
 
     def unsupported_reason(self, options: SearchOptions, n_best: int) -> str | None:
-        """Return None, because an engine supports all decoding options."""
+        """Return why this engine cannot use these options, or None. By default, all can be used."""
         return None
 
     def as_engine(self) -> Engine:

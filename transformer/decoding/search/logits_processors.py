@@ -71,7 +71,7 @@ class LogitsProcessors:
             top_k = needed_count + banned.shape[2] + seen.shape[2]
         tokens, log_probs, logsumexp = decoder.step(state, last_tokens, parents, top_k)
         if np.isnan(log_probs).any():
-            raise FloatingPointError("the model's output is not a number")
+            raise FloatingPointError("the model's output is not a number (NaN)")
         if penalty != 1:
             is_seen = _is_listed(tokens, seen, is_whole_vocabulary=top_k is None)
             log_probs = np.where(is_seen, self._penalise(log_probs, logsumexp), log_probs)

@@ -67,7 +67,7 @@ class Tiktoken(Tokenizer):
         }
         tokenizer = cls(json.dumps(content).encode(), simplify_chinese)
         if tokenizer.decode(tokenizer.encode(_TEST_TEXT)) != _TEST_TEXT:
-            raise ValueError("tokenizer.pattern skips some characters")
+            raise ValueError("tokenizer.pattern skips some characters, but must match all text")
         return tokenizer
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:

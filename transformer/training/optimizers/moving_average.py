@@ -9,7 +9,7 @@ from transformer.training.step.state_parameter import state_parameter
 
 
 class MovingAverage(nn.Cell):
-    """Move each average towards its weight, once for each call.
+    """Keep a moving average of each model weight. Each call updates the averages once.
 
     For the first 1 / (1 - `decay`) calls, the average is the plain mean of the weights so far.
     After that, it is an exponential moving average with `decay`.
