@@ -9,11 +9,14 @@ import pytest
 ALLOWED = {
     "this host may have an NPU": "These tests show what happens on a host that has no NPU.",
     "this processor has no products in bf16": "Only some processors have AVX-512 BF16.",
+    "the NPU emulator needs Linux on x86": "It is written for MindSpore's x86 wheel.",
+    "the NPU emulator needs MindSpore 2.10": "Other versions call CANN in other ways.",
 }
 ALLOWED_OUTSIDE_CI = {
     r"needs .* in \.\./shared/data/\w+": "CI has that folder beside the checkout; a clone has not.",
     r"the scripts need the checkout's \.venv": "pytest may run in another environment.",
     "needs a PyTorch that has Muon": "No PyTorch for Python 3.9 has Muon.",
+    "the NPU emulator needs gcc and nm": "The project also works on a host with no compiler.",
     "tomllib needs Python 3.11": "The project also supports Python 3.9 and 3.10.",
 }
 # Read once, so that a test that changes the environment cannot change the rule.
