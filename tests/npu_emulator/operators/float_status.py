@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from .dtypes import round_to
+
 
 class FloatStatus:
     """A chip that saturates gives the largest finite value, and sets a flag until it is cleared."""
@@ -23,3 +25,8 @@ class FloatStatus:
 
 
 STATUS = FloatStatus()
+
+
+def cast_down_to_float16(values):
+    """Return `values` as they are after a cast on the chip, which may saturate."""
+    return round_to("float16", STATUS.limit(values, np.float16))

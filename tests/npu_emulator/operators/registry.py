@@ -1,13 +1,13 @@
 """The tables of operators, and the two functions that declare an operator.
 
-    aclnn("Sqrt", "TO", np.sqrt, *rules)
-    aclop("Assign", lambda ref, value: value, *rules, in_place=(0,))
+    aclnn("Ceil", "TO", np.ceil, accepts("f16 bf16 f32 f64"), ai_core("f16 bf16 f32"), broadcasts)
+    aclop("AssignAdd", np.add, accepts(ALL), same_dtype(), same_shape(), in_place=(0,))
 
 The signature of an aclnn operator has one letter for each argument of its `GetWorkspaceSize`:
 
     T  tensor          L  list of tensors    S  scalar    A  array of integers or booleans
     O  output, or list of outputs            M  tensor that is both an input and an output
-    i  int64    t  dtype    c  int8    b  bool    d  double    f  float    s  string
+    i  int64    t  C int, such as a dtype    c  int8    b  bool    d  double    f  float    s  text
 
 The inputs are the arguments other than O, and the outputs are the arguments O and M.
 
