@@ -1,9 +1,9 @@
-"""Operators that work on each element alone.
+"""Operators that work on each element by itself.
 
 The source of each entry is `docs/aclnn<Name>.md` of ops-math, with the dtype lists of
 `op_api/aclnn_<name>.cpp` and the AI Core lists of the kernel's launcher beside that file. The
-documents of several operators, Add among them, no longer name the 310P or the 910A. Their source
-still has dtype lists for those chips, and the entries follow the source.
+documents of many operators, Add among them, leave out the 310P, and those of Exp, Log and Sign
+leave out the 910A too. Their source still serves those chips, and the entries follow the source.
 """
 
 import math
@@ -122,7 +122,7 @@ elementwise("Abs", "TO", np.abs, accepts(COMMON), _KEEPS_DTYPE,
 elementwise("Neg", "TO", np.negative, accepts(f"{FLOATS} i8 i32 i64"),
             ai_core(f"{_SINGLE_AND_I32} i8", on_a2="i64"))
 elementwise("Sign", "TO", lambda x: x if x.dtype == bool else np.sign(x),
-            accepts(f"{FLOATS} i32 i64 bool"), _KEEPS_DTYPE, ai_core(_SINGLE_AND_I32))
+            accepts(f"{FLOATS} i32 i64 bool"), _KEEPS_DTYPE, ai_core(f"{_SINGLE_AND_I32} bool"))
 elementwise("Floor", "TO", lambda x: np.floor(x) if x.dtype.kind == "f" else x,
             accepts(f"{NUMBERS} {WIDE_UNSIGNED}"), float_kernel_or_integers, in_place=True)
 elementwise("Ceil", "TO", np.ceil, accepts(FLOATS), ai_core(HALF_AND_SINGLE))

@@ -1,8 +1,8 @@
 """Activations, softmax, normalization layers and the fused AdamW step.
 
 The source of each entry is `docs/aclnn<Name>.md` of ops-nn, with the dtype lists of
-`op_api/aclnn_<name>.cpp`. The documents of LayerNorm and SiluBackward leave out the 310P. Their
-source still serves it, and the entries follow the source.
+`op_api/aclnn_<name>.cpp`. The documents of LayerNorm, Relu and SiluBackward leave out the 310P.
+Their source still serves it, and the entries follow the source.
 """
 
 import math

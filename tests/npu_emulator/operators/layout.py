@@ -2,8 +2,8 @@
 
 The source of each entry is `docs/aclnn<Name>.md` of ops-math, with the dtype lists of
 `op_api/aclnn_<name>.cpp` and the AI Core lists of the kernel's launcher beside that file. The
-documents of Flip, Permute, Slice, SplitWithSize, Tril and Triu leave out the 310P or the 910A.
-Their source still serves those chips, and the entries follow the source.
+documents of Permute, Slice, SplitWithSize and Tril leave out the 310P, and that of Flip leaves out
+the 910A too. Their source still serves those chips, and the entries follow the source.
 """
 
 import math

@@ -42,7 +42,10 @@ _INTEGER_TYPE = f"{INTEGERS} {WIDE_UNSIGNED}"
 
 
 def adam(gradient, v, m, weight, rate, beta1, rest1, beta2, rest2, decay, epsilon):
-    """`rest1` and `rest2` are 1 - beta1 and 1 - beta2. There is no bias correction."""
+    """`rest1` and `rest2` are 1 - beta1 and 1 - beta2. There is no bias correction.
+
+    This follows the operator's golden script. The formula in its README leaves out the decay.
+    """
     v = beta2 * v + rest2 * gradient * gradient
     m = beta1 * m + rest1 * gradient
     return v, m, weight - rate * (m / (np.sqrt(v) + epsilon) + decay * weight)
