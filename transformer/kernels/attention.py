@@ -10,7 +10,8 @@ from __future__ import annotations
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+import numpy as np
+from mindspore import Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
 from transformer.kernels.basic_ops import (
@@ -20,7 +21,7 @@ from transformer.kernels.basic_ops import (
     reshape,
     transpose,
 )
-from transformer.kernels.dropout import HashedDropout
+from transformer.kernels.dropout import BITS_PER_BYTE, AclnnDropout, HashedDropout, NoDropout
 from transformer.kernels.heads import AttentionHeads
 from transformer.kernels.segments import visible_keys
 from transformer.runtime.backend import FLASH_MAX_HEAD_SIZE, FLASH_MAX_HEADS, FLASH_MAX_ROWS
@@ -31,20 +32,17 @@ ascend_flash_attention = ops.flash_attention_score
 _MASK_PENALTY = 3e4
 
 
-class _MultiHeadKernel(nn.Cell):
-    """The base class of the kernels that need the heads on a separate axis.
+class PortableAttention(nn.Cell):
+    """Scaled dot-product attention, built from standard MindSpore operators."""
 
-    A subclass defines two methods. `construct` takes queries [B, H, T, D], and keys and values [B,
-    H, S, D]. `prepare` builds its mask from an fp32 tensor [B, T or 1, S] that is 1 where a query
-    may see a key. Every query must be able to see at least one key.
-    """
-
-    def __init__(self, heads: AttentionHeads) -> None:
+    def __init__(self, heads: AttentionHeads, dropout: nn.Cell) -> None:
         super().__init__()
         self.heads = heads.count
         self.kv_heads = heads.kv_count
         self.head_size = heads.size
         self.scale = heads.scale
+        self.dropout = dropout
+        self.softmax = ops.Softmax()
         self.halves = ops.Split(1, 2)
         self.thirds = ops.Split(1, 3)
         self.kv_head_indices = Tensor(
@@ -100,17 +98,13 @@ class _MultiHeadKernel(nn.Cell):
         """Rearrange [B, H, T, D] as [B * T, H * D]."""
         return reshape(transpose(context, (0, 2, 1, 3)), (-1, self.heads * self.head_size))
 
-
-class PortableAttention(_MultiHeadKernel):
-    """Scaled dot-product attention, built from standard MindSpore operators."""
-
-    def __init__(self, heads: AttentionHeads, dropout: nn.Cell) -> None:
-        super().__init__(heads)
-        self.dropout = dropout
-        self.softmax = ops.Softmax()
-
     def prepare(self, visible: Tensor) -> Tensor:
-        return ops.expand_dims((visible - 1.0) * _MASK_PENALTY, 1)  # This is added to the scores.
+        """Return the mask that is added to the scores.
+
+        `visible` is fp32 [B, T or 1, S], and is 1 where a query may see a key. Every query must be
+        able to see at least one key.
+        """
+        return ops.expand_dims((visible - 1.0) * _MASK_PENALTY, 1)
 
     def construct(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_seed: Tensor | None
@@ -126,29 +120,133 @@ class PortableAttention(_MultiHeadKernel):
         return batch_matmul(cast(weights, value.dtype), value)
 
 
-class FlashAttention(_MultiHeadKernel):
-    """The flash attention of Atlas A2 and A3. A block mask keeps packed sentences apart."""
+class AclnnAttention(nn.Cell):
+    """The steps of `PortableAttention`, with operators that all reach aclnn on an NPU."""
 
-    def prepare(self, visible: Tensor) -> Tensor:
-        return ops.expand_dims(cast(1.0 - visible, ms.uint8), 1)  # [B, 1, T, S], 1 = discard
+    def __init__(self, heads: AttentionHeads, dropout: nn.Cell) -> None:
+        super().__init__()
+        self.heads = heads.count
+        self.kv_heads = heads.kv_count
+        self.head_size = heads.size
+        self.widths = heads.widths
+        self.scale = heads.scale
+        self.dropout = dropout
+        self.softmax = ops.Softmax()
+        self.split = ops.auto_generate.SplitWithSize()
+        self.penalty = Tensor(-_MASK_PENALTY, ms.float32)
+        self.no_penalty = Tensor(0.0, ms.float32)
+
+    def mask(self, query_segments: Tensor, key_segments: Tensor, causal: bool) -> Tensor:
+        """Return a boolean tensor [B, 1, T, S] that is the opposite of `visible_keys`."""
+        rows, key_length = key_segments.shape
+        queries = reshape(query_segments, (rows, 1, -1, 1))
+        keys = reshape(key_segments, (rows, 1, 1, key_length))
+        hidden = mint.logical_or(queries != keys, keys <= 0)
+        if causal:
+            hidden = mint.logical_or(hidden, _is_later_key(key_length, key_length))
+        # A query that has no key to see, such as padding, sees key 0.
+        sees_a_key = mint.logical_not(mint.all(hidden, 3, True))
+        may_be_hidden = mint.logical_or(sees_a_key, _is_later_key(1, key_length))
+        return ops.stop_gradient(mint.logical_and(hidden, may_be_hidden))
+
+    def attend_self(
+        self, qkv: Tensor, mask: Tensor, bias: Tensor | None, dropout_seed: Tensor | None
+    ) -> Tensor:
+        qkv = reshape(qkv, (mask.shape[0], -1, qkv.shape[1]))
+        query, key, value = self.split(qkv, self.widths, 2)
+        return self.construct(query, key, value, mask, bias, dropout_seed)
+
+    def attend_cross(
+        self, query: Tensor, kv: Tensor, mask: Tensor, dropout_seed: Tensor | None
+    ) -> Tensor:
+        query = reshape(query, (mask.shape[0], -1, query.shape[1]))
+        key, value = self.split(reshape(kv, (mask.shape[0], -1, kv.shape[1])), self.widths[1:], 2)
+        return self.construct(query, key, value, mask, None, dropout_seed)
 
     def construct(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_seed: Tensor | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        bias: Tensor | None,
+        dropout_seed: Tensor | None,
     ) -> Tensor:
-        check_flash_contract(
-            (query.shape, key.shape, value.shape, mask.shape),
-            (query.dtype, key.dtype, value.dtype, mask.dtype),
-        )
-        return ascend_flash_attention(
+        # query [B, T, H * D]; key, value [B, S, key heads * D]; bias [1, H, T, S]
+        return self.attend_in_steps(query, key, value, mask, bias, dropout_seed)
+
+    def attend_in_steps(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        bias: Tensor | None,
+        dropout_seed: Tensor | None,
+    ) -> Tensor:
+        """Run the attention as two matmuls with a softmax between them."""
+        rows, _, query_length, key_length = mask.shape
+        # The query heads of a group become more rows of one matmul, so no key is repeated.
+        query = reshape(self._split_heads(query), (rows, self.kv_heads, -1, self.head_size))
+        scores = batch_matmul_nt(query * self.scale, self._split_heads(key))
+        scores = reshape(scores, (rows, self.heads, query_length, key_length))
+        penalties = mint.where(mask, self.penalty, self.no_penalty)
+        penalties = penalties if bias is None else mint.add(penalties, bias)
+        weights = self.softmax(mint.add(cast(scores, ms.float32), penalties))
+        if dropout_seed is not None:
+            weights = self.dropout(weights, reshape(dropout_seed, (rows, 1, -1, 1)))
+        weights = reshape(cast(weights, value.dtype), (rows, self.kv_heads, -1, key_length))
+        context = batch_matmul(weights, self._split_heads(value))
+        context = reshape(context, (rows, self.heads, query_length, self.head_size))
+        return reshape(transpose(context, (0, 2, 1, 3)), (-1, self.widths[0]))
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """Rearrange [B, T, heads * D] as [B, heads, T, D]."""
+        return transpose(reshape(x, x.shape[:2] + (-1, self.head_size)), (0, 2, 1, 3))
+
+
+class FlashAttention(AclnnAttention):
+    """The flash attention of Atlas A2 and A3. A block mask keeps packed sentences apart.
+
+    It reads the projections in their layout, so nothing is transposed and no key head is repeated.
+    """
+
+    def __init__(self, heads: AttentionHeads, dropout: AclnnDropout | None = None) -> None:
+        super().__init__(heads, NoDropout() if dropout is None else dropout)
+        self.has_dropout = not isinstance(self.dropout, NoDropout)
+
+    def construct(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        bias: Tensor | None,
+        dropout_seed: Tensor | None,
+    ) -> Tensor:
+        rows, _, query_length, key_length = mask.shape
+        drops = self.has_dropout and dropout_seed is not None
+        # MindSpore accepts a dropout mask only if the bits of each query fill whole bytes.
+        if bias is not None or (drops and key_length % BITS_PER_BYTE != 0):
+            return self.attend_in_steps(query, key, value, mask, bias, dropout_seed)
+        _check_flash_contract(rows, self.heads, self.head_size, (query.dtype, key.dtype))
+        drop_mask = None
+        if drops:
+            shape = (rows, self.heads, query_length, key_length)
+            drop_mask = self.dropout.bit_mask(shape, reshape(dropout_seed, (rows, 1, -1, 1)))
+        context = ascend_flash_attention(
             query,
             key,
             value,
-            query.shape[1],
+            self.heads,
+            drop_mask=drop_mask,
             attn_mask=mask,
+            keep_prob=self.dropout.keep_rate if drops else 1.0,
             scalar_value=self.scale,  # The operator's default is 1.
-            input_layout="BNSD",
+            input_layout="BSH",
             sparse_mode=0,  # Only the mask hides keys, because the default window has no limit.
         )
+        return reshape(context, (-1, self.widths[0]))
 
 
 class FusedAttention(nn.Cell):
@@ -198,22 +296,21 @@ class FusedAttention(nn.Cell):
 
 
 @ops.constexpr
-def check_flash_contract(shapes: tuple[tuple[int, ...], ...], dtypes: tuple[Any, ...]) -> None:
-    """Raise a ValueError if flash attention does not support these shapes and types.
+def _is_later_key(query_length: int, key_length: int) -> Tensor:
+    """Return a boolean tensor [T, S] that is true where the key comes after the query."""
+    return Tensor(np.arange(key_length) > np.arange(query_length).reshape(-1, 1))
+
+
+@ops.constexpr
+def _check_flash_contract(rows: int, heads: int, head_size: int, dtypes: tuple[Any, Any]) -> None:
+    """Raise a ValueError if flash attention does not support these sizes and types.
 
     This runs at compile time. The compiler itself accepts inputs that the kernel cannot handle.
     """
-    query, key, value, mask = shapes
-    rows, heads, queries, head_size = query
-    is_half_precision = (
-        dtypes[0] in (ms.float16, ms.bfloat16) and dtypes[0] == dtypes[1] == dtypes[2]
-    )
+    is_half_precision = dtypes[0] in (ms.float16, ms.bfloat16) and dtypes[0] == dtypes[1]
     is_head_size_valid = head_size % 16 == 0 and head_size <= FLASH_MAX_HEAD_SIZE
     rules = {
         "a query, key and value that are all fp16 or all bf16": is_half_precision,
-        "a bool or uint8 mask": dtypes[3] in (ms.bool_, ms.uint8),
-        "keys and values of shape [B, H, S, D]": key == value == (rows, heads, key[2], head_size),
-        "a mask of shape [B, 1, T, S]": mask == (rows, 1, queries, key[2]),
         f"a head size that is a multiple of 16, up to {FLASH_MAX_HEAD_SIZE}": is_head_size_valid,
         f"at most {FLASH_MAX_HEADS} heads": heads <= FLASH_MAX_HEADS,
         f"at most {FLASH_MAX_ROWS} rows": rows <= FLASH_MAX_ROWS,
@@ -221,6 +318,6 @@ def check_flash_contract(shapes: tuple[tuple[int, ...], ...], dtypes: tuple[Any,
     for rule, is_met in rules.items():
         if not is_met:
             raise ValueError(
-                f"flash attention needs {rule}, but got shapes {shapes} and types {dtypes}. "
-                "Set runtime.attention to portable."
+                f"flash attention needs {rule}, but got {rows} rows, {heads} heads of size "
+                f"{head_size} and the types {dtypes}. Set runtime.attention to portable."
             )

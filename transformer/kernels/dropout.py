@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
-from transformer.kernels.basic_ops import cast, reshape
+from transformer.kernels.basic_ops import cast, matmul, reshape
 
 ascend_dropout = mint.nn.Dropout
+
+BITS_PER_BYTE = 8
+_BITS_PER_PACKED_ROW = 128  # This gives the 16 output columns that an NPU's matmul works best on.
 
 
 class DropoutSeedGenerator(nn.Cell):
@@ -35,18 +39,24 @@ class DropoutSeedGenerator(nn.Cell):
 
     def construct(self, rows: int, source_length: int, target_length: int) -> tuple[Tensor, Tensor]:
         """Return the dropout seeds of the source and of the target, each [rows * length, 1]."""
-        update, micro_batch_index, micro_batch_count = ops.split(self.state * 1, 1)
+        update, micro_batch_index, micro_batch_count = self._read_state()
         update_seed = self._mix(self.salt + update)
         row_seed = self._mix(update_seed + _arange(rows) * micro_batch_count + micro_batch_index)
         row_seed = reshape(row_seed, (rows, 1))
         source = self._mix(reshape(row_seed + _arange(source_length), (-1,)))
         target = self._mix(reshape(row_seed + _arange(target_length), (-1,)))
-        ops.assign_add(self.state, ops.depend(self.update_increment, row_seed))
+        self._advance_state(ops.depend(self.update_increment, row_seed))
         return reshape(source, (-1, 1)), reshape(target, (-1, 1))
 
     def with_second_pass(self, dropout_seed: Tensor) -> Tensor:
         """Append different seeds for R-Drop's second pass over the same tokens."""
         return ops.concat((dropout_seed, self._mix(dropout_seed + self.odd_multiplier)))
+
+    def _read_state(self) -> Any:
+        return ops.split(self.state * 1, 1)
+
+    def _advance_state(self, increment: Tensor) -> None:
+        ops.assign_add(self.state, increment)
 
     def _mix(self, x: Tensor) -> Tensor:
         """Hash int32 values one-to-one, so that each output bit depends on every input bit.
@@ -60,6 +70,32 @@ class DropoutSeedGenerator(nn.Cell):
     def _xor_shift(self, x: Tensor) -> Tensor:
         high_bits = ops.bitwise_and(ops.bitwise_right_shift(x, self.shift), self.low_bits)
         return ops.bitwise_xor(x, high_bits)
+
+
+class AclnnSeedGenerator(DropoutSeedGenerator):
+    """Computes the seeds of `DropoutSeedGenerator` with aclnn operators that run on the AI Core."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.high_bits = Tensor([-(2**16)], ms.int32)
+        self.divisor = Tensor([2**16], ms.int32)
+        self.bitwise_and = ops.auto_generate.BitwiseAndTensor()
+        self.bitwise_xor = ops.auto_generate.BitwiseXorTensor()
+        self.floor_divide = ops.FloorDiv()
+        self.split = ops.auto_generate.SplitTensor()
+        self.add_in_place = ops.auto_generate.InplaceAddExt()
+
+    def _read_state(self) -> Any:
+        return self.split(self.state, 1, 0)
+
+    def _advance_state(self, increment: Tensor) -> None:
+        self.add_in_place(self.state, increment)
+
+    def _xor_shift(self, x: Tensor) -> Tensor:
+        # A shift would run on the AI CPU, so this divides. With the low bits cleared first, the
+        # quotient is exact even if the kernel divides in fp32.
+        shifted = self.floor_divide(self.bitwise_and(x, self.high_bits), self.divisor)
+        return self.bitwise_xor(x, self.bitwise_and(shifted, self.low_bits))
 
 
 class NoDropoutSeeds(nn.Cell):
@@ -77,7 +113,8 @@ class _Dropout(nn.Cell):
     """The base class of the dropout kernels. They drop nothing if `dropout_seed` is None."""
 
     def add_to_residual(self, residual: Tensor, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
-        return residual + self.construct(x, dropout_seed)
+        """Apply dropout to `x`, which may be in half precision, and add the fp32 `residual`."""
+        return residual + self.construct(cast(x, ms.float32), dropout_seed)
 
 
 class HashedDropout(_Dropout):
@@ -91,16 +128,23 @@ class HashedDropout(_Dropout):
         super().__init__()
         self.seed = seed
         self.site = site
+        self.keep_rate = 1.0 - rate
         self.lowest_kept = min(round(rate * 2**32) - 2**31, 2**31 - 1)
         self.threshold = Tensor(self.lowest_kept, ms.int32)
         self.scale = 1.0 / (1.0 - rate)
 
     def construct(self, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
-        # `dropout_seed` has the size of `x` on the axes that index tokens, and 1 on the others.
         if dropout_seed is None:
             return x
-        hashed = dropout_seed * _hash_multipliers(self.seed, self.site, x.shape, dropout_seed.shape)
-        return x * (cast(hashed >= self.threshold, x.dtype) * self.scale)
+        return x * (cast(self.is_kept(x.shape, dropout_seed), x.dtype) * self.scale)
+
+    def is_kept(self, shape: tuple[int, ...], dropout_seed: Tensor) -> Tensor:
+        """Return the boolean mask for a tensor of this shape.
+
+        `dropout_seed` has the same size on the axes that index tokens, and 1 on the others.
+        """
+        multipliers = _hash_multipliers(self.seed, self.site, shape, dropout_seed.shape)
+        return dropout_seed * multipliers >= self.threshold
 
     def hash_keys(self, columns: int) -> Tensor:
         """Return the multipliers followed by the threshold, from which C++ makes the same masks."""
@@ -125,8 +169,65 @@ class FusedDropout(HashedDropout):
         return self.drop_and_add(x, residual, dropout_seed, self.hash_keys(x.shape[1]))
 
 
+class AclnnDropout(HashedDropout):
+    """Applies the masks of `HashedDropout` on an NPU, in four calls forward and two backward."""
+
+    def __init__(self, rate: float, seed: int, site: int) -> None:
+        super().__init__(rate, seed, site)
+        self.masked_add = _MaskedAdd(self.scale)
+
+    def construct(self, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        if dropout_seed is None:
+            return x
+        return self.masked_add(_zero(x.dtype), x, self._byte_mask(x.shape, dropout_seed))
+
+    def add_to_residual(self, residual: Tensor, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        if dropout_seed is None:
+            return residual + cast(x, ms.float32)
+        mask = self._byte_mask(x.shape, dropout_seed)
+        return self.masked_add(cast(residual, ms.float32), x, mask)
+
+    def bit_mask(self, shape: tuple[int, ...], dropout_seed: Tensor) -> Tensor:
+        """Return the mask as uint8 with one bit for each value, as flash attention takes it.
+
+        A set bit keeps its value, and the first value has the lowest bit of its byte. The last size
+        in `shape` must be a multiple of 8.
+        """
+        place_values = _place_values(shape)
+        bits = cast(self.is_kept(shape, dropout_seed), ms.float16)
+        packed = matmul(reshape(bits, (-1, place_values.shape[0])), place_values)
+        return ops.stop_gradient(reshape(cast(packed, ms.uint8), shape[:-1] + (-1,)))
+
+    def _byte_mask(self, shape: tuple[int, ...], dropout_seed: Tensor) -> Tensor:
+        # CANN's addcmul refuses a boolean operand.
+        return ops.stop_gradient(cast(self.is_kept(shape, dropout_seed), ms.uint8))
+
+
+class _MaskedAdd(nn.Cell):
+    """Computes `residual + scale * x * mask` in one call. The backward pass keeps only the mask.
+
+    `residual` has the shape of `x`, or is a constant scalar.
+    """
+
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.addcmul = ops.auto_generate.AddcmulExt()
+
+    def construct(self, residual: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+        return self.addcmul(residual, x, mask, self.scale)
+
+    def bprop(self, residual: Tensor, x: Tensor, mask: Tensor, out: Tensor, dout: Tensor) -> Any:
+        zero = _zero(dout.dtype)
+        x_grad = cast(self.addcmul(zero, dout, mask, self.scale), x.dtype)
+        return dout if residual.ndim else zero, x_grad, ops.zeros_like(mask)
+
+
 class NativeDropout(_Dropout):
-    """Dropout from the NPU's random generator. It is faster, but its masks cannot be reproduced."""
+    """Dropout from the NPU's random generator.
+
+    Its masks cannot be reproduced. MindSpore steps the generator on the host, so every call waits.
+    """
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -146,7 +247,8 @@ class NoDropout(_Dropout):
 class DropoutSites:
     """Creates the dropout cells of a model, each with a new site number so that masks differ."""
 
-    def __init__(self, kernel: str, seed: int) -> None:
+    def __init__(self, kernel: str, seed: int, uses_aclnn: bool = False) -> None:
+        self._uses_aclnn = uses_aclnn
         self._kernel = kernel
         self._seed = seed
         self._sites = itertools.count()
@@ -158,6 +260,8 @@ class DropoutSites:
             return NoDropout()
         if self._kernel == "native":
             return NativeDropout(rate)
+        if self._uses_aclnn:
+            return AclnnDropout(rate, self._seed, site)
         kernel = FusedDropout if is_fused else HashedDropout
         return kernel(rate, self._seed, site)
 
@@ -165,6 +269,19 @@ class DropoutSites:
 @ops.constexpr
 def _arange(length: int) -> Tensor:
     return Tensor(np.arange(length, dtype=np.int32))
+
+
+@ops.constexpr
+def _zero(dtype: Any) -> Tensor:
+    return Tensor(0.0, dtype)
+
+
+@ops.constexpr
+def _place_values(shape: tuple[int, ...]) -> Tensor:
+    """Return the fp16 matrix whose product with a row of bits gives the bytes of that row."""
+    byte_count = math.gcd(math.prod(shape), _BITS_PER_PACKED_ROW) // BITS_PER_BYTE
+    powers_of_two = 2 ** np.arange(BITS_PER_BYTE).reshape(-1, 1)
+    return Tensor(np.kron(np.eye(byte_count), powers_of_two).astype(np.float16))
 
 
 @ops.constexpr

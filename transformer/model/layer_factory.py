@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import mindspore as ms
 from mindspore import Parameter, nn
 from mindspore.common.initializer import initializer
 
 from transformer.kernels.activation import FusedActivation, PortableActivation
-from transformer.kernels.attention import FlashAttention, FusedAttention, PortableAttention
+from transformer.kernels.attention import (
+    AclnnAttention,
+    FlashAttention,
+    FusedAttention,
+    PortableAttention,
+)
 from transformer.kernels.dropout import DropoutSites
+from transformer.kernels.fan_out import AclnnFanOut, PortableFanOut
 from transformer.kernels.norm import Norm
-from transformer.kernels.rotary import FusedRotation, PortableRotation
+from transformer.kernels.rotary import AclnnRotation, FusedRotation, PortableRotation
 from transformer.model.linear import Linear
 from transformer.model.spec import ModelSpec
 from transformer.runtime.backend import Backend
@@ -30,7 +38,7 @@ class LayerFactory:
         self.one_hot_embeddings = one_hot_embeddings
         self.heads = spec.attention_heads
         self.has_wide_outputs = spec.wide_outputs and backend.precision == "fp16"
-        self._dropout_sites = DropoutSites(backend.dropout, seed)
+        self._dropout_sites = DropoutSites(backend.dropout, seed, backend.uses_aclnn)
 
     def linear(
         self, inputs: int, outputs: int | tuple[int, ...], has_bias: bool, ends_block: bool = False
@@ -54,8 +62,14 @@ class LayerFactory:
 
     def rotation(self) -> nn.Cell:
         """Return the kernel that applies rotary positions to queries and keys."""
+        if self.backend.uses_aclnn:
+            return AclnnRotation(self.heads)
         kernel = FusedRotation if self.backend.is_fused else PortableRotation
         return kernel(self.heads)
+
+    def fan_out(self, dtype: Any) -> nn.Cell:
+        """Return a cell that hands a tensor to two users, of which the second needs `dtype`."""
+        return AclnnFanOut(dtype) if self.backend.uses_aclnn else PortableFanOut()
 
     def dropout(self, rate: float) -> nn.Cell:
         return self._dropout_sites.new(rate, self.backend.is_fused)
@@ -67,10 +81,11 @@ class LayerFactory:
     def attention(self) -> nn.Cell:
         dropout = self._dropout_sites.new(self.spec.attention_dropout)
         if self.backend.attention == "flash":
-            return FlashAttention(self.heads)
+            return FlashAttention(self.heads, dropout)
         if self.backend.attention == "fused":
             return FusedAttention(self.heads, dropout)
-        return PortableAttention(self.heads, dropout)
+        kernel = AclnnAttention if self.backend.uses_aclnn else PortableAttention
+        return kernel(self.heads, dropout)
 
 
 def _empty_parameter(name: str, shape: tuple[int, int]) -> Parameter:

@@ -24,6 +24,7 @@ class _ResidualBlock(nn.Cell):
         self.norm = factory.norm()
         self.dropout = factory.dropout(factory.spec.dropout)
         self.is_pre_norm = factory.spec.norm_position == "pre"
+        self.fan_out = factory.fan_out(ms.float32 if self.is_pre_norm else factory.backend.dtype)
 
     def pre_norm(self, states: Tensor) -> Tensor:
         """Return the block's input, which is normalized if the model is pre-norm."""
@@ -31,7 +32,7 @@ class _ResidualBlock(nn.Cell):
 
     def add_residual(self, states: Tensor, output: Tensor, dropout_seed: Tensor | None) -> Tensor:
         """Apply dropout to `output` and add `states`. A post-norm model then normalizes the sum."""
-        states = self.dropout.add_to_residual(states, cast(output, ms.float32), dropout_seed)
+        states = self.dropout.add_to_residual(states, output, dropout_seed)
         return states if self.is_pre_norm else self.norm(states)
 
 
@@ -47,6 +48,7 @@ class FeedForward(_ResidualBlock):
         self.up = factory.linear(width, inner, spec.ffn_bias)
         if self.is_gated:
             self.gate = factory.linear(width, inner, spec.ffn_bias)
+            self.gate_fan_out = factory.fan_out(factory.backend.dtype)
         self.down = factory.linear(inner, width, spec.ffn_bias, ends_block=True)
         self.inner_dtype = ms.float32 if factory.has_wide_outputs else factory.backend.dtype
         # Each call of `factory.dropout` takes the next site number, on which the masks depend.
@@ -54,12 +56,14 @@ class FeedForward(_ResidualBlock):
         self.inner_dropout = factory.dropout(spec.ffn_dropout) if spec.ffn_dropout else NoDropout()
 
     def construct(self, states: Tensor, dropout_seed: Tensor | None) -> Tensor:
-        inputs = self.pre_norm(states)
-        inner = cast(self.up(inputs), self.inner_dtype)
+        states, inputs = self.fan_out(states)
+        inputs = self.pre_norm(inputs)
         if self.is_gated:
-            inner = inner * self.activation(cast(self.gate(inputs), self.inner_dtype))
+            inputs, gate_inputs = self.gate_fan_out(inputs)
+            inner = cast(self.up(inputs), self.inner_dtype)
+            inner = inner * self.activation(cast(self.gate(gate_inputs), self.inner_dtype))
         else:
-            inner = self.activation(inner)
+            inner = self.activation(cast(self.up(inputs), self.inner_dtype))
         return self.add_residual(
             states, self.down(self.inner_dropout(inner, dropout_seed)), dropout_seed
         )
@@ -114,8 +118,9 @@ class SelfAttention(_AttentionBlock):
         dropout_seed: Tensor | None,
     ) -> Tensor:
         bias = None if self.is_rotary else position_encoding
+        states, inputs = self.fan_out(states)
         context = self.attention.attend_self(
-            self.project_qkv(states, position_encoding), mask, bias, dropout_seed
+            self.project_qkv(inputs, position_encoding), mask, bias, dropout_seed
         )
         return self.add_residual(states, self.output(context), dropout_seed)
 
@@ -169,8 +174,9 @@ class CrossAttention(_AttentionBlock):
     def construct(
         self, states: Tensor, memory: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
+        states, inputs = self.fan_out(states)
         context = self.attention.attend_cross(
-            self.query(self.pre_norm(states)), self.kv(memory), mask, dropout_seed
+            self.query(self.pre_norm(inputs)), self.kv(memory), mask, dropout_seed
         )
         return self.add_residual(states, self.output(context), dropout_seed)
 

@@ -11,7 +11,6 @@ import mindspore as ms
 
 from transformer.config.ignored_keys import check_optimizer_kernel
 from transformer.config.schema import Config
-from transformer.config.sections.model import ModelConfig
 from transformer.runtime import cpu_library
 from transformer.runtime.chips import CHIPS, Chip
 from transformer.runtime.device import current_chip
@@ -69,14 +68,17 @@ def training_backend(config: Config) -> Backend:
     chip = current_chip()
     precision = chip.resolve_precision(config.training.precision)
     is_fused = uses_cpu_kernels(config)
-    if _should_use(config, "attention", "flash", _flash_obstacle(chip, precision, config.model)):
+    if _should_use(config, "attention", "flash", _flash_obstacle(chip, precision, config)):
         attention = "flash"
     elif is_fused and config.runtime.attention == "auto":
         attention = "fused"
     else:
         attention = "portable"
     norm = _norm_kernel(config, chip, is_fused)
-    is_native = _should_use(config, "dropout", "native", _native_dropout_obstacle(config, chip))
+    # `auto` never selects native dropout, which waits for the host and cannot be replayed.
+    is_native = config.runtime.dropout == "native" and _should_use(
+        config, "dropout", "native", _native_dropout_obstacle(config, chip)
+    )
     return Backend(
         precision=precision,
         attention=attention,
@@ -178,8 +180,9 @@ def _native_dropout_obstacle(config: Config, chip: Chip) -> str | None:
     return None if chip.is_ascend else "only an NPU has native dropout"
 
 
-def _flash_obstacle(chip: Chip, precision: str, model: ModelConfig) -> str | None:
+def _flash_obstacle(chip: Chip, precision: str, config: Config) -> str | None:
     """Return the reason why flash attention cannot be used, or None if it can."""
+    model = config.model
     if not chip.has_flash_attention:
         return f"{chip.title} has no flash attention"
     if precision == "fp32":
@@ -193,9 +196,8 @@ def _flash_obstacle(chip: Chip, precision: str, model: ModelConfig) -> str | Non
         return f"flash attention supports at most {FLASH_MAX_HEADS} heads"
     if model.biases_attention:
         return f"{model.positions} positions need the portable attention"
-    if model.attention_dropout:
-        # The operator needs a bit-packed dropout mask, and the order of the bits is undocumented.
-        return "model.attention_dropout needs the portable attention"
+    if model.attention_dropout and config.runtime.dropout == "native":
+        return "flash attention with model.attention_dropout needs runtime.dropout: hashed"
     return None
 
 

@@ -11,7 +11,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from transformer.config.schema import Config
 from transformer.convert.starting_model import adopt_starting_model, open_starting_model
 from transformer.kernels.basic_ops import cast, reshape, total
-from transformer.kernels.dropout import DropoutSeedGenerator, NoDropoutSeeds
+from transformer.kernels.dropout import AclnnSeedGenerator, DropoutSeedGenerator, NoDropoutSeeds
 from transformer.kernels.losses import Objective, loss_kernel
 from transformer.kernels.segments import is_real
 from transformer.model.spec import ModelSpec
@@ -110,8 +110,10 @@ class TransformerNetworkWithLoss(nn.Cell):
         )
         self.transformer.adapt(config.finetune, config.seed)
         self.loss = TransformerTrainingLoss(config)
-        if config.model.has_dropout and self.transformer.backend.dropout == "hashed":
-            self.dropout_seeds: nn.Cell = DropoutSeedGenerator(config.seed)
+        backend = self.transformer.backend
+        if config.model.has_dropout and backend.dropout == "hashed":
+            generator = AclnnSeedGenerator if backend.uses_aclnn else DropoutSeedGenerator
+            self.dropout_seeds: nn.Cell = generator(config.seed)
         else:
             self.dropout_seeds = NoDropoutSeeds()
         self.tokens_per_update = config.training.tokens_per_update
