@@ -14,7 +14,7 @@ from transformer.text.tokenizers.pair import Tokenizers
     [
         ("training.optimizer.name=mun", "'adafactor'.*did you mean 'muon'"),
         ("model.relative_buckets=8", "needs model.positions: relative"),
-        ("tokenizer={model: a.model, algorithm: unigram}", "algorithm has no use"),
+        ("tokenizer={model: a.model, algorithm: unigram}", "algorithm has no effect"),
         ("decoding={min_length: 50, max_length: 10}", "min_length is greater than"),
         ("training.schedule.name=[a]", "one of 'constant', 'linear', 'cosine'"),
         ("callbacks=[speed]", r"callbacks\.speed\.name should be one of 'lr_monitor'"),

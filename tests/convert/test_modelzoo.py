@@ -172,7 +172,7 @@ def test_mindrecord_files_are_a_corpus_with_or_without_a_vocabulary(records, tmp
     )
     _, data = prepared(f"data_path={folder / 'train_8_00'}")
     assert "train_16_00" in data.report()["warnings"][0]
-    with pytest.raises(UserError, match="the id 10 is past the 10"):
+    with pytest.raises(UserError, match="the id 10 is out of range for the 10"):
         prepared(f"data_path={folder / 'train'}", "vocab_size=10")
     with pytest.raises(UserError, match="vocab is not a MindRecord file"):
         prepared(f"data_path={folder / 'vocab'}")

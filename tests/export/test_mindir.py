@@ -165,8 +165,8 @@ def test_a_newer_or_damaged_description_is_explained(export_folder, tmp_path, ch
         ("--weights int8", "takes --weights fp32 or fp16"),
         ("--format onnx --form search", "for --format mindir"),
         ("--lengths 32", "go together"),
-        ("--lengths 32 --batch-sizes 0", "batch sizes go from 1"),
-        ("--form search --temperature 2", "holds a beam search"),
+        ("--lengths 32 --batch-sizes 0", "batch sizes must be from 1"),
+        ("--form search --temperature 2", "exports a beam search"),
     ],
 )
 def test_conflicting_export_flags_are_refused(trained_run, tmp_path, capsys, flags, message):

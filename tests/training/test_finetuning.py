@@ -147,7 +147,7 @@ def test_a_model_of_ours_brings_its_shape_tokenizer_and_defaults(trained_run, tm
     [
         ("model.hidden_size=128", r"model\.hidden_size is 128, but finetune\.model has 64"),
         ("tokenizer.vocab_size=8000", r"tokenizer\.vocab_size is 8000"),
-        ("tokenizer.algorithm=unigram", r"tokenizer\.algorithm has no use"),
+        ("tokenizer.algorithm=unigram", r"tokenizer\.algorithm has no effect"),
         ("finetune.freeze=[encodr]", "'encodr' matches no weight"),
         ("finetune.freeze=['*']", "nothing to train"),
         ("finetune.lora.alpha=4", "needs a rank"),

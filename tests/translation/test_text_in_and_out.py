@@ -134,7 +134,7 @@ def test_a_line_of_which_the_tokenizer_keeps_nothing_is_empty_and_named(caplog):
     unknown, dropped = translator.translate(["鹰", "\ufffd\ufffd"], tag=TAG)
     assert unknown and dropped == ""
     (message,) = caplog.messages
-    assert "keeps nothing of line 2" in message
+    assert "removes all text of line 2" in message
 
 
 @pytest.mark.parametrize("options", [{}, {"beam": 2}, {"top_k": 1}, {"forced_end": True}])
@@ -156,7 +156,7 @@ def test_a_prompt_that_leaves_too_little_room_is_not_told_to_raise_max_length(ca
     translator = recording_translator(tiny_card("gpt"), length=4)
     assert translator.translate(["am", " ".join(["am"] * 45)]) == ["am am am am", "am am am"]
     assert caplog.messages == [
-        "the output of line 2 is cut at 3 tokens. The model has no room for more."
+        "the output of line 2 is cut at 3 tokens. This is the model's length limit."
     ]
 
 

@@ -94,7 +94,7 @@ def test_a_model_that_never_ends_stops_at_its_limit_and_cut_lines_are_named(tran
         assert endless.translate(lines, max_length=128) == [" ".join(["am"] * 16)] * 3
     assert [message.split(" has")[0] for message in caplog.messages[:2]] == ["line 2", "line 3"]
     assert caplog.messages[2:] == [
-        f"the output of line {number} is cut at 16 tokens. The model has no room for more."
+        f"the output of line {number} is cut at 16 tokens. This is the model's length limit."
         for number in (1, 2, 3)
     ]
     with pytest.raises(UserError, match="line 2 has 17 tokens"):

@@ -1,4 +1,4 @@
-"""Lets `python train.py` work in a checkout, even if this Python lacks mindseq's dependencies.
+"""Lets `python train.py` work in a git checkout, even if the dependencies are not installed.
 
 This module must therefore import only the standard library at its top level.
 """

@@ -53,7 +53,7 @@ def find_test_sets(
         data = _data_config(options, config, load_run_config(run.config).data)
         split = "test" if data.test or data.hold_out.test or data.is_sample else "valid"
         if split == "valid":
-            logger.warning("data.test names no set, so the validation pairs are scored.")
+            logger.warning("data.test is not set, so the validation pairs are scored.")
         readers = open_split(data, split, tokenizers)
         if not readers:
             held_out = PreparedData.open(run.data).held_out[split]
@@ -100,7 +100,8 @@ def _data_config(
 ) -> DataConfig:
     """Choose between the `data` section of the config and the one that the run was trained with.
 
-    The run has stored the `--set` values of its training, so the user need not repeat them.
+    The run folder stores the `--set` values that were used in training, so the user need not repeat
+    them.
     """
     if config is None:
         return run_data

@@ -62,7 +62,8 @@ def add_prefix_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", help="Run on auto, cpu, gpu or ascend, or on a single card such as ascend:3."
+        "--device",
+        help="Run on auto, cpu, gpu or ascend, or on one specific device such as ascend:3.",
     )
     parser.add_argument(
         "--precision", choices=typing.get_args(Precision), help="Compute in this precision."
@@ -95,7 +96,7 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tag",
         metavar="T",
-        help="Put this tag before each source. The model must be trained with the tag.",
+        help="Put this tag before each source. The model must have been trained with the tag.",
     )
 
 

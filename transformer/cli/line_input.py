@@ -47,7 +47,7 @@ class LineInput:
             raise UserError("--shard counts the lines first, so it needs a file as --input.")
 
     def groups(self, size: int) -> Iterator[tuple[int, list[str]]]:
-        """Yield the number of the first line and the lines of each group of at most `size` lines.
+        """Yield (number of the first line, lines) for each group of at most `size` lines.
 
         A group also ends when the input pauses.
         """

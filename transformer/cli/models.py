@@ -53,7 +53,7 @@ def with_decoding(stored: StoredModel, decoding: DecodingConfig) -> StoredModel:
 
 
 def with_decoding_flags(card: ModelCard, options: argparse.Namespace) -> ModelCard:
-    """Return a copy of the card in which the decoding flags are the defaults."""
+    """Return a copy of the `ModelCard` whose decoding defaults are set from the flags."""
     overrides = decoding_options(options)
     search_options(card, **overrides)  # This raises a UserError for a bad option.
     return dataclasses.replace(card, decoding=card.decoding.with_options(overrides))

@@ -57,7 +57,7 @@ def launch_command(options: argparse.Namespace) -> list[str]:
         servers = read_rank_table(Path(options.RANK_TABLE_FILE))
         if (listed := sum(len(server.devices) for server in servers)) != options.DEVICE_NUM:
             raise UserError(
-                f"DEVICE_NUM is {options.DEVICE_NUM}, but the rank table lists {listed}."
+                f"DEVICE_NUM is {options.DEVICE_NUM}, but the rank table lists {listed} device(s)."
             )
     if has_npu:
         rank_flags += ["--device=ascend", f"--rank-table={options.RANK_TABLE_FILE}"]

@@ -76,7 +76,7 @@ def _suggest_key(key: str, section: type[BaseModel]) -> str:
 
 
 def _locate(location: Sequence[Any], values: Any) -> tuple[list[str], type[BaseModel]]:
-    """Return the parts of the key at pydantic's `location`, and the section that has the key."""
+    """Return the names in the dotted key at pydantic's `location`, and the key's section."""
     section: type[BaseModel] = Config
     subsection: type[BaseModel] | None = Config
     is_label = False  # This is true if the next step is a label in a map or an index in a list.
@@ -107,7 +107,10 @@ def section_in(annotation: Any) -> type[BaseModel] | None:
 
 
 def _all_keys(section: type[BaseModel], prefix: str) -> Iterator[str]:
-    """Yield the dotted keys of `section`, of its subsections and of its default parts."""
+    """Yield the dotted keys of `section` and of its subsections.
+
+    For a part that is chosen by `name`, such as the optimizer, the default choice is used.
+    """
     for name, field in section.model_fields.items():
         yield prefix + name
         subsection = section_in(field.annotation)
@@ -118,7 +121,7 @@ def _all_keys(section: type[BaseModel], prefix: str) -> Iterator[str]:
 
 
 def _sets_key(layer: Any, names: Sequence[str]) -> bool:
-    """Return whether `layer` sets the key whose parts are `names`."""
+    """Return whether `layer` sets the key `names`, such as ["model", "heads"]."""
     for name in names:
         if isinstance(layer, list):
             break

@@ -28,7 +28,7 @@ def check_ignored_keys(config: Config) -> None:
 
 
 def check_optimizer_kernel(config: Config) -> None:
-    """Raise a UserError if the config asks for a fused step that its optimizer does not have."""
+    """Raise a UserError if `runtime.optimizer` is fused, but the optimizer has no fused kernel."""
     optimizer = config.training.optimizer
     if config.runtime.optimizer == "fused" and not isinstance(optimizer, AdamConfig):
         raise UserError(

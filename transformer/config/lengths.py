@@ -1,4 +1,4 @@
-"""Lengths of training, written in updates, epochs, tokens or as a share of the run."""
+"""Parse training durations, given in updates, epochs, tokens or as a fraction of the run."""
 
 import re
 from typing import Annotated, Any, NamedTuple, Union
@@ -17,7 +17,8 @@ _UNITS = {
 def parse_length(length: Any) -> tuple[float, str]:
     """Return the amount and the unit of a length such as `2ep`, or raise a ValueError.
 
-    The unit is "updates", "epochs", "tokens" or "share". A share of the run is between 0 and 1.
+    The unit is "updates", "epochs", "tokens" or "share". A share is a fraction of the whole run,
+    between 0 and 1.
     """
     match = re.fullmatch(r"([0-9][0-9_]*(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?) ?([a-z%]*)", str(length))
     if match and match[2] in _UNITS:
@@ -59,9 +60,9 @@ class Units(NamedTuple):
     tokens_per_update: float  # This counts target tokens, without padding.
 
     def split(self, length: Union[int, str]) -> tuple[float, float]:
-        """Return `length` as (updates, share of the run). At least one of the two is 0.
+        """Return `length` as (updates, fraction of the run). At least one of the two is 0.
 
-        A share is not converted to updates, because the length of the run may still change.
+        A fraction is not converted to updates, because the length of the run may still change.
         """
         amount, unit = parse_length(length)
         updates_per_unit = {"epochs": self.updates_per_epoch, "tokens": 1 / self.tokens_per_update}

@@ -59,7 +59,8 @@ _DEFAULT_NAMES = {
 class _Replacement(Tree):
     """A map that replaces the inherited map instead of being merged into it.
 
-    It comes from a list of parts, or from overrides that set a map to null and then fill it again.
+    It is used when parts such as callbacks are written as a list, or when overrides set a map to
+    null and then set keys in it.
     """
 
 
@@ -204,7 +205,7 @@ def _is_base_config(origin: str) -> bool:
 def _all_layers(
     file: Path, overrides: Sequence[str], logs_unused_keys: bool, warnings: list[str] | None = None
 ) -> list[tuple[str, Tree]]:
-    """Return the layers of `file`, followed by the layer of the overrides.
+    """Return the config layers of `file`, followed by one layer with the overrides.
 
     If one of the files is a ModelZoo config, the flat ModelZoo keys of that layer and of all later
     layers are merged, and converted into one additional layer of mindseq keys.
@@ -250,10 +251,12 @@ def _merge_layers(layers: Sequence[tuple[str, Tree]]) -> Tree:
 def _read_layers(
     file: Path, extended_by: tuple[Path, ...], warnings: list[str] | None = None
 ) -> list[tuple[str, Tree]]:
-    """Return the layers of the files that `file` extends, followed by the layer of `file`."""
+    """Return one config layer for each file that `file` extends, and then one for `file`."""
     if os.path.realpath(file) in map(os.path.realpath, extended_by):
         chain = " -> ".join(str(link) for link in (*extended_by, file))
-        raise UserError(f"'extends' forms a cycle: {chain}. Remove one of these links.")
+        raise UserError(
+            f"'extends' forms a cycle: {chain}. Remove 'extends' from one of these files."
+        )
     if extended_by and not file.exists():
         raise UserError(f"{extended_by[-1]}: 'extends' names {file}, which does not exist.")
     if len(extended_by) >= _MAX_EXTENDS_FILES:
@@ -283,8 +286,8 @@ def _read_layers(
 def _parse_overrides(overrides: Sequence[str], warnings: list[str]) -> Tree:
     """Return all overrides as one layer.
 
-    In separate layers, an override that changes the `name` of a part would discard the options that
-    earlier overrides set for that part.
+    If each override were a separate layer, one that changes the `name` of a part, such as the
+    optimizer, would discard the options that earlier overrides set for that part.
     """
     layer: Tree = {}
     for override in overrides:
@@ -317,8 +320,8 @@ def _parse_overrides(overrides: Sequence[str], warnings: list[str]) -> Tree:
 def _normalize_layer(layer: Tree) -> Tree:
     """Rewrite the alternative forms in `layer` into the form that the schema expects.
 
-    Top-level `tasks` and `gauntlet` move under `evaluation`. A list of parts becomes a map that
-    replaces the inherited parts.
+    Top-level `tasks` and `gauntlet` move under `evaluation`. A list of parts, such as callbacks,
+    becomes a map that replaces the inherited parts.
     """
     suite = {} if layer.get("evaluation") is None else layer["evaluation"]
     for parent in (suite, layer) if isinstance(suite, dict) else ():
@@ -342,8 +345,8 @@ def _copy_yaml_aliases(value: Any) -> Any:
 def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
     """Return `base` with the values of `layer` merged into it, key by key.
 
-    A part whose `name` changes does not inherit the old options. Null values are kept, so that the
-    schema can report a mistyped key even if the key is set to null.
+    If the `name` of a part such as the optimizer changes, the old options are not inherited. Null
+    values are kept, so that the schema can report a mistyped key even if the key is set to null.
     """
     merged = type(base)(base)
     for key, value in layer.items():
@@ -362,7 +365,7 @@ def _merge(base: Tree, layer: Tree, among_overrides: bool = False) -> Tree:
 
 
 def _check_nulls_remove_parts(layers: Sequence[tuple[str, Tree]]) -> None:
-    """Raise a UserError if a file sets a callback or logger to null that it did not inherit.
+    """Raise a UserError if a file sets a callback or logger to null, but no earlier file has it.
 
     YAML reads `tensorboard:` with no value as null, which removes the logger. A user who writes
     that line wants to turn the logger on.

@@ -89,7 +89,7 @@ def is_flat_config(content: Any) -> bool:
 
 
 def convert(values: dict[str, Any], origin: str, logs_unused_keys: bool) -> dict[str, Any]:
-    """Return the mindseq config for the ModelZoo keys in `values`, whose paths must be absolute."""
+    """Convert the ModelZoo keys in `values` to a mindseq config. All paths must be absolute."""
     try:
         flat = FlatConfig.model_validate(
             {key: values[key] for key in values if values[key] not in ("", None)}

@@ -22,7 +22,7 @@ Tree = dict[str, Any]
 
 
 class _CorpusPath(str):
-    """A corpus path as the user wrote it, with the folder of the file that contains it.
+    """A corpus path as the user wrote it, with the folder of its config file.
 
     The path is relative to that folder, unless the merged config sets `data.root`.
     """
@@ -60,8 +60,8 @@ def with_final_paths(merged: Tree) -> Tree:
 def anchor_paths(layer: Tree, folder: Path) -> Tree:
     """Make the paths in `layer` absolute, starting from `folder`, and return `layer`.
 
-    Corpus paths only record `folder`, because a later layer may still set `data.root`.
-    `with_final_paths` resolves them after the merge.
+    Corpus paths stay relative and are stored together with `folder`, because a later layer may
+    still set `data.root`. `with_final_paths` resolves them after the merge.
     """
     for section, _, key in (path.rpartition(".") for path in OTHER_PATHS):
         parent = as_dict(layer.get(section)) if section else layer

@@ -1,4 +1,7 @@
-"""Import plugins, which register a user's own parts. This module does not import MindSpore."""
+"""Import plugins, which register a user's own parts, such as callbacks and optimizers.
+
+This module does not import MindSpore.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,14 @@ __all__ = ["Options", "import_plugin", "register"]
 
 
 class Options(Section):
-    """The base class for the config keys of your own part.
+    """The base class for the config keys of your own callback, optimizer or other part.
 
     Declare each key as a field of this pydantic model. An unknown key in a config is an error.
     """
 
 
 def import_plugin(location: str) -> None:
-    """Run a Python file, or import a module, so that its parts are registered."""
+    """Run a Python file, or import a module, so that the classes in it are registered."""
     try:
         if not location.endswith(".py"):
             importlib.import_module(location)

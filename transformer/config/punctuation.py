@@ -75,7 +75,7 @@ class Lookalike(NamedTuple):
 
 
 def find_lookalikes(text: str) -> list[Lookalike]:
-    """Return the first misplaced lookalike of each line in the YAML `text`."""
+    """Return each line's first character that was probably meant as YAML punctuation."""
     if text.isascii():
         return []
     lookalikes = []
@@ -90,9 +90,10 @@ def find_lookalikes(text: str) -> list[Lookalike]:
 
 
 def first_lookalike(text: str) -> Lookalike | None:
-    """Return the first lookalike at any position in `text`, or None.
+    """Return the first non-ASCII character in `text` that looks like YAML punctuation, or None.
 
-    Use this function for text that may contain no lookalike at all, such as the key of an override.
+    Use this function for text that must not contain any such character, for example the key of an
+    override.
     """
     for character in text:
         if character in _ASCII_EQUIVALENTS:

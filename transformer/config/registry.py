@@ -27,7 +27,7 @@ class PartConfig(Section):
 
 
 class Entry(NamedTuple):
-    """A registered part: the class of its options, and the class that implements it."""
+    """A registered part, such as Adam: its options class, and the class that implements it."""
 
     options: type[PartConfig]
     # This is a class, or a "module:class" string so that checking a config need not import it.
@@ -152,7 +152,7 @@ def load_builder(entry: Entry) -> Any:
 
 
 def one_of(base: type[PartConfig]) -> Any:
-    """Return the type annotation for a field that holds one part of the kind `base`."""
+    """Return the type of a field that holds one part of the kind `base`, such as an optimizer."""
     hint: Any = SerializeAsAny
     return Annotated[hint[base], BeforeValidator(lambda values: _validate_part(base, values))]
 
@@ -165,8 +165,9 @@ def several_of(base: type[PartConfig]) -> Any:
 def by_label(parts: Any) -> Any:
     """Return a list or a map of parts as a map from labels to parts, without the null ones.
 
-    A part that has no `name` gets its label as its name. Any other value is returned unchanged,
-    so that the schema reports it.
+    A label is the key under which a part, such as a callback, is listed. A part that has no `name`
+    gets its label as its name. If `parts` is neither a list nor a map, it is returned unchanged, so
+    that validation reports the mistake.
     """
     if isinstance(parts, list):
         parts = _label_parts(parts)

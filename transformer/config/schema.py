@@ -45,7 +45,7 @@ else:
 
 
 def parse_device(name: str) -> tuple[str, Optional[int]]:
-    """Split a name such as `ascend:3` into the kind of device and the card index."""
+    """Split a name such as `ascend:3` into the device type and the device index."""
     match = re.fullmatch(r"(auto|cpu)|(ascend|gpu)(?::([0-9]+))?", name.lower())
     if not match:
         raise ValueError("should be auto, cpu, gpu, ascend, or one card such as ascend:3")

@@ -102,7 +102,8 @@ for _kind, _pattern in _SCALARS.items():
 def read_yaml(path: Path, warnings: list[str] | None = None) -> list[Any]:
     """Return the YAML documents in the file at `path`.
 
-    A message is appended to `warnings` for each line that has lookalike punctuation.
+    A message is appended to `warnings` for each line that has non-ASCII punctuation, such as a
+    full-width colon, where YAML expects ASCII.
     """
     text = read_text(path, MAX_CHARACTERS)
     lookalikes = find_lookalikes(text)

@@ -40,7 +40,7 @@ _WEIGHT = re.compile(r"(?:(?:network|transformer|_backbone|tfm_decoder\.decoder)
 
 
 def open_checkpoint(path: Path, config: Config) -> StoredModel:
-    """Open a .ckpt file. `config` must be the loaded ModelZoo config that it was trained with."""
+    """Open a .ckpt file. `config` must be the ModelZoo config used to train the checkpoint."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Give a .ckpt file of ModelZoo's Transformer.")
     if config.model.positions != "sinusoidal_inclusive":

@@ -56,7 +56,7 @@ def adopt_starting_model(config: Config, card: ModelCard) -> Config:
     stated = config.tokenizer.model_dump(exclude_defaults=True, include=set(_NEW_TOKENIZER_KEYS))
     for key in stated:
         raise UserError(
-            f"tokenizer.{key} has no use, because fine-tuning keeps the tokenizer of "
+            f"tokenizer.{key} has no effect, because fine-tuning keeps the tokenizer of "
             "finetune.model. Remove that key."
         )
     config.tokenizer = config.tokenizer.model_copy(update=sizes)

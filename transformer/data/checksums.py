@@ -27,7 +27,7 @@ class DamagedDataError(UserError):
         """Return the error for `folder`, with `cause` in its message."""
         return cls(
             f"the prepared data in {folder} is damaged ({cause}). Delete that folder, and the "
-            "next start will prepare the data again."
+            "next run will prepare the data again."
         )
 
 

@@ -34,9 +34,9 @@ def round_up(value: int, multiple: int) -> int:
 def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, row_length: int) -> list[Row]:
     """Distribute all pairs over rows of `row_length` tokens, and return the rows.
 
-    A row first takes the next pairs in the given order, so that short or long pairs are not
-    preferred. When there is space for only about one more pair, the row takes the pair that fills
-    it best.
+    Each row is first filled with pairs in the given order, so that neither short nor long pairs are
+    preferred. When there is space for only about one more pair, the pair that best fills this space
+    is added.
     """
     lengths = np.stack([source_lengths, target_lengths]).astype(np.int32)  # [2, pairs]
     if lengths.max(initial=0) > row_length:

@@ -89,9 +89,10 @@ class PreparedData:
             return dict(json.loads((self.folder / REPORT).read_bytes()))
 
     def _verify_without_checksums(self) -> None:
-        """Verify data from the first release, which has no checksums.
+        """Verify data that mindseq's first release prepared. Such data has no checksums.
 
-        Computing the fingerprint reads all ids, so only a sample of a large store is checked.
+        Computing the fingerprint reads all ids, so for a large corpus only a sample of the
+        sentences is checked.
         """
         stores = (self.sources, self.targets)
         if all(store.is_small for store in stores):
@@ -104,7 +105,7 @@ class PreparedData:
 
 
 def index_checksums(folder: Path, tokenizers: Tokenizers) -> dict[str, int]:
-    """Return the checksums to store in the index. The ids have separate checksum files."""
+    """Return the checksums to store in `data.json`. The ids have separate checksum files."""
     names = [f"{side}.{suffix}" for side in SIDES for suffix in ("lengths", "checksums")]
     return file_checksums(folder, [*names, *tokenizers.files()])
 

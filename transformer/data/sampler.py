@@ -1,6 +1,6 @@
 """Choose the order of the training data, and divide each update among the ranks.
 
-The order depends only on the seed, so a run needs only a cursor to resume.
+The order depends only on the seed, so a run needs only its position in the data to resume.
 """
 
 from __future__ import annotations
@@ -18,7 +18,10 @@ _PAIRS_COUNTED = 100_000  # `count_rows` packs this many pairs, and estimates th
 
 
 class Cursor(NamedTuple):
-    """A position in the training data: an epoch, a window in that epoch, and a row in it."""
+    """A position in the training data: an epoch, a window in it, and a row in that window.
+
+    A window is a group of pairs that are packed into rows together.
+    """
 
     epoch: int = 0
     window: int = 0
@@ -54,8 +57,9 @@ class UpdateLayout:
 class RowSampler:
     """Shuffles the pairs for each epoch, and packs them into rows one window at a time.
 
-    `mix` gives the size and weight of each corpus, in the order of the token store. An epoch draws
-    size times weight pairs from each corpus, and continues where the previous epoch stopped.
+    A window is a group of `WINDOW` pairs. `mix` gives the size and weight of each corpus, in the
+    order of the token store. An epoch draws size times weight pairs from each corpus, and continues
+    where the previous epoch stopped.
     """
 
     def __init__(
@@ -121,7 +125,7 @@ class RowSampler:
         )
 
     def fill_rates(self) -> list[float]:
-        """Return the fraction of real tokens in the first window, for source and target."""
+        """Return the fraction of non-padding tokens for source and target, in the first window."""
         rows = self._window_rows(0, 0)
         pairs = [pair for row in rows for pair in row]
         sides = (self._source_lengths, self._target_lengths)

@@ -53,7 +53,7 @@ class TokenStore:
         return [hashlib.sha256(values.data).hexdigest() for values in (self._ids, self.lengths)]
 
     def check_end_tokens(self, end_token: int) -> None:
-        """Raise ValueError unless each sentence of a sample ends with `end_token`."""
+        """Check a sample of the sentences, and raise ValueError if one lacks `end_token`."""
         if (self._ids[self._sampled_ends() - 1] != end_token).any():
             raise ValueError(f"sentences in {self._ids_path.name} lack their end token")
 
@@ -74,7 +74,7 @@ class TokenStoreWriter(contextlib.ExitStack):
         self.callback(self._checksums.save, folder / f"{side}.checksums")
 
     def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
-        """Append sentences. `ids` holds them end to end, and `lengths` gives their lengths."""
+        """Append sentences. `ids` holds their concatenated ids, and `lengths` their lengths."""
         for values, stream, digest in zip((ids, lengths), self._streams, self._digests):
             content = values.astype(_ID_TYPE).tobytes()
             stream.write(content)

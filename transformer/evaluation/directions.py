@@ -49,8 +49,8 @@ def find_directions(
     `tags[n]` is the tag of sentence n, or an empty string.
 
     `is_language_stated` means that the user gave `language` for this test set. Otherwise `language`
-    is only the model's usual target language, and references in another script get the tokenizer
-    for that script.
+    is only the model's usual target language, and references in another writing system get the
+    tokenizer for that writing system.
     """
     targets = [next((text for text in texts if text.strip()), "") for texts in references]
     directions = []
@@ -107,8 +107,8 @@ def direction_metrics(directions: dict[str, dict[str, Any]]) -> dict[str, float]
 def non_default_bleu_tokenizers(card: ModelCard, examples: Sequence[Example]) -> list[str]:
     """Return the BLEU tokenizer of each direction, or [] if all use the model's default.
 
-    The result is part of the identity of a validation set, because BLEU scores from different
-    tokenizers cannot be compared.
+    The result is used to detect whether the validation set has changed, because BLEU scores from
+    different tokenizers cannot be compared.
     """
     sources = [example[0] for example in examples]
     references = [example[1:] for example in examples]
@@ -143,7 +143,7 @@ def _indices_by_direction(
 def _script_directions(pairs: Sequence[tuple[str, str]]) -> list[str]:
     """Return a name such as `Latin-Chinese` for each pair.
 
-    The names are empty strings unless the pairs go in both directions between two scripts.
+    The names are empty strings unless the pairs go in both directions between two writing systems.
     """
     marks_by_side = (script_marks(side)[:, None] for side in zip(*pairs))  # [pairs, 1]
     scripts = list(zip(*(map(usual_script, marks) for marks in marks_by_side)))

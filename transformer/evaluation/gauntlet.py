@@ -1,6 +1,6 @@
-"""The gauntlet, which combines task scores into a score per category and an overall score.
+"""Combine task scores into a score per category and an overall score.
 
-This module does not import MindSpore.
+LLM Foundry calls this summary the gauntlet. This module does not import MindSpore.
 """
 
 from __future__ import annotations

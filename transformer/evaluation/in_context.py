@@ -130,7 +130,7 @@ class _InContextTask:
         if available_shots < max(options.shots):
             logger.warning(
                 "Some questions of the task %s get only %d few-shot examples, because the task or "
-                "their category has no more. Add examples, or lower num_fewshot.",
+                "their category has too few examples. Add examples, or lower num_fewshot.",
                 label,
                 available_shots,
             )
@@ -140,7 +140,7 @@ class _InContextTask:
         raise NotImplementedError
 
     def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
-        """Return a result for each record, with the key `correct` and the details behind it.
+        """Return a result for each record, with `correct` and the model's output or scores.
 
         `preambles[n]` is the text that comes before the question of record n.
         """

@@ -98,13 +98,13 @@ def _reference_streams(references: Sequence[Sequence[str]]) -> list[list[str]]:
 
 
 def tokenizer_for(language: str | None, references: list[str]) -> str:
-    """Return the BLEU tokenizer for `language`, or for the references' script if it is None."""
+    """Return the BLEU tokenizer for `language`. If it is None, guess it from the references."""
     tokenizer = bleu_tokenizer(language)
     script_tokenizer = bleu_tokenizer(guess_language(references))
     if language and tokenizer == "13a" and script_tokenizer != "13a":
         logger.warning(
-            "The target language %r gets BLEU's tokenizer 13a, but the script of the references "
-            "needs the tokenizer %s. Correct the target language, or do not set it.",
+            "The target language %r selects the BLEU tokenizer 13a, but the writing system of the "
+            "references needs the tokenizer %s. Correct the target language, or do not set it.",
             language,
             script_tokenizer,
         )
@@ -114,7 +114,9 @@ def tokenizer_for(language: str | None, references: list[str]) -> str:
 def language_of_references(
     references: Sequence[str], usual_language: str, is_tagged: bool
 ) -> str | None:
-    """Return the model's usual target language, unless the references' script shows another.
+    """Return the model's usual target language, unless the references seem to be in another.
+
+    The language of the references is guessed from their writing system.
 
     Return None if the references are in another language that needs no special tokenizer.
     """
@@ -203,10 +205,10 @@ def bleu_tokenizer(language: str | None) -> str:
 
 
 def guess_language(references: Sequence[str]) -> str | None:
-    """Guess the language from the script, if that script needs a special BLEU tokenizer.
+    """Guess the language of `references`, if their writing system needs a special BLEU tokenizer.
 
-    Return "zh", "ja", "ko" or "th" if over a fifth of the letters are in its script, or else None.
-    "th" also stands for Lao, Burmese and Khmer.
+    Return "zh", "ja", "ko" or "th" if over a fifth of the letters are in that language's writing
+    system, or else None. "th" also stands for Lao, Burmese and Khmer.
     """
     text = "".join(references)
     han, kana, hangul, unspaced = (

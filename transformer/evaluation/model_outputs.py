@@ -147,7 +147,7 @@ def translations(
 ) -> list[str]:
     """Translate the sources, and replace the line breaks in each translation with spaces.
 
-    `role` is the name for the model in a warning about an unknown tag.
+    A warning about an unknown tag uses `role` to say which model it refers to.
     """
     sources = without_unknown_tags(sources, tags, translator.card, role)
     return list(map(replace_line_breaks, translator.translate(sources, **decoding)))

@@ -27,8 +27,8 @@ def warn_about_blank_references(name: str, examples: Sequence[Example]) -> None:
     if missing:
         logger.warning(
             "%s has %d blank references in %d sentences, the first in sentence %d. The "
-            "translations of those sentences count as wrong. Add the references, or remove those "
-            "pairs.",
+            "translations of those sentences are scored as wrong. Add the references, or remove "
+            "those pairs.",
             name,
             len(missing),
             len(examples),

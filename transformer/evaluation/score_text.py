@@ -35,7 +35,7 @@ def describe_translation(name: str, scores: dict[str, Any]) -> str:
 
 
 def describe_suite(results: dict[str, Any]) -> str:
-    """Format the scores of each task of a suite, followed by the gauntlet scores."""
+    """Format the scores of each task of a suite, followed by the category and overall scores."""
     lines = []
     for name, scores in results["tasks"].items():
         if "accuracy" not in scores:

@@ -1,4 +1,4 @@
-"""Run a suite of evaluation tasks, and compute its gauntlet scores.
+"""Run a suite of evaluation tasks, and combine their scores into category and overall scores.
 
 This module does not import MindSpore.
 """
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class SuiteResult(NamedTuple):
-    """The result of each task, and the gauntlet scores of the model and the baseline model."""
+    """The result of each task, and the combined scores of the model and the baseline model."""
 
     tasks: dict[str, TaskResult]  # The key is the label, or `label/3-shot` for an in-context task.
     gauntlet: dict[str, float]

@@ -1,4 +1,4 @@
-"""Find the tags that start the sources of a test set, and remove those that a model lacks."""
+"""Find tags such as `<2zh>` at the start of sources, and remove those unknown to a model."""
 
 from __future__ import annotations
 

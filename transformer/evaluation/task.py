@@ -21,8 +21,8 @@ class TaskResult(NamedTuple):
 class Task(Protocol):
     """A task of an evaluation suite.
 
-    The constructor takes the label of the task, its options, the model card and the `data` section
-    of the config. It checks the files of the task.
+    The constructor takes the label of the task, its options, the model's description (`ModelCard`)
+    and the `data` section of the config. It checks the files of the task.
     """
 
     files: list[Path]

@@ -101,7 +101,8 @@ class Batcher:
         """Wait briefly, because the clients that were just answered often send another request.
 
         One large batch is much faster than two small batches. The wait ends as soon as those
-        clients are back or a batch is full, so it never delays a single client.
+        clients have sent new requests or a batch is full, so a client that is the only one is never
+        delayed.
         """
         with self._queue_changed:
             expected = min(len(answered) + len(self._queue), answered[0].options.batch_size)

@@ -25,7 +25,8 @@ class TranslationInput(BaseModel):
 
     texts: list[str] = Field(description="These are the texts to translate.")
     tag: Optional[str] = Field(
-        None, description="Put this tag before each text. The model must be trained with the tag."
+        None,
+        description="Put this tag before each text. The model must have been trained with the tag.",
     )
     target_prefix: Union[str, list[str], None] = Field(
         None,

@@ -1,1 +1,1 @@
-"""Lines, languages, scripts and tokenizers. This package does not import MindSpore."""
+"""Lines, languages, writing systems and tokenizers. This package does not import MindSpore."""

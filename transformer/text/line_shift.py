@@ -24,7 +24,7 @@ _CONSECUTIVE_WINDOWS = 3
 
 
 def find_shift(source_lengths: Sequence[int], target_lengths: Sequence[int]) -> int | None:
-    """Return the index of the pair near which the lengths stop agreeing, or None."""
+    """Return the index of the pair near which source and target become misaligned, or None."""
     count = min(len(source_lengths), len(target_lengths))
     sides = [np.asarray(side)[:count] for side in (source_lengths, target_lengths)]
     (text_indices,) = np.nonzero((sides[0] > 0) & (sides[1] > 0))
@@ -69,10 +69,11 @@ def _is_shifted_from_the_start(source: np.ndarray, target: np.ndarray) -> bool:
 
 
 def _z_score_products(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the products of the two sides' z-scores, and which windows vary enough to be used.
+    """Return the products of source and target z-scores, and a mask of the usable windows.
 
-    The inputs and the products are [windows, pairs]. The mean of a row of products is the
-    correlation in that window.
+    A window is a group of consecutive pairs. It is usable if its line lengths vary enough. The
+    inputs and the products are [windows, pairs]. The mean of a row of products is the correlation
+    in that window.
     """
     stds = [side.std(axis=1, keepdims=True) for side in (source, target)]
     products = (source - source.mean(axis=1, keepdims=True)) / np.maximum(stds[0], 1e-6)

@@ -16,7 +16,7 @@ _MAX_LISTED_LINES = 20  # The summary lists at most this many line numbers.
 
 
 class LineProblem(enum.Enum):
-    """A problem that a line can have. The value follows the word "lines" in the summary."""
+    """A problem that a line can have. Each value completes the phrase "There are N lines ..."."""
 
     CUT_OUTPUT = "whose output is cut"
     NO_TOKENS = "whose text the tokenizer removes completely"
@@ -40,7 +40,7 @@ class LineWarnings:
             self._summary_line_numbers[problem].append(line_number)
 
     def log_summary(self) -> None:
-        """Log one summary for each problem that has more lines than warnings."""
+        """Log one summary for each problem that occurred on more lines than were reported."""
         for problem, line_numbers in self._summary_line_numbers.items():
             total = self._counts[problem]
             unlisted = total - _MAX_WARNINGS - len(line_numbers)
@@ -59,7 +59,7 @@ _expects_cut_outputs = ContextVar("expects_cut_outputs", default=False)
 
 @contextlib.contextmanager
 def line_warnings() -> Iterator[LineWarnings]:
-    """Treat the lines in this block as one input. The outermost block logs the summary."""
+    """Count the line warnings of a `with` block together. The outermost block logs the summary."""
     if outer := _active_warnings.get():
         yield outer
         return
@@ -74,7 +74,7 @@ def line_warnings() -> Iterator[LineWarnings]:
 
 @contextlib.contextmanager
 def expecting_cut_outputs() -> Iterator[None]:
-    """Do not warn about cut outputs in this block, where the caller limits them on purpose."""
+    """Do not warn about truncated outputs in a `with` block that limits their length on purpose."""
     token = _expects_cut_outputs.set(True)
     try:
         yield

@@ -27,7 +27,7 @@ _ASCII_LETTER = re.compile("[A-Za-z]")
 
 
 def script_marks(texts: Sequence[str]) -> np.ndarray:
-    """Return the uint8 mark of each text. A text without letters has the mark 0."""
+    """Return a uint8 code (a mark) for the writing system of each text, or 0 for no letters."""
     marks = np.zeros(len(texts), np.uint8)
     non_ascii = [index for index, text in enumerate(texts) if not text.isascii()]
     marks[[index for index, text in enumerate(texts) if _ASCII_LETTER.search(text)]] = _MOSTLY_LATIN
@@ -52,13 +52,13 @@ def script_marks(texts: Sequence[str]) -> np.ndarray:
 
 
 def usual_script(marks: np.ndarray) -> str:
-    """Return the name of the script that the most texts are in, given their marks."""
+    """Return the name of the most common writing system in `marks`, from `script_marks`."""
     main_scripts = np.where(marks >= _MOSTLY_LATIN, np.uint8(_LATIN), marks)
     return SCRIPTS[int(np.bincount(main_scripts[main_scripts > 0], minlength=1).argmax())]
 
 
 def is_other_script(marks: np.ndarray, script: str) -> np.ndarray:
-    """Return a mask of the texts that have letters and cannot be in `script`."""
+    """Return a mask of the texts that have letters and cannot be in the writing system `script`."""
     if script == "Latin":
         return (marks > 0) & (marks < _MOSTLY_LATIN)
     accepted = [SCRIPTS.index(script)]
@@ -71,7 +71,7 @@ def is_other_script(marks: np.ndarray, script: str) -> np.ndarray:
 def _script_table() -> np.ndarray:
     """Return the index into SCRIPTS of every code point.
 
-    The script of a letter is the first word of the letter's Unicode name.
+    The writing system of a letter is the first word of the letter's Unicode name.
     """
     script_by_word = {name.upper(): index for index, name in enumerate(SCRIPTS)}
     script_by_word.update(CJK=_CHINESE, HIRAGANA=_JAPANESE, KATAKANA=_JAPANESE, HANGUL=_KOREAN)

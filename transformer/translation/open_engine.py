@@ -23,7 +23,7 @@ from transformer.utils.errors import UserError
 def open_searcher(
     models: Sequence[StoredModel], device: str, precision: str, is_forked: bool = False
 ) -> Searcher:
-    """Load the models, and return the searcher that runs them. Several models form an ensemble.
+    """Load the models, and return the object that runs them. Several models form an ensemble.
 
     `is_forked` means that this process was forked from a process that had imported MindSpore.
     """
@@ -52,10 +52,11 @@ def open_searcher(
 
 
 def shared_card(models: Sequence[StoredModel]) -> ModelCard:
-    """Return the card of an ensemble: the first model's card, with the lowest length limit.
+    """Return the first model's `ModelCard`, with the lowest length limit of all the models.
 
     The ensemble strips text if any of its models was trained on stripped text, because that model
-    has never seen outer white space. Raise a UserError if the models do not fit together.
+    has never seen leading or trailing white space. Raise a UserError if the models cannot form an
+    ensemble.
     """
     if not models:
         raise UserError("an ensemble needs at least one model.")

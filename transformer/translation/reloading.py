@@ -71,7 +71,7 @@ class _Fingerprinter:
         self.model = dataclasses.replace(stored, read_weights=self._read_weights)
 
     def reference(self) -> ModelReference:
-        """Return the model's reference. Call this only after the engine has read the weights."""
+        """Return the model's location and fingerprint. Call this after the weights are read."""
         card = self._stored.card
         tokenizers = {name: zlib.crc32(data) for name, data in card.tokenizers.files().items()}
         # An export has no weights to read. Its description holds the checksums of its graphs.

@@ -182,7 +182,8 @@ class Translator:
         for request in requests:
             if request and request.cut_from:
                 logger.warning(
-                    "line %d has %d tokens, which is over the model's limit, so it is cut to %d.",
+                    "line %d has %d tokens, which is over the model's limit, so it is cut to %d "
+                    "tokens.",
                     request.line_number,
                     request.cut_from,
                     len(request.source),
@@ -196,7 +197,7 @@ class Translator:
                     warnings.warn(LineProblem.CUT_OUTPUT, line_number, message)
                 elif not request and not is_blank(text):
                     message = (
-                        f"the model's tokenizer keeps nothing of line {line_number}, so the "
+                        f"the model's tokenizer removes all text of line {line_number}, so the "
                         "output for that line is empty."
                     )
                     warnings.warn(LineProblem.NO_TOKENS, line_number, message)
@@ -260,7 +261,7 @@ class Translator:
         self.card.check_tag(tag)
 
     def _trim(self, text: str) -> str:
-        """Remove the outer white space that the model did not see in training."""
+        """Remove the leading and trailing white space that the model did not see in training."""
         if self.card.strips_text:
             return without_line_end(text).strip()
         # For a decoder-only model, a line end is part of the text that the model continues.
@@ -315,7 +316,7 @@ class Translator:
     def answer(
         self, requests: Sequence[SearchRequest | None], n_best: int, options: SearchOptions
     ) -> list[Answer]:
-        """Search for each request and return its answer. None gives an empty translation."""
+        """Decode each request and return its answer. For None, the translation is empty."""
         if reason := self.searcher.unsupported_reason(options, n_best):
             raise UserError(reason)
         try:
@@ -363,8 +364,9 @@ class Translator:
     ) -> list[int]:
         """Shorten a source that is too long for the model.
 
-        An encoder's source keeps its beginning. A decoder-only model's prompt keeps its end, and
-        leaves space for the output. Both keep the start token, the source prefix and the tag.
+        For a model with an encoder, the end of the source is removed. For a decoder-only model, the
+        beginning is removed, and space is left for the output. The start token, the source prefix
+        and the tag are always kept.
         """
         spec = self.card.spec
         tokenizer = self.card.tokenizers.source
@@ -389,7 +391,7 @@ class Translator:
         if not self.card.spec.has_encoder:
             longest += 1 - len(request.source)
         if limit == longest:
-            advice = "The model has no room for more."
+            advice = "This is the model's length limit."
         else:
             advice = self.searcher.max_length_advice
         return f"the output of line {request.line_number} is cut at {limit} tokens. {advice}"

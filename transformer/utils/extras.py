@@ -31,9 +31,10 @@ EXTRAS = {
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
-    """Import `module`, or raise a UserError with the command that installs `extra`.
+    """Import `module`, or raise a UserError with the pip command that installs it.
 
-    The error message starts with `purpose`, such as "reading a.parquet".
+    `extra` names a group of optional dependencies in pyproject.toml. The error message starts with
+    `purpose`, such as "reading a.parquet".
     """
     try:
         return importlib.import_module(module)

@@ -111,9 +111,10 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 def staged_folder(folder: Path, index_name: str, replaced: Collection[str] = ()) -> Iterator[Path]:
     """Yield a temporary folder whose entries move into `folder` if the `with` block succeeds.
 
-    The file `index_name` marks a folder as valid, so the old one is removed first and the new one
-    is moved in last. The entries named in `replaced` are deleted, and other entries of `folder` are
-    kept. Until the move is complete, `folder / PREVIOUS` holds a backup of the deleted entries.
+    The file `index_name` marks a folder as valid, so its old version is removed first and its new
+    version is moved in last. The entries named in `replaced` are deleted, and other entries of
+    `folder` are kept. Until the move is complete, `folder / PREVIOUS` holds a backup of the deleted
+    entries.
     """
     with explain_write_errors(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -178,9 +179,9 @@ def check_format_version(path: Path, version: int, newest_version: int) -> None:
     """Raise a UserError if this release cannot read the format `version` of the file `path`."""
     if version == _UNRELEASED_FORMAT_VERSION:
         raise UserError(
-            f"{path} has format version {version}, which only builds from before the first release "
-            "wrote. No release of mindseq reads it. Open it with the build that wrote it, or make "
-            "it again with this release."
+            f"{path} has format version {version}, which was used only before the first release. "
+            "No release of mindseq reads it. Open the file with the development version that "
+            "wrote it, or create the file again with this release."
         )
     if version > newest_version:
         raise UserError(

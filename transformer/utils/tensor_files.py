@@ -1,7 +1,8 @@
-"""The reader and the writer of safetensors files. Both move one tensor at a time.
+"""The reader and the writer of safetensors files. Both handle one tensor at a time.
 
 The safetensors library maps a whole file into memory, opens it by name, and needs every tensor in
-memory to write one. A large model cannot afford that, so NumPy moves the bytes here.
+memory to write a file. That takes too much memory for a large model, so this module uses NumPy
+instead.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _CHECKSUM_KEY = "sha256"
 
 
 class DamagedTensorFile(UserError):
-    """A safetensors file is missing, is cut short, or does not match its checksum."""
+    """A safetensors file is missing, is truncated, or does not match its checksum."""
 
     def __init__(self, path: Path, reason: object) -> None:
         super().__init__(f"{path} is missing or damaged ({reason}). Restore it from a copy.")
@@ -99,8 +100,8 @@ class TensorFile:
         dtype = self._entries[name].dtype
         if dtype not in _FLOAT_TYPES:
             raise UserError(
-                f"{self.path}: the tensor {name} is {dtype}. Quantized weights are not read: use "
-                "the model that they were made from."
+                f"{self.path}: the tensor {name} is {dtype}. Quantized weights are not supported. "
+                "Use the original, unquantized model."
             )
         values = self.read_as_stored(name)
         if dtype == "BF16":  # A bf16 number is the upper half of an fp32 number.
@@ -178,7 +179,7 @@ def _label(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
 
 
 def _read_header(file: OpenFile) -> tuple[dict[str, str], dict[str, _Entry]]:
-    """Return the metadata and the tensors' entries, which must fill the file exactly."""
+    """Return the metadata and each tensor's entry. The file's size must match the entries."""
     header_size = int.from_bytes(file.read(0, min(8, file.size)), "little")
     if header_size > min(_MAX_HEADER_BYTES, file.size - 8):
         raise ValueError("it does not start with a whole safetensors header")

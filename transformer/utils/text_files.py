@@ -76,7 +76,9 @@ def open_input(path: Path) -> Iterator[IO[bytes]]:
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Name a readable file.") from error
+        raise UserError(
+            f"cannot read {path}: {error.strerror}. Give the path of a readable file."
+        ) from error
 
 
 def iter_lines(path: Path, decoding: TextEncoding = UTF_8) -> Iterator[str]:

@@ -116,7 +116,7 @@ def test_held_out_slices_are_random_and_share_no_source_with_training(tmp_path):
     assert [len(part) for part in sources] == [50, 40, 310] and len(set().union(*sources)) == 400
     for part in parts[:2]:
         assert 0.35 < np.mean([pairs.index(pair) for pair in part]) / len(pairs) < 0.65
-    with pytest.raises(UserError, match=r"400 different sources.*hold 400 out"):
+    with pytest.raises(UserError, match=r"400 different sources.*hold out 400"):
         prepare_pairs(tmp_path, pairs, "data.hold_out.valid=400")
 
 

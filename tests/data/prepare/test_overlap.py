@@ -63,7 +63,7 @@ def test_a_reverse_is_found_when_only_one_side_is_simplified(folder, simplified_
 
 
 def test_too_few_pairs_for_both_directions_are_refused(folder):
-    with pytest.raises(UserError, match="too few to hold 190 out"):
+    with pytest.raises(UserError, match="too few to hold out 190"):
         prepare(folder, TWO_WAY, "data.hold_out={valid: 20, test: 170}")
 
 
@@ -118,7 +118,7 @@ def test_a_run_that_has_trained_gets_the_same_data(folder, caplog, is_first_rele
     after = preparation.finish(is_trained_on=True, trained_recipe=before.recipe)
     assert (after.fingerprint, after.recipe) == (before.fingerprint, before.recipe)
     assert after.held_out == before.held_out
-    assert ("test pairs in reverse" in caplog.text) == is_first_release
+    assert ("pairs with source and target swapped" in caplog.text) == is_first_release
 
 
 def test_first_release_data_is_prepared_again_if_no_run_has_trained_on_it(folder):

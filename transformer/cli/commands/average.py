@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--last", type=int, required=True, metavar="N", help="Average the N newest checkpoints."
     )
     parser.add_argument(
-        "--output", metavar="D", help="Write the model here. The default is average/ in the run."
+        "--output",
+        metavar="D",
+        help="Write the model here. The default is average/ in the run folder.",
     )
 
 

@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--header",
         choices=["true", "false"],
-        help="Say whether the first row is a header. By default this is guessed.",
+        help="Set whether the first row is a header. By default this is guessed.",
     )
     group.add_argument(
         "--delimiter", metavar="D", help="Split the columns at a comma, semicolon, tab or pipe."
@@ -79,7 +79,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output",
         metavar="F",
-        help="Write the translations to this file. A suite writes its examples as JSON lines.",
+        help=(
+            "Write the translations to this file. With a suite, write each example's result as "
+            "JSON Lines."
+        ),
     )
     parser.add_argument("--json", action="store_true", help="Print the scores as JSON.")
     parser.add_argument(

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output",
         metavar="D",
-        help="Write the export here. The default is a folder in the run, such as export/.",
+        help="Write the export here. The default is inside the run folder, such as export/.",
     )
     parser.add_argument(
         "--format",
@@ -64,21 +64,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--form",
         choices=("steps", "search"),
         default="steps",
-        help="Write an encoder and a decoder step (steps), or one graph that searches (search).",
+        help=(
+            "Choose steps for separate graphs of the encoder and of one decoder step, or search "
+            "for one graph that runs the whole beam search."
+        ),
     )
     group.add_argument(
         "--batch-sizes",
         type=int,
         nargs="+",
         metavar="N",
-        help="Run only these batch sizes. This needs --lengths.",
+        help="Export for these fixed batch sizes. This needs --lengths.",
     )
     group.add_argument(
         "--lengths",
         type=int,
         nargs="+",
         metavar="N",
-        help="Run only these source and cache lengths, in tokens. This needs --batch-sizes.",
+        help=(
+            "Export for these fixed lengths of the source and the KV cache, in tokens. This needs "
+            "--batch-sizes."
+        ),
     )
     flags.add_device_flags(parser)
     flags.add_decoding_flags(parser)
@@ -138,17 +144,17 @@ def _check_flags(options: argparse.Namespace) -> None:
 def _card_and_shapes(
     options: argparse.Namespace, card: ModelCard
 ) -> tuple[ModelCard, FixedShapes | None]:
-    """Return the card of the export, and its fixed shapes if the flags ask for them.
+    """Return the export's `ModelCard`, and its fixed shapes if the flags ask for them.
 
-    The decoding flags become the card's defaults. The card's length limit and batch size are
-    lowered to fit the fixed shapes.
+    The decoding flags become the export's defaults. Its length limit and batch size are lowered to
+    fit the fixed shapes.
     """
     card = with_decoding_flags(card, options)
     search = search_options(card)
     if options.form == "search" and (search.sample or search.mbr):
         raise UserError(
-            "--form search holds a beam search, which cannot sample or use MBR. Pass --no-sample "
-            "--no-mbr, or use --form steps."
+            "--form search exports a beam search, which cannot sample or use MBR. Pass "
+            "--no-sample --no-mbr, or use --form steps."
         )
     if not options.lengths:
         return card, None
@@ -161,8 +167,9 @@ def _card_and_shapes(
         or len(batch_sizes) * len(lengths) > lite.MAX_GEARS
     ):
         raise UserError(
-            f"batch sizes go from 1 to {lite.MAX_BATCH_SIZE}, and lengths must be at least 2. The "
-            f"number of batch sizes times the number of lengths must be at most {lite.MAX_GEARS}."
+            f"batch sizes must be from 1 to {lite.MAX_BATCH_SIZE}, and lengths must be at least "
+            "2. The number of batch sizes times the number of lengths must be at most "
+            f"{lite.MAX_GEARS}."
         )
     # With no encoder, the prompt and the output are stored in the same cache.
     shares_cache = options.form == "steps" and not card.spec.has_encoder
@@ -215,7 +222,10 @@ def _export_graphs(
 
 
 def _output_folder(options: argparse.Namespace, stored: StoredModel) -> Path:
-    """Return the folder to write. Raise a UserError if it holds anything but such an export."""
+    """Return the folder to write.
+
+    Raise a UserError if the folder is not empty and is not an export in the same format.
+    """
     model_path = stored.folder.resolve()
     name = _FOLDER_NAMES["search" if options.form == "search" else options.format]
     if options.output:

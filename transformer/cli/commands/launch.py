@@ -37,19 +37,22 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
         "--rank-table", metavar="F", help="Use this HCCL rank table. A rank table is optional."
     )
     cluster = parser.add_argument_group("several machines", "Run the same command on each machine.")
-    cluster.add_argument("--nodes", type=int, metavar="N", help="Use this many machines.")
+    cluster.add_argument("--nodes", type=int, metavar="N", help="Train on this many machines.")
     cluster.add_argument(
         "--node-rank",
         type=int,
         metavar="K",
-        help="Give the number of this machine, counted from 0.",
+        help="Give the index of this machine, counted from 0.",
     )
     cluster.add_argument("--master-addr", metavar="HOST", help="Give the address of machine 0.")
     cluster.add_argument(
         "--master-port",
         type=int,
         metavar="P",
-        help="Use this port on machine 0. The default is 8118, or any free port on one machine.",
+        help=(
+            "Use this port on machine 0. The default is 8118, or any free port if there is only "
+            "one machine."
+        ),
     )
 
 

@@ -52,8 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--api-key",
         metavar="KEY",
-        help=f"Require this key from clients. The default is the variable {_KEY_VARIABLE}, which "
-        "is safer because ps does not show it.",
+        help=(
+            "Require this key from clients. The default is the environment variable "
+            f"{_KEY_VARIABLE}. The variable is safer, because the ps command does not show it."
+        ),
     )
     group = parser.add_argument_group("limits")
     for name, summary in _LIMIT_HELP.items():

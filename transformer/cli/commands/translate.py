@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prefix_flags.add_argument(
         "--target-prefixes",
         metavar="F",
-        help="Start each output with the line that has the same number in this file.",
+        help="Start output line N with line N of this file.",
     )
     flags.add_text_flags(parser)
     flags.add_device_flags(parser)

@@ -133,8 +133,8 @@ class Corpus(Section):
 class CleaningConfig(Section):
     """These keys choose which training pairs are dropped before training.
 
-    `auto` turns a step on, except for a corpus that would lose more than half of its pairs in that
-    step.
+    The value `auto` turns a cleaning step on, except for a corpus that would lose more than half of
+    its pairs in that step.
     """
 
     # If true, white space is removed from the start and the end of each source and target.
@@ -225,7 +225,7 @@ class DataConfig(Section):
             if len(corpus.columns or corpus.locations) > 2:
                 raise ValueError(
                     f"data.train.{name} has several targets, which only valid and test sets can "
-                    "have. Name shards with a pattern such as train.*.de"
+                    "have. If the files are shards of one target, use a pattern such as train.*.de"
                 )
         for split in ("valid", "test"):
             for name, corpus in getattr(self, split).items():

@@ -40,7 +40,9 @@ class DecodingConfig(Section):
     min_length: Annotated[Integer, Exposed("Generate at least this many tokens.")] = 0
     # The exponent w in the score of a hypothesis, which is log-probability / length^w.
     length_penalty: Annotated[
-        Number, Field(le=10), Exposed("A higher length penalty gives longer outputs.", "W")
+        Number,
+        Field(le=10),
+        Exposed("Set the length penalty. A higher value gives longer outputs.", "W"),
     ] = 1.0
     # How the length penalty measures length: `gnmt` uses (5 + tokens) / 6, and `plain` uses the
     # number of tokens.
@@ -70,7 +72,9 @@ class DecodingConfig(Section):
     samples: Annotated[
         Optional[Count],
         Field(le=MAX_BEAM),
-        Exposed("Sample and rank this many outputs. The default is n-best, or 16 with MBR."),
+        Exposed(
+            "Sample and rank this many outputs. The default is the n-best size, or 16 with MBR."
+        ),
     ] = None
     # The logits are divided by this value before sampling.
     temperature: Annotated[
@@ -113,7 +117,7 @@ class DecodingConfig(Section):
         return self
 
     def with_keys(self, overrides: dict[str, Any]) -> "DecodingConfig":
-        """Return a copy with the keys of a config applied.
+        """Return a copy with `overrides` applied, which are the `decoding` keys of a config.
 
         `sample: false` also resets the other sampling options to their defaults.
         """

@@ -1,4 +1,4 @@
-"""The `evaluation` section of a config: a suite of tasks, and the gauntlet that combines them."""
+"""The `evaluation` section of a config: a suite of tasks, and how their scores combine."""
 
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Optional
 
@@ -53,7 +53,7 @@ class TranslationTaskConfig(TaskConfig, Corpus):
     def _refuse_weight(self) -> "TranslationTaskConfig":
         if self.weight != 1:
             raise ValueError(
-                "cannot have a weight. Set the weight on its benchmark in the gauntlet"
+                "cannot have a weight. Set the weight on its benchmark under evaluation.gauntlet"
             )
         return self
 
@@ -170,7 +170,7 @@ class Category(Section):
 
 
 class GauntletConfig(Section):
-    """The gauntlet combines the scores of the tasks into category scores and an overall score."""
+    """The `gauntlet` section combines the task scores into category scores and an overall score."""
 
     # The gauntlet reports one score for each of these categories.
     categories: list[Category] = Field(min_length=1)
@@ -206,7 +206,7 @@ class GauntletConfig(Section):
 
 
 class EvaluationConfig(Section):
-    """These keys define a suite of tasks. `mindseq eval` runs it, and so does validation."""
+    """These keys define a suite of tasks. Both `mindseq eval` and validation run the suite."""
 
     spellings: ClassVar = {"icl_tasks": "tasks", "eval_gauntlet": "gauntlet"}
 

@@ -34,7 +34,8 @@ class RateMonitorConfig(CallbackConfig):
 class SpeedMonitorConfig(CallbackConfig):
     """This callback logs the training speed, under `speed/`.
 
-    It gives the updates, the target tokens (without padding) and the matmul FLOPs per second.
+    It logs updates per second, target tokens per second (without padding) and matmul FLOPs per
+    second.
     """
 
     spellings: ClassVar = {"gpu_flops_available": "peak_flops", "window_size": "window"}
@@ -196,7 +197,10 @@ class LoggerConfig(PartConfig):
 
 @built_by("training.logging.tensorboard_logger:TensorBoardLogger")
 class TensorBoardConfig(LoggerConfig):
-    """This logger writes TensorBoard event files. It needs the extra `tensorboard`."""
+    """This logger writes TensorBoard event files.
+
+    It needs the optional packages of the pip extra `tensorboard`.
+    """
 
     name: str = "tensorboard"
     # The event files are written to this folder. The default is `tensorboard/` in the run folder.
@@ -205,7 +209,9 @@ class TensorBoardConfig(LoggerConfig):
 
 @built_by("training.logging.mlflow_logger:MlflowLogger")
 class MlflowConfig(LoggerConfig):
-    """This logger writes to an MLflow run. It needs the extra `mlflow`.
+    """This logger writes to an MLflow run.
+
+    It needs the optional packages of the pip extra `mlflow`.
 
     When you resume training, the logger continues the same MLflow run.
     """
@@ -223,7 +229,9 @@ class MlflowConfig(LoggerConfig):
 
 @built_by("training.logging.wandb_logger:WandbLogger")
 class WandbConfig(LoggerConfig):
-    """This logger writes to a Weights & Biases (W&B) run. It needs the extra `wandb`.
+    """This logger writes to a Weights & Biases (W&B) run.
+
+    It needs the optional packages of the pip extra `wandb`.
 
     Its local files are in `wandb/` in the run folder.
     """

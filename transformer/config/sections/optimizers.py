@@ -153,9 +153,9 @@ class ClipLionConfig(LionConfig):
 
 @built_by("training.optimizers.lion:AdaptiveRateLion")
 class AdaptiveRateLionConfig(ClipLionConfig):
-    """This variant of Lion lowers the learning rate of a tensor after an outlier.
+    """This variant of Lion lowers the learning rate of a tensor after an outlier update.
 
-    An outlier is an update in which the norm of the tensor's momentum is unusually large.
+    In an outlier update, the norm of the tensor's momentum is unusually large.
     """
 
     name: str = "adalr_lion"

@@ -73,7 +73,7 @@ class WarmupHoldDecayConfig(_DecayConfig):
 
 @built_by("training.optimizers.lr_schedules:InverseSqrt")
 class InverseSqrtConfig(ScheduleConfig):
-    """After the warm-up, the learning rate decays with the inverse square root of the update."""
+    """After the warm-up, the learning rate is proportional to 1 / sqrt(update number)."""
 
     spellings: ClassVar = {
         **ScheduleConfig.spellings,

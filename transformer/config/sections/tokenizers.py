@@ -82,7 +82,7 @@ class SentencePieceConfig(TokenizerConfig):
         for key in ("algorithm", "byte_fallback") if uses_existing_tokenizer else ():
             if getattr(self, key) != SentencePieceConfig.model_fields[key].default:
                 raise ValueError(
-                    f"tokenizer.{key} has no use, because the config names an existing "
+                    f"tokenizer.{key} has no effect, because the config names an existing "
                     "tokenizer. Remove that key"
                 )
         return self
@@ -90,7 +90,9 @@ class SentencePieceConfig(TokenizerConfig):
 
 @built_by("text.tokenizers.huggingface:ChosenHubTokenizer")
 class HuggingFaceTokenizerConfig(TokenizerConfig):
-    """This tokenizer comes from Hugging Face. It needs the extra `hub`.
+    """This tokenizer comes from Hugging Face.
+
+    It needs the optional packages of the pip extra `hub`.
 
     Set `model` to a `tokenizer.json` file, a folder that contains one, or a Hugging Face name. The
     tokens `<s>` and `</s>` are added if the tokenizer lacks them. A special token that appears in
@@ -102,11 +104,13 @@ class HuggingFaceTokenizerConfig(TokenizerConfig):
 
 @built_by("text.tokenizers.tiktoken:Tiktoken")
 class TiktokenConfig(TokenizerConfig):
-    """This tokenizer comes from tiktoken. It needs the extra `tiktoken`.
+    """This tokenizer comes from tiktoken.
+
+    It needs the optional packages of the pip extra `tiktoken`.
 
     Set `model` to a file of BPE ranks, or to the name of an encoding such as `cl100k_base`. The
-    ranks are saved with the model. A start token and an end token get the next two ids after the
-    ranks.
+    ranks are saved with the model. A start token and an end token get the two ids after the highest
+    BPE rank.
     """
 
     name: str = "tiktoken"

@@ -111,5 +111,7 @@ def _warn_about_unsupported_settings(settings: Settings, origin: str) -> None:
         unsupported.append("several eos_token_id")
     if unsupported:
         logger.warning(
-            "%s asks for %s, which mindseq does not apply.", origin, ", ".join(unsupported)
+            "%s has generation settings that mindseq does not apply: %s.",
+            origin,
+            ", ".join(unsupported),
         )

@@ -42,7 +42,7 @@ class TensorReader:
         self._target_embedding = self._first_stored(family.target_embedding_names)
 
     def embedding_fields(self, config: Settings) -> Settings:
-        """Return the fields that say which embeddings are tied and whether the output has a bias.
+        """Return the `ModelSpec` fields for tied embeddings and for the output bias.
 
         The tensors are compared, because the config keys differ between releases of transformers.
         """
@@ -97,7 +97,11 @@ class TensorReader:
         return next((name for name in names if name in self._locations), names[0])
 
     def _may_be_unused(self, name: str) -> bool:
-        """Return whether a tensor may be a copy of a tied embedding, a zero bias, or no weight."""
+        """Return whether the model may not need the tensor `name`.
+
+        Such a tensor is a copy of a tied embedding, a bias of zeros, or a buffer that is not a
+        weight.
+        """
         return (
             name in _OUTPUT_TENSORS
             or name in self._family.source_embedding_names

@@ -88,7 +88,7 @@ class TokenizerFolder:
         return Tokenizers(source, target)
 
     def convert_byte_level_bpe(self) -> Any:
-        """Build a backend from vocab.json and merges.txt, as transformers does."""
+        """Build a `tokenizers.Tokenizer` from vocab.json and merges.txt, as transformers does."""
         vocabulary_file = self.path / "vocab.json"
         merges_file = self.path / "merges.txt"
         if not merges_file.exists():
@@ -113,7 +113,7 @@ class TokenizerFolder:
         return backend
 
     def add_listed_tokens(self, backend: Any) -> None:
-        """Add the tokens that added_tokens.json and tokenizer_config.json list to a backend."""
+        """Add to `backend` the tokens listed in added_tokens.json and tokenizer_config.json."""
         library = import_extra("tokenizers", "hub", "a tokenizer")
         ids_by_text = read_json(self.path / "added_tokens.json", required=False)
         tokens_by_id = {token_id: {"content": text} for text, token_id in ids_by_text.items()}

@@ -1,4 +1,4 @@
-"""Read the training corpora in chunks. Both the survey and the tokenizing pass use this."""
+"""Read the training corpora in chunks. Both passes over the training text use this module."""
 
 from __future__ import annotations
 

@@ -45,13 +45,14 @@ class Verdict(enum.IntEnum):
 
 
 class Cleaner:
-    """Assigns a Verdict to each training pair, in the array `verdicts`.
+    """Decides whether each training pair is kept, held out or dropped.
 
-    The constructor runs the checks that need only the text. The length checks need a tokenizer, so
-    they run later, in `judge_lengths`.
+    The array `verdicts` holds these decisions. The constructor runs the checks that need only the
+    text. The length checks need a tokenizer, so they run later, in `judge_lengths`.
 
-    If `drops_reversed` is false, a pair is kept even if its reverse is a validation or test pair. A
-    run that started with the first release needs this rule to get the same data again.
+    If `drops_reversed` is false, a pair is kept even if swapping its source and target gives a
+    validation or test pair. A run that started with mindseq's first release needs this rule to get
+    the same data again.
     """
 
     def __init__(
@@ -93,7 +94,7 @@ class Cleaner:
         self._checks_ratio[corpus] = self._is_step_enabled("length_ratio", corpus, exceeds_ratio)
 
     def judge_lengths(self, corpus: int, lengths: np.ndarray, overhead: np.ndarray) -> np.ndarray:
-        """Return the verdict of the length checks for each pair.
+        """Return for each pair whether the length checks keep it, or why they drop it.
 
         `lengths` [2, pairs] counts the pieces of each text. `overhead` [2, 1] counts the other ids
         on each side, such as the tag and the end token.
@@ -115,7 +116,7 @@ class Cleaner:
         return np.asarray(lengths.max(axis=0) > self._clean.max_ratio * shorter)
 
     def _judge_text(self, corpus: int, features: np.ndarray, is_overlap: np.ndarray) -> None:
-        """Set the verdicts of one corpus by the checks that look at each pair's text."""
+        """Run the text checks on one corpus, and record in `verdicts` which pairs they drop."""
         verdicts = self.verdicts[self._spans[corpus]]
         verdicts[features["is_empty"]] = Verdict.EMPTY
         verdicts[features["is_undecodable"]] = Verdict.UNDECODABLE
@@ -170,7 +171,7 @@ class Cleaner:
         self.verdicts[order[1:][repeats_previous]] = Verdict.DUPLICATE
 
     def _hold_out(self, survey: Survey, drops_reversed: bool) -> None:
-        """Hold out the validation and test slices.
+        """Hold out some training pairs as the validation set and the test set.
 
         The sources with the lowest hashes are chosen. This choice is random, but does not depend on
         the order of the lines.
@@ -203,8 +204,8 @@ class Cleaner:
             if not (self.verdicts == Verdict.KEPT).any():
                 raise UserError(
                     f"data.train has {source_count} different sources after cleaning, which is "
-                    f"too few to hold {requested.test + valid_size} out and train on the rest. "
-                    "Check the training files, set data.valid, or lower data.hold_out."
+                    f"too few to hold out {requested.test + valid_size} of them and train on the "
+                    "rest. Check the training files, set data.valid, or lower data.hold_out."
                 )
 
     def _first_pairs_of_sources(self, source_keys: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Turn the training text into tokenizers and token stores, or reuse an earlier result."""
+"""Turn the training text into tokenizers and files of token ids, or reuse an earlier result."""
 
 from __future__ import annotations
 
@@ -69,8 +69,8 @@ class Preparation:
         data = config.data
         if data.is_sample and (data.valid or data.test):
             raise UserError(
-                "data.valid or data.test is set, but data.train names no corpus. Name one, as in "
-                "data.train: {mine: {source: a.en, target: a.de}}."
+                "data.valid or data.test is set, but data.train names no corpus. Add a training "
+                "corpus, as in data.train: {mine: {source: a.en, target: a.de}}."
             )
         self._config = config
         self._folder = folder
@@ -104,8 +104,9 @@ class Preparation:
         `is_trained_on` means that a run has already trained on the data. The data is then kept even
         if the validation or test sets have changed.
 
-        `trained_recipe` is the recipe in that run's checkpoint. If the data must be prepared again,
-        it is cleaned by the rules of that recipe, so that the run gets the same pairs.
+        `trained_recipe` holds the data settings from that run's checkpoint. If the data must be
+        prepared again, it is cleaned by the rules in those settings, so that the run gets the same
+        pairs.
         """
         stored = self._stored_index
         inputs = {
@@ -145,14 +146,14 @@ class Preparation:
     def _warn_of_reversed_pairs(self) -> None:
         """Warn about reversed validation and test pairs if the run may train both directions.
 
-        Several tags, or a file that is read twice, suggest that it does.
+        A run probably trains both directions if it has several tags, or reads a file twice.
         """
         files = [file for reader in self._corpora for file in reader.files]
         if len(self._config.data.tags) > 1 or len(set(files)) < len(files):
             logger.warning(
                 "This run started with an earlier release, so its training data is not changed. "
                 "If the run trains in both directions, its data may contain validation and test "
-                "pairs in reverse. Start a new run to exclude those pairs."
+                "pairs with source and target swapped. Start a new run to exclude those pairs."
             )
 
     def _has_same_report(self, inputs: dict[str, Any]) -> bool:
@@ -163,7 +164,7 @@ class Preparation:
         return self._survey is None or inputs["places"] == self._digest_locations(self._survey)
 
     def _digest_locations(self, survey: Survey) -> str:
-        """Return a digest of the corpus names, files, pair counts and survey warnings.
+        """Return a digest of the corpus names, files, pair counts and warnings about the text.
 
         The digest is stored. If the wording of a warning changes, stored data with that warning no
         longer matches, and may be prepared again.
@@ -175,7 +176,7 @@ class Preparation:
         return hashlib.sha256(json.dumps([locations, survey.warnings]).encode()).hexdigest()
 
     def _get_survey(self) -> Survey:
-        """Return the survey of the training text. Only the first call reads the text."""
+        """Return the result of the first pass over the training text. The pass runs only once."""
         if self._survey is None:
             logger.info("Reading the training text.")
             self._survey = survey_corpora(self._config, self._corpora)
@@ -279,8 +280,8 @@ class Preparation:
     def _fit_to_sample(self, survey: Survey, cleaner: Cleaner) -> Tokenizers:
         """Return the tokenizers, and calibrate the cleaner's length ratio check.
 
-        Both use the survey's sample, which is then cleared. A tokenizer is trained only if none was
-        given.
+        Both steps use the pairs that the first pass sampled, and this sample is then cleared. A
+        tokenizer is trained only if none was given.
         """
         clean_text = str.strip if self._config.data.clean.strip else str
         sample = [pair for pair in survey.sample if cleaner.verdicts[pair.position] == Verdict.KEPT]
@@ -322,10 +323,10 @@ class Preparation:
 
 
 def with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
-    """Return `recipe` with the default value for each missing key.
+    """Return the stored data settings `recipe`, with the default value for each missing key.
 
-    A recipe from an earlier release lacks the keys that were added later. Its run behaved as their
-    defaults do.
+    Settings from an earlier release lack the keys that were added later. That release behaved as if
+    those keys had their default values.
     """
     return {**_recipe_settings(Config(), None), **recipe}
 
@@ -343,7 +344,7 @@ def _short_digest(content: bytes) -> str:
 
 
 def _recipe_settings(config: Config, tokenizers: Tokenizers | None) -> dict[str, Any]:
-    """Return the recipe, except for the digest of the training text."""
+    """Return everything that the prepared data depends on, except the training text's digest."""
     data = config.data
     mix = [[corpus.weight, corpus.tag] for corpus in data.train.values()]
     has_mix = any(weight_and_tag != [1, None] for weight_and_tag in mix)

@@ -19,17 +19,17 @@ Report = dict[str, Any]
 
 _MAX_CHARACTERS_LISTED = 20  # in each of the lists of unknown, dropped and changed characters
 _EXPLANATIONS = {
-    Verdict.UNDECODABLE: "bytes that do not decode (data.bad_bytes)",
-    Verdict.EMPTY: "an empty side (data.clean.empty)",
+    Verdict.UNDECODABLE: "bytes that cannot be decoded (data.bad_bytes)",
+    Verdict.EMPTY: "an empty source or target (data.clean.empty)",
     Verdict.COPY: "the target is a copy of the source (data.clean.copies)",
-    Verdict.WRONG_SCRIPT: "a side in the wrong script (data.clean.wrong_script)",
+    Verdict.WRONG_SCRIPT: "source or target in the wrong writing system (data.clean.wrong_script)",
     Verdict.OVERLAP: "also in a validation or test set (data.clean.overlap)",
     Verdict.DUPLICATE: "duplicate (data.clean.duplicates)",
     Verdict.HELD_OUT_SOURCE: "another translation of a held-out source",
     Verdict.HELD_OUT_REVERSED: "the reverse of a held-out pair",
     Verdict.TOO_SHORT: "too short (data.clean.min_length)",
     Verdict.TOO_LONG: "too long (data.max_length, data.row_length)",
-    Verdict.LENGTH_RATIO: "lengths too unequal (data.clean.max_ratio)",
+    Verdict.LENGTH_RATIO: "source and target lengths too different (data.clean.max_ratio)",
 }
 
 

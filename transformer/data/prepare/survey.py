@@ -1,4 +1,7 @@
-"""The first pass over the training text keeps a few bytes about each pair, and a sample."""
+"""The survey is the first pass over the training text.
+
+It keeps a few bytes of features for each pair, and a random sample of the pairs.
+"""
 
 from __future__ import annotations
 
@@ -69,7 +72,7 @@ class Survey:
 
 
 def survey_corpora(config: Config, corpora: Sequence[CorpusReader]) -> Survey:
-    """Read all training corpora once, and return their Survey.
+    """Read all training corpora once, and return the pairs' features and a random sample.
 
     Any error in the files is raised here, before anything is written.
     """
@@ -195,7 +198,7 @@ class _ReservoirSample:
         return sorted(self._kept, key=lambda pair: pair.position)
 
     def _prune(self) -> None:
-        """Keep only as many pairs as the limits allow, starting from the lowest priority."""
+        """Keep the pairs with the lowest `priority` values, as many as the size limits allow."""
         self._kept.sort()
         self._characters = 0
         for count, pair in enumerate(self._kept):

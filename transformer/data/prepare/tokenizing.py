@@ -72,7 +72,7 @@ class CorpusEncoder:
         self.characters = [collections.Counter(tokenizer.prefix) for tokenizer in tokenizers]
 
     def write(self, folder: Path) -> str:
-        """Write the token stores into `folder`, and return the fingerprint of their ids."""
+        """Write the source and target token ids into `folder`, and return a digest of them."""
         total = len(self._cleaner.verdicts)
         done = 0
         with (

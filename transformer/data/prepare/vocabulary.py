@@ -23,7 +23,8 @@ _MAX_MODEL_BYTES = 256 << 20
 def named_tokenizers(config: Config) -> Tokenizers | None:
     """Return the tokenizers that the config names, or None for SentencePiece.
 
-    These tokenizers are available before any text is read. `make_tokenizers` handles SentencePiece.
+    The returned tokenizers need no training, so they are available before any text is read.
+    `make_tokenizers` handles SentencePiece.
     """
     options = config.tokenizer
     if not isinstance(options, SentencePieceConfig):
@@ -90,8 +91,8 @@ def read_sentencepiece_model(config: Config, key: str) -> bytes | None:
             return SentencePiece(stream.read(_MAX_MODEL_BYTES)).serialized
     except (OSError, ValueError) as error:
         raise UserError(
-            f"tokenizer.{key}: {location}: {getattr(error, 'strerror', error)}. Name the .model "
-            "file of a SentencePiece tokenizer."
+            f"tokenizer.{key}: {location}: {getattr(error, 'strerror', error)}. Set this key to "
+            "the .model file of a SentencePiece tokenizer."
         ) from error
 
 

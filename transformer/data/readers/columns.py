@@ -106,7 +106,7 @@ def column_language(name: str) -> str | None:
 def is_id_column(name: str) -> bool:
     """Return whether a column name suggests row numbers or ids.
 
-    The names `id` and `no` count, although they are also language codes.
+    The result is true for `id` and `no`, although they are also language codes.
     """
     return bool(_ID_COLUMN_NAME.fullmatch(normalise_name(name)))
 
@@ -117,5 +117,5 @@ def normalise_name(name: str) -> str:
 
 
 def _without_filler(name: str) -> str:
-    """Return the normalised name without words such as `text`, or a remark in brackets."""
+    """Return the normalised name without words such as `text` and without text in brackets."""
     return _FILLER.sub("", normalise_name(name)).strip()

@@ -69,7 +69,7 @@ def read_mindrecord(shards: tuple[Path, ...], tokenizer: ModelZooTokenizer) -> I
             for ids in sides:
                 if ids and not 0 <= min(ids) <= max(ids) < len(tokenizer.pieces):
                     raise UserError(
-                        f"{shards[0]}, row {row}: the id {max(ids)} is past the "
+                        f"{shards[0]}, row {row}: the id {max(ids)} is out of range for the "
                         f"{len(tokenizer.pieces)} entries of the vocabulary. Check "
                         "tokenizer.vocab and tokenizer.vocab_size."
                     )

@@ -47,7 +47,7 @@ def read_jsonl(path: Path, context: ReaderContext) -> Iterator[Record]:
 def _iter_objects(
     path: Path, encoding: TextEncoding
 ) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """Yield each line number with its object, or with None if bad bytes broke the JSON."""
+    """Yield each line number with its object, or None if undecodable bytes made it invalid."""
     for line, text in enumerate(iter_lines(path, encoding), start=1):
         if not text.strip():
             continue
@@ -152,7 +152,11 @@ def _column_bytes(batch: Any, field: FieldPath, path: Path) -> list[bytes | None
 
 
 def _decode_cell(cell: bytes | None, path: Path, row: int, context: ReaderContext) -> str:
-    """Return the text of a Parquet cell. Bad bytes raise a UserError, or are marked to drop."""
+    """Return the text of a Parquet cell.
+
+    Bytes that are not valid UTF-8 raise a UserError, unless `data.bad_bytes` is `drop`. In that
+    case they are marked, so that cleaning drops the pair.
+    """
     text = (cell or b"").decode(errors="mindseq-mark").replace("\0", BAD_BYTES)
     if len(text) > MAX_LINE_LENGTH:
         raise UserError(

@@ -196,7 +196,7 @@ def _number_columns(rows: list[Row]) -> set[int]:
 def _find_header(rows: list[Row], context: ReaderContext, has_column_names: bool) -> Row | None:
     """Return the first row that consists of column names, or None.
 
-    The test is stricter for a row that comes after a possible pair.
+    The check is stricter if an earlier row could be a sentence pair.
     """
     possible_pairs = 0
     for line, cells in rows[:_MAX_TITLE_ROWS]:

@@ -153,7 +153,7 @@ class _TmxParser:
             raise UserError(f"{self._path} is not TMX: its root element is <{name[:40]}>.")
         self._open_elements.append(name)
         if len(self._open_elements) > MAX_NESTING:
-            self._refuse(f"elements are nested more than {MAX_NESTING} deep")
+            self._refuse(f"elements are nested more than {MAX_NESTING} levels deep")
         if name == "header":
             self.source_language = attributes.get("srclang", "")
         elif name == "tu":
@@ -178,7 +178,7 @@ class _TmxParser:
             self._segment.append(text)
             self._unit_size += len(text)
             if self._unit_size > MAX_LINE_LENGTH:
-                self._refuse(f"a unit has over {MAX_LINE_LENGTH:,} characters")
+                self._refuse(f"a translation unit has over {MAX_LINE_LENGTH:,} characters")
 
     def _on_entity_declaration(
         self, name: str, is_parameter: bool, value: str | None, *_: Any

@@ -152,13 +152,13 @@ class ChosenHubTokenizer(HubTokenizer):
 
 
 class MarianTokenizer(_PretrainedTokenizer):
-    """Marian's tokenizer: SentencePiece splits the text, and a separate table gives the ids."""
+    """Marian's tokenizer: SentencePiece splits the text, and a separate vocabulary gives ids."""
 
     kind = "marian"
 
     @staticmethod
     def serialize(sentence_piece: bytes, vocabulary: dict[str, int]) -> bytes:
-        """Combine the SentencePiece model and the table of ids into the content of one file."""
+        """Combine the SentencePiece model and the piece-to-id map into the content of one file."""
         content = {"sentencepiece": base64.b64encode(sentence_piece).decode(), "ids": vocabulary}
         return json.dumps(content, ensure_ascii=False).encode()
 

@@ -1,4 +1,4 @@
-"""The tokenizer for ModelZoo's vocabulary, in which `@@` ends every piece but a word's last."""
+"""The tokenizer for ModelZoo's vocabulary. A piece ends with `@@` if its word continues."""
 
 from __future__ import annotations
 
@@ -71,8 +71,8 @@ class ModelZooTokenizer(Tokenizer):
             )
         if size and len(pieces) > size:
             raise UserError(
-                f"{vocab} has {len(pieces)} pieces, but the model has {size}. Name the vocabulary "
-                "that the model was trained with."
+                f"{vocab} has {len(pieces)} pieces, but the model has {size} embeddings. Use the "
+                "vocabulary that the model was trained with."
             )
         if vocab and size and len(pieces) < 0.95 * size:
             logger.warning(

@@ -18,7 +18,7 @@ _TEST_TEXT = "It's 12,345 words:\t你好  é!"
 
 
 class Tiktoken(Tokenizer):
-    """A tiktoken encoding, with a BOS id and an EOS id added after its last rank.
+    """A tiktoken encoding, with a BOS id and an EOS id added after its highest BPE rank.
 
     The model stores all ranks and the pattern, so loading the model needs no download.
     """

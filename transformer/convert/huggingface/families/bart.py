@@ -86,7 +86,7 @@ class BartLike(Family):
     def extra_tensors(
         self, spec: ModelSpec, weights: Mapping[str, np.ndarray]
     ) -> dict[str, ExtraTensor]:
-        """These families always store an output bias. It is zero if the model has none."""
+        """BART, Marian and Pegasus always store an output bias. It is 0 if the model has none."""
 
         def output_bias() -> np.ndarray:
             return weights.get("output_bias", np.zeros(spec.vocab_size, np.float32))

@@ -113,7 +113,10 @@ class Family:
     # The config
 
     def read_config(self, config: Settings) -> Settings:
-        """Return the fields that config.json sets. `activation` keeps its transformers name."""
+        """Return the `ModelSpec` fields that config.json sets.
+
+        The value of `activation` is still the name that transformers uses.
+        """
         return {field: config.get(key.name, key.default) for field, key in self.config_keys.items()}
 
     def write_config(self, spec: ModelSpec) -> Settings:
@@ -134,7 +137,7 @@ class Family:
     # The weights
 
     def weight_layout(self, weight_name: str) -> WeightLayout:
-        """Return how a weight is stored. The embeddings and the output bias do not use this."""
+        """Return how a weight is stored, except for the embeddings and the output bias."""
         renames = [*self.weight_renames, ("gamma$", "weight"), ("beta$", "bias")]
         return WeightLayout(rename_weight(weight_name, renames))
 
