@@ -38,10 +38,20 @@ _OTHER_LIBRARIES = (
     "runtime",
     "shmem",
 )
-# MindSpore reads only the versions of CANN's Python packages.
+# If MindSpore can import `te`, it also imports the sources of its TBE operators, which need the
+# real compiler. mindseq uses none of them, so `te` puts an empty module in their place.
+_TE_PACKAGE = """import sys
+import types
+
+_NAME = "mindspore.ops._op_impl._custom_op"
+sys.modules.setdefault(_NAME, types.ModuleType(_NAME))
+"""
+# Apart from that, MindSpore reads only the versions of CANN's Python packages.
 _PYTHON_FILES = {
     "hccl/__init__.py": "",
     "hccl/sys_version.py": f'__sys_version__ = "{_CANN_VERSION}"\n',
+    "te/__init__.py": _TE_PACKAGE,
+    "te/version.py": f'version = "{_CANN_VERSION}"\n',
 }
 
 

@@ -31,8 +31,8 @@ class Device:
         self.computes = computes
         self.log_file = log_file
         self.groups = {}
-        # MindSpore never calls aclrtSetDeviceSatMode on these chips, which always saturate.
-        STATUS.saturates = chip in ("910a", "310p")
+        # MindSpore never calls aclrtSetDeviceSatMode on a 910A, which always saturates.
+        STATUS.saturates = chip == "910a"
 
     def handle(self, kind, **fields):
         """Run one message, and return a number for the C library or None."""
