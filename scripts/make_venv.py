@@ -1,6 +1,7 @@
 """Create or update the checkout's `.venv`. `setup.sh` runs this script with a supported Python.
 
-If that Python already has MindSpore, the venv uses that MindSpore and never replaces it.
+If that Python already has MindSpore, the venv uses that MindSpore and never replaces it. If the
+host has CANN, the venv also gets the packages that CANN's Python code imports.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import argparse
 import fcntl
 import importlib.util
 import os
+import runpy
 import shlex
 import site
 import subprocess
@@ -79,7 +81,7 @@ def create_venv() -> bool:
 
 def install(name: str, wheels: str | None) -> bool:
     """Install the requirements file `name` into the venv, and return whether that succeeded."""
-    requirements = (ROOT / name).read_text().splitlines()
+    requirements = read_requirements(name)
     if run_in_venv("import importlib.util as u; print(bool(u.find_spec('mindspore')))") == "True":
         requirements = [line for line in requirements if not line.startswith("mindspore")]
     if wheels:
@@ -95,6 +97,20 @@ def install(name: str, wheels: str | None) -> bool:
     return True
 
 
+def read_requirements(name: str) -> list[str]:
+    """Return the lines of the requirements file `name`, and the needs of the host's CANN.
+
+    Every call of pip gets CANN's needs, so that no later package can bring NumPy 2 back.
+    """
+    requirements = (ROOT / name).read_text().splitlines()
+    cann = runpy.run_path(str(ROOT / "transformer" / "runtime" / "cann.py"))
+    if version := cann["installed_version"]():
+        requirements += (ROOT / "requirements-cann.txt").read_text().splitlines()
+        if cann["needs_numpy_1"](version):
+            requirements.append("numpy<2")
+    return requirements
+
+
 def link_checkout() -> None:
     """Install this checkout as `pip install -e .` would, but without any build tools.
 
@@ -108,13 +124,16 @@ def link_checkout() -> None:
 
 
 def is_installed(name: str) -> bool:
-    """Return whether the current content of the requirements file `name` is installed."""
-    return PYTHON.exists() and (VENV / name).is_file() and (VENV / name).read_text() == stamp(name)
+    """Return whether an earlier run installed all that the requirements file `name` needs now."""
+    if not (PYTHON.exists() and (VENV / name).is_file()):
+        return False
+    # The record has more lines if it was written in a shell that had sourced CANN's set_env.sh.
+    return set(stamp(name).splitlines()) <= set((VENV / name).read_text().splitlines())
 
 
 def stamp(name: str) -> str:
     """Return the text that records an installation of the requirements file `name`."""
-    return f"# {ROOT} {sys.version_info[:2]}\n{(ROOT / name).read_text()}"
+    return "\n".join([f"# {ROOT} {sys.version_info[:2]}", *read_requirements(name), ""])
 
 
 def site_packages() -> Path:

@@ -25,7 +25,6 @@ from transformer import (
 from transformer import TransformerTrainOneStepCell as OneStepCell
 from transformer import TransformerTrainOneStepWithLossScaleCell as LossScaleCell
 from transformer.distributed import all_reduce, group
-from transformer.distributed.host_collectives import JsonAllGather
 
 PAIRS = random_pairs(12)
 reduced_sizes = []
@@ -122,8 +121,8 @@ def accumulate_with_an_overflow_on_rank_one(rank):
 
 def exchange_values(rank):
     """Exchange values and an error through the process group, and return what this rank got."""
-    group._HEARTBEAT_SECONDS = 0.05
-    ranks = group.MultiProcessGroup(rank, 2, JsonAllGather(rank, 2))
+    ranks = group.join_group("cpu", deterministic=False)
+    assert ranks.rank == rank
 
     def refuse():
         raise UserError("only rank 0 knows")

@@ -62,6 +62,7 @@ def test_the_doctor_passes_on_two_cpu_ranks(tmp_path):
     process = mindseq("doctor", "--device", "cpu", "--ranks", 2, "--json", TMPDIR=str(tmp_path))
     assert process.returncode == 0, process.stdout + process.stderr
     assert names_with_status(checks_by_name(process.stdout), "skipped") == {
+        "CANN's Python packages",
         "flash attention",
         "fused optimizer step",
         "early copy of batches",

@@ -156,3 +156,46 @@ def test_a_port_that_is_in_use_is_refused():
         pytest.raises(UserError, match="cannot listen"),
     ):
         make_plan(LaunchRequest(master_port=taken.getsockname()[1]))
+
+
+def with_super_pods(content, *pods):
+    """Turn a table into version 1.2, with named servers and without `device_ip`."""
+    for index, server in enumerate(content["server_list"]):
+        server.update(host_ip=server["server_id"], server_id=f"node_{index}")
+        for device in server["device"]:
+            del device["device_ip"]
+            device["super_device_id"] = device["rank_id"]
+    content["version"] = "1.2"
+    content["super_pod_list"] = [
+        {"super_pod_id": str(index), "server_list": [{"server_id": name} for name in names]}
+        for index, names in enumerate(pods or [["node_0", "node_1"]])
+    ]
+    return content
+
+
+def test_a_table_of_one_super_pod_needs_no_device_addresses(write_table):
+    planned = make_plan(LaunchRequest(rank_table=write_table(with_super_pods), node_rank=1))
+    assert (planned.master_addr, planned.local_ranks) == ("127.0.0.1", range(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("change", "fragment"),
+    [
+        (lambda content: with_super_pods(content, ["node_0"], ["node_1"]), "device_ip is missing"),
+        (lambda content: with_super_pods(content, ["node_0"]), "exactly once"),
+        (lambda content: with_super_pods(content, ["node_0", "node_1"], ["node_1"]), "once"),
+        (lambda content: with_super_pods(content).update(super_pod_list=[1]), "super_pod_id"),
+        (lambda content: with_super_pods(content).update(version="1.0"), "device_ip is missing"),
+        (
+            lambda content: card(with_super_pods(content), 1, 0).pop("super_device_id"),
+            "super_device_id is missing",
+        ),
+        (
+            lambda content: card(with_super_pods(content), 1, 0).update(super_device_id="0"),
+            "super_device_id 0 is given twice",
+        ),
+    ],
+)
+def test_a_bad_table_of_super_pods_is_refused(write_table, change, fragment):
+    with pytest.raises(UserError, match=fragment):
+        make_plan(LaunchRequest(rank_table=write_table(change), node_rank=1))

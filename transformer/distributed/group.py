@@ -5,14 +5,13 @@ This module imports MindSpore only in a process that `msrun` has started.
 
 from __future__ import annotations
 
+import functools
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from transformer.distributed.leader_link import LeaderLink, link_ranks
 from transformer.utils.errors import RunError, UserError
-
-_HEARTBEAT_SECONDS = 5.0
 
 
 class ProcessGroup:
@@ -35,7 +34,8 @@ class ProcessGroup:
     def run_on_leader(self, work: Callable[[], Any]) -> Any:
         """Call `work` on rank 0 only, and return its result or raise its error on every rank.
 
-        The other ranks wait for rank 0 without a time limit.
+        `work` runs on the calling thread and may use the device. No collective runs meanwhile, and
+        the other ranks wait for rank 0 without a time limit.
         """
         return work()
 
@@ -43,30 +43,25 @@ class ProcessGroup:
 class MultiProcessGroup(ProcessGroup):
     """The group of a job that has several ranks. `all_gather` implements `gather`."""
 
-    def __init__(self, rank: int, size: int, all_gather: Callable[[Any], list[Any]]) -> None:
+    def __init__(
+        self, rank: int, size: int, all_gather: Callable[[Any], list[Any]], link: LeaderLink
+    ) -> None:
         self.rank = rank
         self.size = size
         self._all_gather = all_gather
+        self._link = link
 
     def gather(self, value: Any) -> list[Any]:
         return self._all_gather(value)
 
     def run_on_leader(self, work: Callable[[], Any]) -> Any:
-        # Rank 0 does the work in a thread. Meanwhile, all ranks call `gather` every few seconds,
-        # so that no rank waits in a single collective until it times out.
-        outcome: dict[str, Any] = {}
-        worker = threading.Thread(target=_record_outcome, args=(work, outcome), daemon=True)
+        outcome = None
         if self.is_leader:
-            worker.start()
-        leader_outcome = None
-        while leader_outcome is None:
-            is_done = False
-            if self.is_leader:
-                worker.join(_HEARTBEAT_SECONDS)
-                is_done = not worker.is_alive()
-            if is_done and "crash" in outcome:
-                raise outcome["crash"]
-            leader_outcome = self.gather(outcome if is_done else None)[0]
+            outcome = _outcome_of(work)
+            self._link.release_ranks()
+        else:
+            self._link.wait_for_leader()
+        leader_outcome = self.gather(outcome)[0]
         if "error" in leader_outcome:
             error_class = UserError if leader_outcome["is_user_error"] else RunError
             raise error_class(leader_outcome["error"])
@@ -81,19 +76,24 @@ def join_group(device: str, deterministic: bool) -> ProcessGroup:
     """
     if "MS_ROLE" not in os.environ:
         return ProcessGroup()
-    from transformer.distributed.host_collectives import JsonAllGather, init_communication
+    from transformer.distributed.host_collectives import init_communication
 
     rank, size = init_communication(device, deterministic)
-    if size == 1:
-        return ProcessGroup()
-    return MultiProcessGroup(rank, size, JsonAllGather(rank, size))
+    return ProcessGroup() if size == 1 else _connect_group(rank, size)
 
 
-def _record_outcome(work: Callable[[], Any], outcome: dict[str, Any]) -> None:
-    """Call `work`, and store its result or its exception in `outcome`."""
+@functools.cache  # A process that trains several times connects to rank 0 only once.
+def _connect_group(rank: int, size: int) -> ProcessGroup:
+    from transformer.distributed.host_collectives import JsonAllGather
+
+    all_gather = JsonAllGather(rank, size)
+    link = link_ranks(rank, size, all_gather, os.environ["MS_SCHED_HOST"])
+    return MultiProcessGroup(rank, size, all_gather, link)
+
+
+def _outcome_of(work: Callable[[], Any]) -> dict[str, Any]:
+    """Call `work`, and return its result or its expected error in a form that JSON can hold."""
     try:
-        outcome["result"] = work()
+        return {"result": work()}
     except (UserError, RunError) as error:
-        outcome.update(error=str(error), is_user_error=isinstance(error, UserError))
-    except BaseException as error:
-        outcome["crash"] = error
+        return {"error": str(error), "is_user_error": isinstance(error, UserError)}

@@ -19,15 +19,16 @@ import transformer
 from transformer.config.schema import Config
 from transformer.distributed.all_reduce import without_data_parallel
 from transformer.distributed.group import ProcessGroup
-from transformer.doctor import kernel_checks, model_checks
+from transformer.doctor import host_checks, kernel_checks, model_checks
 from transformer.doctor.report import CheckResult, Mismatch, Report, Skipped
-from transformer.runtime import device
+from transformer.runtime import cann, device
 from transformer.runtime.backend import training_backend
 from transformer.runtime.chips import cpu_threads
 
 logger = logging.getLogger(__name__)
 
 _WITHOUT_HCCL = "--ranks 1; docs/ascend.md explains how to set up HCCL"
+_SET_UP_AGAIN = "source CANN's set_env.sh, run `bash scripts/setup.sh`, and use .venv/bin/mindseq"
 _VARIABLE_PREFIXES = ("ASCEND_RT_", "MS_ASCEND_", "MS_DEV_", "HCCL_")
 
 
@@ -82,6 +83,7 @@ def _checks(config: Config, group: ProcessGroup) -> dict[str, _Check]:
         other_dropout = all_portable if backend.is_fused else last_resort
 
     return {
+        "CANN's Python packages": _Check(host_checks.check_cann_packages, _SET_UP_AGAIN),
         "flash attention": _Check(
             partial(kernel_checks.check_attention, config), "--set runtime.attention=portable"
         ),
@@ -130,16 +132,14 @@ def _run_check(name: str, check: _Check) -> CheckResult:
 def describe_environment(config: Config, group: ProcessGroup) -> dict[str, Any]:
     """Return the software versions, devices and environment variables that a bug report needs."""
     chip = device.current_chip()
-    cann_home = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest"))
     return {
         "mindseq": transformer.__version__,
         "mindspore": ms.__version__,
         **{name: importlib.metadata.version(name) for name in ("numpy", "sentencepiece")},
         "python": platform.python_version(),
         "system": platform.platform(),
-        "cann": _read_version(cann_home / "compiler/version.info")
-        or _read_version(cann_home / "opp/version.info"),
-        "driver": _read_version(Path("/usr/local/Ascend/driver/version.info")),
+        "cann": cann.installed_version(),
+        "driver": cann.read_version(Path("/usr/local/Ascend/driver/version.info")),
         "chip": chip.title,
         "npus": device.device_count("ascend"),
         "cpu_threads": cpu_threads(),
@@ -151,12 +151,3 @@ def describe_environment(config: Config, group: ProcessGroup) -> dict[str, Any]:
             if name.startswith(_VARIABLE_PREFIXES)
         },
     }
-
-
-def _read_version(path: Path) -> str | None:
-    """Return the version in an Ascend `version.info` file, or None if there is none."""
-    try:
-        match = re.search(r"^Version=(.+)$", path.read_text(errors="replace"), re.MULTILINE)
-    except OSError:
-        return None
-    return match[1] if match else None

@@ -221,7 +221,10 @@ def _master_port(address: str, port: int, node_rank: int) -> int:
             address, port, type=socket.SOCK_STREAM
         )[0]
     except (OSError, UnicodeError) as error:
-        raise UserError(f"--master-addr {address} is not a known host ({error}).") from None
+        raise UserError(
+            f"{address} is not a known host ({error}). Pass the address of machine 0 as "
+            "--master-addr."
+        ) from None
     if node_rank != 0:
         return port
     with socket.socket(family) as probe:

@@ -1,4 +1,4 @@
-"""Read and check an HCCL rank table.
+"""Read and check an HCCL rank table of version 1.0, or of version 1.2 for super pods.
 
 HCCL itself reports a bad table only late in the start-up, and with an unclear message.
 """
@@ -17,7 +17,7 @@ from transformer.utils.text_files import read_text
 class Server(NamedTuple):
     """One machine in a rank table."""
 
-    address: str
+    address: str  # This is `host_ip`, or else `server_id`, which may be a name of any kind.
     devices: list[int]  # The device ids, ordered by rank.
 
 
@@ -40,7 +40,7 @@ def _parse_servers(table: Any) -> list[Server]:
     """Return the servers of a parsed rank table. Raise a ValueError if the table is invalid."""
     if _string_field(table, "status") != "completed":
         raise ValueError('its status should be "completed"')
-    _string_field(table, "version")
+    version = _string_field(table, "version")
     entries = _list_field(table, "server_list")
     if "server_count" in table and _integer_field(table, "server_count") != len(entries):
         raise ValueError(
@@ -54,7 +54,9 @@ def _parse_servers(table: Any) -> list[Server]:
             f"the rank_id values should include each of 0 to {len(cards) - 1} exactly once, "
             f"but they are {ranks}"
         )
-    if len(entries) > 1:  # Devices need IP addresses only to reach other machines.
+    # Devices need IP addresses only to reach another machine, or in version 1.2 another super pod.
+    has_super_pods = version == "1.2" and "super_pod_list" in table
+    if (_count_super_pods(table, entries) if has_super_pods else len(entries)) > 1:
         addresses = [str(ipaddress.ip_address(_string_field(card, "device_ip"))) for card in cards]
         _check_unique("device_ip", addresses)
 
@@ -76,8 +78,31 @@ def _parse_servers(table: Any) -> list[Server]:
                 f"on the server {entry['server_id']}, a higher rank_id should have a higher "
                 "device_id"
             )
-        servers.append(Server(entry.get("host_ip", entry["server_id"]), devices))
+        address = _string_field(entry, "host_ip" if entry.get("host_ip") else "server_id")
+        servers.append(Server(address, devices))
     return servers
+
+
+def _count_super_pods(table: dict[str, Any], entries: list[Any]) -> int:
+    """Check the `super_pod_list` of a table with the servers `entries`, and return its length."""
+    pods = _list_field(table, "super_pod_list")
+    _check_unique("super_pod_id", [_string_field(pod, "super_pod_id") for pod in pods])
+    cards_of = {entry["server_id"]: entry["device"] for entry in entries}
+    pod_servers = [
+        [_string_field(server, "server_id") for server in _list_field(pod, "server_list")]
+        for pod in pods
+    ]
+    listed = sorted(name for names in pod_servers for name in names)
+    if listed != sorted(cards_of):
+        raise ValueError(
+            f"super_pod_list should name each of the servers {sorted(cards_of)} exactly once, "
+            f"but it names {listed}"
+        )
+    for names in pod_servers:
+        cards = [card for name in names for card in cards_of[name]]
+        super_ids = [str(_integer_field(card, "super_device_id")) for card in cards]
+        _check_unique("super_device_id", super_ids)
+    return len(pods)
 
 
 def _string_field(json_object: Any, key: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,13 +14,16 @@ import mindspore as ms
 import numpy as np
 
 from transformer.config.schema import parse_device
-from transformer.runtime import chips
+from transformer.runtime import cann, chips
 from transformer.runtime.chips import Chip
 from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _TARGETS = {"ascend": "Ascend", "gpu": "GPU", "cpu": "CPU"}
+# These are the numbers of threads that MindSpore starts on a host with 30 cores or more.
+_DISPATCH_THREADS = 5
+_MAX_OPERATOR_THREADS = 25
 
 _assumed_chips: list[Chip] = []
 _started: list[tuple[str, int | None]] = []  # MindSpore allows one device per process.
@@ -41,9 +45,7 @@ def start_device(device: str = "auto", deterministic: bool = False) -> Chip:
         _set_device(kind, card)
         _started.append((kind, card))
     ms.set_context(mode=ms.GRAPH_MODE)
-    if not ms.context.get_jit_config().get("jit_level"):
-        # By default, MindSpore may choose the deprecated whole-graph backend O2 on a 910A.
-        ms.set_context(jit_config={"jit_level": "O0"})
+    _set_default_jit_level()
     if deterministic and not current_chip().is_cpu:  # A CPU is always deterministic.
         try:
             ms.set_deterministic(True)
@@ -57,7 +59,11 @@ def start_device(device: str = "auto", deterministic: bool = False) -> Chip:
 
 
 def current_chip() -> Chip:
-    """Return the chip for which graphs are built, also if the user's script chose the device."""
+    """Return the chip for which graphs are built, also if the user's script chose the device.
+
+    On an NPU, the first call also changes the defaults of MindSpore with which our graphs would
+    fail. Every cell asks for the chip when it is built, so a script needs no `start_device`.
+    """
     if _assumed_chips:
         return _assumed_chips[-1]
     target = ms.get_context("device_target")
@@ -65,6 +71,7 @@ def current_chip() -> Chip:
         return chips.CHIPS[target.lower()]
     from mindspore._c_expression import MSContext  # MindSpore has no public API for the SoC name.
 
+    _prepare_for_npu()
     return chips.ascend_chip(MSContext.get_instance().get_ascend_soc_version())
 
 
@@ -145,6 +152,28 @@ def profiling(folder: Path) -> Iterator[None]:
     ) as trace:
         yield
         trace.step()
+
+
+@functools.cache
+def _prepare_for_npu() -> None:
+    """Set the compile level and the thread counts, unless the user's script has set them."""
+    _set_default_jit_level()
+    # With fewer than 12 cores, MindSpore would start one dispatch thread and turn off its usual
+    # executor. A graph with an `if` then fails to compile, or copies its state through the host.
+    with contextlib.suppress(RuntimeError):
+        ms.runtime.dispatch_threads_num(_DISPATCH_THREADS)
+    # MindSpore counts the cores of the whole host, also in a container that may use only a few.
+    operator_threads = min(max(chips.cpu_threads() - _DISPATCH_THREADS, 1), _MAX_OPERATOR_THREADS)
+    with contextlib.suppress(RuntimeError):
+        ms.device_context.cpu.op_tuning.threads_num(operator_threads)
+    if conflict := cann.numpy_conflict(np.__version__):
+        logger.warning("%s. Run `bash scripts/setup.sh` and use .venv/bin/mindseq.", conflict)
+
+
+def _set_default_jit_level() -> None:
+    # Without a level, graph mode compiles for a 910A with the deprecated back end GE.
+    if not ms.context.get_jit_config().get("jit_level"):
+        ms.set_context(jit_config={"jit_level": "O0"})
 
 
 def _copy_to_npu(tensor: ms.Tensor) -> ms.Tensor:

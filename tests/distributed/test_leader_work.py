@@ -1,0 +1,80 @@
+"""Tests of the work that only rank 0 does, with threads in place of the ranks."""
+
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from transformer import RunError
+from transformer.distributed import leader_link
+from transformer.distributed.group import MultiProcessGroup
+
+RANKS = 3
+
+
+class Job:
+    """Ranks whose `gather` records which of them are inside a collective."""
+
+    def __init__(self):
+        self.in_collective = set()
+        self._values = [None] * RANKS
+        self._barrier = threading.Barrier(RANKS, timeout=30)
+
+    def run(self, program):
+        with ThreadPoolExecutor(RANKS) as threads:
+            return list(threads.map(lambda rank: self._run_rank(rank, program), range(RANKS)))
+
+    def _run_rank(self, rank, program):
+        def gather(value):
+            self.in_collective.add(rank)
+            self._values[rank] = value
+            self._barrier.wait()
+            values = list(self._values)
+            self.in_collective.remove(rank)
+            self._barrier.wait()
+            return values
+
+        link = leader_link.link_ranks(rank, RANKS, gather, "127.0.0.1")
+        try:
+            return program(MultiProcessGroup(rank, RANKS, gather, link))
+        finally:
+            link.close()
+
+
+def test_the_leader_works_on_the_calling_thread_while_no_rank_is_in_a_collective():
+    job = Job()
+
+    def program(group):
+        caller = threading.current_thread()
+
+        def work():
+            time.sleep(0.1)
+            return [threading.current_thread() is caller, sorted(job.in_collective)]
+
+        return [group.run_on_leader(work) for _ in range(3)]
+
+    assert job.run(program) == [[[True, []]] * 3] * RANKS
+
+
+def test_every_rank_gets_the_error_of_the_leader_and_can_go_on():
+    def fail():
+        raise RunError("the disk is full")
+
+    def program(group):
+        with pytest.raises(RunError, match="the disk is full"):
+            group.run_on_leader(fail)
+        return group.run_on_leader(lambda: group.rank)
+
+    assert Job().run(program) == [0] * RANKS
+
+
+def test_a_rank_that_cannot_connect_warns_and_waits_in_the_collective(monkeypatch, caplog):
+    def refuse(*arguments):
+        raise ConnectionRefusedError("a firewall")
+
+    monkeypatch.setattr(socket, "create_connection", refuse)
+    monkeypatch.setattr(leader_link, "_CONNECT_SECONDS", 0.1)
+    assert Job().run(lambda group: group.run_on_leader(lambda: "done")) == ["done"] * RANKS
+    assert "cannot connect to rank 0" in caplog.text
