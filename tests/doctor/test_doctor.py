@@ -5,15 +5,14 @@ import json
 import pytest
 import torch
 
-from tests.ascend import standins
-from tests.ascend.standins import pretend_to_be
 from tests.helpers import mindseq
+from tests.npu_emulator import run_on_emulator, unavailable_reason
 from tests.reference import ReferenceTransformer, reference_optimizers
 from transformer import TransformerNetworkWithLoss
 from transformer.cli.main import main
 from transformer.config.schema import RuntimeConfig
 from transformer.doctor import model_checks, run_checks
-from transformer.kernels import attention, norm
+from transformer.kernels import dropout, norm
 
 
 def checks_by_name(printed):
@@ -63,6 +62,8 @@ def test_the_doctor_passes_on_two_cpu_ranks(tmp_path):
     assert process.returncode == 0, process.stdout + process.stderr
     assert names_with_status(checks_by_name(process.stdout), "skipped") == {
         "CANN's Python packages",
+        "flash attention with dropout and grouped heads",
+        "native dropout",
         "flash attention",
         "fused optimizer step",
         "early copy of batches",
@@ -86,35 +87,45 @@ def test_a_broken_kernel_fails_and_names_the_setting_that_avoids_it(monkeypatch,
 
 
 @pytest.mark.slow
-def test_the_doctor_detects_a_flash_attention_that_ignores_its_scale(capsys, run_only):
-    def unscaled(query, key, value, heads, attn_mask, scalar_value, input_layout, sparse_mode):
-        return standins.flash_attention_score(
-            query, key, value, heads, attn_mask, 1.0, input_layout
-        )
+def test_the_doctor_detects_dropout_masks_that_are_not_numpys(monkeypatch, capsys, run_only):
+    run_only("hashed dropout")
+    odd_numbers = dropout._random_odd_numbers
+    monkeypatch.setattr(dropout, "_random_odd_numbers", lambda *inputs: odd_numbers(*inputs) + 2)
+    assert main(["doctor"]) == 1
+    assert "differ from NumPy's" in capsys.readouterr().out
 
-    with pretend_to_be("ascend910b") as patch:
-        run_only(
-            "flash attention",
-            "fused layer norm",
-            "fused RMS norm",
-            "early copy of batches",
-            "export and decoding",
-        )
-        assert main(["doctor", "--precision", "fp16", "--json"]) == 0
-        assert len(names_with_status(checks_by_name(capsys.readouterr().out), "passed")) == 5
-        run_only("flash attention")
-        patch.setattr(attention, "ascend_flash_attention", unscaled)
-        assert main(["doctor", "--precision", "fp16", "--json"]) == 1
-    checks = checks_by_name(capsys.readouterr().out)
-    assert names_with_status(checks, "failed") == {"flash attention"}
-    assert checks["flash attention"]["remedy"] == "--set runtime.attention=portable"
+
+DOCTOR_WITH_UNSCALED_ATTENTION = """
+from mindspore import ops
+
+from transformer.cli.main import main
+from transformer.doctor import run_checks
+from transformer.kernels import attention
+
+
+def unscaled(
+    query, key, value, heads, drop_mask, attn_mask, keep_prob, scalar_value, input_layout,
+    sparse_mode,
+):
+    return ops.flash_attention_score(
+        query, key, value, heads, attn_mask=attn_mask, input_layout=input_layout
+    )
+
+
+attention.ascend_flash_attention = unscaled
+checks = run_checks._checks
+names = ("flash attention", "hashed dropout")
+run_checks._checks = lambda *inputs: {name: checks(*inputs)[name] for name in names}
+raise SystemExit(main(["doctor"]))
+"""
 
 
 @pytest.mark.exhaustive
-def test_the_doctor_passes_on_a_simulated_910a(capsys, run_only):
-    run_only("dropout", "overflow", "overflow with accumulation")
-    with pretend_to_be("ascend910"):
-        status = main(["doctor", "--json"])
-    checks = checks_by_name(capsys.readouterr().out)
-    assert (status, names_with_status(checks, "failed")) == (0, set()), checks
-    assert "float status" in checks["overflow"]["detail"]
+@pytest.mark.skipif(bool(unavailable_reason()), reason=unavailable_reason() or "")
+def test_the_doctor_detects_a_flash_attention_that_ignores_its_scale(tmp_path):
+    (tmp_path / "script.py").write_text(DOCTOR_WITH_UNSCALED_ATTENTION)
+    process = run_on_emulator("a2", "python", "script.py", cwd=tmp_path)
+    assert process.returncode == 1, process.stderr
+    assert "FAILED  flash attention: the relative error is" in process.stdout
+    assert "To avoid this failure: --set runtime.attention=portable" in process.stdout
+    assert "passed  hashed dropout" in process.stdout

@@ -15,18 +15,15 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.config.schema import Config
 from transformer.doctor.report import Mismatch, Skipped
-from transformer.kernels.attention import FlashAttention, PortableAttention
-from transformer.kernels.dropout import DropoutSeedGenerator, DropoutSites, NoDropout
-from transformer.kernels.heads import AttentionHeads
 from transformer.kernels.losses import Objective, loss_kernel
 from transformer.kernels.norm import Norm
-from transformer.runtime.backend import optimizer_kernel, training_backend
+from transformer.model.layer_factory import LayerFactory
+from transformer.model.spec import ModelSpec
+from transformer.runtime.backend import Backend, optimizer_kernel, training_backend
 from transformer.training.optimizers.adam import PortableAdamStep
 
 # The allowed error for each precision, relative to the largest expected value.
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
-# The sum of the indices of the elements that hashed dropout keeps in `check_dropout` on a CPU.
-_KEPT_INDEX_SUM = 24957640
 
 
 class _ValueAndGradients(nn.Cell):
@@ -57,25 +54,9 @@ class _PackedAttention(nn.Cell):
         self.kernel = kernel
         self.dtype = dtype
 
-    def construct(self, qkv: Tensor, mask: Tensor) -> Tensor:
+    def construct(self, qkv: Tensor, mask: Tensor, dropout_seed: Tensor) -> Tensor:
         prepared = self.kernel.mask(mask, mask, True)
-        return self.kernel.attend_self(ops.cast(qkv, self.dtype), prepared, None, None)
-
-
-class _TwoDropouts(nn.Cell):
-    """Apply two separate dropout layers to the same input, with new masks on each call."""
-
-    def __init__(self, kernel: str) -> None:
-        super().__init__()
-        sites = DropoutSites(kernel, seed=1)
-        self.next_seeds = DropoutSeedGenerator(seed=1)
-        self.first = sites.new(0.25)
-        self.second = sites.new(0.25)
-        self.set_train()
-
-    def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        dropout_seed = self.next_seeds(4, 32, 32)[0]
-        return self.first(x, dropout_seed), self.second(x, dropout_seed)
+        return self.kernel.attend_self(ops.cast(qkv, self.dtype), prepared, None, dropout_seed)
 
 
 class _AdamSteps(nn.Cell):
@@ -92,21 +73,31 @@ class _AdamSteps(nn.Cell):
         return self.step(self.weight, self.mean, self.square, *scalars, gradient)
 
 
-def check_attention(config: Config) -> str:
-    """Compare the output and gradients of flash attention with those of portable attention."""
+def check_attention(config: Config, **model_changes: Any) -> str:
+    """Compare the output and gradients of flash attention with those of portable attention.
+
+    With attention dropout, both kernels must apply the same mask.
+    """
+    config = config.model_copy(update={"model": config.model.model_copy(update=model_changes)})
     backend = training_backend(config)
     if backend.attention != "flash":
         raise Skipped(
             f"the {backend.attention} attention is in use, and the check named 'updates' covers it"
         )
-    qkv = _random(64, 96)
-    probe = _random(64, 32)
-    heads = AttentionHeads(2, 16)
+    spec = ModelSpec.from_config(config)
+    widths = spec.attention_heads.widths
+    qkv = _random(64, sum(widths))
+    probe = _random(64, widths[0])
     # The first row packs three sentences and padding. The second row holds one sentence.
     mask = np.array([[1] * 9 + [2] * 14 + [3] * 5 + [0] * 4, [1] * 32], np.int32)
+    seeds = np.random.RandomState(0).randint(-(2**31), 2**31, (64, 1)).astype(np.int32)
+    kernels = (
+        LayerFactory(spec, kernel_backend, config.seed, False).attention()
+        for kernel_backend in (backend, Backend(backend.precision))
+    )
     actual, expected = (
-        _output_and_gradients(_PackedAttention(kernel, backend.dtype), probe, [qkv], [mask])
-        for kernel in (FlashAttention(heads), PortableAttention(heads, NoDropout()))
+        _output_and_gradients(_PackedAttention(kernel, backend.dtype), probe, [qkv], [mask, seeds])
+        for kernel in kernels
     )
     return compare(actual, expected, TOLERANCE[backend.precision])
 
@@ -143,26 +134,6 @@ def check_loss(config: Config) -> str:
         kernel, np.ones((), np.float32), [states, table], [labels, weights]
     )
     return compare(actual, expected, TOLERANCE[backend.precision])
-
-
-def check_dropout(config: Config) -> str:
-    """Check the rate and scale of dropout, and that different layers and calls get new masks."""
-    kernel = training_backend(config).dropout
-    graph = _TwoDropouts(kernel)
-    ones = Tensor(np.ones((128, 64), np.float32))
-    first, other_site = (output.asnumpy() for output in graph(ones))
-    other_call = graph(ones)[0].asnumpy()
-    dropped = float((first == 0).mean())
-    if abs(dropped - 0.25) > 0.03 or not np.allclose(first[first != 0], 4 / 3):
-        raise Mismatch(
-            f"dropout should drop 25% of the values and scale the rest by 4/3. It dropped "
-            f"{dropped:.0%}, so either that rate or the scale is wrong"
-        )
-    if any((first == other).mean() > 0.7 for other in (other_site, other_call)):
-        raise Mismatch("two dropout layers, or two calls of one layer, used the same mask")
-    if kernel == "hashed" and np.flatnonzero(first).sum() != _KEPT_INDEX_SUM:
-        raise Mismatch("the dropout mask differs from the mask that a CPU computes")
-    return f"{kernel} dropout with a rate of 25% dropped {dropped:.1%} of the values"
 
 
 def check_optimizer(config: Config) -> str:

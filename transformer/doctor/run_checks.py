@@ -19,7 +19,7 @@ import transformer
 from transformer.config.schema import Config
 from transformer.distributed.all_reduce import without_data_parallel
 from transformer.distributed.group import ProcessGroup
-from transformer.doctor import host_checks, kernel_checks, model_checks
+from transformer.doctor import dropout_checks, host_checks, kernel_checks, model_checks
 from transformer.doctor.report import CheckResult, Mismatch, Report, Skipped
 from transformer.runtime import cann, device
 from transformer.runtime.backend import training_backend
@@ -87,6 +87,17 @@ def _checks(config: Config, group: ProcessGroup) -> dict[str, _Check]:
         "flash attention": _Check(
             partial(kernel_checks.check_attention, config), "--set runtime.attention=portable"
         ),
+        "flash attention with dropout and grouped heads": _Check(
+            partial(
+                kernel_checks.check_attention,
+                config,
+                attention_dropout=0.25,
+                heads=4,
+                kv_heads=2,
+                hidden_size=64,
+            ),
+            "--set runtime.attention=portable",
+        ),
         "fused layer norm": _Check(
             partial(kernel_checks.check_norm, config, "layer"), "--set runtime.norm=portable"
         ),
@@ -96,7 +107,12 @@ def _checks(config: Config, group: ProcessGroup) -> dict[str, _Check]:
         "fused optimizer step": _Check(
             partial(kernel_checks.check_optimizer, config), "--set runtime.optimizer=portable"
         ),
-        "dropout": _Check(partial(kernel_checks.check_dropout, config), other_dropout),
+        "hashed dropout": _Check(
+            partial(dropout_checks.check_hashed_dropout, config), other_dropout
+        ),
+        "native dropout": _Check(
+            partial(dropout_checks.check_native_dropout, config), other_dropout
+        ),
         "chunked loss": _Check(partial(kernel_checks.check_loss, config), other_precision),
         "early copy of batches": _Check(
             partial(model_checks.check_early_copy, config), "--set runtime.prefetch=0"
