@@ -222,7 +222,7 @@ FC1 = "model.decoder.layers.1.fc1.weight"
     ("edit", "expected_message"),
     [
         (edit_tensors(lambda tensors: tensors.pop(FC1)), r"layers\.1\.fc1\.weight is missing"),
-        (edit_tensors(lambda tensors: tensors.update(extra=tensors[FC1])), "extra is not one of"),
+        (edit_tensors(lambda tensors: tensors.update(extra=tensors[FC1])), "extra does not belong"),
         (
             edit_tensors(lambda tensors: tensors.update({FC1: tensors[FC1][:3]})),
             r"fc1\.weight has the shape",

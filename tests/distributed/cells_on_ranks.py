@@ -93,7 +93,7 @@ def accumulate_with_an_overflow_on_rank_one(rank):
     network = TransformerNetworkWithLoss(tiny_config("training.precision=fp16"))
     scaler = nn.DynamicLossScaleUpdateCell(64.0, 2, 1000)
     cell = AccumulationCell(network, nn.SGD(network.trainable_params(), 0.1), scaler, 3)
-    cell.sum_over_ranks = cell.reduce_gradients.sum_over_ranks = RecordedSum()
+    cell.sum_over_ranks = cell.gradient_buffers.reducer.sum_over_ranks = RecordedSum()
     model = network.transformer
     name = "decoder.layers.0.feed_forward.down.weight"
     batch = tensors(lay_out(PAIRS, [[rank], [rank + 2]], (2, 16)))

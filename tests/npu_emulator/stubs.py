@@ -46,6 +46,10 @@ _HARMLESS_CALLS = {
     "aclrtAllocatorSetGetAddrFromBlockFuncToDesc",
     "aclrtAllocatorSetObjToDesc",
     "aclrtAllocatorUnregister",
+    # They manage host memory for aclnn calls outside a graph, such as the copy of a view.
+    "InitHugeMemThreadLocal",
+    "ReleaseHugeMem",
+    "UnInitHugeMemThreadLocal",
     # They repeat what the address and the shape of a tensor in a plain format already say.
     "aclSetTensorDescName",
     "aclSetTensorPlaceMent",

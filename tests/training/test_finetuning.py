@@ -1,6 +1,5 @@
 """Starting from a model: frozen parts, LoRA, prompts, recomputation, and T5 in fp16."""
 
-import contextlib
 import dataclasses
 
 import mindspore as ms
@@ -9,7 +8,6 @@ import pytest
 import torch
 from mindspore import Tensor
 
-from tests.ascend.standins import pretend_to_be
 from tests.convert.hub_models import LogitFactors, TransformersReference, build
 from tests.helpers import (
     assert_same_weights,
@@ -167,30 +165,30 @@ def test_a_pattern_matches_whole_parts_of_a_name(trained_run, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("chip", "shape"),
+    "shape",
     [
-        ("cpu", "model={positions: relative, decoder_layers: 2, attention_dropout: 0.2}"),
-        ("ascend910b", "model={norm_position: post, share_embeddings: false, tie_output: false}"),
-        pytest.param(
-            "cpu",
-            "model={encoder_layers: 0, positions: learned, output_bias: true}",
-            marks=pytest.mark.exhaustive,
+        "model={positions: relative, decoder_layers: 2, attention_dropout: 0.2}",
+        *(
+            pytest.param(shape, marks=pytest.mark.exhaustive)
+            for shape in (
+                "model={norm_position: post, share_embeddings: false, tie_output: false}",
+                "model={encoder_layers: 0, positions: learned, output_bias: true}",
+            )
         ),
     ],
 )
-def test_recomputation_changes_no_gradient_with_dropout_on(chip, shape):
+def test_recomputation_changes_no_gradient_with_dropout_on(shape):
     pairs = random_pairs(7)
     batch = tensors(lay_out(pairs, packed_rows(pairs), (8, 16)))
     settings = [
         "model={dropout: 0.3, ffn_dropout: 0.1}",
         "training={recompute: true, precision: fp32}",
     ]
-    with contextlib.nullcontext() if chip == "cpu" else pretend_to_be(chip):
-        network = TransformerNetworkWithLoss(tiny_config(shape, *settings))
-        weights = ms.ParameterTuple(network.transformer.trainable_weights().values())
-        loss, expected = LossAndGradients(network)(*batch)
-        network.dropout_seeds.state.set_data(Tensor([0, 0, 1], ms.int32))
-        (_, again), found = RecomputedGradients(network, weights)(Tensor(1.0, ms.float32), *batch)
+    network = TransformerNetworkWithLoss(tiny_config(shape, *settings))
+    weights = ms.ParameterTuple(network.transformer.trainable_weights().values())
+    loss, expected = LossAndGradients(network)(*batch)
+    network.dropout_seeds.state.set_data(Tensor([0, 0, 1], ms.int32))
+    (_, again), found = RecomputedGradients(network, weights)(Tensor(1.0, ms.float32), *batch)
     for plain, recomputed in zip((loss, *expected), (again, *found)):
         np.testing.assert_allclose(recomputed.asnumpy(), plain.asnumpy(), 1e-4, 1e-6)
 

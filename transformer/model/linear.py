@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
-from transformer.kernels.basic_ops import cast, matmul_nt
+from transformer.kernels.basic_ops import cast, matmul, matmul_nt, matmul_tn
 from transformer.runtime.backend import Backend
 
 _HEADROOM = 256.0
@@ -37,6 +39,11 @@ class Linear(nn.Cell):
         self.dtype = ms.float32 if is_wide and backend.has_fp32_matmul else backend.dtype
         # If the chip has only fp16 matmuls, the input is scaled down and the output is scaled up.
         self.needs_headroom = is_wide and not backend.has_fp32_matmul
+        self.uses_aclnn = backend.uses_aclnn
+        self.has_weight_copy = False
+        self.is_bias_in_matmul = has_bias and backend.uses_aclnn and not self.needs_headroom
+        if self.is_bias_in_matmul:
+            self.addmm = _MatMulWithBias()
         self.is_fused = backend.is_fused
         self._in_bf16 = backend.has_bf16_products
         if self.is_fused:
@@ -51,6 +58,21 @@ class Linear(nn.Cell):
         self.lora_a = Parameter(Tensor(lora_a), name=f"{prefix}lora_a")
         self.lora_b = Parameter(Tensor(lora_b), name=f"{prefix}lora_b")
         self.lora_scale = scale
+
+    def use_weight_copy(self) -> Parameter | None:
+        """Compute with a copy of the weight in the compute type from now on, and return the copy.
+
+        The caller must keep the copy up to date. A layer that computes in fp32 returns None.
+        """
+        if self.dtype == ms.float32:
+            return None
+        values = Tensor(self.weight.asnumpy().copy())
+        copy = Parameter(values, f"copy.{self.weight.name}", self.weight.requires_grad)
+        copy.set_dtype(self.dtype)  # With NumPy 2, a bf16 parameter cannot be created directly.
+        # This avoids `Cell.__setattr__`, which would list the copy among the model's weights.
+        vars(self)["weight_copy"] = copy
+        self.has_weight_copy = True
+        return copy
 
     def skip_weight_gradient(self) -> None:
         """Avoid computing the gradient of a frozen weight.
@@ -70,10 +92,27 @@ class Linear(nn.Cell):
                 y = y + self.fused_lora_linear(low_rank, self.lora_b, cpu_operators.ABSENT)
             return y
         x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
-        y = matmul_nt(x, cast(self.weight, self.dtype))
+        weight = self.weight_copy if self.has_weight_copy else cast(self.weight, self.dtype)
+        y = self.addmm(x, weight, self.bias) if self.is_bias_in_matmul else matmul_nt(x, weight)
         if self.lora_scale:
             low_rank = matmul_nt(x, cast(self.lora_a, self.dtype)) * self.lora_scale  # [N, rank]
             y = y + matmul_nt(low_rank, cast(self.lora_b, self.dtype))
         if self.needs_headroom:
             y = cast(y, ms.float32) * _HEADROOM
-        return self.add_bias(y, cast(self.bias, y.dtype)) if self.has_bias else y
+        if self.is_bias_in_matmul or not self.has_bias:
+            return y
+        bias = cast(self.bias, y.dtype)
+        return y + bias if self.uses_aclnn else self.add_bias(y, bias)
+
+
+class _MatMulWithBias(nn.Cell):
+    """Computes `x @ weight.T + bias` in one launch on an NPU. The bias is fp32.
+
+    MindSpore's own gradient of the bias would cast the whole output gradient in a separate launch.
+    """
+
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return mint.nn.functional.linear(x, weight, cast(bias, x.dtype))
+
+    def bprop(self, x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
+        return matmul(dout, weight), matmul_tn(dout, x), mint.sum(dout, 0, dtype=ms.float32)

@@ -103,7 +103,10 @@ def test_the_state_is_unchanged_by_an_overflow_and_resumes_exactly(name):
         for seed in seeds:
             pairs = random_pairs(6, seed)
             train_step.update([tensors(lay_out(pairs, packed_rows(pairs), (4, 16)))])
-        return train_step.state_dict()
+        parts = train_step.state_dict().items()  # These arrays share the memory of the parameters.
+        return {
+            part: {name: array.copy() for name, array in arrays.items()} for part, arrays in parts
+        }
 
     saved = run_updates(range(5))
     uninterrupted = run_updates(range(5, 10))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from transformer.kernels import cpu_operators
+from transformer.runtime.graph_ops import graph_ops
 from transformer.training.step.state_parameter import state_parameter
 
 
@@ -24,17 +25,18 @@ class MovingAverage(nn.Cell):
             for name, weight in weights.items()
         )
         self.age = state_parameter("average_age", 0.0)  # The number of updates in the average.
+        self.graph_ops = graph_ops()
         self.is_fused = kernel == "fused"
         if self.is_fused:
             self.operator = cpu_operators.optimizer_step("MoveAverages")
 
     def construct(self) -> Tensor:
         age = self.age + 1
-        ops.assign(self.age, age)
+        self.graph_ops.assign(self.age, age)
         fraction = ops.maximum(1.0 / age, self.min_fraction)
         if self.is_fused:
             return self.operator(fraction, *(self.weights + self.averages))
         for index in range(len(self.weights)):
             average = self.averages[index]
-            ops.assign(average, average + (self.weights[index] - average) * fraction)
+            self.graph_ops.assign(average, average + (self.weights[index] - average) * fraction)
         return fraction

@@ -3,24 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, ParameterTuple, Tensor, nn
 
 from transformer.config.registry import builder_of
-from transformer.config.sections.optimizers import MuonConfig, OptimizerConfig
+from transformer.config.sections.optimizers import AdamConfig, MuonConfig, OptimizerConfig
 from transformer.kernels.basic_ops import cast, reshape
 from transformer.model.transformer import Transformer
 from transformer.model.weight_table import WeightKind
 from transformer.runtime.device import overwrite
+from transformer.runtime.graph_ops import graph_ops
 from transformer.training.optimizers.adam import Adam
 from transformer.training.optimizers.groups import assign_groups
 from transformer.training.optimizers.moving_average import MovingAverage
 from transformer.training.optimizers.muon import Muon
+from transformer.training.optimizers.stacked_adam import StackedAdam
 from transformer.training.optimizers.update_rule import UpdateRule
+from transformer.training.optimizers.weight_copies import WeightCopies
 from transformer.training.step.clipping import Gradients
-from transformer.training.step.state_parameter import state_parameter
+from transformer.training.step.gradient_buffers import StackedGradients
+from transformer.training.step.state_parameter import StackRow, state_parameter
+
+
+class OptimizerTraits(NamedTuple):
+    """What a training cell must know about the optimizer that it calls."""
+
+    # The backward pass takes the gradients of these: the weights, or their copies.
+    differentiated_weights: ParameterTuple
+    # True if `optimizer(gradients, factors)` multiplies each gradient by its factor as it reads it.
+    accepts_factors: bool
+    # If this is set, the optimizer takes the stacks of this layout in place of single gradients.
+    stacks: StackedGradients | None
 
 
 class Optimizer(nn.Optimizer):
@@ -35,6 +50,9 @@ class Optimizer(nn.Optimizer):
         self.rules = nn.CellList(rules, auto_prefix=False)
         self.names = [name for rule in rules for name in rule.names]
         self.has_average = False
+        self.has_weight_copies = False
+        self.takes_stacks = len(rules) == 1 and isinstance(rules[0], StackedAdam)
+        self.graph_ops = graph_ops()
         self.ones = Tensor([1.0] * len(self.names), ms.float32)
         # These two scalars ignore the groups. They give the learning rate that the run logs.
         self.last_rate = state_parameter("last_rate", 0.0)
@@ -51,6 +69,22 @@ class Optimizer(nn.Optimizer):
         """Add a moving average of the weights. Call this before the graph is compiled."""
         self.average = MovingAverage(dict(zip(self.names, self.parameters)), decay, kernel)
         self.has_average = True
+
+    def add_weight_copies(self, model: Transformer) -> None:
+        """Make `model` compute with copies in its compute type, which each update refreshes."""
+        self.weight_copies = WeightCopies(model)
+        self.has_weight_copies = True
+
+    def refresh_weight_copies(self) -> None:
+        """Call this after a weight has been changed outside the graph."""
+        if self.has_weight_copies:
+            self.weight_copies.refresh_from_host()
+
+    def traits(self) -> OptimizerTraits:
+        weights = self.parameters
+        if self.has_weight_copies:
+            weights = self.weight_copies.in_place_of(weights)
+        return OptimizerTraits(weights, True, self.rules[0].stacks if self.takes_stacks else None)
 
     def scale_rates(self, global_factor: float, weight_factors: Mapping[str, float]) -> None:
         """Set the factors by which the configured learning rates are multiplied.
@@ -78,28 +112,36 @@ class Optimizer(nn.Optimizer):
         overwrite(self.decays, decays)
 
     def construct(self, gradients: Gradients, factors: Tensor | None = None) -> Tensor:
-        """Apply one update. Each gradient is first multiplied by its entry in `factors`, if any."""
+        """Apply one update. Each gradient is first multiplied by its entry in `factors`, if any.
+
+        If `takes_stacks` is true, `gradients` holds the stacks of the layout in `traits`.
+        """
         fraction_of_peak = self.get_lr()
-        ops.assign(self.last_rate, fraction_of_peak * self.peak)
+        self.graph_ops.assign(self.last_rate, fraction_of_peak * self.peak)
         count = cast(reshape(self.global_step, ()), ms.float32) + 1
         rates = self.peaks * fraction_of_peak
         vectors = (self.ones if factors is None else factors, rates, self.decays * 1.0)
-        ops.assign(self.rates, rates)
-        start = 0
-        for rule in self.rules:
-            size = len(rule.weights)
-            rule_vectors = [ops.slice(vector, (start,), (size,)) for vector in vectors]
-            rule(gradients[start : start + size], *rule_vectors, count)
-            start += size
+        self.graph_ops.assign(self.rates, rates)
+        if self.takes_stacks:
+            self.rules[0].step_stacks(gradients, *vectors, count)
+        else:
+            start = 0
+            for rule in self.rules:
+                size = len(rule.weights)
+                rule_vectors = [self.graph_ops.narrow(vector, start, size) for vector in vectors]
+                rule(gradients[start : start + size], *rule_vectors, count)
+                start += size
+        if self.has_weight_copies:
+            self.weight_copies(count)
         if self.has_average:
             self.average()
-        return ops.assign_add(self.global_step, self.global_step_increase_tensor)
+        return self.graph_ops.increment(self.global_step, self.global_step_increase_tensor)
 
     def last_rates(self) -> dict[str, float]:
         """Return the learning rate of each weight in the last update that was not skipped."""
         return dict(zip(self.names, self.rates.asnumpy().tolist()))
 
-    def named_state(self) -> dict[str, Parameter]:
+    def named_state(self) -> dict[str, Parameter | StackRow]:
         """Return the optimizer's state, by the names that it has in a checkpoint."""
         state = {"applied_updates": self.global_step, "last_rate": self.last_rate}
         for rule in self.rules:
@@ -114,11 +156,16 @@ class Optimizer(nn.Optimizer):
 
 
 def build_optimizer(
-    model: Transformer, schedule: Any, config: OptimizerConfig, kernel: str
+    model: Transformer,
+    schedule: Any,
+    config: OptimizerConfig,
+    kernel: str,
+    bucket_megabytes: float = 64.0,
 ) -> Optimizer:
     """Return the optimizer that `config` describes, for the trainable weights of `model`.
 
     `kernel` is "fused", "stock" or "portable". It chooses the implementation of Adam and Muon.
+    On an NPU, `StackedAdam` replaces the stock operator, with stacks of `bucket_megabytes`.
     """
     weights = model.trainable_weights()
     rule_class = builder_of(config)
@@ -130,7 +177,10 @@ def build_optimizer(
         if matrices:
             rules.append(Muon(matrices, config, kernel, list(block_rows.values())))
         rule_class = Adam
-    if weights:
+    if weights and rule_class is Adam and kernel == "stock" and graph_ops().uses_aclnn:
+        assert isinstance(config, AdamConfig)
+        rules.append(StackedAdam(weights, config, bucket_megabytes))
+    elif weights:
         kernel_arguments = (kernel,) if rule_class is Adam else ()
         rules.append(rule_class(weights, config, *kernel_arguments))
     return Optimizer(rules, schedule, config)

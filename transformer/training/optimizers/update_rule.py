@@ -7,8 +7,9 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore import Parameter, ParameterTuple, Tensor, nn
 
+from transformer.runtime.graph_ops import graph_ops
 from transformer.training.step.clipping import Gradients, apply_factors
 from transformer.training.step.state_parameter import state_parameter
 
@@ -27,6 +28,7 @@ class UpdateRule(nn.Cell):
         self.weights = ParameterTuple(weights.values())
         self.names = list(weights)
         self._state: dict[str, Parameter] = {}
+        self._graph_ops = graph_ops()
 
     def new_state(
         self, prefix: str, shape_for: Callable[[Shape], Shape] = tuple, dtype: Any = ms.float32
@@ -71,9 +73,10 @@ class UpdateRule(nn.Cell):
         self, gradients: Gradients, rates: Tensor, decays: Tensor, count: Tensor
     ) -> Tensor:
         """Apply the weight decay to each weight, and subtract the result of `step` from it."""
-        weight_rates = ops.unstack(rates)
-        decay_factors = ops.unstack(1.0 - rates * decays)
+        weight_rates = self._graph_ops.unstack(rates)
+        decay_factors = self._graph_ops.unstack(1.0 - rates * decays)
         for index in range(len(gradients)):
             step = self.step(index, gradients[index], weight_rates[index], count)
-            ops.assign(self.weights[index], self.weights[index] * decay_factors[index] - step)
+            updated = self.weights[index] * decay_factors[index] - step
+            self._graph_ops.assign(self.weights[index], updated)
         return count

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from mindspore import nn
 
-from transformer.training.optimizers.optimizer import Optimizer
+from transformer.training.optimizers.optimizer import Optimizer, OptimizerTraits
 from transformer.training.step.loss import NetworkTraits, TransformerNetworkWithLoss
 
 _DEFAULT_TRAITS = NetworkTraits(
@@ -37,10 +37,8 @@ def network_traits(network: nn.Cell) -> NetworkTraits:
     )
 
 
-def accepts_gradient_factors(optimizer: nn.Optimizer) -> bool:
-    """Return whether `optimizer` can be called as `optimizer(gradients, factors)`.
-
-    Our optimizer multiplies each gradient by its factor while it reads that gradient. MindSpore's
-    optimizers take only the gradients, so the training cell must multiply them first.
-    """
-    return isinstance(optimizer, Optimizer)
+def optimizer_traits(optimizer: nn.Optimizer) -> OptimizerTraits:
+    """Return the traits of our optimizer, or those of any other, which takes only gradients."""
+    if isinstance(optimizer, Optimizer):
+        return optimizer.traits()
+    return OptimizerTraits(optimizer.parameters, accepts_factors=False, stacks=None)

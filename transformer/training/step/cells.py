@@ -13,6 +13,7 @@ All three cells take these keywords:
 from __future__ import annotations
 
 import mindspore as ms
+import numpy as np
 from mindspore import Tensor, nn, ops
 
 from transformer.kernels.basic_ops import total
@@ -103,7 +104,8 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
 
     A call returns the mean loss, the overflow flag and the loss scale. The loss and the flag cover
     the micro-batches of the current update so far. Only the last call of an update communicates
-    with the other ranks, so only then do the loss and the flag cover all ranks.
+    with the other ranks, so only then do the loss and the flag cover all ranks. On an NPU
+    that does not saturate, the earlier calls report only an overflow of the loss.
     """
 
     def __init__(
@@ -128,9 +130,10 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
         super().__init__(network, optimizer, accumulation_steps, clip, clip_limit, bucket_megabytes)
         self.init_loss_scale(scale_update_cell)
         self.accumulation_steps = accumulation_steps
-        self.accumulators = self.weights.clone(prefix="accumulator", init="zeros")
-        for accumulator in self.accumulators:
-            accumulator.requires_grad = False
+        self.accumulators = ms.ParameterTuple(
+            state_parameter(f"accumulator.{index}", np.zeros(shape, np.float32))
+            for index, shape in enumerate(self.gradient_buffers.shapes)
+        )
         self.step_stats = state_parameter("tally", [0.0] * 3)
         self.micro_step = state_parameter("micro_step", 0, ms.int32)
         self.unit_divisor = Tensor(1.0, ms.float32)
@@ -159,8 +162,13 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
                 for index in range(len(gradients))
             ]
         )
-        overflowed = self.monitor.overflowed(loss + total(self.squared_norms(*sums)), sums)
-        step_stats = self.step_stats + ops.stack([tokens, loss * tokens, overflowed])
+        # An NPU takes no norms here. An inf stays in the sums until the update finds it, and a chip
+        # that saturates has its float status.
+        checked_value = loss
+        if not self.graph_ops.uses_aclnn:
+            checked_value = loss + total(self.gradient_buffers.squared_norms(sums))
+        overflowed = self.monitor.overflowed(checked_value, sums)
+        step_stats = self.step_stats + self.graph_ops.stack([tokens, loss * tokens, overflowed])
 
         if micro_step + 1 >= self.accumulation_steps:
             loss, overflow = self.update(sums, step_stats, self.unit_divisor, scale)
@@ -170,7 +178,7 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
             self._store(zeros, ops.zeros_like(step_stats), self.zero)
         else:
             self._store(sums, step_stats, micro_step + 1)
-            tokens, loss_sum, overflows = ops.unstack(step_stats)
+            tokens, loss_sum, overflows = self.graph_ops.unstack(step_stats)
             loss = loss_sum / ops.maximum(tokens, 1.0)
             overflow = overflows > 0
         return loss, overflow, scale
@@ -178,6 +186,6 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
     def _store(self, sums: tuple[Tensor, ...], step_stats: Tensor, next_step: Tensor) -> Tensor:
         """Store the gradient sums, the statistics and the micro-step for the next call."""
         for index in range(len(sums)):
-            ops.assign(self.accumulators[index], sums[index])
-        ops.assign(self.step_stats, step_stats)
-        return ops.assign(self.micro_step, next_step)
+            self.graph_ops.assign(self.accumulators[index], sums[index])
+        self.graph_ops.assign(self.step_stats, step_stats)
+        return self.graph_ops.assign(self.micro_step, next_step)

@@ -8,6 +8,7 @@ from mindspore import Tensor, nn, ops
 
 from transformer.config.schema import ClipKind
 from transformer.kernels.basic_ops import total
+from transformer.runtime.graph_ops import graph_ops
 
 Gradients = tuple[Tensor, ...]
 
@@ -36,6 +37,7 @@ class GradientClipper(nn.Cell):
         if not limit > 0:
             raise ValueError(f"clip_limit should be positive, not {limit!r}")
         self.kind = kind
+        self.graph_ops = graph_ops()
         self.limit = float(limit)
 
     def construct(
@@ -52,6 +54,6 @@ class GradientClipper(nn.Cell):
             floored = [ops.maximum(gradient * factor, -self.limit) for gradient in gradients]
             return tuple([ops.minimum(gradient, self.limit) for gradient in floored]), ones
         if self.kind != "none":
-            norms = ops.sqrt(squares if self.kind == "norm" else total(squares))
+            norms = ops.sqrt(squares if self.kind == "norm" else self.graph_ops.sum(squares))
             factor = factor * self.limit / ops.maximum(norms * factor, self.limit)
         return gradients, ones * factor

@@ -24,6 +24,7 @@ from transformer.training.step.cells import (
 )
 from transformer.training.step.loss import TransformerNetworkWithLoss
 from transformer.training.step.loss_scale import build_scale_update_cell
+from transformer.training.step.state_parameter import StackRow
 from transformer.training.step.update import UpdateCell
 from transformer.utils.errors import UserError
 from transformer.utils.tensor_files import LazyTensors
@@ -45,7 +46,12 @@ class TrainStep:
         self.units = units or Units(planned_updates, training.tokens_per_update)
         self.schedule = build_schedule(training, self.units, planned_updates)
         kernel = optimizer_kernel(config)
-        self.optimizer = build_optimizer(self.model, self.schedule, training.optimizer, kernel)
+        self.optimizer = build_optimizer(
+            self.model, self.schedule, training.optimizer, kernel, config.runtime.bucket_megabytes
+        )
+        # With recomputation, memory matters most, and the copies would need two bytes a weight.
+        if self.model.backend.uses_aclnn and not training.recompute:
+            self.optimizer.add_weight_copies(self.model)
         if training.moving_average:
             self.optimizer.add_moving_average(training.moving_average, kernel)
         self.cell = self._build_cell(config, micro_batches)
@@ -90,7 +96,11 @@ class TrainStep:
                         "or its shape does not fit the current config. Undo the change to the "
                         "config, or start a new run with --run-dir."
                     )
-                overwrite(parameter, array)
+                if isinstance(parameter, StackRow):
+                    parameter.overwrite(array)
+                else:
+                    overwrite(parameter, array)
+        self.optimizer.refresh_weight_copies()
 
     def evaluation_weights(self) -> Mapping[str, np.ndarray]:
         """Return all weights of the model for evaluation, with the LoRA adapters merged in.
@@ -106,9 +116,6 @@ class TrainStep:
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Put the moving average, if there is one, into the model during the `with` block."""
-        if self._holds_average:
-            yield
-            return
         weights = self.model.trainable_weights()
         averages = self.optimizer.named_averages()
 
@@ -118,10 +125,15 @@ class TrainStep:
             overwrite(weights[name], averages[name].asnumpy())
             overwrite(averages[name], weight)
 
+        if self._holds_average or not averages:
+            yield
+            return
         with contextlib.ExitStack() as undo:
+            undo.callback(self.optimizer.refresh_weight_copies)
             for name in averages:
                 swap(name)
                 undo.callback(swap, name)
+            self.optimizer.refresh_weight_copies()
             self._holds_average = True
             undo.callback(setattr, self, "_holds_average", False)
             yield

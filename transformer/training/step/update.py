@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.distributed.all_reduce import AllReduceSum, GradientReducer, data_parallel_position
-from transformer.kernels import cpu_operators
-from transformer.kernels.basic_ops import cast, reshape, total
+from transformer.distributed.all_reduce import AllReduceSum, data_parallel_position
+from transformer.kernels.basic_ops import cast, reshape
 from transformer.kernels.segments import is_real
 from transformer.runtime.device import overwrite
+from transformer.runtime.graph_ops import graph_ops
 from transformer.runtime.overflow import overflow_monitor
-from transformer.training.step.capabilities import accepts_gradient_factors, network_traits
-from transformer.training.step.clipping import GradientClipper, apply_factors, squared_norms
+from transformer.training.step.capabilities import network_traits, optimizer_traits
+from transformer.training.step.clipping import GradientClipper
+from transformer.training.step.gradient_buffers import SeparateGradients, StackedGradients
 from transformer.training.step.loss import TransformerNetworkWithLoss
 from transformer.training.step.recompute import RecomputedGradients
 from transformer.training.step.state_parameter import state_parameter
@@ -68,11 +69,12 @@ class UpdateCell(nn.Cell):
         self.optimizer = optimizer
         self.weights = optimizer.parameters
         traits = network_traits(network)
-        self.optimizer_accepts_factors = accepts_gradient_factors(optimizer)
+        differentiated, self.optimizer_accepts_factors, stacks = optimizer_traits(optimizer)
+        self.graph_ops = graph_ops()
 
         if not traits.recomputes:
             self.loss_and_gradients = ms.value_and_grad(
-                _ScaledLoss(network), None, self.weights, has_aux=True
+                _ScaledLoss(network), None, differentiated, has_aux=True
             )
         elif isinstance(network, TransformerNetworkWithLoss):
             self.loss_and_gradients = RecomputedGradients(network, self.weights)
@@ -85,14 +87,18 @@ class UpdateCell(nn.Cell):
         default_limit = 1.0 if clip == "global_norm" else 5.0
         self.clipper = GradientClipper(clip, default_limit if clip_limit is None else clip_limit)
         self.monitor = overflow_monitor()
-        if traits.uses_cpu_operators and all(weight.dtype == ms.float32 for weight in self.weights):
-            self.squared_norms = cpu_operators.squared_norms()
+        self.optimizer_takes_stacks = stacks is not None
+        if stacks is not None:
+            self.gradient_buffers = stacks
+        elif self.graph_ops.uses_aclnn:
+            self.gradient_buffers = StackedGradients(self.weights, bucket_megabytes)
         else:
-            self.squared_norms = squared_norms
+            self.gradient_buffers = SeparateGradients(
+                self.weights, bucket_megabytes, traits.uses_cpu_operators
+            )
 
         self.rank, self.ranks = data_parallel_position()
         if self.ranks > 1:
-            self.reduce_gradients = GradientReducer(self.weights, bucket_megabytes)
             self.sum_over_ranks = AllReduceSum()
 
         self.nominal_tokens = float(traits.tokens_per_update)
@@ -111,7 +117,7 @@ class UpdateCell(nn.Cell):
     def backward(
         self, batch: tuple[Tensor, ...], scale: Tensor, micro_step: Tensor
     ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
-        """Run one micro-batch, and return its gradients, its mean loss and its token count.
+        """Run one micro-batch, and return its gradient buffers, its mean loss and its token count.
 
         The gradients are those of `summed loss * scale / nominal_tokens`. The true token count of
         the update is known only after its last micro-batch. The nominal count is close enough to
@@ -120,18 +126,22 @@ class UpdateCell(nn.Cell):
         """
         for dropout_state in self.dropout_states:
             micro_batch_index = micro_step * self.ranks + self.rank  # It counts over all ranks.
-            position = ops.stack([self.updates * 1, micro_batch_index, self.global_micro_batches])
-            ops.assign(dropout_state, position)
+            position = self.graph_ops.stack(
+                [self.updates * 1, micro_batch_index, self.global_micro_batches]
+            )
+            self.graph_ops.assign(dropout_state, position)
         batch = self.monitor.begin(batch)
-        tokens = total(cast(is_real(batch[5]), ms.float32))  # batch[5] is target_eos_mask.
+        tokens = self.graph_ops.sum(
+            cast(is_real(batch[5]), ms.float32)
+        )  # batch[5] is target_eos_mask.
         factor = scale * (tokens / self.nominal_tokens)
         (_, loss), gradients = self.loss_and_gradients(factor, *batch)
-        return gradients, loss, tokens
+        return self.gradient_buffers.pack(gradients), loss, tokens
 
     def update(
         self, gradients: tuple[Tensor, ...], step_stats: Tensor, divisor: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Update the weights from the summed gradients, unless an overflow occurred on any rank.
+        """Update the weights from the gradient buffers, unless an overflow occurred on any rank.
 
         The gradients are summed over the ranks, checked for overflow, divided by `divisor`,
         corrected to the true token count, clipped, and passed to the optimizer. `scale` is only
@@ -139,15 +149,18 @@ class UpdateCell(nn.Cell):
         every rank.
         """
         if self.ranks > 1:
-            gradients = self.reduce_gradients(gradients)
-        squares = self.squared_norms(*gradients)
+            gradients = self.gradient_buffers.all_reduce(gradients)
+        squares = self.gradient_buffers.squared_norms(gradients)
+        total_square = self.graph_ops.sum(squares)
         # This check comes after the all-reduce, because the sum over the ranks can overflow too.
-        late_overflow = self.monitor.overflowed(total(squares), (step_stats,))
+        late_overflow = self.monitor.overflowed(total_square, (step_stats,))
         stats = ops.concat((step_stats, reshape(late_overflow, (1,)), self.stop_request))
         if self.ranks > 1:
             stats = self.sum_over_ranks(stats)
         stats = self.monitor.end(stats)
-        tokens, loss_sum, early_overflows, late_overflows, stop_requests = ops.unstack(stats)
+        tokens, loss_sum, early_overflows, late_overflows, stop_requests = self.graph_ops.unstack(
+            stats
+        )
         overflow = ops.logical_or(
             early_overflows + late_overflows > 0, ops.logical_not(ops.isfinite(loss_sum))
         )
@@ -155,27 +168,37 @@ class UpdateCell(nn.Cell):
         nonzero_tokens = ops.maximum(tokens, 1.0)
         factor = self.nominal_tokens / nonzero_tokens / divisor
         loss = loss_sum / nonzero_tokens
-        grad_norm = ops.sqrt(total(squares)) * factor
-        ops.assign(self.last_update, ops.stack([loss, grad_norm, scale, tokens, stop_requests]))
-        ops.assign(self.last_norms, ops.sqrt(squares) * factor)
+        grad_norm = ops.sqrt(total_square) * factor
+        self.graph_ops.assign(
+            self.last_update, self.graph_ops.stack([loss, grad_norm, scale, tokens, stop_requests])
+        )
+        self.graph_ops.assign(self.last_norms, ops.sqrt(squares) * factor)
         # A skip adds 1 to both counters. An update with no overflow sets the second counter to 0.
         skip = cast(overflow, ms.int32)
-        ops.assign(self.skips, (self.skips + skip) * ops.stack([self.zero + 1, skip]))
-        ops.assign(self.updates, self.updates + 1)
+        self.graph_ops.assign(
+            self.skips, (self.skips + skip) * self.graph_ops.stack([self.zero + 1, skip])
+        )
+        self.graph_ops.assign(self.updates, self.updates + 1)
 
         gradients, factors = self.clipper(gradients, squares, factor)
         if ops.logical_and(ops.logical_not(overflow), tokens > 0):
-            if self.optimizer_accepts_factors:
-                loss = ops.depend(loss, self.optimizer(gradients, factors))
-            else:
-                loss = ops.depend(loss, self.optimizer(apply_factors(gradients, factors)))
+            loss = ops.depend(loss, self._optimizer_step(gradients, factors))
         return loss, overflow
+
+    def _optimizer_step(self, buffers: tuple[Tensor, ...], factors: Tensor) -> Any:
+        if self.optimizer_takes_stacks:
+            return self.optimizer(buffers, factors)
+        if self.optimizer_accepts_factors:
+            return self.optimizer(self.gradient_buffers.unpack(buffers), factors)
+        return self.optimizer(
+            self.gradient_buffers.unpack(self.gradient_buffers.scale(buffers, factors))
+        )
 
     def single_step(self, batch: tuple[Tensor, ...], scale: Tensor) -> tuple[Tensor, Tensor]:
         """Make a whole update from one batch, and return the mean loss and the overflow flag."""
         gradients, loss, tokens = self.backward(batch, scale, self.zero)
         # The overflow count is 0, because the check in `update` also covers this backward pass.
-        step_stats = ops.stack([tokens, loss * tokens, ops.zeros_like(tokens)])
+        step_stats = self.graph_ops.stack([tokens, loss * tokens, ops.zeros_like(tokens)])
         return self.update(gradients, step_stats, scale, scale)
 
     def request_stop(self) -> None:
