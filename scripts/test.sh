@@ -16,7 +16,8 @@ esac
 
 .venv/bin/python -m ruff check .
 .venv/bin/python -m ruff format --check .
-PATH="$PWD/.venv/bin:$PATH" clang-format --dry-run --Werror transformer/kernels/csrc/*
+PATH="$PWD/.venv/bin:$PATH" clang-format --dry-run --Werror transformer/kernels/csrc/* \
+  tests/npu_emulator/csrc/*
 .venv/bin/python -m mypy
 .venv/bin/python -c 'from importlinter.cli import lint_imports_command as lint; lint()'
 # A graph compile uses one core, so two test files run at a time. Each gets one thread, because

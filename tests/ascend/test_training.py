@@ -189,8 +189,14 @@ MODEL_SETTINGS = [
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("chip", "precision"), [("a2", "bf16"), ("910a", "fp16")])
-@pytest.mark.parametrize("setting", [*OPTIMIZER_SETTINGS, *MODEL_SETTINGS])
+@pytest.mark.parametrize(
+    ("chip", "precision", "setting"),
+    [
+        *(("a2", "bf16", setting) for setting in (*OPTIMIZER_SETTINGS, *MODEL_SETTINGS)),
+        # A 910A has no flash attention, no fused RMS norm and no fp32 matmul.
+        *(("910a", "fp16", MODEL_SETTINGS[index]) for index in (1, 2, -1)),
+    ],
+)
 def test_each_optimizer_and_model_option_matches_the_cpu(chip, precision, setting, tmp_path):
     ((result,),) = run_cases(chip, [{"precision": precision, "overrides": [setting]}], tmp_path)
     assert_matches_cpu(result, precision, [setting])
