@@ -5,7 +5,7 @@ Each check returns a description of its result, or raises Skipped or Mismatch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +14,15 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from transformer.config.schema import Config
+from transformer.config.sections.optimizers import AdamWConfig
 from transformer.doctor.report import Mismatch, Skipped
 from transformer.kernels.losses import Objective, loss_kernel
 from transformer.kernels.norm import Norm
 from transformer.model.layer_factory import LayerFactory
 from transformer.model.spec import ModelSpec
 from transformer.runtime.backend import Backend, optimizer_kernel, training_backend
-from transformer.training.optimizers.adam import PortableAdamStep
+from transformer.training.optimizers.adam import Adam
+from transformer.training.optimizers.stacked_adam import StackedAdam
 
 # The allowed error for each precision, relative to the largest expected value.
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
@@ -57,20 +59,6 @@ class _PackedAttention(nn.Cell):
     def construct(self, qkv: Tensor, mask: Tensor, dropout_seed: Tensor) -> Tensor:
         prepared = self.kernel.mask(mask, mask, True)
         return self.kernel.attend_self(ops.cast(qkv, self.dtype), prepared, None, dropout_seed)
-
-
-class _AdamSteps(nn.Cell):
-    """Hold one weight and its Adam state, and apply `step` to them on each call."""
-
-    def __init__(self, step: Callable[..., Any], initial_weight: np.ndarray) -> None:
-        super().__init__()
-        self.step = step
-        self.weight = Parameter(Tensor(initial_weight), name="weight")
-        self.mean = Parameter(Tensor(np.zeros_like(initial_weight)), name="mean")
-        self.square = Parameter(Tensor(np.zeros_like(initial_weight)), name="square")
-
-    def construct(self, gradient: Tensor, *scalars: Tensor) -> Any:
-        return self.step(self.weight, self.mean, self.square, *scalars, gradient)
 
 
 def check_attention(config: Config, **model_changes: Any) -> str:
@@ -137,20 +125,29 @@ def check_loss(config: Config) -> str:
 
 
 def check_optimizer(config: Config) -> str:
-    """Compare three steps of MindSpore's fused Adam with three steps of the portable Adam."""
+    """Compare three steps of the device's fast Adam with three steps of the portable Adam."""
     if (kernel := optimizer_kernel(config)) != "stock":
         raise Skipped(
             f"the {kernel} optimizer step is in use, and the check named 'updates' covers it"
         )
-    initial_weight, *gradients = _random(4, 16, 48)
-    # These are the learning rate, beta1, beta2, epsilon and the weight decay.
-    scalars = [Tensor(value, ms.float32) for value in (0.1, 0.9, 0.98, 1e-3, 0.2)]
+    options = AdamWConfig(betas=(0.9, 0.98), epsilon=1e-3, weight_decay=0.2)
+    initial_weights, *steps = _random(4, 2, 16, 48)
+    # These are the gradient factors, the learning rates and the weight decays of the two weights.
+    vectors = [Tensor(pair, ms.float32) for pair in ([1.0, 0.5], [0.1, 0.05], [0.2, 0.0])]
     results = []
-    for step in (ops.AdamWeightDecay(), PortableAdamStep()):
-        graph = _AdamSteps(step, initial_weight.copy())
-        for gradient in gradients:
-            graph(Tensor(gradient), *scalars)
-        results.append([graph.weight.asnumpy() - initial_weight, graph.square.asnumpy()])
+    for name in ("stock", "portable"):
+        weights = {
+            f"weight{index}": Parameter(Tensor(values.copy()), name=f"weight{index}")
+            for index, values in enumerate(initial_weights)
+        }
+        rule: nn.Cell
+        if name == "stock" and training_backend(config).uses_aclnn:
+            rule = StackedAdam(weights, options, config.runtime.bucket_megabytes)
+        else:
+            rule = Adam(weights, options, name)
+        for count, gradients in enumerate(steps, 1):
+            rule(tuple(map(Tensor, gradients)), *vectors, Tensor(count, ms.float32))
+        results.append([weight.asnumpy() for weight in weights.values()] - initial_weights)
     return compare(results[0], results[1], 1e-3)
 
 

@@ -124,13 +124,17 @@ def check_overflow(config: Config, micro_batches: int) -> str:
         current_weights = trainer.model.export_weights()
         return all(np.array_equal(current_weights[name], weights[name]) for name in weights)
 
+    def load_weights(new_weights: dict[str, np.ndarray]) -> None:
+        trainer.model.load_weights(new_weights)
+        trainer.optimizer.refresh_weight_copies()
+
     # Very large weights make the forward pass of the first micro-batch overflow.
     name = "decoder.layers.0.feed_forward.down.weight"
-    trainer.model.load_weights({**weights, name: np.sign(weights[name]) * 6e4})
+    load_weights({**weights, name: np.sign(weights[name]) * 6e4})
     cell(*_batch())
     if cell.report().skipped == 0 and micro_batches == 1:
         raise Mismatch("an overflow in the forward pass was not detected")
-    trainer.model.load_weights(weights)
+    load_weights(weights)
     for _ in range(micro_batches - 1):
         cell(*_batch())
     if cell.report().skipped != 1 or not is_unchanged() or cell.loss_scale.asnumpy() != 128:

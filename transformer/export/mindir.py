@@ -95,7 +95,10 @@ def load_mindir(stored: StoredModel) -> Searcher:
         stored_shapes = stored.description.get("sizes")
         fixed_shapes = FixedShapes.from_json(stored_shapes) if stored_shapes else None
     except UserError as error:
-        raise UserError(f"{stored.folder} must be exported again for this chip: {error}") from None
+        raise UserError(
+            f"{stored.folder} must be exported again for this chip: {error} For example, run "
+            "`mindseq export --precision fp16`."
+        ) from None
     except (KeyError, TypeError, ValueError) as error:
         raise incomplete_description_error(stored, error) from error
     paths = verified_graph_files(stored)
