@@ -11,6 +11,7 @@ import numpy as np
 
 from .dropout import unpack_mask
 from .registry import aclnn
+from .rules import require
 
 _FLOATS = ("float16", "bfloat16", "float32")
 _STATISTICS_WIDTH = 8  # Each softmax maximum and sum is stored this many times.
@@ -107,59 +108,52 @@ def _sizes(shape, query, options):
     """Return B, the number of heads, the length and D of a query, key or value of this shape."""
     if len(shape) == 3:
         head_size = _head_size(query.shape, options)
-        _require(head_size and shape[2] % head_size == 0, "The width must hold whole heads.")
+        require(head_size and shape[2] % head_size == 0, "The width must hold whole heads.")
         shape = (*shape[:2], shape[2] // head_size, head_size)
     return tuple(shape[axis] for axis in _AXES[options.layout])
-
-
-def _require(condition, message):
-    if not condition:
-        raise ValueError(message)
 
 
 def _check_shared_inputs(chip, query, key, value, optional_inputs, prefix, options):
     """Check what both operators take, and return the shape of the softmax statistics."""
     shift, drop_mask, padding, mask = optional_inputs
-    _require(chip in ("a2", "a3"), "Only Atlas A2 and A3 have this operator.")
-    _require(options.layout in _AXES, f"The layout must be one of {', '.join(_AXES)}.")
-    _require(
+    require(chip in ("a2", "a3"), "Only Atlas A2 and A3 have this operator.")
+    require(options.layout in _AXES, f"The layout must be one of {', '.join(_AXES)}.")
+    require(
         not (_is_given(shift) or _is_given(padding) or prefix or options.sparse_mode > 1),
         "The emulator has no shift, padding mask, prefix or compressed mask.",
     )
-    _require(
+    require(
         query.dtype in _FLOATS and query.dtype == key.dtype == value.dtype,
         f"The query, key and value must have the same type, one of {', '.join(_FLOATS)}.",
     )
-    _require(
+    require(
         len(query.shape) == len(key.shape) == len(options.layout) and key.shape == value.shape,
         "The query and key must have the axes of the layout, and the value the shape of the key.",
     )
-    _require(1 <= options.heads <= 256, "There must be 1 to 256 query heads.")
+    require(1 <= options.heads <= 256, "There must be 1 to 256 query heads.")
     rows, heads, queries, head_size = _sizes(query.shape, query, options)
     key_rows, key_heads, keys, key_head_size = _sizes(key.shape, query, options)
-    _require(heads == options.heads, "headNum must be the number of query heads.")
-    _require(
-        (rows, head_size) == (key_rows, key_head_size), "The query and key must share B and D."
-    )
-    _require(heads % key_heads == 0, "The number of key heads must divide that of query heads.")
-    _require(head_size <= 768, "The head size must be at most 768.")
-    _require(0 < options.keep_rate <= 1, "keepProb must be above 0 and at most 1.")
+    require(heads == options.heads, "headNum must be the number of query heads.")
+    require((rows, head_size) == (key_rows, key_head_size), "The query and key must share B and D.")
+    require(heads % key_heads == 0, "The number of key heads must divide that of query heads.")
+    require(head_size <= 768, "The head size must be at most 768.")
+    require(0 < options.keep_rate <= 1, "keepProb must be above 0 and at most 1.")
     if _is_given(mask):
         shapes = [(*first, queries, keys) for first in ((rows, heads), (rows, 1), (1, 1), ())]
-        _require(mask.dtype in ("bool", "uint8"), "The attention mask must be bool or uint8.")
-        _require(tuple(mask.shape) in shapes, f"The mask must have one of the shapes {shapes}.")
-        _require(
+        require(mask.dtype in ("bool", "uint8"), "The attention mask must be bool or uint8.")
+        require(tuple(mask.shape) in shapes, f"The mask must have one of the shapes {shapes}.")
+        require(
             options.sparse_mode == 1
             or (options.tokens_before >= queries and options.tokens_after >= keys),
             "The emulator has no window that hides keys.",
         )
-    _require(
+    require(
         _is_given(drop_mask) == (options.keep_rate < 1),
         "A dropout mask must be given if, and only if, keepProb is below 1.",
     )
     if _is_given(drop_mask):
         has_enough_bits = 8 * math.prod(drop_mask.shape) >= rows * heads * queries * keys
-        _require(
+        require(
             drop_mask.dtype == "uint8" and has_enough_bits,
             "The dropout mask must be uint8, with a bit for each score.",
         )
@@ -167,7 +161,7 @@ def _check_shared_inputs(chip, query, key, value, optional_inputs, prefix, optio
 
 
 def _check_statistics(tensors, shape):
-    _require(
+    require(
         all((tensor.dtype, tuple(tensor.shape)) == ("float32", shape) for tensor in tensors),
         f"The softmax maximum and sum must be float32 of shape {shape}.",
     )
@@ -177,18 +171,18 @@ def _check_forward(call):
     inputs, options = call.inputs, _Options(*call.inputs[8:])
     shape = _check_shared_inputs(call.chip, *inputs[:3], inputs[3:7], inputs[7], options)
     _check_statistics(call.outputs[:2], shape)
-    _require(call.outputs[3] == inputs[0], "The output must have the query's type and shape.")
+    require(call.outputs[3] == inputs[0], "The output must have the query's type and shape.")
 
 
 def _check_backward(call):
     inputs, options = call.inputs, _Options(*call.inputs[13:])
     shape = _check_shared_inputs(call.chip, *inputs[:3], inputs[4:8], inputs[12], options)
     _check_statistics(inputs[8:10], shape)
-    _require(
+    require(
         inputs[0] == inputs[3] == inputs[11],
         "The attention's output and its gradient must have the query's type and shape.",
     )
-    _require(call.outputs[:3] == inputs[:3], "Each gradient must have its input's type and shape.")
+    require(call.outputs[:3] == inputs[:3], "Each gradient must have its input's type and shape.")
 
 
 aclnn("FlashAttentionScore", "TTTTTTTAddiiisiiOOOO", flash_attention, _check_forward)
