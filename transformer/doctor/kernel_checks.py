@@ -146,7 +146,7 @@ def check_optimizer(config: Config) -> str:
         else:
             rule = Adam(weights, options, name)
         for count, gradients in enumerate(steps, 1):
-            rule(tuple(map(Tensor, gradients)), *vectors, Tensor(count, ms.float32))
+            rule(ms.mutable(tuple(map(Tensor, gradients))), *vectors, Tensor(count, ms.float32))
         results.append([weight.asnumpy() for weight in weights.values()] - initial_weights)
     return compare(results[0], results[1], 1e-3)
 
