@@ -82,11 +82,13 @@ class AclnnSeedGenerator(DropoutSeedGenerator):
         self.bitwise_and = ops.auto_generate.BitwiseAndTensor()
         self.bitwise_xor = ops.auto_generate.BitwiseXorTensor()
         self.floor_divide = ops.FloorDiv()
-        self.split = ops.auto_generate.SplitTensor()
+        self.ones = Tensor([1, 1, 1], ms.int32)
         self.add_in_place = ops.auto_generate.InplaceAddExt()
 
     def _read_state(self) -> Any:
-        return self.split(self.state, 1, 0)
+        # A split of int32 values would run on the AI CPU, so these are views of a copy.
+        state = self.state * self.ones
+        return [mint.narrow(state, 0, index, 1) for index in range(3)]
 
     def _advance_state(self, increment: Tensor) -> None:
         self.add_in_place(self.state, increment)

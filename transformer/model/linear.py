@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
-from transformer.kernels.basic_ops import cast, matmul, matmul_nt, matmul_tn
+from transformer.kernels.basic_ops import cast, matmul_nt
 from transformer.runtime.backend import Backend
 
 _HEADROOM = 256.0
@@ -43,7 +43,7 @@ class Linear(nn.Cell):
         self.has_weight_copy = False
         self.is_bias_in_matmul = has_bias and backend.uses_aclnn and not self.needs_headroom
         if self.is_bias_in_matmul:
-            self.addmm = _MatMulWithBias()
+            self.bias_gradient = _BiasGradient()
         self.is_fused = backend.is_fused
         self._in_bf16 = backend.has_bf16_products
         if self.is_fused:
@@ -93,7 +93,11 @@ class Linear(nn.Cell):
             return y
         x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
         weight = self.weight_copy if self.has_weight_copy else cast(self.weight, self.dtype)
-        y = self.addmm(x, weight, self.bias) if self.is_bias_in_matmul else matmul_nt(x, weight)
+        if self.is_bias_in_matmul:
+            y = mint.nn.functional.linear(x, weight, ops.stop_gradient(cast(self.bias, self.dtype)))
+            y = self.bias_gradient(y, self.bias)
+        else:
+            y = matmul_nt(x, weight)
         if self.lora_scale:
             low_rank = matmul_nt(x, cast(self.lora_a, self.dtype)) * self.lora_scale  # [N, rank]
             y = y + matmul_nt(low_rank, cast(self.lora_b, self.dtype))
@@ -105,14 +109,14 @@ class Linear(nn.Cell):
         return y + bias if self.uses_aclnn else self.add_bias(y, bias)
 
 
-class _MatMulWithBias(nn.Cell):
-    """Computes `x @ weight.T + bias` in one launch on an NPU. The bias is fp32.
+class _BiasGradient(nn.Cell):
+    """Returns `y` unchanged, and gives the gradient of a bias that `y` already includes.
 
-    MindSpore's own gradient of the bias would cast the whole output gradient in a separate launch.
+    MindSpore's own gradient of the bias needs three launches on an NPU, and this needs one.
     """
 
-    def construct(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return mint.nn.functional.linear(x, weight, cast(bias, x.dtype))
+    def construct(self, y: Tensor, bias: Tensor) -> Tensor:
+        return y
 
-    def bprop(self, x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
-        return matmul(dout, weight), matmul_tn(dout, x), mint.sum(dout, 0, dtype=ms.float32)
+    def bprop(self, y: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
+        return dout, mint.sum(dout, 0, dtype=ms.float32)

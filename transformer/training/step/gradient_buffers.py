@@ -86,13 +86,9 @@ class StackedGradients(nn.Cell):
         return tuple([mint.select(buffers[stack], 0, row) for stack, row in self.locations])
 
     def all_reduce(self, buffers: Gradients) -> Gradients:
-        reduced: Gradients = ()
-        for buffer in buffers:
-            # All ranks must run the collectives in the same order.
-            reduced += (
-                self.sum_over_ranks(ops.depend(buffer, reduced[-1]) if reduced else buffer),
-            )
-        return reduced
+        # MindSpore launches each all-reduce as soon as its stack is complete, in the same order on
+        # every rank. Ordering them with `ops.depend` would delay them until the backward pass ends.
+        return tuple([self.sum_over_ranks(buffer) for buffer in buffers])
 
     def squared_norms(self, buffers: Gradients) -> Tensor:
         norms = ops.concat(
