@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
 from transformer.runtime.cpu_library import ACTIVATIONS
@@ -28,6 +28,19 @@ class PortableActivation(nn.Cell):
         if self.kind == "silu":
             return x * ops.sigmoid(x)
         return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)  # the exact GELU
+
+
+class AscendActivation(PortableActivation):
+    """The activation function that `kind` names, as one aclnn operator where CANN has one."""
+
+    def construct(self, x: Tensor) -> Tensor:
+        if self.kind == "gelu":
+            return mint.nn.functional.gelu(x)
+        if self.kind == "gelu_tanh":
+            return mint.nn.functional.gelu(x, approximate="tanh")
+        if self.kind == "silu":
+            return mint.nn.functional.silu(x)
+        return super().construct(x)
 
 
 class FusedActivation(nn.Cell):

@@ -10,10 +10,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
+from transformer.kernels.ascend_loss import AscendLoss
 from transformer.kernels.basic_ops import (
+    aclnn_slice,
     cast,
     matmul,
     matmul_tn,
@@ -52,15 +54,36 @@ class _ChunkedLoss(nn.Cell):
         # The smoothed target gives `base_prob` to every token, and adds `label_bonus` to the label.
         self.base_prob = objective.smoothing / (self.vocab_size - 1)
         self.label_bonus = 1.0 - objective.smoothing - self.base_prob
-        self.halves = ops.Split(0, 2)
+        self.uses_aclnn = backend.uses_aclnn
+        self.split_in_two = ops.Split(0, 2)
+
+    def halves(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the rows of the first pass, and those of the second."""
+        if self.uses_aclnn:
+            rows = values.shape[0] // 2
+            return self.rows(values, 0, rows), self.rows(values, rows, rows)
+        return self.split_in_two(values)
+
+    def chunk_of_rows(self, values: Tensor, tokens: int, start: int, offset: int = 0) -> Tensor:
+        """Return the rows of the chunk that begins at `start`, after skipping `offset` rows."""
+        # `min` cannot be used here, because a `bprop` calls this method.
+        length = self.chunk_size if start + self.chunk_size < tokens else tokens - start
+        return self.rows(values, offset + start, length)
+
+    def rows(self, values: Tensor, start: int, length: int) -> Tensor:
+        if self.uses_aclnn:
+            return aclnn_slice(values, 0, start, start + length, 1)
+        return values[start : start + length]
+
+    def sum_rows(self, matrix: Tensor) -> Tensor:
+        return mint.sum(matrix, 1, True) if self.uses_aclnn else row_sums(matrix)
 
     def chunk_of_states(self, states: Tensor, tokens: int, start: int) -> Tensor:
         """Return the states of the chunk that begins at `start`, from both passes with R-Drop."""
-        # `min` cannot be used here, because a `bprop` calls this method.
-        stop = start + self.chunk_size if start + self.chunk_size < tokens else tokens
+        first = self.chunk_of_rows(states, tokens, start)
         if states.shape[0] == tokens:
-            return states[start:stop]
-        return ops.concat((states[start:stop], states[tokens + start : tokens + stop]))
+            return first
+        return ops.concat((first, self.chunk_of_rows(states, tokens, start, tokens)))
 
     def repeat_for_passes(self, values: Tensor, chunk: Tensor) -> Tensor:
         """Repeat the per-token `values` if `chunk` holds the states of two passes."""
@@ -84,19 +107,28 @@ class TokenLosses(_ChunkedLoss):
             if losses:  # Without this dependency, MindSpore may compute all chunks at once.
                 chunk = ops.depend(chunk, losses[-1])
             log_probs, logsumexp = self.projection(chunk, compute_table)
-            chunk_labels = self.repeat_for_passes(labels[start : start + self.chunk_size], chunk)
-            loss = -self.label_bonus * ops.gather_elements(log_probs, 1, chunk_labels)
+            chunk_labels = self.repeat_for_passes(self.chunk_of_rows(labels, tokens, start), chunk)
+            loss = -self.label_bonus * self._label_entries(log_probs, chunk_labels)
             if self.base_prob:
-                loss = loss - self.base_prob * row_sums(log_probs)
+                loss = loss - self.base_prob * self.sum_rows(log_probs)
             if self.z_loss:
                 loss = loss + self.z_loss * logsumexp * logsumexp
             if states.shape[0] > tokens:
                 log_ratios = log_probs - self.swap_passes(log_probs)
-                kl_divergence = row_sums(ops.exp(log_probs) * log_ratios)
+                kl_divergence = self.sum_rows(ops.exp(log_probs) * log_ratios)
                 first, second = self.halves(loss + kl_divergence * (self.r_drop / 2))
                 loss = (first + second) * 0.5
             losses += (loss,)
         return ops.concat(losses)
+
+    def _label_entries(self, log_probs: Tensor, labels: Tensor) -> Tensor:
+        """Return each row's entry [N, 1] for its label."""
+        if not self.uses_aclnn:
+            return ops.gather_elements(log_probs, 1, labels)
+        # A gather along rows as long as these would run on the AI CPU of a 910A.
+        row_starts = mint.arange(0, log_probs.size, self.vocab_size, dtype=ms.int64)
+        indices = row_starts + cast(reshape(labels, (-1,)), ms.int64)
+        return reshape(mint.index_select(reshape(log_probs, (-1,)), 0, indices), (-1, 1))
 
 
 class PortableLoss(_ChunkedLoss):
@@ -116,7 +148,8 @@ class PortableLoss(_ChunkedLoss):
         self.other_prob = Tensor(self.base_prob, ms.float32)
 
     def construct(self, states: Tensor, table: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        return total(self.token_losses(states, table, labels) * weights)
+        losses = self.token_losses(states, table, labels) * weights
+        return mint.sum(losses) if self.uses_aclnn else total(losses)
 
     def bprop(
         self, states: Tensor, table: Tensor, labels: Tensor, weights: Tensor, out: Any, dout: Any
@@ -129,17 +162,16 @@ class PortableLoss(_ChunkedLoss):
         second_pass_dstates: tuple[Tensor, ...] = ()
         dtable = ops.zeros(compute_table.shape, ms.float32)
         for start in range(0, tokens, self.chunk_size):
-            stop = start + self.chunk_size
             # The dependency orders the chunks. It also stops the compiler from reusing the logits
             # of the forward pass, which would keep them in memory.
             chunk = self.chunk_of_states(states, tokens, start)
             chunk = ops.depend(chunk, (dtable, dstates[-1]) if dstates else out)
-            chunk_labels = reshape(self.repeat_for_passes(labels[start:stop], chunk), (-1,))
+            chunk_labels = self.repeat_for_passes(self.chunk_of_rows(labels, tokens, start), chunk)
+            chunk_labels = reshape(chunk_labels, (-1,))
+            chunk_weights = self.chunk_of_rows(scaled_weights, tokens, start)
             logits = self.projection.logits(chunk, compute_table)
             dlogits = self._logit_gradient(logits, ops.depend(chunk_labels, chunk), has_two_passes)
-            dlogits = cast(
-                dlogits * self.repeat_for_passes(scaled_weights[start:stop], chunk), self.dtype
-            )
+            dlogits = cast(dlogits * self.repeat_for_passes(chunk_weights, chunk), self.dtype)
             if self.padding:
                 zeros = ops.zeros((dlogits.shape[0], self.padding), self.dtype)
                 dlogits = ops.concat((dlogits, zeros), 1)
@@ -150,20 +182,27 @@ class PortableLoss(_ChunkedLoss):
             dstates += (dchunk,)
             dtable = dtable + cast(matmul_tn(dlogits, cast(chunk, self.dtype)), ms.float32)
         if self.padding:
-            dtable = dtable[: self.vocab_size]
+            dtable = self.rows(dtable, 0, self.vocab_size)
         dstates += second_pass_dstates
         return ops.concat(dstates), dtable, ops.zeros_like(labels), ops.zeros_like(weights)
+
+    def _target_probs(self, labels: Tensor) -> Tensor:
+        """Return the smoothed target distribution [N, V]."""
+        if not self.uses_aclnn:
+            return self.one_hot(labels, self.vocab_size, self.label_prob, self.other_prob)
+        is_label = reshape(labels, (-1, 1)) == mint.arange(self.vocab_size, dtype=ms.int32)
+        return mint.where(is_label, self.label_prob, self.other_prob)
 
     def _logit_gradient(self, logits: Tensor, labels: Tensor, has_two_passes: bool) -> Tensor:
         """Return the gradient of each token's loss with respect to `states @ table.T`."""
         log_probs, logsumexp = self.projection.log_probs_and_logsumexp(logits)
         probs = ops.exp(log_probs)
-        gradient = probs - self.one_hot(labels, self.vocab_size, self.label_prob, self.other_prob)
+        gradient = probs - self._target_probs(labels)
         if self.z_loss:
             gradient = gradient + probs * (logsumexp * (2 * self.z_loss))
         if has_two_passes:
             log_ratios = log_probs - self.swap_passes(log_probs)
-            kl_grad = probs * (log_ratios - row_sums(probs * log_ratios) + 1.0)
+            kl_grad = probs * (log_ratios - self.sum_rows(probs * log_ratios) + 1.0)
             kl_grad = kl_grad - self.swap_passes(probs)
             gradient = gradient + kl_grad * (self.r_drop / 2)
         return (
@@ -192,4 +231,8 @@ def loss_kernel(objective: Objective, backend: Backend) -> nn.Cell:
     """Return the loss kernel that `backend` selects."""
     if backend.loss == "fused":
         return FusedLoss(objective, backend)
+    # A soft cap and R-Drop need elementwise work on all logits, which only `PortableLoss` does.
+    if backend.uses_aclnn and not (objective.soft_cap or objective.r_drop):
+        vocab_size, smoothing, logit_scale = objective[:3]
+        return AscendLoss(vocab_size, smoothing, logit_scale, objective.z_loss, backend)
     return PortableLoss(objective, backend)

@@ -67,11 +67,55 @@ class AscendRmsNorm(_NormKernel):
         return ascend_rms_norm(x, gamma, self.epsilon)[0]
 
 
+class ComposedRmsNorm(_NormKernel):
+    """RMS norm from elementary aclnn operators. A 910A has no single operator for it.
+
+    The backward pass is written out, because the automatic one needs legacy operators.
+    """
+
+    def construct(self, x: Tensor, gamma: Tensor) -> Tensor:
+        return x * self._inverse_rms(x) * gamma
+
+    def bprop(self, x: Tensor, gamma: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor, Tensor]:
+        inverse_rms = self._inverse_rms(x)  # The compiler reuses the result of the forward pass.
+        normalized = x * inverse_rms
+        dnormalized = dout * gamma
+        dx = dnormalized - normalized * mint.mean(dnormalized * normalized, 1, True)
+        return dx * inverse_rms, mint.sum(dout * normalized, 0)
+
+    def _inverse_rms(self, x: Tensor) -> Tensor:
+        return mint.rsqrt(mint.mean(x * x, 1, True) + self.epsilon)
+
+
+class _Centring(nn.Cell):
+    """Subtracts the mean of each row. Its backward pass does the same to the gradient."""
+
+    def construct(self, x: Tensor) -> Tensor:
+        return x - mint.mean(x, 1, True)
+
+    def bprop(self, x: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor]:
+        return (dout - mint.mean(dout, 1, True),)
+
+
+class ComposedLayerNorm(_NormKernel):
+    """Layer norm from elementary aclnn operators, for `runtime.norm: portable` on an NPU."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__(width, epsilon)
+        self.centre = _Centring()
+        self.rms_norm = ComposedRmsNorm(width, epsilon)
+
+    def construct(self, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        return self.rms_norm(self.centre(x), gamma) + beta
+
+
 _KERNELS = {
     ("layer", "portable"): PortableLayerNorm,
+    ("layer", "composed"): ComposedLayerNorm,
     ("layer", "fused"): FusedNorm,
     ("layer", "ascend"): AscendLayerNorm,
     ("rms", "portable"): PortableRmsNorm,
+    ("rms", "composed"): ComposedRmsNorm,
     ("rms", "fused"): FusedNorm,
     ("rms", "ascend"): AscendRmsNorm,
 }
@@ -86,13 +130,21 @@ class Norm(nn.Cell):
     """
 
     def __init__(
-        self, width: int, kind: str, epsilon: float, kernel: str, dtype: Any = ms.float32
+        self,
+        width: int,
+        kind: str,
+        epsilon: float,
+        kernel: str,
+        dtype: Any = ms.float32,
+        uses_aclnn: bool = False,
     ) -> None:
         super().__init__()
         self.dtype = dtype
         # Ascend kernels take fp16 or bf16 inputs and sum them in fp32. The other kernels get fp32
         # inputs that have been rounded to `dtype`.
         self.kernel_dtype = dtype if kernel == "ascend" else ms.float32
+        if uses_aclnn and kernel == "portable":
+            kernel = "composed"
         self.kernel = _KERNELS[kind, kernel](width, epsilon)
         self.gamma = Parameter(Tensor(np.ones(width, np.float32)), name="gamma")
         self.has_beta = kind == "layer"

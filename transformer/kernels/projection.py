@@ -8,7 +8,7 @@ from __future__ import annotations
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic_ops import cast, matmul_nt
+from transformer.kernels.basic_ops import aclnn_slice, cast, matmul_nt
 from transformer.runtime.backend import Backend
 
 
@@ -25,6 +25,7 @@ class OutputProjection(nn.Cell):
         super().__init__()
         self.vocab_size = vocab_size
         self.dtype = backend.dtype
+        self.uses_aclnn = backend.uses_aclnn
         self.scale = scale
         self.cap = cap
         self.padding = -vocab_size % backend.vocabulary_multiple
@@ -41,9 +42,9 @@ class OutputProjection(nn.Cell):
     def logits(self, states: Tensor, compute_table: Tensor, bias: Tensor | None = None) -> Tensor:
         logits = cast(matmul_nt(cast(states, self.dtype), compute_table), ms.float32)
         if self.padding:  # Remove the padding before the softmax, so that it gets no probability.
-            logits = logits[:, : self.vocab_size]
+            logits = self._first_columns(logits, self.vocab_size)
         if bias is not None:
-            logits = self.add_bias(logits, bias)
+            logits = logits + bias if self.uses_aclnn else self.add_bias(logits, bias)
         if self.cap:
             # tanh would hide an overflow. The last term is NaN after an overflow, and 0 otherwise.
             return ops.tanh(logits * (self.scale / self.cap)) * self.cap + (logits - logits)
@@ -63,4 +64,7 @@ class OutputProjection(nn.Cell):
 
     def log_probs_and_logsumexp(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = self.log_softmax(logits)
-        return log_probs, logits[:, :1] - log_probs[:, :1]
+        return log_probs, self._first_columns(logits, 1) - self._first_columns(log_probs, 1)
+
+    def _first_columns(self, matrix: Tensor, count: int) -> Tensor:
+        return aclnn_slice(matrix, 1, 0, count, 1) if self.uses_aclnn else matrix[:, :count]

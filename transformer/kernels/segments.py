@@ -1,13 +1,13 @@
 """Attention masks and positions, computed from segment numbers.
 
 In a packed row, the segment number 0 marks padding, and 1, 2, 3... mark the sentences. In shapes, B
-is rows, L the row length, T queries and S keys.
+is rows, L the row length, T queries and S keys. `uses_aclnn` is the backend's field of that name.
 """
 
 from __future__ import annotations
 
 import mindspore as ms
-from mindspore import Tensor, ops
+from mindspore import Tensor, mint, ops
 
 from transformer.kernels.basic_ops import cast, reshape
 
@@ -19,8 +19,13 @@ def is_real(segments: Tensor) -> Tensor:
     return cast(segments > 0, ms.int32)
 
 
-def positions(segments: Tensor) -> Tensor:
+def positions(segments: Tensor, uses_aclnn: bool = False) -> Tensor:
     """Return each token's position within its sentence, as int32 [B, L]. Padding gets 0."""
+    if uses_aclnn:
+        indices = columns(segments, True)
+        is_earlier = reshape(indices, (-1, 1)) > indices  # [L, L]
+        is_counted = mint.logical_and(_are_in_same_sentence(segments, segments), is_earlier)
+        return cast(mint.sum(is_counted, 2, dtype=ms.float32), ms.int32)
     earlier = _same_sentence(segments, segments) * _causal_mask(segments)  # [B, L, L]
     return (cast(_count_keys(earlier), ms.int32) - 1) * is_real(segments)
 
@@ -41,8 +46,12 @@ def visible_keys(query_segments: Tensor, key_segments: Tensor, causal: bool) -> 
 
 
 def _same_sentence(query_segments: Tensor, key_segments: Tensor) -> Tensor:
+    return cast(_are_in_same_sentence(query_segments, key_segments), ms.float32)
+
+
+def _are_in_same_sentence(query_segments: Tensor, key_segments: Tensor) -> Tensor:
     keys = key_segments + is_real(key_segments) - 1  # Padding becomes -1, which matches no query.
-    return cast(ops.expand_dims(query_segments, 2) == ops.expand_dims(keys, 1), ms.float32)
+    return ops.expand_dims(query_segments, 2) == ops.expand_dims(keys, 1)
 
 
 def _causal_mask(segments: Tensor) -> Tensor:
@@ -50,8 +59,10 @@ def _causal_mask(segments: Tensor) -> Tensor:
     return cast(ops.expand_dims(indices, 1) >= indices, ms.float32)  # [L, L]
 
 
-def columns(segments: Tensor) -> Tensor:
+def columns(segments: Tensor, uses_aclnn: bool = False) -> Tensor:
     """Return the column indices 0 to L - 1, as int32."""
+    if uses_aclnn:
+        return mint.arange(segments.shape[1], dtype=ms.int32)
     return cast(ops.range(0, segments.shape[1], 1), ms.int32)
 
 

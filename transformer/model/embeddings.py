@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, mint, nn, ops
 
-from transformer.kernels.basic_ops import cast, matmul, transpose
+from transformer.kernels.basic_ops import cast, matmul, reshape, take_rows, transpose
 from transformer.model.layer_factory import LayerFactory
 from transformer.model.positions import (
     alibi_slopes,
@@ -34,6 +34,7 @@ class Embedding(nn.Cell):
         spec = factory.spec
         self.scale = spec.hidden_size**0.5 if spec.scale_embeddings else 1.0
         self.dtype = factory.backend.dtype
+        self.uses_aclnn = factory.backend.uses_aclnn
         self.uses_one_hot = factory.one_hot_embeddings
         self.dropout = factory.dropout(spec.dropout)
         self.norm = factory.norm() if spec.embedding_norm else nn.Identity()
@@ -49,16 +50,27 @@ class Embedding(nn.Cell):
         self, table: Tensor, ids: Tensor, positions: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
         # ids [N]; positions [N], or [1] if all tokens have the same position
-        if self.uses_one_hot:
+        return self.from_vectors(self.look_up(table, ids), positions, dropout_seed)
+
+    def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
+        """Return the rows of `table` for `ids`, [N, C]."""
+        if self.uses_one_hot and self.uses_aclnn:
+            one_hot = reshape(ids, (-1, 1)) == mint.arange(table.shape[0], dtype=ids.dtype)
+        elif self.uses_one_hot:
             one_hot = ops.one_hot(
                 ids, table.shape[0], Tensor(1.0, ms.float32), Tensor(0.0, ms.float32)
             )
-            vectors = matmul(cast(one_hot, self.dtype), cast(table, self.dtype))
         else:
-            vectors = ops.gather(table, ids, 0)
+            return take_rows(table, ids, self.uses_aclnn)
+        return matmul(cast(one_hot, self.dtype), cast(table, self.dtype))
+
+    def from_vectors(
+        self, vectors: Tensor, positions: Tensor, dropout_seed: Tensor | None
+    ) -> Tensor:
+        """Turn the result of `look_up` into the first hidden states."""
         states = cast(vectors, ms.float32) * self.scale
         if self.adds_positions:
-            states = states + ops.gather(self.positions, positions, 0)
+            states = states + take_rows(self.positions, positions, self.uses_aclnn)
         return self.dropout(self.norm(states), dropout_seed)  # [N, C]
 
 
@@ -72,6 +84,7 @@ class RelativeBias(nn.Cell):
     def __init__(self, factory: LayerFactory, causal: bool) -> None:
         super().__init__()
         spec = factory.spec
+        self.uses_aclnn = factory.backend.uses_aclnn
         self.max_distance = spec.relative_distance
         self.weight = factory.table("weight", spec.relative_buckets, spec.heads)
         buckets = relative_buckets(spec.relative_buckets, self.max_distance, causal)
@@ -80,7 +93,12 @@ class RelativeBias(nn.Cell):
     def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
         offsets = key_columns - ops.expand_dims(query_columns, 1) + self.max_distance  # [T, S]
         offsets = ops.minimum(ops.maximum(offsets, 0), 2 * self.max_distance)
-        bias = ops.gather(self.weight, ops.gather(self.buckets, offsets, 0), 0)
+        if self.uses_aclnn:
+            buckets = mint.index_select(self.buckets, 0, reshape(offsets, (-1,)))
+            buckets = reshape(buckets, offsets.shape)
+        else:
+            buckets = ops.gather(self.buckets, offsets, 0)
+        bias = take_rows(self.weight, buckets, self.uses_aclnn)
         return ops.expand_dims(transpose(bias, (2, 0, 1)), 0)  # [1, H, T, S]
 
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.config.sections.model import FinetuneConfig
 from transformer.kernels import segments
-from transformer.kernels.basic_ops import cast, reshape
+from transformer.kernels.basic_ops import Copies, cast, reshape
 from transformer.model.embeddings import ATTENTION_POSITION_ENCODINGS, Embedding
 from transformer.model.layer_factory import LayerFactory
 from transformer.model.layers import DecoderLayer, SelfAttentionLayer
@@ -26,6 +26,10 @@ from transformer.runtime.backend import Backend
 _BIAS_COLUMNS = 16  # An NPU's matmul works best on sizes that are multiples of 16.
 
 
+def _flat_ids(ids: Tensor, mask: Tensor) -> Tensor:
+    return reshape(ids * segments.is_real(mask), (-1,))  # Padding may hold any id.
+
+
 class Stack(nn.Cell):
     """An encoder or a decoder: the embedding, the layers, and a final norm if it is pre-norm."""
 
@@ -34,6 +38,7 @@ class Stack(nn.Cell):
     ) -> None:
         super().__init__()
         self.causal = causal
+        self.uses_aclnn = factory.backend.uses_aclnn
         self.has_position_encoding = factory.spec.positions in ATTENTION_POSITION_ENCODINGS
         self.embedding = Embedding(factory)
         if self.has_position_encoding:
@@ -48,8 +53,13 @@ class Stack(nn.Cell):
         self, table: Tensor, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
         """Return the input of the first layer, [rows * length, C], for ids [rows, length]."""
-        ids = reshape(ids * segments.is_real(mask), (-1,))  # Padding may hold any id.
-        return self.embedding(table, ids, reshape(segments.positions(mask), (-1,)), dropout_seed)
+        vectors = self.embedding.look_up(table, _flat_ids(ids, mask))
+        return self.embed_vectors(vectors, mask, dropout_seed)
+
+    def embed_vectors(self, vectors: Tensor, mask: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        """Return the input of the first layer for the tokens' rows of the table."""
+        positions = reshape(segments.positions(mask, self.uses_aclnn), (-1,))
+        return self.embedding.from_vectors(vectors, positions, dropout_seed)
 
     def attention_mask(self, query_mask: Tensor, key_mask: Tensor, causal: bool) -> Tensor:
         """Convert segment numbers to the form of mask that the attention kernel takes."""
@@ -62,14 +72,18 @@ class Stack(nn.Cell):
     def position_encoding(self, mask: Tensor) -> Tensor | None:
         """Return the position bias or the rotary cosines and sines, if the model uses either."""
         if self.has_position_encoding:
-            return self.relative_bias(segments.columns(mask), segments.columns(mask))
+            columns = segments.columns(mask, self.uses_aclnn)
+            return self.relative_bias(columns, columns)
         return None
 
     def run_without_memory(
         self, table: Tensor, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> Tensor:
         """Run a whole stack that has no cross-attention, and return its final hidden states."""
-        states = self.embed(table, ids, mask, dropout_seed)
+        return self.run_layers(self.embed(table, ids, mask, dropout_seed), mask, dropout_seed)
+
+    def run_layers(self, states: Tensor, mask: Tensor, dropout_seed: Tensor | None) -> Tensor:
+        """Run the layers and the final norm of a stack that has no cross-attention."""
         self_mask = self.self_mask(mask)
         position_encoding = self.position_encoding(mask)
         for layer in self.layers:
@@ -98,6 +112,10 @@ class Transformer(nn.Cell):
         self.backend = backend
         self.weight_table = spec.weight_table()  # `adapt` adds the LoRA adapters to this table.
         self.share_embeddings = spec.share_embeddings
+        # Each look-up has a gradient of the table's size. One look-up for both sides saves a sum.
+        self.has_joint_look_up = backend.uses_aclnn and spec.share_embeddings
+        self.uses_aclnn = backend.uses_aclnn
+        self.memory_copies = Copies(spec.decoder_layers)
         self.tie_output = spec.tie_output
         self.has_encoder = spec.has_encoder
         self.has_output_bias = spec.output_bias
@@ -163,14 +181,29 @@ class Transformer(nn.Cell):
         table = self.target_embedding
         if not self.has_encoder:
             return decoder.run_without_memory(table, target_ids, target_mask, target_dropout_seed)
-        memory = self.encode(source_ids, source_mask, source_dropout_seed)
-        states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
+        if self.has_joint_look_up:
+            ids = (_flat_ids(source_ids, source_mask), _flat_ids(target_ids, target_mask))
+            vectors = decoder.embedding.look_up(table, mint.cat(ids))
+            source, target = mint.split(vectors, (source_ids.size, target_ids.size))
+            memory = self.encoder.embed_vectors(source, source_mask, source_dropout_seed)
+            memory = self.encoder.run_layers(memory, source_mask, source_dropout_seed)
+            states = decoder.embed_vectors(target, target_mask, target_dropout_seed)
+        else:
+            memory = self.encode(source_ids, source_mask, source_dropout_seed)
+            states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
         self_mask = decoder.self_mask(target_mask)
         position_encoding = decoder.position_encoding(target_mask)
         cross_mask = decoder.attention_mask(target_mask, source_mask, False)
-        for layer in decoder.layers:
-            states = layer(
-                states, self_mask, position_encoding, memory, cross_mask, target_dropout_seed
+        depth = len(decoder.layers)
+        memories = self.memory_copies(memory) if self.uses_aclnn else (memory,) * depth
+        for index in range(depth):
+            states = decoder.layers[index](
+                states,
+                self_mask,
+                position_encoding,
+                memories[index],
+                cross_mask,
+                target_dropout_seed,
             )
         return decoder.norm(states)
 
