@@ -174,6 +174,9 @@ class RuntimeConfig(Section):
     # `native` draws dropout masks from the random generator of the NPU. `hashed` computes the masks
     # from the seed, so they are the same after a resume and in both passes of `training.recompute`.
     dropout: Literal["auto", "hashed", "native"] = "auto"
+    # MindSpore compiles the graphs at this level. `O1` also fuses operators, is experimental, and
+    # needs an Atlas A2 or A3. `auto` is `O0`, unless your script has chosen a level.
+    jit_level: Literal["auto", "O0", "O1"] = "auto"
     # The loss computes the logits of this many tokens at a time, to save memory. The default is 512
     # on a CPU and 2048 on other devices.
     loss_chunk: Optional[Count] = None

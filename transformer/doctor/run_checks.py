@@ -41,6 +41,7 @@ class _Check(NamedTuple):
 
 def examine(config: Config, group: ProcessGroup, environment: dict[str, Any]) -> Report:
     """Run every check on every rank, and return the report. A failure does not stop the rest."""
+    device.set_jit_level(config.runtime.jit_level)
     results: list[CheckResult] = []
 
     def run_on_all_ranks(name: str, check: _Check) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformer.config.schema import parse_device
+from transformer.launch.cores import cores_of_ranks
 from transformer.launch.rank_table import read_rank_table
 from transformer.runtime import chips
 from transformer.utils.errors import UserError
@@ -38,6 +39,7 @@ class LaunchRequest:
     node_rank: int | None = None
     master_addr: str | None = None
     master_port: int | None = None
+    bind_cores: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Plan:
     master_port: int
     npus: list[int] | None  # The NPUs to use. With None, all visible NPUs stay visible.
     rank_table: Path | None
+    cores: list[list[int]] | None = None  # The cores of each local rank, if the ranks are bound.
 
     @property
     def node_rank(self) -> int:
@@ -85,6 +88,7 @@ def make_plan(request: LaunchRequest) -> Plan:
         master_port=_master_port(address, request.master_port or default_port, node_rank),
         npus=npus,
         rank_table=Path(request.rank_table).resolve() if request.rank_table else None,
+        cores=None if request.bind_cores is None else cores_of_ranks(request.bind_cores, ranks),
     )
 
 

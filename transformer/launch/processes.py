@@ -20,6 +20,7 @@ from pathlib import Path
 
 import psutil
 
+from transformer.launch.cores import bind
 from transformer.launch.logs import LOGS_VARIABLE, JobLogs, tail
 from transformer.launch.plan import VISIBLE_NPUS, Plan, child_environment
 from transformer.runtime.chips import THREADS_VARIABLE, usable_cores
@@ -67,6 +68,8 @@ def msrun_command(plan: Plan, log_folder: Path, rank_arguments: Sequence[str]) -
 def rank_environment(plan: Plan, log_folder: Path) -> dict[str, str]:
     """Return the environment variables for `msrun`, which the ranks inherit."""
     cores_per_rank = max(1, usable_cores() // len(plan.local_ranks))
+    if plan.cores:
+        cores_per_rank = min(cores_per_rank, *map(len, plan.cores))
     threads = os.environ.get(THREADS_VARIABLE) or str(cores_per_rank)
     environment = {
         **_TIMEOUT_VARIABLES,
@@ -101,6 +104,7 @@ class Msrun:
                 start_new_session=True,
                 preexec_fn=_before_msrun,
             )
+        self._cores = dict(zip(plan.local_ranks, plan.cores or ()))
         self._descendants: set[psutil.Process] = set()
         self._ranks: dict[int, psutil.Process] = {}
 
@@ -108,7 +112,10 @@ class Msrun:
         return self._process.poll() is not None
 
     def live_ranks(self) -> dict[int, psutil.Process]:
-        """Look for new descendants of `msrun`, and return the process of each running rank."""
+        """Look for new descendants of `msrun`, and return the process of each running rank.
+
+        A new rank is bound to its cores here, while it is still importing MindSpore.
+        """
         if not self.has_exited():
             with contextlib.suppress(psutil.Error):
                 msrun = psutil.Process(self._process.pid)
@@ -116,6 +123,8 @@ class Msrun:
                 for child in set(msrun.children()) - set(self._ranks.values()):
                     if (rank := rank_of(child)) is not None:
                         self._ranks[rank] = child
+                        if rank in self._cores:
+                            bind(child, self._cores[rank])
         self._descendants = set(filter(_is_alive, self._descendants))
         return {rank: process for rank, process in self._ranks.items() if _is_alive(process)}
 

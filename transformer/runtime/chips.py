@@ -31,6 +31,7 @@ class Chip:
     has_fused_optimizer: bool = True
     can_train: bool = True
     always_saturates: bool = False
+    fuses_operators: bool = False  # True if MindSpore fuses operators with `jit_level` O1
 
     @property
     def is_cpu(self) -> bool:
@@ -69,7 +70,15 @@ class Chip:
 
 def _atlas(name: str, title: str) -> Chip:
     precisions = ("bf16", "fp16", "fp32")
-    return Chip(name, title, precisions, True, ("layer", "rms"), has_flash_attention=True)
+    return Chip(
+        name,
+        title,
+        precisions,
+        True,
+        ("layer", "rms"),
+        has_flash_attention=True,
+        fuses_operators=True,
+    )
 
 
 CHIPS = {

@@ -85,6 +85,18 @@ def assume_chip(name: str) -> Iterator[Chip]:
         _assumed_chips.pop()
 
 
+def set_jit_level(level: str) -> None:
+    """Apply `runtime.jit_level` to all graphs that this process compiles from now on."""
+    chip = current_chip()
+    if level == "O1" and not chip.fuses_operators:
+        raise UserError(
+            f"runtime.jit_level is O1, which fuses operators only on Atlas A2 and A3, and not on "
+            f"{chip.title}. Set runtime.jit_level to auto."
+        )
+    if level != "auto":
+        ms.set_context(jit_config={"jit_level": level})
+
+
 def device_count(kind: str) -> int:
     """Return how many cards of `kind` (ascend or gpu) this process can use."""
     backend = getattr(ms.device_context, kind)

@@ -36,6 +36,13 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     local.add_argument(
         "--rank-table", metavar="F", help="Use this HCCL rank table. A rank table is optional."
     )
+    local.add_argument(
+        "--bind-cores",
+        nargs="?",
+        const="auto",
+        metavar="LISTS",
+        help="Bind each rank to an equal share of the cores, or to listed cores: 0-23:24-47.",
+    )
     cluster = parser.add_argument_group("several machines", "Run the same command on each machine.")
     cluster.add_argument("--nodes", type=int, metavar="N", help="Train on this many machines.")
     cluster.add_argument(

@@ -17,6 +17,7 @@ from transformer.kernels.segments import is_real
 from transformer.model.spec import ModelSpec
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import training_backend
+from transformer.runtime.device import set_jit_level
 from transformer.runtime.jit import jit
 
 
@@ -96,6 +97,7 @@ class TransformerNetworkWithLoss(nn.Cell):
         self, config: Config, is_training: bool = True, use_one_hot_embeddings: bool = False
     ) -> None:
         super().__init__(auto_prefix=False)
+        set_jit_level(config.runtime.jit_level)
         weights = None
         if config.finetune.model:
             start = open_starting_model(config)
