@@ -260,7 +260,7 @@ def test_the_standalone_and_multi_machine_scripts_build_the_right_commands(tmp_p
         (0, {"--nodes=2", "--ranks=1", "--master-addr=127.0.0.1"}),
         (8, {"--rank-table=t"}),
     ):
-        monkeypatch.setattr(scripts, "count_cards", lambda _, cards=cards: cards)
+        monkeypatch.setattr(scripts, "count_devices", lambda _, cards=cards: cards)
         assert scripts.main(multi_machine) == 0
         assert {"launch", "--node-rank=1", "--set=device_num=2", *flags} <= set(commands.pop())
     assert scripts.main([multi_machine[0], "16", *multi_machine[2:]]) == 2

@@ -148,8 +148,8 @@ def test_an_export_in_another_format_is_not_replaced(trained_run, export_folder,
         ({"format_version": 99}, "version 99.*Upgrade"),
         ({"format": "air"}, "format 'air'.*Upgrade"),
         ({"form": "sampling"}, "form 'sampling'.*Upgrade"),
-        ({"graphs": {}}, "lacks 'encoder'"),
-        ({"sizes": {"beam": 1}}, "lacks 'batches'"),
+        ({"graphs": {}}, "missing or invalid field: 'encoder'"),
+        ({"sizes": {"beam": 1}}, "missing or invalid field: 'batches'"),
     ],
 )
 def test_a_newer_or_damaged_description_is_explained(export_folder, tmp_path, change, message):

@@ -19,7 +19,7 @@ def folder(trained_run, tmp_path_factory):
 
 def test_the_export_matches_the_model_and_refuses_unsupported_requests(folder, trained_run):
     export = assert_same_results(folder, trained_run, SENTENCES)
-    with pytest.raises(UserError, match="has beam 4, not 2"):
+    with pytest.raises(UserError, match="fixes beam at 4, so it cannot be 2"):
         export.translate(["a"], beam=2)
     for call in (
         lambda: export.translate_n_best(["a"], 2),

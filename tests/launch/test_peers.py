@@ -32,7 +32,7 @@ def test_a_machine_that_falls_silent_ends_the_job_within_a_minute(tmp_path, wait
     assert wait(90, first) is None  # The second launcher has not started yet.
     assert wait(90, first, Peers(tmp_path, 2, 1)) is None
     assert wait(30, first) is None
-    assert "machine 1 has been silent" in wait(24, first).message
+    assert "machine 1 has not responded" in wait(24, first).message
 
 
 def test_a_stall_of_the_shared_storage_does_not_end_the_job(tmp_path, wait):

@@ -19,7 +19,7 @@ def npus(monkeypatch):
     monkeypatch.setattr(plan.chips, "host_may_have_npu", lambda: host["count"] > 0)
     monkeypatch.setattr(
         plan,
-        "count_cards",
+        "count_devices",
         lambda kind, listed=None: sum(npu < host["count"] for npu in listed or range(8)),
     )
     return host

@@ -4,7 +4,6 @@
 """
 
 import json
-import math
 import sys
 import tempfile
 from pathlib import Path
@@ -13,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.npu_emulator import Log, mark, read_log, run_on_emulator
-from tests.npu_emulator.log import launch_bytes, tensors_in
+from tests.npu_emulator.log import launch_bytes
 from transformer.config.loading import load_config, recipes_folder
 
 TRAINING_CHIPS = ("910a", "a2", "a3")
-_MAX_VOCABULARY_PADDING = 256
 
 
 class UpdateCounts(NamedTuple):
@@ -29,7 +27,7 @@ class UpdateCounts(NamedTuple):
     online_compiled_launches: int
     waits: int
     device_copies: int  # Copies within the device are work for its stream too, but no launches.
-    loss_bytes: int
+    loss_bytes: int  # The loss and its gradients for one micro-batch, with the output projection.
     total_bytes: int
     planned_bytes: int
     log: Log  # The events of the update.
@@ -41,7 +39,7 @@ def count_update(chip, overrides=(), *, recipe="wmt14_base", rows=32, length=256
 
     `overrides` has the form of `mindseq train --set`. Reading the update's report is not counted.
     """
-    config = _load_config(recipe, overrides)
+    _load_config(recipe, overrides)  # This reports a wrong override before the emulator starts.
     arguments = json.dumps([recipe, list(overrides), rows, length, micro_batches])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log")
@@ -49,8 +47,9 @@ def count_update(chip, overrides=(), *, recipe="wmt14_base", rows=32, length=256
         done = run_on_emulator(chip, *command, compute=False, log=path, cwd=folder, timeout=3600)
         if done.returncode:
             raise RuntimeError(f"The update failed on the {chip}:\n{done.stderr[-6000:]}")
-        log = read_log(path).between("start", "end")
-    loss_log = _loss_launches(log, config.tokenizer.vocab_size, config.model.hidden_size)
+        whole_log = read_log(path)
+    log = whole_log.between("start", "end")
+    loss_log = whole_log.between("loss start", "loss end")
     return UpdateCounts(
         launches=len(log.launches),
         legacy_launches=len(log.legacy_launches),
@@ -64,37 +63,6 @@ def count_update(chip, overrides=(), *, recipe="wmt14_base", rows=32, length=256
         log=log,
         loss_log=loss_log,
     )
-
-
-def _loss_launches(log, vocab_size, hidden_size):
-    """Return the launches of the loss, which include the output projection and its gradients.
-
-    They are the launches on a tensor with an axis of the vocabulary, from the first launch on
-    logits to the last. With several micro-batches, the embedding's launches between them count too.
-    No other axis of the model may have about the size of the vocabulary.
-    """
-
-    def vocabulary_axes(launch):
-        for tensor in tensors_in([launch["inputs"], launch["outputs"]]):
-            for axis, size in enumerate(tensor["shape"]):
-                if vocab_size <= size < vocab_size + _MAX_VOCABULARY_PADDING:
-                    yield tensor, axis
-
-    def is_logits(tensor, axis):
-        # The table has such an axis too, but with `hidden_size` contiguous values for each token.
-        values_per_token = math.prod(tensor["shape"]) // tensor["shape"][axis]
-        is_table = values_per_token == hidden_size and tensor["strides"][axis] != 1
-        return values_per_token > 1 and not is_table
-
-    launches = [launch for launch in log.launches if any(vocabulary_axes(launch))]
-    positions = [
-        index
-        for index, launch in enumerate(launches)
-        if any(is_logits(tensor, axis) for tensor, axis in vocabulary_axes(launch))
-    ]
-    if not positions:
-        raise ValueError("No launch has logits, so the loss cannot be found in the log.")
-    return Log(launches[positions[0] : positions[-1] + 1])
 
 
 def _load_config(recipe, overrides):
@@ -123,6 +91,28 @@ def _run_updates(recipe, overrides, rows, length, micro_batches):
     report = step.cell.report()
     if report.skipped or report.tokens != rows * length * micro_batches:
         sys.exit(f"The counts are not those of a whole update. See no_compute.py. {report}")
+    _run_loss_alone(step, device.to_device(arrays[0]), device.to_device(arrays[1]))
+
+
+def _run_loss_alone(step, labels, mask):
+    """Run the loss and its gradients between markers, as the update mixes them with other work."""
+    import mindspore as ms
+
+    from transformer.runtime.jit import jit
+
+    table = step.model.output_table()
+    states = ms.Tensor(np.zeros((labels.size, table.shape[1]), np.float32))
+    gradients_of = ms.value_and_grad(step.network.loss, (0, 1))
+
+    def loss_and_gradients(*inputs):
+        return gradients_of(*inputs)
+
+    graph = jit(loss_and_gradients)
+    inputs = (states, ms.Tensor(np.zeros(table.shape, np.float32)), labels, mask)
+    graph(*inputs)
+    mark("loss start")
+    graph(*inputs)
+    mark("loss end")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from transformer.cli.main import run_command, run_with_error_handling
 from transformer.config.loading import load_config, read_flat_keys
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
 from transformer.convert.open_model import open_any_model
-from transformer.launch.plan import count_cards
+from transformer.launch.plan import count_devices
 from transformer.launch.rank_table import read_rank_table
 from transformer.model.saved_model import save_model
 from transformer.utils.errors import UserError
@@ -52,7 +52,7 @@ def launch_command(options: argparse.Namespace) -> list[str]:
     )  # This raises a UserError if it is no ModelZoo config.
     node_rank = getattr(options, "SERVER_ID", None)
     rank_flags = [] if node_rank is None else [f"--node-rank={node_rank}"]
-    has_npu = count_cards("ascend") > 0
+    has_npu = count_devices("ascend") > 0
     if has_npu or node_rank is not None:
         servers = read_rank_table(Path(options.RANK_TABLE_FILE))
         if (listed := sum(len(server.devices) for server in servers)) != options.DEVICE_NUM:

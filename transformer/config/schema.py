@@ -178,7 +178,7 @@ class RuntimeConfig(Section):
     # needs an Atlas A2 or A3. `auto` is `O0`, unless your script has chosen a level.
     jit_level: Literal["auto", "O0", "O1"] = "auto"
     # The loss computes the logits of this many tokens at a time, to save memory. The default is 512
-    # on a CPU and 2048 on other devices.
+    # on a CPU, 8192 on an NPU if the vocabulary has at most 65,536 tokens, and otherwise 2048.
     loss_chunk: Optional[Count] = None
     # If true, training uses the deterministic modes of MindSpore and HCCL, and `hashed` dropout.
     deterministic: bool = False

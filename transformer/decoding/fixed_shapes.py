@@ -1,4 +1,4 @@
-"""The few input shapes that decoding uses where each new shape needs a compile.
+"""The few input shapes that decoding uses on devices that compile a graph for each new shape.
 
 This module does not import MindSpore.
 """

@@ -19,7 +19,7 @@ _SAMPLES_FOR_MBR = 16
 
 
 class SearchOptions(DecodingConfig):
-    """The decoding options of one search, together with the facts that it needs about the model.
+    """The decoding options of one search, and the facts about the model that the search needs.
 
     `DecodingConfig` declares and explains the options. In sampling, `beam` holds the number of
     samples, and `samples` is not used.
@@ -45,7 +45,7 @@ class SearchOptions(DecodingConfig):
         return min(self.max_length, self.prompt_window + 1 - len(source))
 
     def is_cut(self, source: Ids, output: Ids) -> bool:
-        """Return whether the length limit ended `output`. A forced end token counts as a cut."""
+        """Return whether the length limit ended `output`. A forced end token also gives True."""
         reached_limit = len(output) >= self.output_limit(source)
         return reached_limit and (self.forced_end or output[-1] != self.eos_id)
 
@@ -70,7 +70,10 @@ def search_options(
     tokenizer = card.tokenizers.target
     max_positions = card.spec.max_positions
     if overrides.get("min_length", 0) > (config.max_length or max_positions):
-        raise UserError(f"min_length is {config.min_length}, which is over max_length.")
+        raise UserError(
+            f"min_length is {config.min_length}, which is over max_length "
+            f"({config.max_length or max_positions} tokens). Lower min_length."
+        )
     if n_best > config.beam:
         needed = f"at least {n_best} samples" if config.sample else f"a beam of at least {n_best}"
         raise UserError(f"the {n_best} best translations need {needed}, not {config.beam}.")

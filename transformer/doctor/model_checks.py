@@ -157,7 +157,7 @@ def check_overflow(config: Config, micro_batches: int) -> str:
 def check_all_reduce(group: ProcessGroup) -> str:
     """Sum known values over all ranks, and check the result."""
     if group.size == 1:
-        raise Skipped("the job has only one rank. Pass --ranks N to check several")
+        raise Skipped("the job has only one rank. Pass --ranks N to check N ranks")
     values = np.arange(1, 2**16 + 1, dtype=np.float32)
     actual = AllReduceSum()(Tensor(values * (group.rank + 1))).asnumpy()
     expected = values * sum(range(group.size + 1))
@@ -172,7 +172,7 @@ def check_export(config: Config) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         card = ModelCard(spec, Tokenizers(tokenizer, tokenizer), DecodingConfig(), None)
         difference = export_mindir(model, card, Path(scratch) / "export")
-    return f"beam search on the reloaded graphs is within {difference:.1e} of the model"
+    return f"the export's log-probabilities per token are within {difference:.1e} of the model's"
 
 
 def _batch() -> Any:

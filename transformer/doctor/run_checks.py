@@ -39,8 +39,8 @@ class _Check(NamedTuple):
     remedy: str
 
 
-def examine(config: Config, group: ProcessGroup, environment: dict[str, Any]) -> Report:
-    """Run every check on every rank, and return the report. A failure does not stop the rest."""
+def run_all_checks(config: Config, group: ProcessGroup, environment: dict[str, Any]) -> Report:
+    """Run every check on every rank, even after a check has failed, and return the report."""
     device.set_jit_level(config.runtime.jit_level)
     results: list[CheckResult] = []
 

@@ -52,7 +52,10 @@ class ExportWriter(contextlib.ExitStack):
         return open_model(self.staging)
 
     def verify(self, exported: Searcher, reference: Engine, precision: str) -> float:
-        """Return the difference from the model, or raise a RunError if it is too large."""
+        """Return the export's log-probability difference from the model, per token.
+
+        Raise a RunError if the difference is too large.
+        """
         if self._details["form"] == "search":
             difference = whole_search_difference(exported, reference, self._card)
         else:
@@ -70,7 +73,7 @@ class ExportWriter(contextlib.ExitStack):
 def holds_export(folder: Path, kind: str) -> bool:
     """Return whether `folder` holds an export in the format `kind`.
 
-    An export whose description is too damaged to show its format counts too.
+    Also return True if the export's description is so damaged that its format is unknown.
     """
     for index in filter(Path.is_file, (folder / EXPORT_INDEX, folder / PREVIOUS / EXPORT_INDEX)):
         with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -80,7 +83,7 @@ def holds_export(folder: Path, kind: str) -> bool:
 
 
 def _existing_export_entries(folder: Path) -> set[str]:
-    """Return the names in `folder` that belong to its current export, which a new one removes."""
+    """Return the file names of the current export in `folder`. A new export removes them."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, IndexError):
         description = json.loads((folder / EXPORT_INDEX).read_bytes())
         tokenizer_files = [tokenizer["file"] for tokenizer in description["tokenizers"].values()]

@@ -53,7 +53,10 @@ def verified_graph_files(stored: StoredModel) -> list[Path]:
 
 def incomplete_description_error(stored: StoredModel, error: Exception) -> UserError:
     """Return the error for an `export.json` in which a field is missing or malformed."""
-    return UserError(f"{stored.folder / EXPORT_INDEX} lacks {error}. Export the model again.")
+    return UserError(
+        f"{stored.folder / EXPORT_INDEX} has a missing or invalid field: {error}. "
+        "Export the model again."
+    )
 
 
 def searcher_from_graphs(

@@ -1,4 +1,4 @@
-"""The beam search of `decoding/search/beam.py` as one graph, for callers that have no search.
+"""The beam search of `decoding/search/beam.py` as one graph, so callers need no search code.
 
 The shapes use B sentences, K beams, N = B * K hypotheses, source length S, maximum output length L
 and vocabulary size V.

@@ -51,9 +51,10 @@ def step_graphs_difference(
 
 
 def whole_search_difference(exported: Searcher, reference: Engine, card: ModelCard) -> float:
-    """Search four sentences with both, and return the second largest difference.
+    """Decode four sentences with the export and the model. Return the second largest difference.
 
-    The largest is ignored, because rounding may flip a near tie and change a whole output.
+    The largest difference is ignored, because rounding may swap two hypotheses with almost equal
+    scores, and so change a whole output.
     """
     tokenizer = card.tokenizers.source
     if tokenizer.has_text:

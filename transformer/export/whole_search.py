@@ -42,7 +42,7 @@ class WholeSearchExport:
         for name, value in options:
             built_in = getattr(self._built_in_options, name)
             if value != built_in and name != "batch_size":
-                return f"this export's search has {name} {built_in}, not {value}. {_ADVICE}"
+                return f"this export fixes {name} at {built_in}, so it cannot be {value}. {_ADVICE}"
         if n_best > 1:
             return f"an export with --form search gives only the best translation. {_ADVICE}"
         return None

@@ -27,7 +27,9 @@ class PortableActivation(nn.Cell):
             return ops.sigmoid(x) + ops.stop_gradient(x - x)
         if self.kind == "silu":
             return x * ops.sigmoid(x)
-        return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)  # the exact GELU
+        # This is the exact GELU. With NumPy 2, MindSpore cannot add a Python number to bf16 values.
+        half = x * 0.5
+        return half * ops.erf(x * 0.5**0.5) + half
 
 
 class AscendActivation(PortableActivation):

@@ -206,7 +206,7 @@ class AclnnAttention(nn.Cell):
 
 
 class FlashAttention(AclnnAttention):
-    """The flash attention of Atlas A2 and A3. A block mask keeps packed sentences apart.
+    """The flash attention of Atlas A2 and A3. A mask separates the sentences of a packed row.
 
     It reads the projections in their layout, so nothing is transposed and no key head is repeated.
     """

@@ -58,7 +58,7 @@ def linear(in_bf16: bool = False) -> Any:
 
 @functools.cache
 def frozen_linear(in_bf16: bool = False) -> Any:
-    """Return the operator of `linear` in the form for a frozen weight.
+    """Return the variant of the `linear` operator that is used for a frozen weight.
 
     Each gradient is a separate node of the graph, so an unused gradient is never computed.
     """

@@ -1,4 +1,4 @@
-"""Dropout kernels. By default a mask is a hash, so a resumed run can reproduce it exactly."""
+"""Dropout kernels. By default, masks are computed by hashing, so a resumed run reproduces them."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ class HashedDropout(_Dropout):
         return dropout_seed * multipliers >= self.threshold
 
     def hash_keys(self, columns: int) -> Tensor:
-        """Return the multipliers followed by the threshold, from which C++ makes the same masks."""
+        """Return the multipliers followed by the threshold, which the C++ dropout needs."""
         return _hash_keys(self.seed, self.site, columns, self.lowest_kept)
 
 
@@ -247,7 +247,7 @@ class NoDropout(_Dropout):
 
 
 class DropoutSites:
-    """Creates the dropout cells of a model, each with a new site number so that masks differ."""
+    """Creates the dropout cells of a model, and numbers them so that their masks differ."""
 
     def __init__(self, kernel: str, seed: int, uses_aclnn: bool = False) -> None:
         self._uses_aclnn = uses_aclnn
@@ -256,7 +256,7 @@ class DropoutSites:
         self._sites = itertools.count()
 
     def new(self, rate: float, is_fused: bool = False) -> nn.Cell:
-        """Return the dropout cell for the next site. A rate of 0 also uses up a site number."""
+        """Return a dropout cell with the next site number. A rate of 0 also takes a number."""
         site = next(self._sites)
         if not rate:
             return NoDropout()

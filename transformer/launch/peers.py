@@ -63,7 +63,7 @@ class Peers:
             if not outcome and now - self._last_change_times[node] > SILENCE_SECONDS:
                 return Outcome(
                     1,
-                    f"error: machine {node} has been silent for {SILENCE_SECONDS:.0f} seconds. "
+                    f"error: machine {node} has not responded for {SILENCE_SECONDS:.0f} seconds. "
                     "Start the job again when that machine is working.",
                 )
         return None

@@ -1,4 +1,4 @@
-"""Check the launcher's flags, and work out from them which ranks this machine starts."""
+"""Check the launcher's flags, and determine from them which ranks this machine starts."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def make_plan(request: LaunchRequest) -> Plan:
     )
 
 
-def count_cards(kind: str, npus: list[int] | None = None) -> int:
+def count_devices(kind: str, npus: list[int] | None = None) -> int:
     """Return the number of usable devices of `kind`, among `npus` if that list is given.
 
     A child process counts them, so that the launcher itself never occupies a device.
@@ -194,7 +194,7 @@ def _device_and_ranks(request: LaunchRequest, npus: list[int] | None) -> tuple[s
         raise UserError(f"--devices and --rank-table name NPUs, but the device is {kind}.")
     if kind == "cpu":
         return kind, request.ranks or _DEFAULT_CPU_RANKS
-    cards = count_cards("gpu") if kind == "gpu" else count_cards("ascend", npus)
+    cards = count_devices("gpu") if kind == "gpu" else count_devices("ascend", npus)
     if kind == "auto" and not cards and not npus:
         ranks = request.ranks or _DEFAULT_CPU_RANKS
         hint = ""

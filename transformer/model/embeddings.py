@@ -1,4 +1,4 @@
-"""The token embedding, and the cells that tell self-attention about positions.
+"""The token embedding, and the cells that give position information to self-attention.
 
 In shapes, N is tokens, C the hidden size, H heads, T queries, S keys and D the head size.
 """

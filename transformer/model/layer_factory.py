@@ -1,4 +1,4 @@
-"""The factory that creates the small cells of a model with the kernels of its backend."""
+"""The factory that creates a model's basic cells, such as norms, with its backend's kernels."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import mindspore as ms
 from mindspore import Parameter, nn
 from mindspore.common.initializer import initializer
 
-from transformer.kernels.activation import FusedActivation, PortableActivation
+from transformer.kernels.activation import AscendActivation, FusedActivation, PortableActivation
 from transformer.kernels.attention import (
     AclnnAttention,
     FlashAttention,
@@ -58,7 +58,14 @@ class LayerFactory:
     def norm(self) -> Norm:
         spec = self.spec
         dtype = self.backend.dtype if spec.low_precision_norm else ms.float32
-        return Norm(spec.hidden_size, spec.norm, spec.norm_epsilon, self.backend.norm, dtype)
+        return Norm(
+            spec.hidden_size,
+            spec.norm,
+            spec.norm_epsilon,
+            self.backend.norm,
+            dtype,
+            self.backend.uses_aclnn,
+        )
 
     def rotation(self) -> nn.Cell:
         """Return the kernel that applies rotary positions to queries and keys."""
@@ -75,6 +82,8 @@ class LayerFactory:
         return self._dropout_sites.new(rate, self.backend.is_fused)
 
     def activation(self) -> nn.Cell:
+        if self.backend.uses_aclnn:
+            return AscendActivation(self.spec.activation)
         kernel = FusedActivation if self.backend.is_fused else PortableActivation
         return kernel(self.spec.activation)
 

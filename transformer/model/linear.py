@@ -70,7 +70,7 @@ class Linear(nn.Cell):
         copy = Parameter(values, f"copy.{self.weight.name}", self.weight.requires_grad)
         copy.set_dtype(self.dtype)  # With NumPy 2, a bf16 parameter cannot be created directly.
         # This avoids `Cell.__setattr__`, which would list the copy among the model's weights.
-        vars(self)["weight_copy"] = copy
+        object.__setattr__(self, "weight_copy", copy)
         self.has_weight_copy = True
         return copy
 

@@ -56,7 +56,7 @@ class ModelCard:
     strips_text: bool = False  # Whether training removed the white space around each sentence.
 
     def save(self, index: Path, **details: Any) -> None:
-        """Write the tokenizers, and then the description `index`, which makes the folder valid."""
+        """Write the tokenizers, and then the JSON file `index`, which makes the folder valid."""
         self.tokenizers.save(index.parent)
         write_json(index, self.describe(**details))
 
@@ -137,7 +137,8 @@ class _Snapshot:
 def open_model(location: str | os.PathLike[str]) -> StoredModel:
     """Open a model folder or file, an export folder, or the best model of a run folder.
 
-    The result is one whole model, even while a running job replaces the folder's content.
+    All files come from the same version of the model, even while a running job replaces the
+    folder's content.
     """
     path = Path(os.path.expanduser(location))
     if path.suffix == ".safetensors" and path.is_file():
@@ -176,7 +177,10 @@ def _take_snapshot(path: Path) -> _Snapshot:
 
 
 def _find_indexes(folder: Path) -> dict[Path, tuple[int, ...]]:
-    """Return the descriptions that exist, the one to use first, each with its version on disk."""
+    """Map each existing `model.json` or `export.json` to its inode and modification time.
+
+    The preferred file comes first.
+    """
     found: dict[Path, tuple[int, ...]] = {}
     # While a model is being replaced, or after a crash then, only the previous one is whole.
     for parent in (folder, folder / PREVIOUS):
@@ -210,7 +214,7 @@ def _tokenizer_files(index: Path, description: dict[str, Any]) -> set[Path]:
 def _no_model_error(path: Path) -> UserError:
     if (path / RUN_INDEX).is_file():
         return UserError(
-            f"the run {path} has no model yet: it gets one at its first validation. "
+            f"the run {path} has no model yet, because the first validation writes it. "
             "Run its training command again."
         )
     problem = "does not exist"
@@ -289,7 +293,7 @@ def _read_card(
         ends = (tokenizer.bos_id, tokenizer.eos_id, *tokenizer.opening, *tokenizer.closing)
         for token in (*ends, *optional_ids):
             if not (isinstance(token, int) and 0 <= token < size):
-                raise _damage_error(index, f"the special id {token} is not among its {size} ids")
+                raise _damage_error(index, f"the special id {token} is outside 0 to {size - 1}")
     return ModelCard(
         spec,
         tokenizers,
@@ -309,7 +313,7 @@ def _checked_weights(file: TensorFile, spec: ModelSpec) -> LazyTensors:
 def save_model(
     folder: Path, card: ModelCard, weights: Mapping[str, np.ndarray], **details: Any
 ) -> None:
-    """Write a model folder. Readers, and a crash, see either the old model or the new one."""
+    """Write a model folder. It always holds the old model or the new one, even after a crash."""
     old_files = []
     if (folder / MODEL_INDEX).is_file():
         old_files = [

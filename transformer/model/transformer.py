@@ -152,8 +152,8 @@ class Transformer(nn.Cell):
     def logit_factors(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Return two matrices such that `states @ table.T` gives the logits.
 
-        An output bias becomes an extra column of the table, which meets a column of ones in the
-        states.
+        An output bias becomes an extra column of the table, which is multiplied by an extra column
+        of ones in the states.
         """
         states = self.scale_final_states(states)
         table = self.output_table()

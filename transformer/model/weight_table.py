@@ -54,7 +54,7 @@ class WeightInfo(NamedTuple):
         return self.kind in (WeightKind.LAYER_MATRIX, WeightKind.TOKEN_TABLE)
 
     def initial_value(self, rng: np.random.RandomState) -> np.ndarray:
-        """Return the weight's value before training. Constant values draw nothing from `rng`."""
+        """Return the weight's value before training. A constant value does not use `rng`."""
         if self.kind in (WeightKind.LAYER_MATRIX, WeightKind.LORA_A):
             bound = self.shape[1] ** -0.5
             return rng.uniform(-bound, bound, self.shape).astype(self.dtype)

@@ -85,7 +85,7 @@ def training_backend(config: Config) -> Backend:
         norm=norm,
         dropout="native" if is_native else "hashed",
         loss="fused" if is_fused else "portable",
-        loss_chunk=config.runtime.loss_chunk or (512 if chip.is_cpu else 2048),
+        loss_chunk=config.runtime.loss_chunk or _default_loss_chunk(config, chip),
         vocabulary_multiple=_alignment(chip),
         # MindSpore's CPU operators keep 16 bytes per element each time that a mask is hashed.
         # Keeping the mask of the forward pass takes only 4 bytes, so it is cheaper there.
@@ -110,7 +110,7 @@ def uses_cpu_kernels(config: Config) -> bool:
 
 
 def max_rows_per_batch(config: Config) -> int | None:
-    """Return the most rows that the attention kernel accepts, or None if it has no limit."""
+    """Return the maximum rows that the attention kernel accepts, or None if it has no limit."""
     passes = 2 if config.training.r_drop else 1
     return FLASH_MAX_ROWS // passes if training_backend(config).attention == "flash" else None
 
@@ -204,12 +204,19 @@ def _flash_obstacle(chip: Chip, precision: str, config: Config) -> str | None:
 def _bf16_obstacle(is_fused: bool) -> str | None:
     """Return the reason why the CPU cannot multiply in bf16, or None if it can."""
     if not is_fused:
-        return "bf16 products need the C++ operators, which run only in fp32 on a CPU"
+        return "bf16 matmuls need the C++ operators, which run only in fp32 on a CPU"
     if not cpu_library.library().has_bf16:
-        return "bf16 products need a processor with AVX-512 BF16, and MindSpore's oneDNN"
+        return "bf16 matmuls need a processor with AVX-512 BF16, and MindSpore's oneDNN"
     return None
 
 
+def _default_loss_chunk(config: Config, chip: Chip) -> int:
+    if chip.is_cpu:
+        return 512
+    # With a single chunk, the NPU's loss keeps its logits and need not compute them twice.
+    return 8192 if chip.is_ascend and config.tokenizer.vocab_size <= 2**16 else 2048
+
+
 def _alignment(chip: Chip) -> int:
-    """Return the number of which a matmul's sizes should be multiples on this chip."""
+    """Return this chip's alignment: the sizes of a matmul should be multiples of this number."""
     return 16 if chip.is_ascend else 1

@@ -44,7 +44,7 @@ class Chip:
 
     @property
     def needs_fixed_shapes(self) -> bool:
-        """True if each new input shape needs a compile, so that callers should use few shapes."""
+        """True if each new input shape needs a compile. Callers should then use few shapes."""
         return self.is_ascend
 
     @property

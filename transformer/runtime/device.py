@@ -134,7 +134,7 @@ def overwrite(parameter: ms.Parameter, value: Any) -> None:
 
 
 def release_compiler_memory() -> None:
-    """Return the memory that the graph compiler has freed to the operating system.
+    """Release to the operating system the memory that the graph compiler has freed.
 
     glibc would otherwise keep that memory, which can be half a gigabyte.
     """

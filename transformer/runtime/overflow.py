@@ -13,7 +13,7 @@ class FinitenessMonitor(nn.Cell):
     """Detects overflows on devices where an overflow produces inf or NaN."""
 
     def begin(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Start monitoring. Only computations that use the returned tensors are surely covered."""
+        """Start monitoring. Only computations that use the returned tensors are always checked."""
         return inputs
 
     def overflowed(self, checked_value: Tensor, results: tuple[Tensor, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Build the batches of this rank ahead of the step that needs them."""
+"""Build this rank's batches in advance, so that the training step does not wait for them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class BatchSource:
         self._prefetch = config.runtime.prefetch
 
     def planned_updates(self) -> int | None:
-        """Return the length of the run, or None if only `max_minutes` limits it."""
+        """Return the length of the run in updates, or None if only `max_minutes` limits it."""
         limits = [self._training.max_updates]
         if self._training.max_epochs:
             rows = self._sampler.count_rows(self._training.max_epochs)
@@ -52,7 +52,7 @@ class BatchSource:
         return min(filter(None, limits), default=None)
 
     def units(self) -> Units:
-        """Return how many updates make an epoch, and how many tokens make an update."""
+        """Return the number of updates per epoch and the number of tokens per update."""
         rows = self._sampler.count_rows(1)
         return Units(
             rows / self.layout.rows,
@@ -60,9 +60,10 @@ class BatchSource:
         )
 
     def updates_from(self, cursor: Cursor) -> Generator[UpdateBatches]:
-        """Yield the updates from `cursor` on.
+        """Yield the batches of each update, starting at the data position `cursor`.
 
-        A background thread packs them. Each copy to the device starts `prefetch` updates early.
+        A background thread packs the batches. They are copied to the device `prefetch` updates
+        before they are used.
         """
         on_host = self._on_host(cursor)
         on_device: collections.deque[UpdateBatches] = collections.deque()

@@ -1,4 +1,4 @@
-"""Build the components that the training loop drives, and restore them from a checkpoint."""
+"""Build the components that the training loop uses, and restore them from a checkpoint."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _UNKNOWN_LENGTH = 2**30  # The schedule's length in a run that only `max_minutes
 
 
 class TrainingComponents:
-    """The components of one rank, ready to go on after `update`, or to start if that is 0.
+    """The components of one rank, ready to resume after `update`, or to start if `update` is 0.
 
     `started` is the value of `time.monotonic()` at which the command began. A `train_step` that
     an earlier attempt has compiled is used again.
@@ -55,7 +55,7 @@ class TrainingComponents:
     ) -> None:
         self.chip = device.start_device(config.device, config.runtime.deterministic)
         if not self.chip.can_train:
-            raise UserError(f"{self.chip.title} is for inference. Train with --device cpu.")
+            raise UserError(f"{self.chip.title} supports only inference. Train with --device cpu.")
         self.run = run
         self.group = group
         self.data = PreparedData.open(run.data)
@@ -149,10 +149,10 @@ class TrainingComponents:
         self.metrics.open(self.config, self.progress)
         layout, model = self.batches.layout, self.train_step.model
         weight_count = sum(weight.size for weight in model.trainable_weights().values())
-        products = " with products in bf16" if model.backend.has_bf16_products else ""
+        products = " with matmuls in bf16" if model.backend.has_bf16_products else ""
         logger.info(
             "Training %s weights on %s in %s. An update is %d rows of %d tokens: %d rank(s) x %d "
-            "micro-batch(es) x %d rows. The first update waits for the compile.",
+            "micro-batch(es) x %d rows. The first update is slow: it compiles the graph.",
             f"{weight_count:,}",
             self.chip.title,
             model.backend.precision + products,

@@ -1,4 +1,4 @@
-"""Notice that training has diverged, and go back from a checkpoint with diverged weights."""
+"""Detect that training has diverged, and return to a checkpoint from before the divergence."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class DivergenceError(RunError):
-    """Training cannot go on, because the model gives only overflows."""
+    """Training cannot continue, because the model keeps overflowing."""
 
 
 class DivergenceGuard:
@@ -44,7 +44,7 @@ class DivergenceGuard:
         if report.skips_in_a_row >= self._max_skips_in_a_row and report.loss_scale <= 1:
             subject = "gradients" if math.isfinite(report.loss) else "loss"
             raise self.error(
-                f"the {subject} overflowed in the last {report.skips_in_a_row} update(s), down to "
+                f"the {subject} overflowed in the last {report.skips_in_a_row} update(s), even at "
                 f"a loss scale of {report.loss_scale:g}"
             )
 
@@ -56,7 +56,7 @@ class DivergenceGuard:
         kept = "No checkpoint was written."
         if updates := self._run.checkpoints.updates():
             kept = (
-                f"The checkpoints up to update {updates[-1]} are kept, and a resume takes the "
+                f"The checkpoints up to update {updates[-1]} are kept, and a resume uses the "
                 "last one that works."
             )
         return (

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class CheckpointDiverged(Exception):
-    """The resumed checkpoint gave only overflows and has been renamed, so resume once more."""
+    """The resumed checkpoint kept overflowing and was renamed. The caller must resume again."""
 
 
 def run_training(job: TrainingComponents, may_go_back: bool) -> None:
@@ -100,7 +100,7 @@ def _finish(job: TrainingComponents) -> None:
     progress, report = job.progress, job.train_step.cell.report()
     job.callbacks.view.is_ending = True
     if report.skipped == progress.update:
-        cause = f"every update overflowed, down to a scale of {report.loss_scale:g}"
+        cause = f"every update overflowed, even at a loss scale of {report.loss_scale:g}"
         raise job.divergence.error(cause)
     if not report.skips_in_a_row:
         job.saver.save()

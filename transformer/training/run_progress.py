@@ -1,4 +1,4 @@
-"""How far a run has come: its updates, tokens and time, and its best validation so far."""
+"""The progress of a run: its updates, tokens and time, and its best validation so far."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class RunProgress:
         return cls(**{**state, "cursor": Cursor(*state["cursor"])})
 
     def limits_reached(self, training: TrainingConfig) -> dict[str, float]:
-        """Return the config key of each limit that the run has reached, with the run's count."""
+        """Map the config key of each reached limit to the run's updates, epochs or minutes."""
         counts = {
             "max_updates": self.update,
             "max_epochs": self.cursor.epoch,
@@ -45,7 +45,7 @@ class RunProgress:
         }
 
     def record_validation(self, row: dict[str, Any]) -> bool:
-        """Note a validation of the current update, and return whether it is the best so far."""
+        """Record a validation of the current update, and return whether it is the best so far."""
         self.validated_at = self.update
         if has_finite_scores(row) and not (self.best and is_better_than(self.best, row)):
             self.best = row
@@ -87,7 +87,10 @@ class Stopwatch:
         self._lap()
 
     def pace(self) -> Pace | None:
-        """Return the speed since the first call, which leaves out the compile, or else None."""
+        """Return the training speed since the first call, which excludes the compile time.
+
+        Return None if no update has been timed since that call.
+        """
         now = self.progress
         start = self._after_first_update = self._after_first_update or replace(now)
         seconds = now.seconds - start.seconds
@@ -109,7 +112,10 @@ def has_finite_scores(row: dict[str, Any]) -> bool:
 
 
 def is_better_than(row: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Compare by BLEU, then by loss. Rows from different validation sets are never better."""
+    """Return whether `row` has a higher BLEU than `other`, or the same BLEU and a lower loss.
+
+    Return False if the two rows come from different validation sets.
+    """
 
     def merit(scores: dict[str, Any]) -> tuple[float, float]:
         return scores["bleu"] or 0.0, -(scores["valid_loss"] or 0.0)
@@ -118,7 +124,7 @@ def is_better_than(row: dict[str, Any], other: dict[str, Any]) -> bool:
 
 
 def describe_validation(row: dict[str, Any]) -> str:
-    """Return the loss and the BLEU of a validation row, as words for the log."""
+    """Return the loss and the BLEU of a validation row, as text for the log."""
     loss = math.nan if row["valid_loss"] is None else row["valid_loss"]
     bleu = "" if row["bleu"] is None else f", BLEU {row['bleu']:.1f}"
     return f"validation loss {loss:.3f}{bleu}"

@@ -56,8 +56,8 @@ def open_run(config: Config, run: RunFolder, folder_lock: contextlib.ExitStack) 
     run.check_is_idle()
     if config.data.is_sample:
         logger.info(
-            "No corpus is named, so this is the built-in sample task: English to German numbers, "
-            "dates and times."
+            "data.train is not set, so the built-in sample task is used: translating numbers, "
+            "dates and times from English to German."
         )
     start = _open_starting_model(config, run) if config.finetune.model else None
     config = adopt_starting_model(config, start.card) if start else config
@@ -126,7 +126,7 @@ def _open_starting_model(config: Config, run: RunFolder) -> StoredModel:
         return open_starting_model(config)
     if not run.start.is_dir():
         raise UserError(
-            f"cannot resume {run.path}: finetune.model is set, but the run has no start folder. "
+            f"cannot resume {run.path}: finetune.model is set, but the run has no start/ folder. "
             "Undo the change, restore that folder, or start a new run with --run-dir."
         )
     return open_starting_model(config, run.start)
@@ -138,7 +138,7 @@ def _explain_if_finished(opened: OpenRun) -> str | None:
     if identity is None or progress.validated_at != progress.update:
         return None
     if progress.stop_reason and resume_checks.has_same_callbacks(config, identity):
-        return f"change the callback that ended it because {progress.stop_reason}"
+        return f"change the callback that ended it (its reason: {progress.stop_reason})"
     if limits := progress.limits_reached(config.training):
         flags = (f"--set training.{key}={2 * math.ceil(count)}" for key, count in limits.items())
         return f"raise its limit, as in {' '.join(flags)}"
@@ -160,7 +160,7 @@ def _mend_finished_run(run: RunFolder, opened: OpenRun) -> None:
 
 
 def _check_configured_parts(config: Config, card: ModelCard) -> None:
-    """Find mistakes in the search, optimizer groups, callbacks and loggers before the compile."""
+    """Check the decoding options, optimizer groups, callbacks and loggers before compiling."""
     search_options(card)
     assign_groups(trainable_names(card.spec, config.finetune), config.training.optimizer)
     for callback in build_callbacks(config).values():

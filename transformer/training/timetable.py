@@ -14,7 +14,7 @@ _MAX_UPDATES_BETWEEN_READS = 10
 
 
 class Timetable:
-    """The limits and periods of a run, compared with its progress.
+    """Compares a run's progress with its limits and its intervals, such as `validate_every`.
 
     `planned_updates` is None if only `max_minutes` limits the run.
     """
@@ -61,7 +61,10 @@ class Timetable:
         return self._is_due(self._training.validate_every, self._progress.validated_at)
 
     def fit_schedule_to_minutes(self, skipped_updates: int) -> None:
-        """If only minutes limit the run, end the schedule where they are expected to run out."""
+        """Fit the learning-rate schedule to the time limit, if `max_minutes` is the only limit.
+
+        The schedule then ends at the update at which the time limit is expected to be reached.
+        """
         minutes, progress = self._training.max_minutes, self._progress
         if self._planned_updates is not None or not minutes:
             return

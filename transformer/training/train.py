@@ -1,4 +1,4 @@
-"""The public function `train`, which goes from a config to a trained model.
+"""The public function `train`, which trains the model that a config describes.
 
 MindSpore is imported as late as possible, so that most mistakes are reported within a second.
 """
@@ -24,8 +24,8 @@ from transformer.utils.errors import UserError
 from transformer.utils.out_of_memory import explain_out_of_memory
 
 _MEMORY_ADVICE = (
-    "Lower training.tokens_per_batch, which changes the speed but not the result. If it is already "
-    "one row, set training.recompute: true, lower data.max_length, or use a smaller model."
+    "Lower training.tokens_per_batch, which changes the speed but not the result. If a batch is "
+    "already one row, set training.recompute: true, lower data.max_length, or use a smaller model."
 )
 
 
@@ -70,7 +70,7 @@ def _plan_and_train(config: Config, run: RunFolder, group: ProcessGroup, started
 
 
 def check_request(config: Config) -> None:
-    """Raise a UserError for mistakes that show without reading the corpus or loading MindSpore."""
+    """Raise a UserError for mistakes that can be found without the corpus and MindSpore."""
     training = config.training
     if not (training.max_updates or training.max_epochs or training.max_minutes):
         raise UserError(

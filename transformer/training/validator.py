@@ -81,7 +81,7 @@ class Validator:
         self.samples = (examples[sampled], outputs.hypotheses[sampled])
         joined = ModelOutputs.join([ModelOutputs(*share) for share in self._group.gather(outputs)])
         if not math.isfinite(joined.loss_sum):
-            logger.warning("The model's output on the validation set is not a number.")
+            logger.warning("The model's output on the validation set is not a number (NaN).")
             return {"update": update, "valid_loss": None, "bleu": None}
         scores = joined.scores(self.card.target_language, self.card.bleu_tokenizer, has_text)
         loss = scores.pop("loss")

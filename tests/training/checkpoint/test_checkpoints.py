@@ -104,7 +104,7 @@ def test_an_old_best_checkpoint_is_not_among_the_last(trained_run, tmp_path, cap
         )
     run.checkpoints.prune(keep=2, best=400)
     assert main(["average", f"--run-dir={run.path}", "--last=3"]) == 2
-    assert "update 400, was kept only as the best" in capsys.readouterr().err
+    assert "update 400 was kept only as the best" in capsys.readouterr().err
     assert main(["average", f"--run-dir={run.path}", "--last=2"]) == 0
     assert open_model(run.path / "average").read_weights()["target_embedding"][0, 0] == 2250
 
@@ -180,7 +180,7 @@ def test_a_damaged_model_that_cannot_be_mended_is_not_called_finished(trained_ru
     run = shutil.copytree(trained_run, tmp_path / "run")
     shutil.rmtree(run / "checkpoints")
     MODEL_DAMAGES["cut weights"](run / "model")
-    with pytest.raises(UserError, match="no checkpoint from which to mend"):
+    with pytest.raises(UserError, match="no checkpoint from which to restore"):
         train(load_config("base.yaml", [*LEARNING_RUN, f"run_dir={run}"]))
 
 

@@ -81,7 +81,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(flags, unbroken,
             if kill % 4 == 0:  # while it prepares, loads or compiles
                 time.sleep(rng.uniform(0.5, 5))
             else:
-                job.wait_until(lambda job=job: "waits for the compile" in job.output())
+                job.wait_until(lambda job=job: "it compiles the graph" in job.output())
                 job.wait_for_update(run, reached + rng.randint(1, 9))
                 time.sleep(rng.uniform(0, 0.05))
                 during_a_save += kill % 2 and stop_during_a_save(job, run)

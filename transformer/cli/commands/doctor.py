@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
 
     group = join_group(device, settings.deterministic)
     from transformer.doctor.model_checks import doctor_config
-    from transformer.doctor.run_checks import describe_environment, examine
+    from transformer.doctor.run_checks import describe_environment, run_all_checks
     from transformer.runtime.device import start_device
 
     start_device(device, settings.deterministic)
@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
     # The environment is printed before the checks, in case a kernel crashes the process.
     if group.is_leader and not options.json:
         print(environment_as_text(environment), flush=True)
-    report = examine(config, group, environment)
+    report = run_all_checks(config, group, environment)
     if group.is_leader:
         print(
             json.dumps(report.as_json(), indent=2) if options.json else report.checks_as_text(),

@@ -42,7 +42,7 @@ class Searcher(Protocol):
 
 
 class Engine(StepDecoder):
-    """Runs a model one step at a time, so that beam search and sampling can drive it.
+    """Runs a model one step at a time, so that beam search and sampling can use the model.
 
     A subclass implements `start`, `step` and `score`.
     """

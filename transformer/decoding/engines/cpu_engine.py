@@ -165,7 +165,10 @@ class CpuEngine(Engine):
         return [float(total) for total in totals]
 
     def _new_forward_pass(self) -> ForwardPass:
-        """Return a pass that uses only one thread if the running batches occupy most threads."""
+        """Return a new `ForwardPass`.
+
+        It uses one thread if the number of running batches is more than half the thread count.
+        """
         single_threaded = 2 * len(self._running_batches) > self._threads
         return ForwardPass(self._weights, single_threaded)
 

@@ -242,7 +242,7 @@ class ForwardPass:
     def _add_to_residual(
         self, block: str, projection: str, inner: np.ndarray, states: np.ndarray
     ) -> None:
-        """Project `inner` and add it to `states` in place. A post-norm model then normalises."""
+        """Add the projection of `inner` to `states` in place. Normalise the sum if post-norm."""
         self._linear(block, projection, inner, states, _ACCUMULATE)
         if self._spec.norm_position == "post":
             self._norm(block, states, states)

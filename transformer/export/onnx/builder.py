@@ -21,7 +21,7 @@ class Value(NamedTuple):
 
 
 class Builder:
-    """Collects the nodes and constants of number ONNX graph.
+    """Collects the nodes and constants of one ONNX graph.
 
     An operand may be a `Value`, the name of a node's output, a NumPy array or a number.
     """

@@ -37,7 +37,7 @@ _DTYPES = {"int32": np.dtype(np.int32), "fp32": np.dtype(np.float32)}
 def export_onnx(
     model: Transformer, card: ModelCard, folder: Path, in_8_bits: bool, **details: Any
 ) -> float:
-    """Write and verify an ONNX export, and return its difference from `model` per token.
+    """Write an ONNX export, and return its log-probability difference from `model` per token.
 
     If the difference is too large, raise a RunError and leave `folder` unchanged. `details` are
     added to `export.json`.

@@ -23,7 +23,7 @@ class Callback:
         self.options = options
 
     def check(self, config: Config, card: ModelCard) -> None:
-        """Raise a UserError if the callback cannot work. This runs before the device starts."""
+        """Raise a UserError if the callback cannot work. This runs before device setup."""
 
     def on_start(self, run: Run) -> None:
         """Run before the first update of this process, both in a new run and after a resume."""

@@ -9,7 +9,7 @@ from transformer.training.callbacks.evaluation_suite import SuiteRunner
 
 
 def build_callbacks(config: Config) -> dict[str, Callback]:
-    """Return the callbacks by the keys under which checkpoints store their state.
+    """Return a dict of the callbacks. Checkpoints store their state under the same keys.
 
     A key includes the callback's name, so that a callback never gets the stored state of another
     kind of callback that had the same label.

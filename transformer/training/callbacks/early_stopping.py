@@ -87,7 +87,7 @@ class EarlyStopping(Callback):
             is_out_of_patience = run.update - best["update"] >= run.updates_in(options.patience)
         if is_out_of_patience:
             run.stop(
-                f"{options.monitor} has not improved on {best['value']:.4g} "
+                f"{options.monitor} has not improved on {best['value']:.4g} (its best value) "
                 f"since update {best['update']}"
             )
 

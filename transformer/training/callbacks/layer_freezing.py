@@ -41,5 +41,8 @@ class LayerFreezing(Callback):
             self._is_frozen = should_freeze
 
     def _matching_names(self, trainable: list[str]) -> list[str]:
-        """Return the names that `options.match` selects. Raise a UserError for a wrong pattern."""
+        """Return the weight names that `options.match` selects.
+
+        Raise a UserError if a pattern matches no weight.
+        """
         return matching(trainable, self.options.match, "layer_freezing.match")

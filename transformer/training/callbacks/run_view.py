@@ -60,7 +60,7 @@ class Run:
 
     @property
     def tokens(self) -> int:
-        """The number of target tokens that have been trained on, without padding."""
+        """The number of target tokens used for training so far, without padding."""
         return self._progress.tokens
 
     @property
@@ -90,7 +90,10 @@ class Run:
         This replaces the earlier factor of the same `owner`. Call it on every rank.
         """
         if not (0 <= factor < math.inf and (factor or names is not None)):
-            raise ValueError(f"a learning rate cannot be scaled by {factor}")
+            raise ValueError(
+                f"a learning rate cannot be scaled by {factor}. The factor must be finite and "
+                "above 0. It may be 0 only if `names` is given."
+            )
         self._rate_factors[owner] = (factor, None if names is None else list(names))
         optimizer = self._train_step.optimizer
         common_factor = 1.0
@@ -117,17 +120,17 @@ class Run:
         return {name: np.array(weight.asnumpy()) for name, weight in weights.items()}
 
     def weights(self) -> Mapping[str, np.ndarray]:
-        """Return all weights as validation uses them. Read them before the next update."""
+        """Return the weights that validation uses. Read them before the next update."""
         return self._train_step.evaluation_weights()
 
     @contextlib.contextmanager
     def translator(self) -> Iterator[Translator]:
-        """Yield a Translator with the weights that validation uses. It works inside the block."""
+        """Yield a Translator with the weights that validation uses. Use it only inside `with`."""
         with self._validator.translator() as translator:
             yield translator
 
     def operations_per_token(self) -> float:
-        """Return the floating-point operations of the matmuls that train on one target token."""
+        """Return the number of matmul FLOPs that training needs for one target token."""
         sources, targets = self._data.sources.lengths, self._data.targets.lengths
         stride = max(len(targets) // _SAMPLED_PAIRS, 1)
         passes = 2 if self.config.training.r_drop else 1
@@ -138,7 +141,7 @@ class Run:
     def on_leader(self, work: Callable[[], Any]) -> Any:
         """Run `work` on rank 0, and return its result on all ranks. Every rank must call this.
 
-        The result must be something that JSON can hold.
+        The result must be JSON-serializable.
         """
         return self._group.run_on_leader(work)
 

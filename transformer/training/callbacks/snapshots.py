@@ -30,7 +30,10 @@ class SingleFileSnapshots(Callback):
             self._remove_old_snapshots(folder, run.update)
 
     def _remove_old_snapshots(self, folder: Path, update: int) -> None:
-        """Remove all but the newest `options.keep` snapshots of this kind, up to `update`."""
+        """Remove this callback's old snapshots, and keep the newest `options.keep` of them.
+
+        Snapshots from after `update` are neither counted nor removed.
+        """
         snapshots = []
         for path in folder.iterdir():
             match = re.fullmatch(f"update-([0-9]+){re.escape(self.suffix)}", path.name)

@@ -18,14 +18,23 @@ from transformer.utils.tensor_files import LazyTensors
 
 
 def average_checkpoints(run: RunFolder, last: int) -> tuple[Mapping[str, np.ndarray], list[int]]:
-    """Return the mean weights, computed one at a time, and the updates that they cover."""
+    """Return the mean weights of the `last` newest checkpoints, and their update numbers.
+
+    Each mean tensor is computed only when it is read.
+    """
     updates = recent_checkpoints(run)
     if not 1 <= last <= len(updates):
         older = run.checkpoints.updates()[: -len(updates)]
-        note = f" The older one, of update {older[-1]}, was kept only as the best." if older else ""
+        note = ""
+        if older:
+            note = (
+                f" The older checkpoint of update {older[-1]} was kept only as the best model, "
+                "and does not count."
+            )
         raise UserError(
-            f"--last should be from 1 to {len(updates)}, the recent checkpoints that {run.path} "
-            f"has, not {last}.{note} training.keep_checkpoints says how many a run keeps."
+            f"--last should be from 1 to {len(updates)}, not {last}, because {run.path} has "
+            f"{len(updates)} recent checkpoint(s).{note} training.keep_checkpoints sets how many "
+            "checkpoints a run keeps."
         )
     try:
         trained = [run.checkpoints.load(update).parts["model"] for update in updates[-last:]]
@@ -45,7 +54,10 @@ def average_checkpoints(run: RunFolder, last: int) -> tuple[Mapping[str, np.ndar
 
 
 def recent_checkpoints(run: RunFolder) -> list[int]:
-    """Return the updates that have a checkpoint, without an old one that was kept as the best."""
+    """Return the update numbers of the recent checkpoints.
+
+    An older checkpoint that was kept only for its best validation score is left out.
+    """
     updates = run.checkpoints.updates()
     for index in range(len(updates) - 1, 0, -1):
         with contextlib.suppress(DamagedCheckpoint):  # It is reported if it is to be averaged.
@@ -55,7 +67,7 @@ def recent_checkpoints(run: RunFolder) -> list[int]:
 
 
 def _is_kept_only_as_best(run: RunFolder, update: int, later_updates: list[int]) -> bool:
-    """Return whether this is a best checkpoint whose direct successor has been removed."""
+    """Return whether `update` has the best checkpoint, and the next checkpoint was removed."""
     state = run.checkpoints.read_state(later_updates[0])
     if (state["progress"]["best"] or {}).get("update") != update:
         return False
@@ -72,7 +84,7 @@ def _is_kept_only_as_best(run: RunFolder, update: int, later_updates: list[int])
 def whole_weights(
     run: RunFolder, finetune: FinetuneConfig, *trained: Mapping[str, np.ndarray]
 ) -> list[Mapping[str, np.ndarray]]:
-    """Return a whole model for each of `trained`, by adding the weights that were frozen."""
+    """Add the frozen weights to each set of `trained` weights, and return the complete sets."""
     if not finetune.model:
         return list(trained)
     start = open_model(run.start).read_weights()

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 def publish_best_model(
     run: RunFolder, config: Config, data: PreparedData, progress: RunProgress
 ) -> None:
-    """Write the best checkpoint to `model/`, unless that folder already holds it, undamaged."""
+    """Write the best checkpoint to `model/`, unless an undamaged copy is already there."""
     if progress.best is None:
         return
     card = model_card(run, config, data)
@@ -55,7 +55,7 @@ def publish_final_model(
     progress: RunProgress,
     average_last: int | None,
 ) -> None:
-    """Write the model that a finished run leaves. This also mends a missing or damaged one."""
+    """Write the final model of a finished run. This also restores a missing or damaged model."""
     if average_last:
         _publish_average(run, config, data, average_last)
     else:
@@ -64,10 +64,10 @@ def publish_final_model(
 
 
 def log_final_model(run: RunFolder, progress: RunProgress) -> None:
-    """Tell the user which model the finished run has left, and where."""
+    """Tell the user which model is the result of the finished run, and where it is saved."""
     description = open_model(run.model).description
     if updates := description.get("averaged"):
-        subject = f"The mean of {len(updates)} checkpoints from update {updates[0]} on"
+        subject = f"The mean of {len(updates)} checkpoints, starting at update {updates[0]},"
     else:
         best = description["validation"]
         subject = f"The best model, of update {best['update']} with {describe_validation(best)},"
@@ -102,7 +102,7 @@ def check_model_is_whole(run: RunFolder) -> None:
     try:
         open_model(run.model).read_weights()
     except UserError as error:
-        raise UserError(f"{error} The run has no checkpoint from which to mend it.") from error
+        raise UserError(f"{error} The run has no checkpoint from which to restore it.") from error
 
 
 def _is_whole(stored: StoredModel) -> bool:

@@ -31,7 +31,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 class DamagedCheckpoint(Exception):
-    """A checkpoint is missing, is cut short, or does not match its checksum."""
+    """A checkpoint is missing, is truncated, or does not match its checksum."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,10 @@ class Checkpoint:
 class CheckpointFolder:
     """Saves, finds, loads and removes the checkpoints of one run.
 
-    A checkpoint is written before the validation of the same update, so that a failure there
-    loses nothing. The validation changes only the state and no tensor, so `amend` writes that state
-    into the small file `amendment`. Without that file, a resume repeats the validation.
+    A checkpoint is written before the validation of the same update, so that a failed validation
+    loses no training progress. The validation changes only the state and no tensor, so `amend`
+    writes that state into the small file `amendment`. Without that file, a resume repeats the
+    validation.
     """
 
     def __init__(self, folder: Path, amendment: Path) -> None:
@@ -57,7 +58,7 @@ class CheckpointFolder:
         return self.folder / f"update-{update:08d}.safetensors"
 
     def updates(self) -> list[int]:
-        """Return the updates that have a checkpoint, oldest first."""
+        """Return the update numbers of the checkpoints, oldest first."""
         names = (path.name for path in self.folder.glob("update-*"))
         matches = (re.fullmatch(r"update-([0-9]{8,})\.safetensors", name) for name in names)
         return sorted(int(match[1]) for match in matches if match)
@@ -72,7 +73,7 @@ class CheckpointFolder:
         write_tensor_file(self.path(update), LazyTensors(names, read), metadata, "state")
 
     def amend(self, update: int, state: dict[str, Any]) -> None:
-        """Replace the state of the newest checkpoint, and leave its file as it is."""
+        """Store a new state for the newest checkpoint, without rewriting the checkpoint file."""
         with self._explaining_errors(update):
             file = TensorFile(self.path(update))
         text = json.dumps(state)
@@ -92,7 +93,7 @@ class CheckpointFolder:
             return self._state_of(self._open(update))
 
     def load_newest(self) -> Checkpoint | None:
-        """Return the newest whole checkpoint, or None if the run has not written any."""
+        """Return the newest undamaged checkpoint, or None if the run has not written any."""
         updates = self.updates()
         for update in reversed(updates):
             try:
@@ -107,13 +108,13 @@ class CheckpointFolder:
         return None
 
     def set_aside_after(self, update: int, suffix: str) -> None:
-        """Give the later checkpoints another suffix, so that they no longer count as the newest."""
+        """Give the checkpoints after `update` another suffix, so that a resume ignores them."""
         for later in self.updates():
             if later > update:
                 self.path(later).replace(self.path(later).with_suffix(suffix))
 
     def prune(self, keep: int, best: int | None) -> None:
-        """Remove all checkpoints but the newest `keep` and the one of the update `best`."""
+        """Keep the newest `keep` checkpoints and that of update `best`, and remove the others."""
         for update in self.updates()[:-keep]:
             if update != best:
                 self.path(update).unlink(missing_ok=True)
@@ -155,5 +156,5 @@ def _part_of(file: TensorFile, part: str) -> Arrays:
 
 
 def _amendment_checksum(file: TensorFile, state: str) -> str:
-    """Hash `state` with the checkpoint's checksum, so that it fits no other checkpoint."""
+    """Hash `state` with the checkpoint's checksum, to tie the state to that checkpoint."""
     return hashlib.sha256(f"{file.checksum}{state}".encode()).hexdigest()

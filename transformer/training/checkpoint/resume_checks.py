@@ -24,7 +24,7 @@ _ADVICE = "Undo the change, or start a new run with --run-dir."
 
 
 def run_identity(config: Config, data: PreparedData) -> dict[str, Any]:
-    """Return what a checkpoint records of its run, so that a resume can be compared with it."""
+    """Return the facts about a run that a checkpoint stores, to detect changes on resuming."""
     return {
         "config": flatten(config.model_dump(mode="json")),
         "recipe": data.recipe,
@@ -38,7 +38,7 @@ def run_identity(config: Config, data: PreparedData) -> dict[str, Any]:
 
 
 def undo_derived_values(config: Config, identity: dict[str, Any]) -> Config:
-    """Return `config` with each value that the run derived replaced by the value first asked for.
+    """Return `config` with the user's original values in place of those that the run derived.
 
     A run's own config.yaml holds the derived values, and resuming with it must count as no change.
     """
@@ -61,7 +61,10 @@ def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, 
             f"cannot resume {config.run_dir}: the text of data.train has changed. {_ADVICE}"
         )
     if old.get("finetune.model") and not config.finetune.model:
-        raise UserError(f"cannot resume {config.run_dir}: finetune.model was set. {_ADVICE}")
+        raise UserError(
+            f"cannot resume {config.run_dir}: finetune.model was set when the run started, but "
+            f"is not set now. {_ADVICE}"
+        )
     old = {**flatten(Config().model_dump(mode="json")), **old}  # Later releases added keys.
     fixed = [(key, old.get(key), value) for key, value in new.items() if _is_fixed(key)] + [
         (key, old_recipe.get(key), value) for key, value in recipe.items()
@@ -74,7 +77,10 @@ def check_resumable(config: Config, recipe: dict[str, Any], identity: dict[str, 
 
 
 def check_same_start(config: Config, run_copy: StoredModel) -> None:
-    """Raise a UserError unless `finetune.model`, which may have moved, has the same weights."""
+    """Raise a UserError unless `finetune.model` has the same weights as `run_copy`.
+
+    The path of the model may have changed.
+    """
     before, now = run_copy.read_weights(), open_starting_model(config).read_weights()
     if before.keys() != now.keys() or not all(
         np.array_equal(before[name], now[name]) for name in now
@@ -89,7 +95,7 @@ def check_same_tokens(data: PreparedData, identity: dict[str, Any]) -> None:
     """Raise a UserError if the prepared data is not the data that the run was trained on."""
     if data.fingerprint != identity["fingerprint"]:
         raise UserError(
-            "cannot resume: the run's data folder was prepared again and came out differently. "
+            "cannot resume: the run's data folder was prepared again, and its content has changed. "
             "Restore it from a copy, or start a new run with --run-dir."
         )
 

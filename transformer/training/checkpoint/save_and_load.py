@@ -115,7 +115,7 @@ def restore_checkpoint(
     callbacks: Mapping[str, Callback],
     planned_updates: int | None,
 ) -> ResumePoint:
-    """Load the checkpoint of `update` into `train_step` and `callbacks`. Update 0 is the start."""
+    """Load the checkpoint of `update` into `train_step` and `callbacks`. Update 0 is a new run."""
     if not update:
         return ResumePoint()
     checkpoint = run.checkpoints.load(update)

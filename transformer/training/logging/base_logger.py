@@ -22,7 +22,7 @@ class Logger:
         self.options = options
 
     def check(self) -> None:
-        """Raise a UserError if the logger cannot work. This runs before the device starts."""
+        """Raise a UserError if the logger cannot work. This runs before device setup."""
 
     def open(self, folder: Path, config: Config, update: int) -> None:
         """Start logging for the run in `folder`, which continues after update number `update`.

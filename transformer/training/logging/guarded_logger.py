@@ -58,8 +58,8 @@ class GuardedLogger:
         self._thread.join(CLOSE_TIMEOUT_SECONDS)
         if self._thread.is_alive():
             logger.warning(
-                "The logger %s does not answer, so it has not received the last rows. They are in "
-                "metrics.jsonl.",
+                "The logger %s does not answer, so it has not received the last metrics. They are "
+                "in metrics.jsonl.",
                 self._label,
             )
         elif self._failures > 1:

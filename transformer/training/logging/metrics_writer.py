@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class MetricsWriter:
-    """Writes on rank 0, which opens it. On the other ranks it stays closed and does nothing."""
+    """Writes the metrics and samples. Only rank 0 opens it; on other ranks it does nothing."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -29,7 +29,7 @@ class MetricsWriter:
         self._loggers: list[GuardedLogger] = []
 
     def open(self, config: Config, progress: RunProgress) -> None:
-        """Remove the rows that lie after the resumed checkpoint, and start the loggers."""
+        """Remove the rows that were logged after the resumed checkpoint, and start the loggers."""
         self.folder.rewind(progress.update, progress.validated_at)
         self._is_open = True
         for label, options in config.loggers.items():

@@ -1,4 +1,4 @@
-"""Record a trace of the updates that `runtime.profile` names."""
+"""Record a profiler trace of the updates that `runtime.profile` names."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class ValidationRunner:
-    """Validates and records the outcome. Its time does not count as training."""
+    """Runs a validation and records the result. This does not count as training time."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class ValidationRunner:
         row = self._validator.validate(progress.update)
         is_best = progress.record_validation(row)
         if has_finite_scores(row):
-            remark = ", the best" if is_best else ""
+            remark = ", the best so far" if is_best else ""
             logger.info("update %d, %s%s", progress.update, describe_validation(row), remark)
         self._stopwatch.count_other_time()
         extended_row = dict(row)

@@ -1,4 +1,4 @@
-"""Lion (Chen et al., 2023), its 8-bit variant, and LLM Foundry's two variants against outliers."""
+"""Lion (Chen et al., 2023), its 8-bit variant, and LLM Foundry's two variants for outliers."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ class Schedule(LearningRateSchedule):
         self.run_length = 1.0  # This is a copy of `length` on the host.
 
     def set_length(self, updates: float) -> None:
-        """Set the run's length in updates. It changes during a run that has only a time limit."""
+        """Set the run's length in updates. The length changes if only time limits the run."""
         self.run_length = float(updates)
         overwrite(self.length, self.run_length)
 

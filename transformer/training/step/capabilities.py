@@ -17,7 +17,7 @@ _DEFAULT_TRAITS = NetworkTraits(
 
 
 def network_traits(network: nn.Cell) -> NetworkTraits:
-    """Return the traits of `network`.
+    """Return the `NetworkTraits` of `network`: what a training cell must know to update it.
 
     `network` may be a `TransformerNetworkWithLoss`, a user's cell that wraps one or more of them,
     or a user's cell that contains none.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.config.schema import Config
 from transformer.convert.starting_model import adopt_starting_model, open_starting_model
@@ -25,10 +25,10 @@ class TransformerTrainingLoss(nn.Cell):
     """The mean label-smoothed cross-entropy over the tokens that are not padding.
 
     Label smoothing ε gives the probability ε / (V - 1) to each wrong token, where V is the
-    vocabulary size. The inputs are the decoder's states and the output table instead of logits, so
-    that the logits of a whole batch never need to be in memory. A batch that is all padding has the
-    loss 0. With `training.r_drop`, there may be twice as many states as labels: the states of the
-    first pass, followed by those of the second.
+    vocabulary size. The inputs are the decoder's hidden states and the output embedding matrix
+    (`table`) instead of logits, so that the logits of a whole batch never need to be in memory. A
+    batch that is all padding has the loss 0. With `training.r_drop`, there may be twice as many
+    states as labels: the states of the first pass, followed by those of the second.
     """
 
     def __init__(self, config: Config) -> None:
@@ -41,7 +41,9 @@ class TransformerTrainingLoss(nn.Cell):
             training.z_loss,
             training.r_drop,
         )
-        self.weighted_sum = loss_kernel(objective, training_backend(config))
+        backend = training_backend(config)
+        self.weighted_sum = loss_kernel(objective, backend)
+        self.sum = mint.sum if backend.uses_aclnn else total
         self.allowed_passes = (1, 2) if training.r_drop else (1,)
         self.vocab_size = objective.vocab_size
 
@@ -57,7 +59,7 @@ class TransformerTrainingLoss(nn.Cell):
         )
         labels = cast(reshape(label_ids, (-1, 1)), ms.int32) * real
         weights = cast(real, ms.float32)
-        weights = weights / ops.maximum(total(weights), 1.0)
+        weights = weights / ops.maximum(self.sum(weights), 1.0)
         return self.weighted_sum(states, cast(table, ms.float32), labels, weights)
 
 
@@ -67,7 +69,9 @@ def _check_counts(
 ) -> None:
     """Raise a ValueError at compile time if the sizes of the inputs do not match."""
     if rows != vocab_size:
-        raise ValueError(f"the table has {rows} rows, but tokenizer.vocab_size is {vocab_size}")
+        raise ValueError(
+            f"the output embedding table has {rows} rows, but tokenizer.vocab_size is {vocab_size}"
+        )
     if states / labels not in allowed_passes:
         raise ValueError(
             f"the loss needs one state per label, but got {states} states for {labels} labels"

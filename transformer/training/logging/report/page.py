@@ -1,6 +1,6 @@
 """Build the HTML page of the report.
 
-The page has no scripts and loads no other files. All text that comes from a run is escaped.
+The page has no JavaScript and loads no other files. All text that comes from a run is escaped.
 """
 
 from __future__ import annotations

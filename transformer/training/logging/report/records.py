@@ -82,7 +82,7 @@ class RunRecords:
         return [row for row in self.training if all(row[field] is not None for field in fields)]
 
     def suite_keys(self) -> list[str]:
-        """Return the names of the metrics of the evaluation suite and of each direction."""
+        """Return the names of the metrics of the suite and of each translation direction."""
         keys = (key for row in self.validation for key in row)
         return [
             key
