@@ -57,8 +57,10 @@ class MultiProcessGroup(ProcessGroup):
     def run_on_leader(self, work: Callable[[], Any]) -> Any:
         outcome = None
         if self.is_leader:
-            outcome = _outcome_of(work)
-            self._link.release_ranks()
+            try:
+                outcome = _outcome_of(work)
+            finally:  # After an unexpected error, the timeout of the collective ends the wait.
+                self._link.release_ranks()
         else:
             self._link.wait_for_leader()
         leader_outcome = self.gather(outcome)[0]

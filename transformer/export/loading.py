@@ -25,8 +25,8 @@ def graph_names(stored: StoredModel) -> tuple[str, ...]:
     form = str(stored.description.get("form"))
     if form not in _GRAPH_NAMES_BY_FORM:
         raise UserError(
-            f"{stored.folder} has the form {form!r}, which this release cannot run. "
-            "Upgrade mindseq."
+            f"The export in {stored.folder} is of an unknown kind (form: {form!r}), "
+            "which this release cannot run. Upgrade mindseq."
         )
     return _GRAPH_NAMES_BY_FORM[form]
 

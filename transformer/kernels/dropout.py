@@ -177,6 +177,8 @@ class AclnnDropout(HashedDropout):
     def __init__(self, rate: float, seed: int, site: int) -> None:
         super().__init__(rate, seed, site)
         self.masked_add = _MaskedAdd(self.scale)
+        self.layer_sites: tuple[int, ...] = (site,)
+        self.index_in_layer = 0
 
     def construct(self, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
         if dropout_seed is None:
@@ -186,7 +188,11 @@ class AclnnDropout(HashedDropout):
     def add_to_residual(self, residual: Tensor, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
         if dropout_seed is None:
             return residual + cast(x, ms.float32)
-        mask = self._byte_mask(x.shape, dropout_seed)
+        # Each site of a layer computes the masks of all of them. The compiler merges these equal
+        # expressions, so their three launches run once for a layer and not once for each site.
+        multipliers = _stacked_multipliers(self.seed, self.layer_sites, x.shape[1])  # [sites, 1, C]
+        masks = cast(dropout_seed * multipliers >= _int32(self.lowest_kept), ms.uint8)
+        mask = ops.stop_gradient(mint.select(masks, 0, self.index_in_layer))
         return self.masked_add(cast(residual, ms.float32), x, mask)
 
     def bit_mask(self, shape: tuple[int, ...], dropout_seed: Tensor) -> Tensor:
@@ -266,6 +272,24 @@ class DropoutSites:
             return AclnnDropout(rate, self._seed, site)
         kernel = FusedDropout if is_fused else HashedDropout
         return kernel(rate, self._seed, site)
+
+
+def hash_masks_together(*dropouts: nn.Cell) -> None:
+    """Let the residual dropouts of one layer share their launches on an NPU. No mask changes."""
+    cells = [cell for cell in dropouts if isinstance(cell, AclnnDropout)]
+    for index, cell in enumerate(cells):
+        cell.layer_sites = tuple(other.site for other in cells)
+        cell.index_in_layer = index
+
+
+@ops.constexpr
+def _int32(value: int) -> Tensor:
+    return Tensor(value, ms.int32)
+
+
+@ops.constexpr
+def _stacked_multipliers(seed: int, sites: tuple[int, ...], columns: int) -> Tensor:
+    return Tensor(np.stack([_random_odd_numbers(seed, site, columns)[None] for site in sites]))
 
 
 @ops.constexpr

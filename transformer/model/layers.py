@@ -12,7 +12,7 @@ from mindspore import Tensor, nn, ops
 
 from transformer.kernels.attention import PortableAttention
 from transformer.kernels.basic_ops import cast, reshape
-from transformer.kernels.dropout import NoDropout
+from transformer.kernels.dropout import NoDropout, hash_masks_together
 from transformer.model.layer_factory import LayerFactory
 
 
@@ -199,6 +199,7 @@ class SelfAttentionLayer(nn.Cell):
         super().__init__()
         self.self_attention = SelfAttention(factory)
         self.feed_forward = FeedForward(factory)
+        hash_masks_together(self.self_attention.dropout, self.feed_forward.dropout)
 
     def construct(
         self,
@@ -219,6 +220,9 @@ class DecoderLayer(nn.Cell):
         self.self_attention = SelfAttention(factory)
         self.cross_attention = CrossAttention(factory)
         self.feed_forward = FeedForward(factory)
+        hash_masks_together(
+            self.self_attention.dropout, self.cross_attention.dropout, self.feed_forward.dropout
+        )
 
     def construct(
         self,

@@ -21,7 +21,7 @@ _MAX_MODEL_BYTES = 256 << 20
 
 
 def named_tokenizers(config: Config) -> Tokenizers | None:
-    """Return the tokenizers that the config names, or None for SentencePiece.
+    """Return the ready-made tokenizers that the config selects, or None if it selects none.
 
     The returned tokenizers need no training, so they are available before any text is read.
     `make_tokenizers` handles SentencePiece.

@@ -71,7 +71,7 @@ class Optimizer(nn.Optimizer):
         self.has_average = True
 
     def add_weight_copies(self, model: Transformer) -> None:
-        """Make `model` compute with copies in its compute type, which each update refreshes."""
+        """Make `model` use half-precision copies of its weights. Each update refreshes them."""
         self.weight_copies = WeightCopies(model)
         self.has_weight_copies = True
 

@@ -43,5 +43,5 @@ class WeightCopies(nn.Cell):
         return ParameterTuple(copies.get(id(weight), weight) for weight in weights)
 
     def refresh_from_host(self) -> None:
-        for weight, copy in zip(self.weights, self.copies):
+        for weight, copy in self._pairs:
             overwrite(copy, weight.asnumpy())

@@ -94,6 +94,8 @@ class StackedGradients(nn.Cell):
         norms = ops.concat(
             [
                 mint.linalg.vector_norm(buffer, dim=tuple(range(1, buffer.ndim)))
+                if buffer.ndim > 1
+                else buffer  # These are the gradients of scalars, and squaring removes their signs.
                 for buffer in buffers
             ]
         )

@@ -143,10 +143,10 @@ class UpdateCell(nn.Cell):
     ) -> tuple[Tensor, Tensor]:
         """Update the weights from the gradient buffers, unless an overflow occurred on any rank.
 
-        The gradients are summed over the ranks, checked for overflow, divided by `divisor`,
-        corrected to the true token count, clipped, and passed to the optimizer. `scale` is only
-        recorded for the report. Return the mean loss and the overflow flag, which are the same on
-        every rank.
+        The gradients are summed over the ranks, checked for overflow, and divided by `divisor`.
+        They are then multiplied by `nominal_tokens` / (the actual number of tokens), clipped, and
+        passed to the optimizer. `scale` is only recorded for the report. Return the mean loss and
+        the overflow flag, which are the same on every rank.
         """
         if self.ranks > 1:
             gradients = self.gradient_buffers.all_reduce(gradients)
