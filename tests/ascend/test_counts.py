@@ -16,6 +16,7 @@ pytestmark = [
     [
         ("a2", 1184, 6, 2),
         pytest.param("a3", 1184, 6, 2, marks=pytest.mark.exhaustive),
+        pytest.param("910a", 1594, 14, 2, marks=pytest.mark.exhaustive),
     ],
 )
 def test_an_update_stays_within_its_counts(chip, launches, legacy_launches, waits):
@@ -24,4 +25,4 @@ def test_an_update_stays_within_its_counts(chip, launches, legacy_launches, wait
     assert counts.legacy_launches <= legacy_launches
     assert counts.waits <= waits
     assert counts.ai_cpu_launches == counts.online_compiled_launches == 0
-    assert counts.loss_bytes < 6e9
+    assert counts.loss_bytes < (8e9 if chip == "910a" else 6e9)

@@ -1,9 +1,11 @@
 """Tests of the work that only rank 0 does, with threads in place of the ranks."""
 
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -78,3 +80,10 @@ def test_a_rank_that_cannot_connect_warns_and_waits_in_the_collective(monkeypatc
     monkeypatch.setattr(leader_link, "_CONNECT_SECONDS", 0.1)
     assert Job().run(lambda group: group.run_on_leader(lambda: "done")) == ["done"] * RANKS
     assert "cannot connect to rank 0" in caplog.text
+
+
+def test_an_unexpected_error_of_the_leader_ends_the_wait_that_has_no_time_limit():
+    link = mock.Mock()
+    with pytest.raises(SystemExit):
+        MultiProcessGroup(0, RANKS, mock.Mock(), link).run_on_leader(sys.exit)
+    link.release_ranks.assert_called_once()

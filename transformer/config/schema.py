@@ -173,6 +173,7 @@ class RuntimeConfig(Section):
     optimizer: Literal["auto", "portable", "fused"] = "auto"
     # `native` draws dropout masks from the random generator of the NPU. `hashed` computes the masks
     # from the seed, so they are the same after a resume and in both passes of `training.recompute`.
+    # `auto` is `hashed`, because `native` makes the NPU wait for the host.
     dropout: Literal["auto", "hashed", "native"] = "auto"
     # MindSpore compiles the graphs at this level. `O1` also fuses operators, is experimental, and
     # needs an Atlas A2 or A3. `auto` is `O0`, unless your script has chosen a level.
@@ -185,7 +186,8 @@ class RuntimeConfig(Section):
     # The batches of this many updates are copied to an NPU before they are needed. MindSpore 2.7.0
     # does not support prefetching.
     prefetch: Annotated[Integer, Field(le=64)] = 2
-    # Gradients are all-reduced in buckets of this many megabytes.
+    # Gradients are all-reduced in buckets of at most this many megabytes. On an NPU, a bucket holds
+    # gradients of equal shape, and clipping and Adam also work on whole buckets.
     bucket_megabytes: Positive = 64.0
     # This section turns on the profiler. The trace is written to `profile/` in the run folder, and
     # MindStudio Insight can open it.
