@@ -84,7 +84,8 @@ def test_a_run_resumes(trained, chip, tmp_path):
     assert rows[2]["loss"] < rows[1]["loss"]
 
 
-@pytest.mark.parametrize("chip", [exhaustive("910a"), "a2"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("chip", ["910a", "a2"])
 def test_the_script_trains_on_two_ranks_with_a_suite(chip, tmp_path):
     # The script sets up a .venv, so it runs in a copy. That venv sees the packages of this Python.
     ignored = shutil.ignore_patterns(".*", "runs", "wheels", "tests", "__pycache__")
@@ -158,15 +159,9 @@ np.save("changes.npy", [np.abs(after[name] - before[name]).max() for name in bef
 """
 
 
-@pytest.mark.parametrize(
-    ("chip", "mode"),
-    [
-        ("910a", "GRAPH_MODE"),
-        exhaustive("910a", "PYNATIVE_MODE"),
-        exhaustive("a2", "GRAPH_MODE"),
-        exhaustive("a2", "PYNATIVE_MODE"),
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", ["GRAPH_MODE", "PYNATIVE_MODE"])
+@pytest.mark.parametrize("chip", ["910a", "a2"])
 def test_the_example_of_the_cells_trains_on_a_host_with_few_cores(chip, mode, tmp_path):
     example = blocks("cells.md", "python")[0]
     example = example.replace('"config/base.yaml"', f"{str(ROOT / 'config/base.yaml')!r}, {TINY}")

@@ -27,6 +27,7 @@ def test_translation_on_an_npu_uses_few_shapes_and_gives_the_same_text(
         return ms.nn.Cell.__call__(graph, *inputs)
 
     with assume_chip("ascend910b"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformer.runtime.chips.host_may_have_npu", lambda: True)
         patch.setattr(StepGraph, "__call__", record_shapes)
         on_npu = Translator.load(trained_run, precision="fp32")
         assert on_npu.translate(sources) == expected
@@ -38,7 +39,6 @@ def test_translation_on_an_npu_uses_few_shapes_and_gives_the_same_text(
 @pytest.mark.slow
 @pytest.mark.parametrize("encoder_layers", [1, 0])
 def test_a_cache_of_fixed_length_grows_into_the_next(translator, encoder_layers):
-
     pairs = random_pairs(5, longest=20)
     sources, targets = [source for source, _ in pairs], [target * 5 for _, target in pairs]
     assert max(map(len, targets)) > 64
