@@ -126,7 +126,7 @@ def test_the_folder_holds_a_complete_export_at_every_moment_of_a_replacement(
 def test_a_damaged_graph_is_named(export_folder, tmp_path):
     folder = shutil.copytree(export_folder, tmp_path / "export")
     (folder / "encoder.mindir").write_bytes((folder / "encoder.mindir").read_bytes()[:-9])
-    with pytest.raises(UserError, match=r"encoder\.mindir is missing or damaged"):
+    with pytest.raises(UserError, match=r"encoder\.mindir is (missing or )?damaged"):
         Translator.load(folder)
 
 
@@ -147,7 +147,7 @@ def test_an_export_in_another_format_is_not_replaced(trained_run, export_folder,
     [
         ({"format_version": 99}, "version 99.*Upgrade"),
         ({"format": "air"}, "format 'air'.*Upgrade"),
-        ({"form": "sampling"}, "form 'sampling'.*Upgrade"),
+        ({"form": "sampling"}, "form: 'sampling'.*Upgrade"),
         ({"graphs": {}}, "missing or invalid field: 'encoder'"),
         ({"sizes": {"beam": 1}}, "missing or invalid field: 'batches'"),
     ],

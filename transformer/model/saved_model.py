@@ -125,7 +125,10 @@ class _Snapshot:
             raise UserError(f"{path} is missing or damaged. Restore it from a copy.")
         if expected and file.sha256() != expected:
             if self.index.name == EXPORT_INDEX:
-                raise UserError(f"{path} is missing or damaged. Copy it again, or export again.")
+                raise UserError(
+                    f"{path} is damaged: it does not match its checksum. Copy it again, or "
+                    "export again."
+                )
             raise UserError(
                 f"{path} is damaged or belongs to another model: it does not match its checksum "
                 f"in {self.index.name}. Restore it from a copy. If you changed it on purpose, "
