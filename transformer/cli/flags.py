@@ -8,7 +8,7 @@ import typing
 from typing import Any
 
 from transformer.config.loading import DEFAULT_CONFIG, load_config
-from transformer.config.schema import Config, Precision
+from transformer.config.schema import Config, InferencePrecision
 from transformer.config.sections.decoding import exposed_options
 from transformer.utils.errors import UserError
 from transformer.utils.text_files import TextEncoding, check_encoding
@@ -66,7 +66,9 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
         help="Run on auto, cpu, gpu or ascend, or on one specific device such as ascend:3.",
     )
     parser.add_argument(
-        "--precision", choices=typing.get_args(Precision), help="Compute in this precision."
+        "--precision",
+        choices=typing.get_args(InferencePrecision),
+        help="Compute in this precision. Training cannot use int8.",
     )
 
 

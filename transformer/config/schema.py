@@ -25,6 +25,7 @@ from transformer.config.sections.schedules import LinearConfig, ScheduleConfig
 from transformer.config.sections.tokenizers import SentencePieceConfig, TokenizerConfig
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
+InferencePrecision = Literal[Precision, "int8"]
 ClipKind = Literal["global_norm", "norm", "value", "none"]
 # These limits are far above any real update. A larger one would fill the memory with batches.
 UpdateTokens = Annotated[Count, Field(le=2**28)]
@@ -134,6 +135,16 @@ class TrainingConfig(Section):
     # When the run ends, `model/` gets the mean of this many last checkpoints instead of the best
     # checkpoint. The run keeps at least this many checkpoints.
     average_last: Optional[Count] = None
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _refuse_int8(cls, precision: object) -> object:
+        if precision == "int8":
+            raise ValueError(
+                "must be auto, fp32, fp16 or bf16 (int8 is only for inference: train in one of "
+                "these, and then translate with --precision int8)"
+            )
+        return precision
 
     @model_validator(mode="after")
     def _check_single_averaging_method(self) -> "TrainingConfig":

@@ -90,6 +90,9 @@ class StoredModel:
     is_export: bool
     # This verifies the file. The mapping that it returns reads each weight when it is asked for.
     read_weights: Callable[[], Mapping[str, np.ndarray]]
+    # The type of the matmul weights on disk: "fp32", "fp16", "bf16" or "int8". `read_weights`
+    # always gives fp32 arrays, which convert back to this type without any loss.
+    weight_type: str = "fp32"
 
     def with_prefix(self, prefix: str | None) -> StoredModel:
         card = replace(self.card, tokenizers=self.card.tokenizers.with_prefix(prefix))

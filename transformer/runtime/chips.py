@@ -145,7 +145,8 @@ def check_device_request(device: str, precision: str = "auto") -> None:
         raise UserError(f"the device {error}, not {device!r}.") from None
     if kind == "ascend" and not host_may_have_npu():
         raise no_npu_error()
-    if kind == "cpu" or (kind == "auto" and not host_may_have_npu()):
+    is_cpu = kind == "cpu" or (kind == "auto" and not host_may_have_npu())
+    if is_cpu and precision != "int8":
         CHIPS["cpu"].resolve_precision(precision)
 
 

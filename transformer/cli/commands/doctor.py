@@ -42,6 +42,11 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
             )
     device = options.device or "auto"
     precision = options.precision or "auto"
+    if precision == "int8":
+        raise UserError(
+            "--precision sets the precision of doctor's training checks, and training cannot use "
+            "int8. Leave out --precision: doctor always checks the int8 kernels of an NPU."
+        )
     settings = load_config(recipes_folder() / "base.yaml", options.set).runtime
     check_device_request(device, precision)
     request = launch.launch_request(options, device)
