@@ -3,6 +3,9 @@
 Release 0.1.0 gives the results in `format_1/expected.json`, which are those of the run `run` and of
 its first three exports, and those in `format_1/expected_variants.json`. Each run there has the
 config `NAME.yaml`, except for `run`, which has `config.yaml`. Of `wide`, only an export is kept.
+
+`format_3_weights` holds `format_1/run/model` with each narrow type of weights. Its expected results
+are those that release 0.1.0 gives for the same values in an fp32 folder.
 """
 
 import hashlib
@@ -20,6 +23,7 @@ FORMAT_1 = FIXTURES / "format_1"
 # The SHA-256 of the names and contents of each fixture's files. Add entries, but change none.
 FIXTURE_DIGESTS = {
     "format_1": "ea88a9545716ab3f9eacb7bd2b29b76e2f1e7b6bacfcc5b270998efaf599e110",
+    "format_3_weights": "bd7c6563cea7dca1754f72dc80df9c5c412411c0a48627072a9d18974cda755c",
 }
 CONFIG_OF_RUN = {"run": "config.yaml", "joint": "joint.yaml", "lora": "lora.yaml"}
 
@@ -30,8 +34,8 @@ def expected_results(name):
     return {**results, **variants.get(name, {})}
 
 
-def assert_gives_results(model, expected, can_score=True, tolerance=1e-4):
-    translator, sources = Translator.load(model), expected["sources"]
+def assert_gives_results(model, expected, can_score=True, tolerance=1e-4, precision="auto"):
+    translator, sources = Translator.load(model, precision=precision), expected["sources"]
     log_probs = pytest.approx(expected["log_probs"], abs=tolerance)
     best = [ranked[0] for ranked in translator.translate_n_best(sources, 1, tag="<zh>")]
     assert [translation.text for translation in best] == expected["translations"]
@@ -81,6 +85,13 @@ def test_a_stored_model_gives_the_same_results(name):
     # Processors round differently where the products are in fp16 or int8.
     tolerance = 5e-3 if name.endswith(("fp16", "int8")) else 1e-4
     assert_gives_results(FORMAT_1 / name, expected_results(name), "search" not in name, tolerance)
+
+
+@pytest.mark.parametrize("weight_type", ["int8", "bf16", "fp16"])
+def test_a_model_with_narrow_weights_gives_the_same_results(weight_type):
+    folder = FIXTURES / "format_3_weights"
+    expected = json.loads((folder / "expected.json").read_bytes())[weight_type]
+    assert_gives_results(folder / weight_type, expected, precision="fp32")
 
 
 @pytest.mark.slow

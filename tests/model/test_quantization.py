@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
-from transformer.model.quantization import quantize_rows
+from transformer.model.quantization import quantize_rows, to_bf16_bits
 
 
 def rows_of_every_size(rows=3000, columns=400):
@@ -36,3 +37,13 @@ def test_a_value_that_is_not_finite_ends_up_in_the_scale(value):
     quantized = quantize_rows(np.array([[1, value], [0, 0], [127, -3]], np.float32))
     assert not np.isfinite(quantized.scales[0])
     np.testing.assert_array_equal(quantized.dequantize(), [[np.nan] * 2, [0, 0], [127, -3]])
+
+
+def test_bf16_rounds_as_pytorch_does():
+    matrix = rows_of_every_size()
+    ties = [0x3F808000, 0x3F818000]
+    nans = [0x7F800001, 0xFFFFFFFF]
+    matrix.view(np.uint32)[0, :5] = [*ties, *nans, 0xFF800000]
+    rounded = torch.from_numpy(to_bf16_bits(matrix).view(np.int16)).view(torch.bfloat16)
+    expected = torch.from_numpy(matrix).bfloat16()
+    np.testing.assert_array_equal(rounded.float().numpy(), expected.float().numpy())

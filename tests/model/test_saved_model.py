@@ -146,13 +146,13 @@ def test_a_vocabulary_with_more_pieces_than_the_table_is_refused(model):
 
 
 @pytest.mark.parametrize(
-    "version, message", [(2, "used only before the first release"), (3, "Upgrade mindseq")]
+    "version, message", [(2, "used only before the first release"), (4, "Upgrade mindseq")]
 )
 def test_another_format_version_gets_a_true_message(model, version, message):
     change_description(model, "format_version", version)
     with pytest.raises(UserError, match=message) as refusal:
         Translator.load(model)
-    assert ("Upgrade" in str(refusal.value)) == (version == 3)
+    assert ("Upgrade" in str(refusal.value)) == (version == 4)
 
 
 BUSY_RUN = """

@@ -20,8 +20,10 @@ from pydantic import BaseModel, StrictBool, ValidationError
 from transformer.config.loading import RUN_INDEX
 from transformer.config.sections.data import BleuTokenizer
 from transformer.config.sections.decoding import DecodingConfig
+from transformer.model import weight_files
 from transformer.model.spec import ModelSpec
-from transformer.model.weight_table import check_shapes, write_tensors
+from transformer.model.weight_files import WeightType
+from transformer.model.weight_table import write_tensors
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.utils.errors import RunError, UserError
 from transformer.utils.files import (
@@ -35,7 +37,9 @@ from transformer.utils.files import (
 )
 from transformer.utils.tensor_files import LazyTensors, TensorFile
 
+# A model gets the lowest version that can describe it, so that older releases open it if they can.
 FORMAT_VERSION = 1
+NEWEST_FORMAT_VERSION = 3  # This version added `weight_type`.
 MODEL_INDEX = "model.json"
 EXPORT_INDEX = "export.json"
 _WEIGHTS = "model.safetensors"
@@ -90,9 +94,9 @@ class StoredModel:
     is_export: bool
     # This verifies the file. The mapping that it returns reads each weight when it is asked for.
     read_weights: Callable[[], Mapping[str, np.ndarray]]
-    # The type of the matmul weights on disk: "fp32", "fp16", "bf16" or "int8". `read_weights`
-    # always gives fp32 arrays, which convert back to this type without any loss.
-    weight_type: str = "fp32"
+    # The type of the matmul weights on disk. `read_weights` always gives fp32 arrays, which convert
+    # back to this type without any loss. The files of other libraries count as fp32.
+    weight_type: WeightType = "fp32"
 
     def with_prefix(self, prefix: str | None) -> StoredModel:
         card = replace(self.card, tokenizers=self.card.tokenizers.with_prefix(prefix))
@@ -109,6 +113,7 @@ class _Description(BaseModel):
     tags: Optional[list[str]] = None  # noqa: UP045
     bleu_tokenizer: Optional[BleuTokenizer] = None  # noqa: UP045
     strips_text: StrictBool = False
+    weight_type: WeightType = "fp32"
     sha256: dict[str, str] = {}
 
 
@@ -154,12 +159,15 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
     card = _read_card(
         folder, index, snapshot.description, lambda file: snapshot.verified(file).read()
     )
+    weight_type = snapshot.description.get("weight_type", "fp32")
 
     @functools.cache
     def read_weights() -> LazyTensors:
-        return _checked_weights(TensorFile(snapshot.verified(folder / _WEIGHTS)), card.spec)
+        file = TensorFile(snapshot.verified(folder / _WEIGHTS))
+        return weight_files.read_weights(file, card.spec.weight_table(), weight_type)
 
-    return StoredModel(folder, card, snapshot.description, index.name == EXPORT_INDEX, read_weights)
+    is_export = index.name == EXPORT_INDEX
+    return StoredModel(folder, card, snapshot.description, is_export, read_weights, weight_type)
 
 
 def _take_snapshot(path: Path) -> _Snapshot:
@@ -198,7 +206,7 @@ def _find_indexes(folder: Path) -> dict[Path, tuple[int, ...]]:
 
 
 def _open_files(index: Path) -> _Snapshot:
-    description = read_versioned_json(index, FORMAT_VERSION)
+    description = read_versioned_json(index, NEWEST_FORMAT_VERSION)
     files = {}
     for path in (index.parent / _WEIGHTS, *_tokenizer_files(index, description)):
         try:
@@ -249,7 +257,7 @@ def _open_file(path: Path) -> StoredModel:
             f"{path} holds weights, but not a whole model. Name its folder, or make a model of a "
             "run's checkpoints with `mindseq average`."
         ) from None
-    check_format_version(path, version, FORMAT_VERSION)
+    check_format_version(path, version, NEWEST_FORMAT_VERSION)
 
     def read_tokenizer(name: Path) -> bytes:
         content = base64.b64decode(file.metadata[name.name])
@@ -264,7 +272,7 @@ def _open_file(path: Path) -> StoredModel:
     def read_weights() -> LazyTensors:
         if file.checksum:
             file.verify(_DESCRIPTION_KEY)
-        return _checked_weights(file, card.spec)
+        return weight_files.read_weights(file, card.spec.weight_table(), "fp32")
 
     return StoredModel(path, card, description, False, read_weights)
 
@@ -311,22 +319,24 @@ def _read_card(
     )
 
 
-def _checked_weights(file: TensorFile, spec: ModelSpec) -> LazyTensors:
-    check_shapes(file.path, file.shapes, spec.weight_shapes(), "Restore the model from a copy.")
-    return LazyTensors(file.shapes, file.read)
-
-
 def save_model(
-    folder: Path, card: ModelCard, weights: Mapping[str, np.ndarray], **details: Any
+    folder: Path,
+    card: ModelCard,
+    weights: Mapping[str, np.ndarray],
+    weight_type: WeightType = "fp32",
+    **details: Any,
 ) -> None:
     """Write a model folder. It always holds the old model or the new one, even after a crash."""
+    if weight_type != "fp32":
+        details.update(format_version=NEWEST_FORMAT_VERSION, weight_type=weight_type)
     old_files = []
     if (folder / MODEL_INDEX).is_file():
         old_files = [
             name for name in (_WEIGHTS, *card.tokenizers.files()) if (folder / name).exists()
         ]
     with staged_folder(folder, MODEL_INDEX, old_files) as staging:
-        write_tensors(staging / _WEIGHTS, card.spec.weight_shapes(), weights)
+        table = card.spec.weight_table()
+        weight_files.write_weights(staging / _WEIGHTS, table, weights, weight_type)
         checksums = {_WEIGHTS: file_digest(staging / _WEIGHTS), **_tokenizer_checksums(card)}
         card.save(staging / MODEL_INDEX, **details, sha256=checksums)
 

@@ -18,7 +18,7 @@ from transformer.kernels.heads import AttentionHeads
 from transformer.utils.errors import UserError
 from transformer.utils.tensor_files import LazyTensors, Shapes, write_tensor_file
 
-STORED_DTYPE = np.dtype("<f4")  # Model files and checkpoints hold every weight in fp32.
+STORED_DTYPE = np.dtype("<f4")  # Only `weight_files.py` stores weights in a narrower type.
 _MAX_PROBLEMS_SHOWN = 3
 
 

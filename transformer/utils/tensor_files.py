@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,6 +95,10 @@ class TensorFile:
             raise DamagedTensorFile(self.path, error) from error
         self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
 
+    def stored_type(self, name: str) -> str:
+        """Return the name that safetensors gives to a tensor's type, such as "BF16"."""
+        return self._entries[name].dtype
+
     def read(self, name: str) -> np.ndarray:
         """Return a weight in fp32, whichever kind of float it is stored as."""
         dtype = self._entries[name].dtype
@@ -138,11 +142,12 @@ def write_tensor_file(
     tensors: Mapping[str, np.ndarray],
     metadata: Mapping[str, str],
     checksum_with: str | None = None,
+    bf16_names: Container[str] = (),
 ) -> None:
     """Write a safetensors file atomically. Each value of `tensors` is accessed only once.
 
     If `checksum_with` names a key of `metadata`, the file stores a SHA-256 checksum of the tensors
-    and of that metadata value.
+    and of that metadata value. The tensors in `bf16_names` are uint16 arrays of bf16 bits.
     """
     digest = hashlib.sha256(metadata[checksum_with].encode()) if checksum_with else None
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
@@ -159,7 +164,7 @@ def write_tensor_file(
                 digest.update(_label(name, array.dtype, array.shape))
                 digest.update(array.data)
             header[name] = {
-                "dtype": _DTYPE_NAMES[array.dtype],
+                "dtype": "BF16" if name in bf16_names else _DTYPE_NAMES[array.dtype],
                 "shape": array.shape,
                 "data_offsets": (offset, offset + array.nbytes),
             }

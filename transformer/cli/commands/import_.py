@@ -1,9 +1,10 @@
-"""`mindseq import` converts a Hugging Face model or a ModelZoo checkpoint into a model folder."""
+"""`mindseq import` writes a Hugging Face, ModelZoo or mindseq model as a new model folder."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import typing
 from pathlib import Path
 
 from transformer.cli import flags
@@ -11,6 +12,7 @@ from transformer.config.loading import load_config
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
 from transformer.convert.open_model import open_any_model
 from transformer.model.saved_model import StoredModel, save_model
+from transformer.model.weight_files import WeightType
 from transformer.utils.errors import UserError
 from transformer.utils.files import is_occupied
 
@@ -19,12 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="Import this Hugging Face name or folder, or this ModelZoo checkpoint.",
+        help="Import this Hugging Face name or folder, ModelZoo checkpoint, model or run.",
     )
     parser.add_argument(
         "--output",
         metavar="D",
         help="Write the model here. The default is <name>-model in the current folder.",
+    )
+    parser.add_argument(
+        "--weights",
+        choices=typing.get_args(WeightType),
+        help=(
+            "Store the layer matrices and token tables in this type. The default is fp32, but a "
+            "model folder of mindseq keeps its type."
+        ),
     )
     flags.add_prefix_flag(parser)
     group = parser.add_argument_group("ModelZoo")
@@ -55,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(
             f"{options.source} needs its vocabulary. Give the vocabulary file with --vocab."
         )
-    save_model(folder, stored.card, stored.read_weights())
+    save_model(folder, stored.card, stored.read_weights(), options.weights or stored.weight_type)
     print(folder)
 
 
