@@ -29,7 +29,7 @@ def test_an_export_holds_graphs_and_no_checkpoint(export_folder):
     assert names == {*graphs, "tokenizer.model", "export.json"}
     step = json.loads((export_folder / "export.json").read_text())["graphs"]["decoder_step"]
     described = [tensor_spec["name"] for tensor_spec in step["inputs"]]
-    assert described[:3] == ["tokens", "parents", "position"] and len(described) == 4 + 2 * 2 * 2
+    assert described == ["tokens", "parents", "position", "source_mask", "memory", "cache"]
     stored = mind_ir_pb2.ModelProto.FromString((export_folder / step["file"]).read_bytes())
     assert [graph_input.name for graph_input in stored.graph.input] == described
     for graph in export_folder.glob("*.mindir"):
@@ -70,7 +70,9 @@ def test_graphs_that_disagree_with_the_model_replace_nothing(
 
     def write_then_change_the_model(cell, signature, folder, name):
         described = original(cell, signature, folder, name)
-        weight = cell.model.decoder.norm.gamma
+        (weight,) = (
+            weight for weight in cell.get_parameters() if weight.name == "decoder.norm.gamma"
+        )
         weight.set_data(Tensor(weight.asnumpy() * 1.01))
         return described
 

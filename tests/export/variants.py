@@ -15,13 +15,14 @@ SENTENCES = [source for source, _ in sample_pairs("test")[:200]]
 _SHORT = [" ".join(line.split()[: 1 + index % 4]) for index, line in enumerate(SENTENCES[:22])]
 
 
-def saved_variant(name, translator, folder, in_fp16=False, **decoding):
+def saved_variant(name, translator, folder, in_fp16=False, sizes=None, **decoding):
     """Save a random model that uses the tokenizer of `translator`, and return its folder.
 
-    With `in_fp16`, the weights are rounded so that fp16 stores them exactly.
+    With `in_fp16`, the weights are rounded so that fp16 stores them exactly. `sizes` replaces
+    fields of the model.
     """
     tokenizer = translator.card.tokenizers.target
-    spec, weights = variant(name, tokenizer.vocab_size)
+    spec, weights = variant(name, tokenizer.vocab_size, **sizes or {})
     table = weights.get("output_embedding", weights["target_embedding"])
     table[tokenizer.eos_id] *= 4  # This makes some outputs end early.
     if in_fp16:

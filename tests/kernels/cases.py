@@ -79,10 +79,10 @@ def random(*shape):
     return np.random.RandomState(shape).randn(*shape).astype(np.float32)
 
 
-def variant(name, vocab_size=131):
+def variant(name, vocab_size=131, **fields):
     """Return the spec of a small model, and random weights in which no value is 0 or 1."""
     sizes = {"hidden_size": 18, "ffn_size": 70, "heads": 3, "max_positions": 48}
-    spec = ModelSpec(vocab_size=vocab_size, **{**sizes, **VARIANTS[name]})
+    spec = ModelSpec(vocab_size=vocab_size, **{**sizes, **VARIANTS[name], **fields})
     rng = np.random.RandomState(0)
     return spec, {
         name: (rng.randn(*shape) * shape[-1] ** -0.5 + name.endswith("gamma")).astype(np.float32)

@@ -26,7 +26,7 @@ def aligned_empty(*shape: int) -> np.ndarray:
 class HostArrays:
     """The tensor operations that run between two calls of a graph, implemented with NumPy.
 
-    `DeviceArrays` overrides them for tensors that stay on MindSpore's device.
+    `DeviceArrays` and `LiteArrays` override them for tensors that stay on a device.
     """
 
     def from_numpy(self, array: np.ndarray) -> Any:
@@ -44,6 +44,12 @@ class HostArrays:
 
     def concatenate(self, first: Any, second: Any, axis: int) -> Any:
         return np.concatenate((first, second), axis)
+
+    def pad_length(self, tensor: Any, length: int) -> Any:
+        """Append zeros to keys and values [rows, heads, any length, head size], up to `length`."""
+        rows, heads, old_length, head_size = tensor.shape
+        padding = self.zeros((rows, heads, length - old_length, head_size), tensor)
+        return self.concatenate(tensor, padding, 2)
 
     def top_k(self, log_probs: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's `count` most likely tokens and their log-probabilities, unsorted."""

@@ -101,9 +101,12 @@ class PaddedKVCache:
     the tensors and tracks which rows are in use. Without `fixed_shapes`, it also drops the rows
     of finished sentences.
 
+    `self_kv` and `cross_kv` are lists. Each holds one tensor with the heads of all layers, or, for
+    an export of format version 1, a key tensor and a value tensor for each layer.
+
     Attributes:
-        self_kv: A key and a value for each layer, each [rows * beam, heads, length, head size].
-        cross_kv: A key and a value for each layer, each [rows, heads, source length, head size].
+        self_kv: The self-attention keys and values, [rows * beam, heads, length, head size].
+        cross_kv: The keys and values of the sources, [rows, heads, source length, head size].
             The list is empty for a decoder-only model.
         source_mask: 1 for a source token and 0 for padding, [rows, source length].
         live_rows: The row of each unfinished sentence.
@@ -167,20 +170,15 @@ class PaddedKVCache:
     def _grow(self) -> None:
         if not self._fixed_shapes:
             length = round_up(self.position + 1, _GROWTH_STEP)
-            self.self_kv = [self._pad(tensor, length) for tensor in self.self_kv]
+            self.self_kv = [self._arrays.pad_length(tensor, length) for tensor in self.self_kv]
             return
         # With fixed shapes, the sources and the cache always have the same length.
         length = self._fixed_shapes.padded_length(self.position + 1)
-        self.self_kv = [self._pad(tensor, length) for tensor in self.self_kv]
-        self.cross_kv = [self._pad(tensor, length) for tensor in self.cross_kv]
+        self.self_kv = [self._arrays.pad_length(tensor, length) for tensor in self.self_kv]
+        self.cross_kv = [self._arrays.pad_length(tensor, length) for tensor in self.cross_kv]
         # The step graph counts the zeros in a prompt's mask as left padding, so add ones there.
         rows, old_length = self.source_mask.shape
         extension = np.full((rows, length - old_length), 0 if self.cross_kv else 1, np.int32)
         self.source_mask = self._arrays.concatenate(
             self.source_mask, self._arrays.from_numpy(extension), 1
         )
-
-    def _pad(self, tensor: Any, length: int) -> Any:
-        rows, heads, old_length, head_size = tensor.shape
-        padding = self._arrays.zeros((rows, heads, length - old_length, head_size), tensor)
-        return self._arrays.concatenate(tensor, padding, 2)

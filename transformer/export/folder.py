@@ -48,7 +48,12 @@ class ExportWriter(contextlib.ExitStack):
         self._card.tokenizers.save(self.staging)
         files = (path for path in sorted(self.staging.rglob("*")) if path.is_file())
         digests = {path.relative_to(self.staging).as_posix(): file_digest(path) for path in files}
-        self._card.save(self.staging / EXPORT_INDEX, **details, sha256=digests)
+        # Version 3 added stacked keys and values, and the precision int8. An export that has
+        # neither keeps version 1, so that older releases can run it.
+        needs_version_3 = details["form"] == "steps" or details.get("precision") == "int8"
+        version = 3 if needs_version_3 else 1
+        index = self.staging / EXPORT_INDEX
+        self._card.save(index, format_version=version, **details, sha256=digests)
         return open_model(self.staging)
 
     def verify(self, exported: Searcher, reference: Engine, precision: str) -> float:

@@ -1,4 +1,4 @@
-"""MindSpore Lite on Ascend: write the config for its converter, and run the converted graphs.
+"""MindSpore Lite on Ascend: write the config for its converter, and load the converted graphs.
 
 Lite compiles a graph for a fixed list of input shapes, which it calls *gears*, and accepts no
 other shape. This module does not import MindSpore.
@@ -7,30 +7,26 @@ other shape. This module does not import MindSpore.
 from __future__ import annotations
 
 import hashlib
-import importlib
 import importlib.util
 import itertools
 import shlex
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from transformer.config.schema import parse_device
-from transformer.decoding.arrays import HostArrays
 from transformer.decoding.engines.base import Searcher
 from transformer.decoding.fixed_shapes import FixedShapes, fixed_length
 from transformer.decoding.graph_signatures import Signature
 from transformer.decoding.options import search_options
+from transformer.export.lite_graphs import LiteArrays, LiteEncoderGraph, LiteGraph, LiteStepGraph
 from transformer.export.loading import graph_names, searcher_from_graphs, verified_graph_files
 from transformer.model.saved_model import ModelCard, StoredModel
-from transformer.utils.errors import RunError, UserError
 
 MAX_GEARS = 100
 MAX_BATCH_SIZE = 2048
 
 # By default Lite runs everything in fp16, which would include the norms and the softmax.
 _PRECISION_MODES = {"fp32": "preferred_fp32", "fp16": "enforce_origin"}
+_GRAPH_CLASSES = {"encoder": LiteEncoderGraph, "decoder_step": LiteStepGraph, "search": LiteGraph}
 
 
 def default_shapes(card: ModelCard) -> FixedShapes:
@@ -110,10 +106,13 @@ def converted_files(stored: StoredModel) -> list[Path]:
 def load_lite(stored: StoredModel, device: str) -> Searcher:
     """Load the converted graphs of an export onto the NPU that `device` names."""
     verified_graph_files(stored)
-    device_id = parse_device(device)[1] or 0
-    graphs = [_LiteGraph(path, device_id) for path in converted_files(stored)]
+    arrays = LiteArrays(parse_device(device)[1] or 0)
+    graphs = [
+        _GRAPH_CLASSES[name](path, arrays)
+        for name, path in zip(graph_names(stored), converted_files(stored))
+    ]
     shapes = FixedShapes.from_json(stored.description["lite_sizes"])
-    return searcher_from_graphs(graphs, stored, HostArrays(), shapes)
+    return searcher_from_graphs(graphs, stored, arrays, shapes)
 
 
 def _converted_name(stored: StoredModel, graph_name: str) -> str:
@@ -123,40 +122,3 @@ def _converted_name(stored: StoredModel, graph_name: str) -> str:
     """
     digest = hashlib.sha256(repr(stored.description.get("sha256")).encode()).hexdigest()
     return f"{graph_name}_lite_{digest[:8]}"
-
-
-class _LiteGraph:
-    """A converted graph that can be called with NumPy arrays."""
-
-    def __init__(self, path: Path, device_id: int) -> None:
-        lite = importlib.import_module("mindspore_lite")
-        context = lite.Context()
-        context.target = ["ascend"]
-        context.ascend.device_id = device_id
-        self._model = lite.Model()
-        self._path = path
-        try:
-            self._model.build_from_file(str(path), lite.ModelType.MINDIR, context)
-        except RuntimeError as error:
-            raise UserError(
-                f"MindSpore Lite cannot load {path} ({error}). Convert the graph again, or remove "
-                "this file."
-            ) from error
-        self._last_shapes: list[list[int]] = []
-
-    def __call__(self, *arrays: np.ndarray) -> list[Any]:
-        model = self._model
-        shapes = [list(array.shape) for array in arrays]
-        try:
-            current = self._last_shapes or [list(tensor.shape) for tensor in model.get_inputs()]
-            if shapes != current:
-                model.resize(model.get_inputs(), shapes)
-            self._last_shapes = shapes
-            inputs = model.get_inputs()
-            for tensor, array in zip(inputs, arrays):
-                tensor.set_data_from_numpy(np.ascontiguousarray(array))
-            # The outputs are copied, because Lite reuses their memory in the next call.
-            return [np.array(output.get_data_to_numpy()) for output in model.predict(inputs)]
-        except RuntimeError as error:
-            self._last_shapes = []
-            raise RunError(f"MindSpore Lite failed on {self._path}: {error}") from error

@@ -14,20 +14,21 @@ from mindspore import nn
 from mindspore.train import mind_ir_pb2
 
 from transformer.decoding.engines.base import Searcher
-from transformer.decoding.engines.device_engine import DeviceArrays, DeviceEngine, placeholders
+from transformer.decoding.engines.device_engine import DeviceArrays, placeholders
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.decoding.fixed_shapes import FixedShapes
-from transformer.decoding.graph_signatures import Signature, search_signature, signatures
-from transformer.decoding.graphs import EncoderGraph, StepGraph
+from transformer.decoding.graph_signatures import Signature, search_signature, step_signatures
 from transformer.decoding.options import search_options
 from transformer.export import lite
 from transformer.export.folder import ExportWriter
 from transformer.export.loading import (
+    graph_names,
     incomplete_description_error,
     searcher_from_graphs,
     verified_graph_files,
 )
 from transformer.export.search_graph import SearchGraph
+from transformer.export.step_graphs import step_graph_cells
 from transformer.export.usage import usage_text
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.model.transformer import Transformer
@@ -59,8 +60,8 @@ def export_mindir(
         graph_signatures = {"search": search_signature(options.max_length)}
         details["search"] = options.model_dump(exclude={"samples"})
     else:
-        cells = graph_cells(model)
-        graph_signatures = signatures(card.spec, precision)
+        cells = step_graph_cells(model)
+        graph_signatures = step_signatures(card.spec, precision)
     # Lite needs fixed shapes, which the whole-search graph has only if `sizes` is set.
     is_for_lite = precision != "bf16" and (form == "steps" or sizes)
     with ExportWriter(folder, card) as export:
@@ -91,7 +92,7 @@ def export_mindir(
 def load_mindir(stored: StoredModel) -> Searcher:
     """Load the graphs of a MINDIR export onto MindSpore's current device."""
     try:
-        precision = current_chip().resolve_precision(stored.description["precision"])
+        current_chip().resolve_precision(stored.description["precision"])
         stored_shapes = stored.description.get("sizes")
         fixed_shapes = FixedShapes.from_json(stored_shapes) if stored_shapes else None
     except UserError as error:
@@ -112,21 +113,20 @@ def load_mindir(stored: StoredModel) -> Searcher:
             ms.__version__,
         )
     graphs = [nn.GraphCell(ms.load(str(path))) for path in paths]
-    if stored.description["form"] == "steps":
-        encoder_graph, step_graph = graphs
-        spec = stored.card.spec
-        bos_id = stored.card.tokenizers.target.bos_id
-        return DeviceEngine(encoder_graph, step_graph, spec, precision, bos_id, fixed_shapes)
     if current_chip().needs_fixed_shapes:
         fixed_shapes = fixed_shapes or FixedShapes()
-    else:  # The inputs of the whole-search graph do not depend on `max_length`.
-        graphs[0].set_inputs(*placeholders(search_signature(max_length=1)))
+    else:  # Each graph is compiled once, for inputs of any size.
+        for graph, name in zip(graphs, graph_names(stored)):
+            graph.set_inputs(*_stored_placeholders(stored, name))
     return searcher_from_graphs(graphs, stored, DeviceArrays(), fixed_shapes)
 
 
-def graph_cells(model: Transformer) -> dict[str, nn.Cell]:
-    """Return the two cells of an export of the form "steps", by graph name."""
-    return {"encoder": EncoderGraph(model), "decoder_step": StepGraph(model)}
+def _stored_placeholders(stored: StoredModel, graph_name: str) -> list[ms.Tensor]:
+    """Return the inputs that `export.json` lists for a graph. They depend on the format version."""
+    try:
+        return placeholders(Signature.from_json(stored.description["graphs"][graph_name]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise incomplete_description_error(stored, error) from error
 
 
 def save_graph(cell: nn.Cell, signature: Signature, folder: Path, name: str) -> Path:

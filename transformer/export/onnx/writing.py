@@ -16,13 +16,14 @@ import numpy as np
 
 from transformer import __version__
 from transformer.decoding.engines.model_engine import ModelEngine
-from transformer.decoding.graph_signatures import Signature, TensorSpec, signatures
+from transformer.decoding.graph_signatures import Signature, TensorSpec, step_signatures
 from transformer.export.folder import ExportWriter
-from transformer.export.mindir import graph_cells, save_graph
+from transformer.export.mindir import save_graph
 from transformer.export.onnx.builder import Builder, Value, onnx
 from transformer.export.onnx.mindir_nodes import Graph, read_graph
 from transformer.export.onnx.operators import RULES
 from transformer.export.onnx.running import load_onnx
+from transformer.export.step_graphs import step_graph_cells
 from transformer.export.usage import usage_text
 from transformer.model.saved_model import ModelCard
 from transformer.model.transformer import Transformer
@@ -42,11 +43,11 @@ def export_onnx(
     If the difference is too large, raise a RunError and leave `folder` unchanged. `details` are
     added to `export.json`.
     """
-    cells = graph_cells(model)
+    cells = step_graph_cells(model)
     weights = "int8" if in_8_bits else "fp32"
     graphs = {}
     with ExportWriter(folder, card) as export:
-        for name, signature in signatures(card.spec, "fp32").items():
+        for name, signature in step_signatures(card.spec, "fp32").items():
             with tempfile.TemporaryDirectory(dir=export.staging) as scratch:
                 graph = read_graph(save_graph(cells[name], signature, Path(scratch), name))
                 _convert_and_save(graph, signature, export.staging / f"{name}.onnx", in_8_bits)
