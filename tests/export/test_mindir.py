@@ -165,6 +165,10 @@ def test_a_newer_or_damaged_description_is_explained(export_folder, tmp_path, ch
     ("flags", "message"),
     [
         ("--weights int8", "takes --weights fp32 or fp16"),
+        ("--format hf --precision int8", "--format hf cannot use --precision int8"),
+        ("--format onnx --precision fp16", "takes --precision fp32 or int8"),
+        ("--format onnx --precision int8 --weights fp32", "Remove --weights fp32"),
+        ("--format onnx --device ascend", "always written on the CPU"),
         ("--format onnx --form search", "for --format mindir"),
         ("--lengths 32", "go together"),
         ("--lengths 32 --batch-sizes 0", "batch sizes must be from 1"),

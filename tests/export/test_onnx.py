@@ -26,7 +26,9 @@ def test_each_family_gives_the_models_results(translator, tmp_path, name):
     assert export.score(*pairs) == pytest.approx(Translator.load(model).score(*pairs), abs=1e-3)
 
 
-def test_int8_is_small_and_runs_in_a_process_without_mindspore(trained_run, translator, tmp_path):
+def test_int8_weights_are_small_and_run_in_a_process_without_mindspore(
+    trained_run, translator, tmp_path
+):
     folder = exported(trained_run, "--format onnx --weights int8", tmp_path)
     size = sum(path.stat().st_size for path in folder.glob("*.onnx"))
     assert size < 0.65 * (trained_run / "model/model.safetensors").stat().st_size

@@ -36,6 +36,7 @@ _FOLDER_NAMES = {
     "hf": "export-hf",
 }
 _WEIGHT_TYPES = {"mindir": ("fp32", "fp16"), "onnx": ("fp32", "int8"), "hf": ("fp32",)}
+_PRECISIONS = {"onnx": ("fp32", "int8"), "hf": ("fp32",)}  # MINDIR takes every precision.
 # generation_config.json has no key for these decoding options.
 _OPTIONS_NOT_IN_HF = {"mbr", "samples", "seed", "batch_size"}
 
@@ -57,7 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights",
         choices=("fp32", "fp16", "int8"),
-        help="Store the weights in this type. Only MINDIR has fp16, and only ONNX has int8.",
+        help=(
+            "Store the weights in this type: fp16 for MINDIR, or int8 for ONNX. This makes the "
+            "files smaller. To also multiply in that type, pass --precision instead."
+        ),
     )
     group = parser.add_argument_group("MINDIR")
     group.add_argument(
@@ -117,17 +121,20 @@ def run(options: argparse.Namespace) -> None:
 
 def _check_flags(options: argparse.Namespace) -> None:
     """Raise a UserError if a flag conflicts with `--format`, or a needed package is missing."""
-    weight_types = _WEIGHT_TYPES[options.format]
-    if options.weights not in (None, *weight_types):
-        raise UserError(f"--format {options.format} takes --weights {' or '.join(weight_types)}.")
     if options.format != "mindir":
         if options.form != "steps" or options.batch_sizes or options.lengths:
             raise UserError("--form, --batch-sizes and --lengths are only for --format mindir.")
-        if options.precision not in (None, "auto", "fp32") or options.device not in (None, "cpu"):
+        if options.device not in (None, "cpu"):
             raise UserError(
-                f"--format {options.format} is always written in fp32 on the CPU. Remove --device "
-                "and --precision."
+                f"--format {options.format} is always written on the CPU. Remove --device."
             )
+        precisions = _PRECISIONS[options.format]
+        if options.precision not in (None, "auto", *precisions):
+            raise UserError(
+                f"--format {options.format} cannot use --precision {options.precision}. It takes "
+                f"--precision {' or '.join(precisions)}."
+            )
+    _check_weights_flag(options)
     if options.format == "hf":
         for key, value in flags.decoding_options(options).items():
             if key in _OPTIONS_NOT_IN_HF and value is not False:
@@ -139,6 +146,21 @@ def _check_flags(options: argparse.Namespace) -> None:
     if options.format == "onnx":
         for module in ("onnx", "onnxruntime"):
             import_extra(module, "onnx", "--format onnx")
+
+
+def _check_weights_flag(options: argparse.Namespace) -> None:
+    if options.precision == "int8":
+        if options.weights not in (None, "int8"):
+            raise UserError(
+                f"--precision int8 stores the weights in int8. Remove --weights {options.weights}."
+            )
+        return
+    weight_types = _WEIGHT_TYPES[options.format]
+    if options.weights not in (None, *weight_types):
+        advice = " For int8, pass --precision int8." if options.format == "mindir" else ""
+        raise UserError(
+            f"--format {options.format} takes --weights {' or '.join(weight_types)}.{advice}"
+        )
 
 
 def _card_and_shapes(
@@ -207,12 +229,17 @@ def _export_graphs(
 
     start_device(device)
     logger.info("Exporting %s", options.model[0] if options.model else stored.folder)
-    model = load_transformer(stored, inference_backend(precision))
     validation = stored.description.get("validation")
     if options.format == "onnx":
         from transformer.export.onnx.writing import export_onnx
 
-        return export_onnx(model, card, folder, options.weights == "int8", validation=validation)
+        precision = "int8" if precision == "int8" else "fp32"
+        weights = options.weights or precision
+        if weights != precision:
+            logger.info("The activations stay in fp32. For 8-bit matmuls, pass --precision int8.")
+        model = load_transformer(stored, inference_backend("fp32"))
+        return export_onnx(model, card, folder, weights, precision, validation=validation)
+    model = load_transformer(stored, inference_backend(precision))
     weights = options.weights or ("fp16" if model.backend.precision == "fp16" else "fp32")
     if weights == "fp16":
         model.store_in_fp16()

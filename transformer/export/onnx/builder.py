@@ -23,13 +23,16 @@ class Value(NamedTuple):
 class Builder:
     """Collects the nodes and constants of one ONNX graph.
 
-    An operand may be a `Value`, the name of a node's output, a NumPy array or a number.
+    An operand may be a `Value`, the name of a node's output, a NumPy array or a number. `weights`
+    is the type in which matrices are stored, and `precision` is the type in which they are
+    multiplied. Each is "fp32" or "int8".
     """
 
-    def __init__(self, quantizes: bool) -> None:
+    def __init__(self, weights: str, precision: str) -> None:
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
-        self.quantizes = quantizes
+        self.weights = weights
+        self.precision = precision
         self._name_counter = itertools.count()
         self._cache: dict[tuple[int, str], tuple[Any, Any]] = {}
 
@@ -46,9 +49,9 @@ class Builder:
             return operand
         if isinstance(operand, Value):
             return operand.name
-        return str(self._cached(operand, "plain", lambda: self._store(np.asarray(operand))))
+        return str(self.cached(operand, "plain", lambda: self._store(np.asarray(operand))))
 
-    def _cached(self, array: Any, purpose: str, compute: Any) -> Any:
+    def cached(self, array: Any, purpose: str, compute: Any) -> Any:
         """Call `compute` once for each array and purpose, so that a tied weight is stored once."""
         key = (id(array), purpose)
         if key not in self._cache:
@@ -72,16 +75,6 @@ class Builder:
             for number in numbers
         )
         return self.add("Concat", *parts, axis=0)
-
-    def quantize_rows(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the matrix as int8 values, and an fp32 scale for each row."""
-
-        def quantize() -> tuple[np.ndarray, np.ndarray]:
-            scales = np.maximum(np.abs(matrix).max(axis=1), 1e-30) / 127
-            return np.rint(matrix / scales[:, None]).astype(np.int8), scales.astype(np.float32)
-
-        quantized, scales = self._cached(matrix, "int8", quantize)
-        return quantized, scales
 
     def _store(self, array: np.ndarray) -> str:
         name = f"constant_{next(self._name_counter)}"

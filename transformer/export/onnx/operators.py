@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from transformer.export.onnx import int8
 from transformer.export.onnx.builder import Builder, Value
 from transformer.export.onnx.mindir_nodes import Node
 
 Rule = Callable[..., Any]
 
-_MIN_SIZE_TO_QUANTIZE = 4096  # A matrix with fewer elements stays in fp32.
 _END_OF_AXIS = 2**62  # As the end of a slice, this means the end of the axis.
 
 
@@ -37,20 +37,15 @@ def _arithmetic(operator: str) -> Rule:
     return rule
 
 
-def _should_quantize(builder: Builder, operand: Any) -> bool:
-    is_matrix = (
-        isinstance(operand, np.ndarray) and operand.ndim == 2 and operand.dtype == np.float32
-    )
-    return builder.quantizes and is_matrix and operand.size >= _MIN_SIZE_TO_QUANTIZE
-
-
 def _matmul(
     builder: Builder, node: Node, left: Any, right: Any, transpose_left: int, transpose_right: int
 ) -> Any:
-    if transpose_right and not transpose_left and _should_quantize(builder, right):
-        quantized, scales = builder.quantize_rows(right)
-        weight = builder.add("Transpose", quantized, perm=(1, 0))  # This runs once, at load time.
-        return builder.add("MatMul", left, builder.add("DequantizeLinear", weight, scales, axis=1))
+    if (
+        transpose_right
+        and not transpose_left
+        and int8.is_narrow(builder, right, is_multiplied=True)
+    ):
+        return int8.linear(builder, left, right)
     return builder.add("Gemm", left, right, transA=transpose_left, transB=transpose_right)
 
 
@@ -64,13 +59,9 @@ def _batch_matmul(builder: Builder, node: Node, *arguments: Any) -> Any:
 
 
 def _gather(builder: Builder, node: Node, table: Any, indices: Any, axis: int, _: int) -> Any:
-    if axis or not _should_quantize(builder, table):
-        return builder.add("Gather", table, indices, axis=axis)
-    quantized, scales = builder.quantize_rows(table)
-    rows = Value(builder.add("Gather", quantized, indices), quantized.dtype, node.rank)
-    return builder.add(
-        "Mul", builder.cast(rows, np.float32), builder.add("Gather", scales[:, None], indices)
-    )
+    if axis == 0 and int8.is_narrow(builder, table, is_multiplied=False):
+        return int8.look_up(builder, table, indices)
+    return builder.add("Gather", table, indices, axis=axis)
 
 
 def _split(builder: Builder, node: Node, tensor: Value, axis: int, count: int) -> Any:

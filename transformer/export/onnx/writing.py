@@ -36,26 +36,27 @@ _DTYPES = {"int32": np.dtype(np.int32), "fp32": np.dtype(np.float32)}
 
 
 def export_onnx(
-    model: Transformer, card: ModelCard, folder: Path, in_8_bits: bool, **details: Any
+    model: Transformer, card: ModelCard, folder: Path, weights: str, precision: str, **details: Any
 ) -> float:
     """Write an ONNX export, and return its log-probability difference from `model` per token.
 
-    If the difference is too large, raise a RunError and leave `folder` unchanged. `details` are
-    added to `export.json`.
+    `model` computes in fp32. The export stores its matrices in the type `weights`, and multiplies
+    them in `precision`. If the difference is too large, raise a RunError and leave `folder`
+    unchanged. `details` are added to `export.json`.
     """
     cells = step_graph_cells(model)
-    weights = "int8" if in_8_bits else "fp32"
     graphs = {}
     with ExportWriter(folder, card) as export:
         for name, signature in step_signatures(card.spec, "fp32").items():
             with tempfile.TemporaryDirectory(dir=export.staging) as scratch:
                 graph = read_graph(save_graph(cells[name], signature, Path(scratch), name))
-                _convert_and_save(graph, signature, export.staging / f"{name}.onnx", in_8_bits)
+                builder = Builder(weights, precision)
+                _convert_and_save(graph, signature, builder, export.staging / f"{name}.onnx")
             graphs[name] = {"file": f"{name}.onnx", **signature.describe()}
         stored = export.write_description(
             format="onnx",
             form="steps",
-            precision="fp32",
+            precision=precision,
             weights=weights,
             **details,
             usage=usage_text(card.spec),
@@ -66,9 +67,8 @@ def export_onnx(
         return export.verify(exported, reference, weights)
 
 
-def _convert_and_save(graph: Graph, signature: Signature, path: Path, in_8_bits: bool) -> None:
+def _convert_and_save(graph: Graph, signature: Signature, builder: Builder, path: Path) -> None:
     """Convert a MINDIR graph to ONNX, and save it to `path`."""
-    builder = Builder(in_8_bits)
     values = dict(graph.constants)
     for name, tensor_spec in zip(graph.inputs, signature.inputs):
         values[name] = Value(tensor_spec.name, _DTYPES[tensor_spec.dtype], len(tensor_spec.shape))
