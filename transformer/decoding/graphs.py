@@ -6,13 +6,62 @@ KV cache, H is heads, D is the head size and V is the vocabulary size.
 
 from __future__ import annotations
 
+from typing import Any
+
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from transformer.kernels.attention import PortableAttention
 from transformer.kernels.basic_ops import cast, reshape, row_sums
+from transformer.kernels.dropout import NoDropout
+from transformer.kernels.heads import AttentionHeads
 from transformer.kernels.losses import Objective, TokenLosses
 from transformer.kernels.projection import OutputProjection
 from transformer.model.transformer import Transformer
+
+
+class _PaddedAttention(nn.Cell):
+    """The base class of the kernels for a cache of padded tensors. layers.py calls them."""
+
+    def __init__(self, heads: AttentionHeads) -> None:
+        super().__init__()
+        self.attention = PortableAttention(heads, NoDropout())
+
+
+class _PromptAttention(_PaddedAttention):
+    """Self-attention over whole prompts. It returns their keys and values [B, H, S, D]."""
+
+    def construct(self, qkv: Tensor, keys: None, values: None, mask: Tensor) -> Any:
+        query, key, value = self.attention.split_qkv(qkv, mask.shape[0])
+        context = self.attention.attend_grouped(query, key, value, mask, None)
+        return self.attention.merge_heads(context), (key, value)
+
+
+class _StepSelfAttention(_PaddedAttention):
+    """Self-attention for one new token in each row. It returns the updated keys and values.
+
+    `mask` holds the values to add to the scores, the `parents` of the rows, and `slot_sources` [T].
+    The last gives the source of each updated slot: the same slot, or T for the new token.
+    """
+
+    def construct(self, qkv: Tensor, keys: Tensor, values: Tensor, mask: Any) -> Any:
+        penalties, parents, slot_sources = mask
+        kernel = self.attention
+        heads = reshape(qkv, (-1, kernel.heads + 2 * kernel.kv_heads, 1, kernel.head_size))
+        query, key, value = kernel.split_stacked_heads(heads)
+        keys = ops.gather(ops.concat((ops.gather(keys, parents, 0), key), 2), slot_sources, 2)
+        values = ops.gather(ops.concat((ops.gather(values, parents, 0), value), 2), slot_sources, 2)
+        context = kernel.attend_grouped(query, keys, values, penalties, None)
+        return reshape(context, (-1, kernel.heads * kernel.head_size)), (keys, values)
+
+
+class _StepCrossAttention(_PaddedAttention):
+    """Cross-attention in which the beams of a sentence are its queries, and share its keys."""
+
+    def construct(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        kernel = self.attention
+        query = kernel.split_heads(query, mask.shape[0], kernel.heads)
+        return kernel.merge_heads(kernel.attend_grouped(query, keys, values, mask, None))
 
 
 class EncoderGraph(nn.Cell):
@@ -26,24 +75,26 @@ class EncoderGraph(nn.Cell):
     def __init__(self, model: Transformer) -> None:
         super().__init__(auto_prefix=False)
         self.model = model
+        self.attention = PortableAttention(model.spec.attention_heads, NoDropout())
+        self.prompt_attention = _PromptAttention(model.spec.attention_heads)
+        self.adds_bias = model.spec.biases_attention
 
     def construct(self, source_ids: Tensor, source_mask: Tensor) -> tuple[Tensor, ...]:
         decoder = self.model.decoder
-        outputs: tuple[Tensor, ...] = ()
         if self.model.has_encoder:
-            states = self.model.encode(source_ids, source_mask, None)
-            for layer in decoder.layers:
-                outputs += layer.cross_attention.project_memory(states, source_ids.shape[0])
+            memory = self.model.encode(source_ids, source_mask, None)
+            outputs: tuple[Tensor, ...] = ()
+            for kv in self.model.project_memory(memory):
+                outputs += self.attention.split_kv(kv, source_ids.shape[0])
             return outputs
         states = decoder.embed(self.model.target_embedding, source_ids, source_mask, None)
-        mask = decoder.self_mask(source_mask)
+        mask = self.attention.mask(source_mask, source_mask, True)
         position_encoding = decoder.position_encoding(source_mask)
-        for layer in decoder.layers:
-            outputs += layer.self_attention.prompt_keys_and_values(
-                states, source_ids.shape[0], position_encoding
-            )
-            states = layer(states, mask, position_encoding, None)
-        return outputs
+        if self.adds_bias:
+            mask = mask + position_encoding
+        metadata = (mask, position_encoding, None)
+        empty_cache = (self.prompt_attention, (None, None) * decoder.depth)
+        return decoder.run_layers(states, metadata, None, None, empty_cache)[1]
 
 
 class StepGraph(nn.Cell):
@@ -60,8 +111,10 @@ class StepGraph(nn.Cell):
     def __init__(self, model: Transformer) -> None:
         super().__init__(auto_prefix=False)
         self.model = model
-        self.depth = model.spec.decoder_layers
-        self.memory_count = 2 * self.depth if model.has_encoder else 0
+        self.memory_count = 2 * model.spec.decoder_layers if model.has_encoder else 0
+        self.attention = PortableAttention(model.spec.attention_heads, NoDropout())
+        self.self_attention = _StepSelfAttention(model.spec.attention_heads)
+        self.cross_attention = _StepCrossAttention(model.spec.attention_heads)
         self.last_position = model.spec.max_positions - 1
         self.projection = OutputProjection(
             model.spec.vocab_size, model.backend, *model.spec.logit_shape
@@ -81,7 +134,7 @@ class StepGraph(nn.Cell):
         slots = cast(ops.range(0, cache[0].shape[2], 1), ms.int32)
         # The slot at `position` takes the new token, whose index is T. The other slots stay.
         slot_sources = ops.select(slots == position, ops.zeros_like(slots) + slots[-1:] + 1, slots)
-        prepare = decoder.layers[0].self_attention.step_attention.prepare
+        prepare = self.attention.prepare
         visible = reshape(cast(slots <= position, ms.float32), (1, -1))
         positions = position
         if not self.model.has_encoder:
@@ -98,23 +151,18 @@ class StepGraph(nn.Cell):
         cross_mask = prepare(ops.expand_dims(cast(source_mask > 0, ms.float32), 1))
 
         states = decoder.embedding(self.model.target_embedding, tokens, positions, None)
-        new_cache: tuple[Tensor, ...] = ()
-        for index in range(self.depth):
-            layer = decoder.layers[index]
-            keys = ops.gather(cache[2 * index], parents, 0)
-            values = ops.gather(cache[2 * index + 1], parents, 0)
-            states, keys, values = layer.self_attention.step(
-                states, keys, values, slot_sources, self_mask, position_encoding
-            )
-            new_cache += (keys, values)
-            if self.model.has_encoder:
-                key, value = memory[2 * index], memory[2 * index + 1]
-                states = layer.cross_attention.step(states, key, value, cross_mask)
-            states = layer.feed_forward(states, None)
+        hidden_states, new_cache = decoder.run_layers(
+            states,
+            ((self_mask, parents, slot_sources), position_encoding, cross_mask),
+            None,
+            None,
+            (self.self_attention, cache),
+            (self.cross_attention, memory) if self.model.has_encoder else None,
+        )
         table = self.projection.prepare_table(self.model.output_table())
         bias = self.model.output_bias if self.model.has_output_bias else None
         log_probs, logsumexp = self.projection(
-            self.model.scale_final_states(decoder.norm(states)), table, bias
+            self.model.scale_final_states(decoder.norm(hidden_states[-1])), table, bias
         )
         return (log_probs,) + new_cache + (logsumexp,)
 

@@ -3,17 +3,30 @@
 In shapes, B is rows, H heads, T queries, S keys, D the head size and C the hidden size. Hidden
 states are fp32 [B * T, C]. Only the matmuls, and the activations between them, use the compute
 type.
+
+Training, prefill and decoding all run the same layer. In the last two, each attention block gets
+a `cache`, which is the tuple (kernel, keys, values). The block calls `kernel(projection, keys,
+values, mask)` in place of its kernel for whole sequences. Only that kernel knows how the keys and
+values are stored.
 """
 
 from __future__ import annotations
 
-import mindspore as ms
-from mindspore import Tensor, nn, ops
+from typing import Any
 
-from transformer.kernels.attention import PortableAttention
-from transformer.kernels.basic_ops import cast, reshape
+import mindspore as ms
+from mindspore import Tensor, nn
+
+from transformer.kernels.basic_ops import cast
 from transformer.kernels.dropout import NoDropout, hash_masks_together
 from transformer.model.layer_factory import LayerFactory
+
+# What all layers of a stack need to know about a batch. MindSpore cannot compile a NamedTuple.
+# 1. The self-attention mask, in the form that the kernel takes. The mask of a kernel for a KV cache
+#    also locates the keys in the cache, and includes any position bias.
+# 2. The position encoding: rotary cosines and sines, or a bias for the scores, or None.
+# 3. The cross-attention mask, or None.
+AttentionMetadata = tuple[Any, Any, Any]
 
 
 class _ResidualBlock(nn.Cell):
@@ -70,21 +83,14 @@ class FeedForward(_ResidualBlock):
 
 
 class _AttentionBlock(_ResidualBlock):
-    """The base class of self-attention and cross-attention. It holds the output projection.
-
-    `attention` is the kernel for whole sequences. `step_attention` is the kernel for decoding.
-    """
+    """The base class of self-attention and cross-attention. It holds the output projection."""
 
     def __init__(self, factory: LayerFactory) -> None:
         super().__init__(factory)
         spec = factory.spec
-        self.heads = spec.heads
-        self.head_size = spec.head_size
-        self.width = factory.heads.widths[0]
         self.attention = factory.attention()
-        self.step_attention = PortableAttention(factory.heads, NoDropout())
         self.output = factory.linear(
-            self.width, spec.hidden_size, spec.attention_bias, ends_block=True
+            factory.heads.widths[0], spec.hidden_size, spec.attention_bias, ends_block=True
         )
 
     def input_projection(self, factory: LayerFactory, *widths: int) -> nn.Cell:
@@ -95,7 +101,8 @@ class _AttentionBlock(_ResidualBlock):
 class SelfAttention(_AttentionBlock):
     """The self-attention block.
 
-    Its input `position_encoding` holds rotary cosines and sines, or a bias for the scores, or None.
+    It returns the new states, and a tuple with the keys and values that the cache's kernel
+    returned. The tuple is empty if there is no cache, or if the cache is written in place.
     """
 
     def __init__(self, factory: LayerFactory) -> None:
@@ -105,134 +112,85 @@ class SelfAttention(_AttentionBlock):
         if self.is_rotary:
             self.rotation = factory.rotation()
 
-    def project_qkv(self, states: Tensor, position_encoding: Tensor | None) -> Tensor:
-        """Return the stacked queries, keys and values, with any rotary positions applied."""
-        qkv = self.qkv(self.pre_norm(states))
-        return self.rotation(qkv, position_encoding) if self.is_rotary else qkv
-
     def construct(
         self,
         states: Tensor,
-        mask: Tensor,
+        mask: Any,
         position_encoding: Tensor | None,
         dropout_seed: Tensor | None,
-    ) -> Tensor:
-        bias = None if self.is_rotary else position_encoding
+        cache: Any,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
         states, inputs = self.fan_out(states)
-        context = self.attention.attend_self(
-            self.project_qkv(inputs, position_encoding), mask, bias, dropout_seed
-        )
-        return self.add_residual(states, self.output(context), dropout_seed)
-
-    def prompt_keys_and_values(
-        self, states: Tensor, rows: int, position_encoding: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the keys and values [B, H, T, D] of a prompt, which start the KV cache."""
-        _, key, value = self.step_attention.split_qkv(
-            self.project_qkv(states, position_encoding), rows
-        )
-        return key, value
-
-    def step(
-        self,
-        states: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        slot_sources: Tensor,
-        mask: Tensor,
-        position_encoding: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Decode one new token in each row. Return the new states and the updated KV cache.
-
-        The cached `keys` and `values` are [B, H, S, D], and keep that shape. `slot_sources` [S]
-        gives the source of each slot of the updated cache: the index of the same slot, or S for the
-        new token. `mask` must already include any position bias.
-        """
-        kernel = self.step_attention
-        qkv = self.project_qkv(states, position_encoding)
-        heads = self.heads + 2 * kernel.kv_heads
-        query, key, value = kernel.split_stacked_heads(reshape(qkv, (-1, heads, 1, self.head_size)))
-        keys = ops.gather(ops.concat((keys, key), 2), slot_sources, 2)
-        values = ops.gather(ops.concat((values, value), 2), slot_sources, 2)
-        context = reshape(kernel.attend_grouped(query, keys, values, mask, None), (-1, self.width))
-        return self.add_residual(states, self.output(context), None), keys, values
+        qkv = self.qkv(self.pre_norm(inputs))
+        if self.is_rotary:
+            qkv = self.rotation(qkv, position_encoding)
+        if cache is None:
+            bias = None if self.is_rotary else position_encoding
+            context = self.attention.attend_self(qkv, mask, bias, dropout_seed)
+            new_kv = ()
+        else:
+            kernel, keys, values = cache
+            context, new_kv = kernel(qkv, keys, values, mask)
+        return self.add_residual(states, self.output(context), dropout_seed), new_kv
 
 
 class CrossAttention(_AttentionBlock):
-    """The block in which the decoder attends to the encoder's output, which is called `memory`."""
+    """The block in which the decoder attends to the encoder's output, which is called `memory`.
+
+    A cache already holds the result of `kv(memory)`, so `memory` is then None.
+    """
 
     def __init__(self, factory: LayerFactory) -> None:
         super().__init__(factory)
-        self.query = self.input_projection(factory, self.width)
+        self.query = self.input_projection(factory, factory.heads.widths[0])
         self.kv = self.input_projection(factory, *factory.heads.widths[1:])
 
-    def project_memory(self, memory: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        """Project the encoder's output [B * S, C] to keys and values [B, H, S, D]."""
-        key, value = self.step_attention.split_kv(self.kv(memory), rows)
-        return key, value
-
     def construct(
-        self, states: Tensor, memory: Tensor, mask: Tensor, dropout_seed: Tensor | None
+        self,
+        states: Tensor,
+        memory: Tensor | None,
+        mask: Any,
+        dropout_seed: Tensor | None,
+        cache: Any,
     ) -> Tensor:
         states, inputs = self.fan_out(states)
-        context = self.attention.attend_cross(
-            self.query(self.pre_norm(inputs)), self.kv(memory), mask, dropout_seed
-        )
+        query = self.query(self.pre_norm(inputs))
+        if cache is None:
+            context = self.attention.attend_cross(query, self.kv(memory), mask, dropout_seed)
+        else:
+            kernel, keys, values = cache
+            context = kernel(query, keys, values, mask)
         return self.add_residual(states, self.output(context), dropout_seed)
 
-    def step(self, states: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-        """Attend to the source for one decoding step.
 
-        The beams of a sentence are treated as its T queries, so they share one copy of the source's
-        keys and values.
-        """
-        kernel = self.step_attention
-        query = kernel.split_heads(self.query(self.pre_norm(states)), mask.shape[0], self.heads)
-        context = kernel.merge_heads(kernel.attend_grouped(query, key, value, mask, None))
-        return self.add_residual(states, self.output(context), None)
+class TransformerLayer(nn.Cell):
+    """A layer with self-attention, optionally cross-attention, and a feed-forward block.
 
+    It returns the new states, and the keys and values that `SelfAttention` returned.
+    """
 
-class SelfAttentionLayer(nn.Cell):
-    """A layer without cross-attention, for an encoder or for a decoder-only model."""
-
-    def __init__(self, factory: LayerFactory) -> None:
+    def __init__(self, factory: LayerFactory, has_cross_attention: bool) -> None:
         super().__init__()
+        self.has_cross_attention = has_cross_attention
         self.self_attention = SelfAttention(factory)
+        if has_cross_attention:
+            self.cross_attention = CrossAttention(factory)
         self.feed_forward = FeedForward(factory)
-        hash_masks_together(self.self_attention.dropout, self.feed_forward.dropout)
+        hash_masks_together(*(block.dropout for block in self.cells()))
 
     def construct(
         self,
         states: Tensor,
-        mask: Tensor,
-        position_encoding: Tensor | None,
+        metadata: AttentionMetadata,
+        memory: Tensor | None,
         dropout_seed: Tensor | None,
-    ) -> Tensor:
-        states = self.self_attention(states, mask, position_encoding, dropout_seed)
-        return self.feed_forward(states, dropout_seed)
-
-
-class DecoderLayer(nn.Cell):
-    """A decoder layer with self-attention, cross-attention and a feed-forward block."""
-
-    def __init__(self, factory: LayerFactory) -> None:
-        super().__init__()
-        self.self_attention = SelfAttention(factory)
-        self.cross_attention = CrossAttention(factory)
-        self.feed_forward = FeedForward(factory)
-        hash_masks_together(
-            self.self_attention.dropout, self.cross_attention.dropout, self.feed_forward.dropout
+        self_cache: Any = None,
+        cross_cache: Any = None,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        self_mask, position_encoding, cross_mask = metadata
+        states, new_kv = self.self_attention(
+            states, self_mask, position_encoding, dropout_seed, self_cache
         )
-
-    def construct(
-        self,
-        states: Tensor,
-        mask: Tensor,
-        position_encoding: Tensor | None,
-        memory: Tensor,
-        cross_mask: Tensor,
-        dropout_seed: Tensor | None,
-    ) -> Tensor:
-        states = self.self_attention(states, mask, position_encoding, dropout_seed)
-        states = self.cross_attention(states, memory, cross_mask, dropout_seed)
-        return self.feed_forward(states, dropout_seed)
+        if self.has_cross_attention:
+            states = self.cross_attention(states, memory, cross_mask, dropout_seed, cross_cache)
+        return self.feed_forward(states, dropout_seed), new_kv

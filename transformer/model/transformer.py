@@ -7,6 +7,7 @@ apart; see kernels/segments.py. In shapes, C is the hidden size.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -17,7 +18,7 @@ from transformer.kernels import segments
 from transformer.kernels.basic_ops import Copies, cast, reshape
 from transformer.model.embeddings import ATTENTION_POSITION_ENCODINGS, Embedding
 from transformer.model.layer_factory import LayerFactory
-from transformer.model.layers import DecoderLayer, SelfAttentionLayer
+from transformer.model.layers import AttentionMetadata, TransformerLayer
 from transformer.model.lora import describe_adapter, plan_finetuning
 from transformer.model.spec import ModelSpec
 from transformer.model.weight_table import WeightKind
@@ -30,13 +31,20 @@ def _flat_ids(ids: Tensor, mask: Tensor) -> Tensor:
     return reshape(ids * segments.is_real(mask), (-1,))  # Padding may hold any id.
 
 
+def _layer_cache(cache: Any, index: int) -> Any:
+    """Return the kernel, the keys and the values of one layer, or None if there is no cache."""
+    if cache is None:
+        return None
+    kernel, tensors = cache
+    return kernel, tensors[2 * index], tensors[2 * index + 1]
+
+
 class Stack(nn.Cell):
     """An encoder or a decoder: the embedding, the layers, and a final norm if it is pre-norm."""
 
-    def __init__(
-        self, factory: LayerFactory, layer_class: type[nn.Cell], depth: int, causal: bool
-    ) -> None:
+    def __init__(self, factory: LayerFactory, depth: int, causal: bool) -> None:
         super().__init__()
+        self.depth = depth
         self.causal = causal
         self.uses_aclnn = factory.backend.uses_aclnn
         self.has_position_encoding = factory.spec.positions in ATTENTION_POSITION_ENCODINGS
@@ -46,7 +54,10 @@ class Stack(nn.Cell):
             self.relative_bias = ATTENTION_POSITION_ENCODINGS[factory.spec.positions](
                 factory, causal
             )
-        self.layers = nn.CellList([layer_class(factory) for _ in range(depth)])
+        has_cross_attention = causal and factory.spec.has_encoder
+        self.layers = nn.CellList(
+            [TransformerLayer(factory, has_cross_attention) for _ in range(depth)]
+        )
         self.norm = factory.norm() if factory.spec.norm_position == "pre" else nn.Identity()
 
     def embed(
@@ -61,13 +72,14 @@ class Stack(nn.Cell):
         positions = reshape(segments.positions(mask, self.uses_aclnn), (-1,))
         return self.embedding.from_vectors(vectors, positions, dropout_seed)
 
-    def attention_mask(self, query_mask: Tensor, key_mask: Tensor, causal: bool) -> Tensor:
-        """Convert segment numbers to the form of mask that the attention kernel takes."""
-        return self.layers[0].self_attention.attention.mask(query_mask, key_mask, causal)
-
-    def self_mask(self, mask: Tensor) -> Tensor:
-        """Return the mask for the self-attention of this stack."""
-        return self.attention_mask(mask, mask, self.causal)
+    def metadata(self, mask: Tensor, source_mask: Tensor | None = None) -> AttentionMetadata:
+        """Return the metadata for whole sequences. Cross-attention needs `source_mask`."""
+        kernel = self.layers[0].self_attention.attention
+        return (
+            kernel.mask(mask, mask, self.causal),
+            self.position_encoding(mask),
+            None if source_mask is None else kernel.mask(mask, source_mask, False),
+        )
 
     def position_encoding(self, mask: Tensor) -> Tensor | None:
         """Return the position bias or the rotary cosines and sines, if the model uses either."""
@@ -76,19 +88,47 @@ class Stack(nn.Cell):
             return self.relative_bias(columns, columns)
         return None
 
-    def run_without_memory(
-        self, table: Tensor, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
-    ) -> Tensor:
-        """Run a whole stack that has no cross-attention, and return its final hidden states."""
-        return self.run_layers(self.embed(table, ids, mask, dropout_seed), mask, dropout_seed)
+    def run_layers(
+        self,
+        states: Tensor,
+        metadata: AttentionMetadata,
+        memories: tuple[Tensor, ...] | None = None,
+        dropout_seed: Tensor | None = None,
+        self_cache: Any = None,
+        cross_cache: Any = None,
+    ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """Run the layers, for training, recomputation, prefill or decoding.
 
-    def run_layers(self, states: Tensor, mask: Tensor, dropout_seed: Tensor | None) -> Tensor:
-        """Run the layers and the final norm of a stack that has no cross-attention."""
-        self_mask = self.self_mask(mask)
-        position_encoding = self.position_encoding(mask)
-        for layer in self.layers:
-            states = layer(states, self_mask, position_encoding, dropout_seed)
-        return self.norm(states)  # [rows * length, C]
+        `memories` holds the encoder's output once for each layer. A cache is a pair of a kernel
+        and a tuple with the keys and the values of each layer in turn.
+
+        Return the input of each layer followed by the output of the last layer, and the keys and
+        values that the layers returned.
+        """
+        hidden_states: tuple[Tensor, ...] = (states,)
+        new_kv: tuple[Tensor, ...] = ()
+        for index in range(self.depth):
+            states, layer_kv = self.layers[index](
+                states,
+                metadata,
+                None if memories is None else memories[index],
+                dropout_seed,
+                _layer_cache(self_cache, index),
+                _layer_cache(cross_cache, index),
+            )
+            hidden_states += (states,)
+            new_kv += layer_kv
+        return hidden_states, new_kv
+
+    def construct(
+        self,
+        states: Tensor,
+        metadata: AttentionMetadata,
+        memories: tuple[Tensor, ...] | None,
+        dropout_seed: Tensor | None,
+    ) -> Tensor:
+        """Run the layers and the final norm on whole sequences, [rows * length, C]."""
+        return self.norm(self.run_layers(states, metadata, memories, dropout_seed)[0][-1])
 
 
 class Transformer(nn.Cell):
@@ -131,9 +171,8 @@ class Transformer(nn.Cell):
             zeros = np.zeros(spec.vocab_size, np.float32)
             self.output_bias = Parameter(Tensor(zeros), name="output_bias")
         if spec.has_encoder:
-            self.encoder = Stack(factory, SelfAttentionLayer, spec.encoder_layers, causal=False)
-        layer_class = DecoderLayer if spec.has_encoder else SelfAttentionLayer
-        self.decoder = Stack(factory, layer_class, spec.decoder_layers, causal=True)
+            self.encoder = Stack(factory, spec.encoder_layers, causal=False)
+        self.decoder = Stack(factory, spec.decoder_layers, causal=True)
         if weights is None:
             self._initialize_weights(seed)
         else:
@@ -165,7 +204,15 @@ class Transformer(nn.Cell):
         return ops.concat((states, ones), 1), ops.concat((cast(table, ms.float32), bias, zeros), 1)
 
     def encode(self, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None) -> Tensor:
-        return self.encoder.run_without_memory(self.source_table(), ids, mask, dropout_seed)
+        states = self.encoder.embed(self.source_table(), ids, mask, dropout_seed)
+        return self.encoder(states, self.encoder.metadata(mask), None, dropout_seed)
+
+    def project_memory(self, memory: Tensor) -> tuple[Tensor, ...]:
+        """Return the stacked cross-attention keys and values of each decoder layer."""
+        projections: tuple[Tensor, ...] = ()
+        for layer in self.decoder.layers:
+            projections += (layer.cross_attention.kv(memory),)
+        return projections
 
     def construct(
         self,
@@ -180,32 +227,23 @@ class Transformer(nn.Cell):
         decoder = self.decoder
         table = self.target_embedding
         if not self.has_encoder:
-            return decoder.run_without_memory(table, target_ids, target_mask, target_dropout_seed)
+            states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
+            return decoder(states, decoder.metadata(target_mask), None, target_dropout_seed)
         if self.has_joint_look_up:
             ids = (_flat_ids(source_ids, source_mask), _flat_ids(target_ids, target_mask))
             vectors = decoder.embedding.look_up(table, mint.cat(ids))
             source, target = mint.split(vectors, (source_ids.size, target_ids.size))
             memory = self.encoder.embed_vectors(source, source_mask, source_dropout_seed)
-            memory = self.encoder.run_layers(memory, source_mask, source_dropout_seed)
+            memory = self.encoder(
+                memory, self.encoder.metadata(source_mask), None, source_dropout_seed
+            )
             states = decoder.embed_vectors(target, target_mask, target_dropout_seed)
         else:
             memory = self.encode(source_ids, source_mask, source_dropout_seed)
             states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
-        self_mask = decoder.self_mask(target_mask)
-        position_encoding = decoder.position_encoding(target_mask)
-        cross_mask = decoder.attention_mask(target_mask, source_mask, False)
-        depth = len(decoder.layers)
-        memories = self.memory_copies(memory) if self.uses_aclnn else (memory,) * depth
-        for index in range(depth):
-            states = decoder.layers[index](
-                states,
-                self_mask,
-                position_encoding,
-                memories[index],
-                cross_mask,
-                target_dropout_seed,
-            )
-        return decoder.norm(states)
+        memories = self.memory_copies(memory) if self.uses_aclnn else (memory,) * decoder.depth
+        metadata = decoder.metadata(target_mask, source_mask)
+        return decoder(states, metadata, memories, target_dropout_seed)
 
     def adapt(self, finetune: FinetuneConfig, seed: int) -> None:
         """Freeze weights and add LoRA adapters, as the `finetune` section of the config asks."""

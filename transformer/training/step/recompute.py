@@ -54,6 +54,26 @@ class _EmbeddingStage(nn.Cell):
         return (states, stack.position_encoding(mask)) if stack.has_position_encoding else (states,)
 
 
+class _LayerStage(nn.Cell):
+    """One layer, with each tensor as an input of its own, so that each gets a gradient."""
+
+    def __init__(self, layer: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.layer = layer
+
+    def construct(
+        self,
+        states: Tensor,
+        self_mask: Tensor,
+        position_encoding: Tensor | None,
+        memory: Tensor | None,
+        cross_mask: Tensor | None,
+        dropout_seed: Tensor | None,
+    ) -> Tensor:
+        metadata = (self_mask, position_encoding, cross_mask)
+        return self.layer(states, metadata, memory, dropout_seed)[0]
+
+
 class _LossStage(nn.Cell):
     """The last stage. It applies the decoder's final norm, and returns (scaled loss, loss)."""
 
@@ -72,7 +92,7 @@ class _RecomputedStack(nn.Cell):
     """The forward and backward pass of an encoder or a decoder, without its final norm.
 
     `claim_weights` returns the trainable weights whose names start with the given prefixes. The
-    input `cross_inputs` is (memory, cross-attention mask), or () if there is no cross-attention.
+    inputs `memory` and `source_mask` are None if there is no cross-attention.
     """
 
     def __init__(
@@ -89,7 +109,9 @@ class _RecomputedStack(nn.Cell):
         # The last layer comes first, because `backward` returns the gradients in that order.
         self.layers = nn.CellList(
             [
-                _StageBackward(self.stack.layers[index], claim_weights(f"{name}.layers.{index}."))
+                _StageBackward(
+                    _LayerStage(self.stack.layers[index]), claim_weights(f"{name}.layers.{index}.")
+                )
                 for index in reversed(range(self.depth))
             ],
             auto_prefix=False,
@@ -98,18 +120,21 @@ class _RecomputedStack(nn.Cell):
         self.embedding_backward = _StageBackward(self.embedding_stage, claim_weights(*prefixes))
 
     def construct(
-        self, ids: Tensor, mask: Tensor, cross_inputs: Any, dropout_seed: Tensor | None
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        memory: Tensor | None,
+        source_mask: Tensor | None,
+        dropout_seed: Tensor | None,
     ) -> Any:
-        """Return the saved states, the self-attention mask and the position encoding.
+        """Return the saved states and the attention metadata.
 
         The saved states are the input of each layer, followed by the output of the last layer.
         """
-        saved: tuple[Tensor, ...] = self.embedding_stage(ids, mask, dropout_seed)[:1]
-        self_mask = self.stack.self_mask(mask)
-        position_encoding = self.stack.position_encoding(mask)
-        for layer in self.stack.layers:
-            saved += (layer(saved[-1], self_mask, position_encoding, *cross_inputs, dropout_seed),)
-        return saved, self_mask, position_encoding
+        states = self.embedding_stage(ids, mask, dropout_seed)[0]
+        metadata = self.stack.metadata(mask, source_mask)
+        memories = None if memory is None else (memory,) * self.depth
+        return self.stack.run_layers(states, metadata, memories, dropout_seed)[0], metadata
 
     def backward(self, inputs: Any, outputs: Any, gradient: Tensor) -> Any:
         """Return the gradients of the weights, and the gradient of the memory or None.
@@ -117,8 +142,9 @@ class _RecomputedStack(nn.Cell):
         `inputs` and `outputs` are those of `construct`. `gradient` belongs to the output of the
         last layer.
         """
-        ids, mask, cross_inputs, dropout_seed = inputs
-        saved, self_mask, position_encoding = outputs
+        ids, mask, memory, _, dropout_seed = inputs
+        saved, metadata = outputs
+        self_mask, position_encoding, cross_mask = metadata
         weight_grads: tuple[Tensor, ...] = ()
         position_grads: Any = (
             (ops.zeros_like(position_encoding),) if self.has_position_encoding else ()
@@ -127,23 +153,27 @@ class _RecomputedStack(nn.Cell):
         for index in range(self.depth):
             # These inputs wait for the gradient, so the compiler cannot reuse the forward pass.
             states = ops.depend(saved[self.depth - 1 - index], gradient)
-            delayed_cross_inputs = (
-                (ops.depend(cross_inputs[0], gradient), cross_inputs[1]) if cross_inputs else ()
-            )
+            delayed_memory = None if memory is None else ops.depend(memory, gradient)
             if dropout_seed is not None and self.recomputes_dropout:
                 dropout_seed = ops.depend(dropout_seed, gradient)
             input_grads, layer_grads = self.layers[index](
-                states, self_mask, position_encoding, *delayed_cross_inputs, dropout_seed, gradient
+                states,
+                self_mask,
+                position_encoding,
+                delayed_memory,
+                cross_mask,
+                dropout_seed,
+                gradient,
             )
             weight_grads += layer_grads
             if self.has_position_encoding:
                 position_grads = (position_grads[0] + input_grads[2],)
-            if cross_inputs:
+            if memory is not None:
                 # A position encoding that is None has no entry in `input_grads`.
                 addend = input_grads[2 + len(position_grads)]
                 memory_grad = addend if memory_grad is None else memory_grad + addend
             # The next layer waits until this layer has finished and has freed its activations.
-            results = layer_grads + position_grads + ((memory_grad,) if cross_inputs else ())
+            results = layer_grads + position_grads + (() if memory is None else (memory_grad,))
             gradient = ops.depend(input_grads[0], results) if results else input_grads[0]
         output_grads = (gradient,) + position_grads
         embedding_grads = self.embedding_backward(ids, mask, dropout_seed, output_grads)[1]
@@ -191,13 +221,12 @@ class RecomputedGradients(nn.Cell):
         model = self.network.transformer
         batch, source_dropout_seed, target_dropout_seed = self.network.with_dropout_seeds(batch)
         source_ids, source_mask, target_ids, target_mask, labels, label_mask = batch
-        cross_inputs: tuple[Tensor, ...] = ()
+        cross_inputs: Any = (None, None)
         if self.has_encoder:
-            source = (source_ids, source_mask, (), source_dropout_seed)
+            source = (source_ids, source_mask, None, None, source_dropout_seed)
             encoded = self.encoder(*source)
-            cross_mask = model.decoder.attention_mask(target_mask, source_mask, False)
-            cross_inputs = (model.encoder.norm(encoded[0][-1]), cross_mask)
-        target = (target_ids, target_mask, cross_inputs, target_dropout_seed)
+            cross_inputs = (model.encoder.norm(encoded[0][-1]), source_mask)
+        target = (target_ids, target_mask) + cross_inputs + (target_dropout_seed,)
         decoded = self.decoder(*target)
 
         losses, head_grads = self.head(decoded[0][-1], factor, labels, label_mask)
