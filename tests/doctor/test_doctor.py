@@ -67,6 +67,8 @@ def test_the_doctor_passes_on_two_cpu_ranks(tmp_path):
         "flash attention",
         "fused optimizer step",
         "early copy of batches",
+        "weight-only int8 matmul",
+        "W8A8 int8 matmul",
     }
     assert json.loads(process.stdout)["environment"]["ranks"] == 2
 

@@ -186,6 +186,8 @@ class ScoreGraph(nn.Cell):
     def construct(
         self, source_ids: Tensor, source_mask: Tensor, inputs: Tensor, mask: Tensor, labels: Tensor
     ) -> Tensor:
-        states, table = self.model.logit_factors(self.model(source_ids, source_mask, inputs, mask))
-        losses = self.token_losses(states, table, reshape(labels, (-1, 1)))
+        states = self.model.scale_final_states(self.model(source_ids, source_mask, inputs, mask))
+        bias = self.model.output_bias if self.model.has_output_bias else None
+        table = self.model.output_table()
+        losses = self.token_losses(states, table, reshape(labels, (-1, 1)), bias)
         return reshape(losses, labels.shape)

@@ -19,7 +19,7 @@ import transformer
 from transformer.config.schema import Config
 from transformer.distributed.all_reduce import without_data_parallel
 from transformer.distributed.group import ProcessGroup
-from transformer.doctor import dropout_checks, host_checks, kernel_checks, model_checks
+from transformer.doctor import dropout_checks, host_checks, int8_checks, kernel_checks, model_checks
 from transformer.doctor.report import CheckResult, Mismatch, Report, Skipped
 from transformer.runtime import cann, device
 from transformer.runtime.backend import training_backend
@@ -73,6 +73,8 @@ def _checks(config: Config, group: ProcessGroup) -> dict[str, _Check]:
     without_fp16 = [name for name in chip.precisions if name != "fp16"]
     no_loss_scaling = f"--precision {without_fp16[0]}" if without_fp16 else last_resort
 
+    without_int8 = f"--precision {chip.precisions[0]} in place of int8"
+
     kernel_keys = ["attention", "norm", "optimizer"]
     if backend.is_fused:
         kernel_keys.append("cpu_kernels")
@@ -115,6 +117,10 @@ def _checks(config: Config, group: ProcessGroup) -> dict[str, _Check]:
             partial(dropout_checks.check_native_dropout, config), other_dropout
         ),
         "chunked loss": _Check(partial(kernel_checks.check_loss, config), other_precision),
+        "weight-only int8 matmul": _Check(
+            partial(int8_checks.check_int8_matmul, "weight_only"), without_int8
+        ),
+        "W8A8 int8 matmul": _Check(partial(int8_checks.check_int8_matmul, "w8a8"), without_int8),
         "early copy of batches": _Check(
             partial(model_checks.check_early_copy, config), "--set runtime.prefetch=0"
         ),

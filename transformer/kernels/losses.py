@@ -98,7 +98,9 @@ class _ChunkedLoss(nn.Cell):
 class TokenLosses(_ChunkedLoss):
     """Computes the loss of each token, [N, 1], from states [N, C], a table and labels [N, 1]."""
 
-    def construct(self, states: Tensor, table: Tensor, labels: Tensor) -> Tensor:
+    def construct(
+        self, states: Tensor, table: Tensor, labels: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
         compute_table = self.projection.prepare_table(table)
         tokens = labels.shape[0]
         losses: tuple[Tensor, ...] = ()
@@ -106,7 +108,7 @@ class TokenLosses(_ChunkedLoss):
             chunk = self.chunk_of_states(states, tokens, start)
             if losses:  # Without this dependency, MindSpore may compute all chunks at once.
                 chunk = ops.depend(chunk, losses[-1])
-            log_probs, logsumexp = self.projection(chunk, compute_table)
+            log_probs, logsumexp = self.projection(chunk, compute_table, bias)
             chunk_labels = self.repeat_for_passes(self.chunk_of_rows(labels, tokens, start), chunk)
             loss = -self.label_bonus * self._label_entries(log_probs, chunk_labels)
             if self.base_prob:

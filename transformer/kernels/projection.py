@@ -9,6 +9,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from transformer.kernels.basic_ops import aclnn_slice, cast, matmul_nt
+from transformer.kernels.int8.matrix import Int8Matmul
 from transformer.runtime.backend import Backend
 
 
@@ -29,18 +30,32 @@ class OutputProjection(nn.Cell):
         self.scale = scale
         self.cap = cap
         self.padding = -vocab_size % backend.vocabulary_multiple
+        self.is_int8 = backend.quantization is not None
+        if self.is_int8:
+            # The final states have a few very large channels. For T5, rounding them to int8 would
+            # cause more error than all the other int8 matmuls together.
+            self.int8_matmul = Int8Matmul("weight_only", backend.int8_kernel, self.dtype)
         self.log_softmax = ops.LogSoftmax()
         self.add_bias = ops.BiasAdd()
 
     def prepare_table(self, table: Tensor) -> Tensor:
-        """Cast the table to the compute type, and pad it with zero rows to the chip's alignment."""
+        """Cast the table to the compute type, and pad it with zero rows to the chip's alignment.
+
+        The table of a `NarrowTransformer` needs neither, and is returned as it is.
+        """
+        if self.is_int8:
+            return table
         table = cast(table, self.dtype)
-        if self.padding:
+        if self.padding and table.shape[0] == self.vocab_size:
             return ops.concat((table, ops.zeros((self.padding, table.shape[1]), self.dtype)))
         return table
 
     def logits(self, states: Tensor, compute_table: Tensor, bias: Tensor | None = None) -> Tensor:
-        logits = cast(matmul_nt(cast(states, self.dtype), compute_table), ms.float32)
+        states = cast(states, self.dtype)
+        if self.is_int8:
+            logits = cast(self.int8_matmul(states, compute_table), ms.float32)
+        else:
+            logits = cast(matmul_nt(states, compute_table), ms.float32)
         if self.padding:  # Remove the padding before the softmax, so that it gets no probability.
             logits = self._first_columns(logits, self.vocab_size)
         if bias is not None:

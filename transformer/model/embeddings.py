@@ -10,6 +10,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.kernels.basic_ops import cast, matmul, reshape, take_rows, transpose
+from transformer.kernels.int8.matrix import take_int8_rows
 from transformer.model.layer_factory import LayerFactory
 from transformer.model.positions import (
     alibi_slopes,
@@ -36,6 +37,7 @@ class Embedding(nn.Cell):
         self.dtype = factory.backend.dtype
         self.uses_aclnn = factory.backend.uses_aclnn
         self.uses_one_hot = factory.one_hot_embeddings
+        self.is_int8 = factory.backend.quantization is not None
         self.dropout = factory.dropout(spec.dropout)
         self.norm = factory.norm() if spec.embedding_norm else nn.Identity()
         self.adds_positions = spec.positions.startswith(("learned", "sinusoidal"))
@@ -54,6 +56,8 @@ class Embedding(nn.Cell):
 
     def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
         """Return the rows of `table` for `ids`, [N, C]."""
+        if self.is_int8:
+            return take_int8_rows(table, ids)
         if self.uses_one_hot and self.uses_aclnn:
             one_hot = reshape(ids, (-1, 1)) == mint.arange(table.shape[0], dtype=ids.dtype)
         elif self.uses_one_hot:

@@ -10,17 +10,18 @@ from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
 from transformer.kernels.basic_ops import cast, matmul_nt
+from transformer.kernels.int8.matrix import Int8Matmul
 from transformer.runtime.backend import Backend
 
 _HEADROOM = 256.0
 
 
 class Linear(nn.Cell):
-    """A linear layer from [N, inputs] to [N, outputs], with fp32 weights.
+    """A linear layer from [N, inputs] to [N, outputs].
 
-    The matmul runs in the backend's compute type. `blocks` holds the row counts of the matrices
-    that the weight stacks, such as Q, K and V. `is_wide` means that the input or the output may
-    be too large for fp16.
+    The matmul runs in the backend's compute type, or in int8. The weights are fp32, except in a
+    `NarrowTransformer`. `blocks` holds the row counts of the matrices that the weight stacks, such
+    as Q, K and V. `is_wide` means that the input or the output may be too large for fp16.
     """
 
     def __init__(
@@ -44,6 +45,9 @@ class Linear(nn.Cell):
         self.is_bias_in_matmul = has_bias and backend.uses_aclnn and not self.needs_headroom
         if self.is_bias_in_matmul:
             self.bias_gradient = _BiasGradient()
+        self.is_int8 = backend.quantization is not None
+        if backend.quantization:
+            self.int8_matmul = Int8Matmul(backend.quantization, backend.int8_kernel, self.dtype)
         self.is_fused = backend.is_fused
         self._in_bf16 = backend.has_bf16_products
         if self.is_fused:
@@ -92,12 +96,14 @@ class Linear(nn.Cell):
                 y = y + self.fused_lora_linear(low_rank, self.lora_b, cpu_operators.ABSENT)
             return y
         x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
-        weight = self.weight_copy if self.has_weight_copy else cast(self.weight, self.dtype)
-        if self.is_bias_in_matmul:
-            y = mint.nn.functional.linear(x, weight, ops.stop_gradient(cast(self.bias, self.dtype)))
+        if self.is_int8:
+            y = self.int8_matmul(x, self.weight)
+        elif self.is_bias_in_matmul:
+            bias = ops.stop_gradient(cast(self.bias, self.dtype))
+            y = mint.nn.functional.linear(x, self._compute_weight(), bias)
             y = self.bias_gradient(y, self.bias)
         else:
-            y = matmul_nt(x, weight)
+            y = matmul_nt(x, self._compute_weight())
         if self.lora_scale:
             low_rank = matmul_nt(x, cast(self.lora_a, self.dtype)) * self.lora_scale  # [N, rank]
             y = y + matmul_nt(low_rank, cast(self.lora_b, self.dtype))
@@ -107,6 +113,9 @@ class Linear(nn.Cell):
             return y
         bias = cast(self.bias, y.dtype)
         return y + bias if self.uses_aclnn else self.add_bias(y, bias)
+
+    def _compute_weight(self) -> Tensor:
+        return self.weight_copy if self.has_weight_copy else cast(self.weight, self.dtype)
 
 
 class _BiasGradient(nn.Cell):

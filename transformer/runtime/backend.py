@@ -47,6 +47,10 @@ class Backend:
     # True if training should use the `mint` operators that reach aclnn, CANN's present interface.
     # Several portable operators reach only its legacy interface, aclop, which is slower to launch.
     uses_aclnn: bool = False
+    # "weight_only" or "w8a8" if the matmul weights are int8, which needs a `NarrowTransformer`.
+    # `precision` is then the type of the activations between the matmuls.
+    quantization: str | None = None
+    int8_kernel: str = "portable"  # portable | ascend
 
     @property
     def dtype(self) -> Any:
@@ -54,12 +58,21 @@ class Backend:
 
 
 def inference_backend(precision: str = "auto") -> Backend:
-    """Return the backend for decoding graphs and exports, which use only the portable kernels."""
+    """Return the backend for decoding graphs and exports.
+
+    With "int8", the matmuls use the chip's best int8 operator. The other kernels are portable.
+    """
     chip = current_chip()
+    quantization = None
+    if precision == "int8":
+        # Without an integer matmul, rounding the activations would only lose accuracy.
+        quantization = chip.int8_matmuls[0] if chip.int8_matmuls else "weight_only"
     return Backend(
         chip.resolve_precision(precision),
         vocabulary_multiple=_alignment(chip),
         has_fp32_matmul="fp32" in chip.precisions,
+        quantization=quantization,
+        int8_kernel="ascend" if quantization in chip.int8_matmuls else "portable",
     )
 
 

@@ -32,6 +32,8 @@ class Chip:
     can_train: bool = True
     always_saturates: bool = False
     fuses_operators: bool = False  # True if MindSpore fuses operators with `jit_level` O1
+    # The int8 matmuls for which the chip has operators, of "w8a8" and "weight_only", best first.
+    int8_matmuls: tuple[str, ...] = ()
 
     @property
     def is_cpu(self) -> bool:
@@ -57,13 +59,17 @@ class Chip:
         return self.always_saturates or (self.is_ascend and is_requested)
 
     def resolve_precision(self, precision: str) -> str:
-        """Replace "auto" with the default precision. Raise a UserError for an unsupported one."""
-        if precision == "auto":
+        """Return the floating-point type to compute in. Raise a UserError for an unsupported one.
+
+        "auto" gives the chip's default. So does "int8", for everything around the int8 matmuls.
+        """
+        if precision in ("auto", "int8"):
             return self.precisions[0]
         if precision not in self.precisions:
             raise UserError(
                 f"precision {precision} does not run on {self.title}. Set training.precision or "
-                f"--precision to one of: auto, {', '.join(self.precisions)}."
+                f"--precision to one of: auto, {', '.join(self.precisions)}. Inference also runs "
+                "in int8."
             )
         return precision
 
@@ -78,6 +84,7 @@ def _atlas(name: str, title: str) -> Chip:
         ("layer", "rms"),
         has_flash_attention=True,
         fuses_operators=True,
+        int8_matmuls=("w8a8", "weight_only"),
     )
 
 
@@ -90,7 +97,14 @@ CHIPS = {
         Chip("ascend910", "Ascend 910A", ("fp16",), True, ("layer",), always_saturates=True),
         _atlas("ascend910b", "Atlas A2 (910B)"),
         _atlas("ascend910_93", "Atlas A3"),
-        Chip("ascend310p", "Ascend 310P", ("fp16",), True, can_train=False),
+        Chip(
+            "ascend310p",
+            "Ascend 310P",
+            ("fp16",),
+            True,
+            can_train=False,
+            int8_matmuls=("weight_only",),
+        ),
     )
 }
 
@@ -145,8 +159,7 @@ def check_device_request(device: str, precision: str = "auto") -> None:
         raise UserError(f"the device {error}, not {device!r}.") from None
     if kind == "ascend" and not host_may_have_npu():
         raise no_npu_error()
-    is_cpu = kind == "cpu" or (kind == "auto" and not host_may_have_npu())
-    if is_cpu and precision != "int8":
+    if kind == "cpu" or (kind == "auto" and not host_may_have_npu()):
         CHIPS["cpu"].resolve_precision(precision)
 
 

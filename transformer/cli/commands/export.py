@@ -224,6 +224,7 @@ def _export_graphs(
 
     from transformer.decoding.engines.model_engine import load_transformer
     from transformer.export.mindir import export_mindir
+    from transformer.model.transformer import Transformer
     from transformer.runtime.backend import inference_backend
     from transformer.runtime.device import start_device
 
@@ -239,10 +240,14 @@ def _export_graphs(
             logger.info("The activations stay in fp32. For 8-bit matmuls, pass --precision int8.")
         model = load_transformer(stored, inference_backend("fp32"))
         return export_onnx(model, card, folder, weights, precision, validation=validation)
-    model = load_transformer(stored, inference_backend(precision))
-    weights = options.weights or ("fp16" if model.backend.precision == "fp16" else "fp32")
-    if weights == "fp16":
-        model.store_in_fp16()
+    backend = inference_backend(precision)
+    weights = "int8" if backend.quantization else options.weights or backend.precision
+    if weights in ("int8", backend.precision):
+        model = load_transformer(stored, backend)
+    else:  # The graphs cast the weights to the compute type.
+        model = Transformer(stored.card.spec, backend, weights=stored.read_weights())
+        if weights == "fp16":
+            model.store_in_fp16()
     return export_mindir(
         model, card, folder, options.form, shapes, weights=weights, validation=validation
     )

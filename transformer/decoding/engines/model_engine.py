@@ -12,6 +12,7 @@ from transformer.decoding.engines.device_engine import DeviceEngine
 from transformer.decoding.fixed_shapes import fixed_length
 from transformer.decoding.graphs import EncoderGraph, ScoreGraph, StepGraph
 from transformer.decoding.search.requests import Ids
+from transformer.model.narrow_transformer import NarrowTransformer
 from transformer.model.saved_model import StoredModel
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
@@ -47,5 +48,5 @@ class ModelEngine(DeviceEngine):
 
 
 def load_transformer(stored: StoredModel, backend: Backend) -> Transformer:
-    """Build the `Transformer` of a stored model, with the stored weights."""
-    return Transformer(stored.card.spec, backend, weights=stored.read_weights())
+    """Build the `Transformer` of a stored model for inference, with its weights cast once."""
+    return NarrowTransformer(stored.card.spec, backend, weights=stored.read_weights())

@@ -1,0 +1,89 @@
+"""The Transformer for inference, whose weights are converted once, when they are loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, ParameterTuple, Tensor
+from mindspore.common.initializer import initializer
+
+from transformer.kernels.int8.matrix import BLOCK_ROWS, Int8Matmul
+from transformer.model.linear import Linear
+from transformer.model.quantization import QuantizedMatrix, quantize_rows, to_fp16
+from transformer.model.transformer import Transformer
+from transformer.model.weight_table import WeightKind
+
+
+class NarrowTransformer(Transformer):
+    """A `Transformer` that holds each weight in the type in which its operator reads it.
+
+    The output table is already padded to the chip's alignment, so a graph neither casts nor pads a
+    weight. This model cannot be trained or saved.
+    """
+
+    def load_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Read and convert one weight at a time, so that the fp32 model is never in memory."""
+        cells = dict(self.cells_and_names())
+        table = self.weight_table
+        # Converting an array needs temporary memory, so take the largest while the most is free.
+        for name in sorted(table, key=lambda name: -np.prod(table[name].shape)):
+            cell_name, _, attribute = name.rpartition(".")
+            cell = cells[cell_name]
+            weight = self._convert(name, arrays[name], cell)
+            delattr(cell, attribute)  # MindSpore would not replace a parameter with a tuple.
+            setattr(cell, attribute, weight)
+
+    def _convert(self, name: str, array: np.ndarray, cell: Any) -> Parameter | ParameterTuple:
+        kind = self.weight_table[name].kind
+        is_int8 = self.backend.quantization is not None
+        if kind is WeightKind.TOKEN_TABLE:
+            is_output = name == ("target_embedding" if self.tie_output else "output_embedding")
+            padding = -len(array) % self.backend.vocabulary_multiple if is_output else 0
+            if is_int8:  # A weight-only matmul takes its scales in the compute type.
+                return int8_matrix(name, array, self.backend.dtype, padding)
+            return _parameter(name, array, self.backend.dtype, padding)
+        if kind is WeightKind.LAYER_MATRIX:
+            if not is_int8:
+                return _parameter(name, array, cell.dtype)
+            if self.spec.wide_outputs and name.endswith("feed_forward.down.weight"):
+                # A few of T5's activations are so large that int8 would round the others to 0.
+                cell.int8_matmul = Int8Matmul("weight_only", self.backend.int8_kernel, cell.dtype)
+            return int8_matrix(name, array, cell.int8_matmul.scale_dtype)
+        is_narrow_bias = isinstance(cell, Linear) and not cell.needs_headroom
+        return _parameter(name, array, cell.dtype if is_narrow_bias else ms.float32)
+
+
+def int8_matrix(name: str, array: np.ndarray, scale_dtype: Any, padding: int = 0) -> ParameterTuple:
+    """Quantize a matrix for kernels/int8/matrix.py, and append `padding` rows of zeros."""
+    if scale_dtype == ms.float16:  # The matmul converts the weights to fp16, so they must fit.
+        to_fp16(np.array([array.min(), array.max()]), name)
+    matrix = QuantizedMatrix(*(_pad_rows(part, padding) for part in quantize_rows(array)))
+    parameters = []
+    for block, start in enumerate(range(0, len(matrix.values), BLOCK_ROWS)):
+        rows = slice(start, start + BLOCK_ROWS)
+        parameters += [
+            _parameter(f"{name}.values{block}", matrix.values[rows], ms.int8),
+            _parameter(f"{name}.scales{block}", matrix.scales[rows], scale_dtype),
+        ]
+    return ParameterTuple(parameters)
+
+
+def _parameter(name: str, array: np.ndarray, dtype: Any, padding: int = 0) -> Parameter:
+    if dtype == ms.float16:
+        array = to_fp16(array, name)
+    array = np.ascontiguousarray(_pad_rows(array, padding))
+    if dtype != ms.bfloat16:
+        return Parameter(Tensor.from_numpy(array), name, requires_grad=False)
+    # With NumPy 2, a parameter cannot be created from a bf16 tensor, but it can be given one.
+    parameter = Parameter(initializer("zeros", array.shape, ms.float32), name, requires_grad=False)
+    parameter.assign_value(Tensor(array, dtype))
+    return parameter
+
+
+def _pad_rows(array: np.ndarray, count: int) -> np.ndarray:
+    if not count:
+        return array
+    return np.concatenate((array, np.zeros((count, *array.shape[1:]), array.dtype)))
