@@ -9,13 +9,14 @@ from tests.export.variants import SENTENCES, exported, saved_variant
 from transformer import Translator
 from transformer.export.onnx import int8
 from transformer.export.onnx.builder import Builder, Value
-from transformer.model.saved_model import open_model
+from transformer.model.saved_model import open_model, save_model
 
 
-def run_linear(inputs, weight):
+def run_linear(inputs, weight, outlier_columns=()):
     """Run the nodes of one int8 linear layer with ONNX Runtime."""
     builder = Builder("int8", "int8")
-    output = int8.linear(builder, Value("inputs", inputs.dtype, 2), weight)
+    builder.outlier_columns = np.array(outlier_columns, np.int64)
+    output = int8.output_projection(builder, Value("inputs", inputs.dtype, 2), weight)
     ports = [
         [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)]
         for name in ("inputs", output)
@@ -48,6 +49,21 @@ def test_zeros_stay_zeros_and_an_overflow_is_not_hidden():
     outputs = run_linear(inputs, np.array([[1, 1, 1], [0, 0, 0]], np.float32))
     assert not np.isfinite(outputs[1:3]).any()
     np.testing.assert_allclose(outputs[[0, 3]], [[0, 0], [3, 0]], rtol=1e-4)
+
+
+def test_the_columns_with_a_large_gain_are_multiplied_in_fp32():
+    rng = np.random.RandomState(0)
+    gain = rng.uniform(0.5, 2, 256)
+    assert not len(int8.outlier_columns(gain))
+    gain[[7, 100]] = 200, -90
+    states = (rng.randn(5, 256) * gain).astype(np.float32)
+    table = rng.randn(50, 256).astype(np.float32)
+
+    def error(columns):
+        return np.abs(run_linear(states, table, columns) - states @ table.T).mean()
+
+    assert int8.outlier_columns(gain).tolist() == [7, 100]
+    assert error([7, 100]) < 0.3 and error([]) > 3
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +108,22 @@ def test_results_are_near_those_of_fp32(int8_folder, translator):
     assert sum(map(str.__eq__, export.translate(SENTENCES), expected)) >= 194
     differences = np.subtract(*(model.score(SENTENCES, expected) for model in (export, translator)))
     assert 0 < np.abs(differences).mean() < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_few_large_columns_do_not_ruin_the_output_projection(trained_run, tmp_path):
+    # As in GPT-2, two columns of the final states are large and add almost nothing to a softmax.
+    stored = open_model(trained_run)
+    weights = {name: np.array(weight) for name, weight in stored.read_weights().items()}
+    weights["decoder.norm.gamma"][[3, 40]] = 15
+    weights["decoder.norm.beta"][[3, 40]] = 300
+    weights["target_embedding"][:, [3, 40]] = 0.01
+    save_model(tmp_path / "model", stored.card, weights)
+    model = Translator.load(tmp_path / "model")
+    export = Translator.load(exported(tmp_path / "model", "--format onnx --precision int8"))
+    pairs = SENTENCES, model.translate(SENTENCES)
+    assert np.abs(np.subtract(export.score(*pairs), model.score(*pairs))).mean() < 0.03
 
 
 def assert_independent_of_the_batch(folder, lines):

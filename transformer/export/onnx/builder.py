@@ -33,6 +33,10 @@ class Builder:
         self.initializers: list[Any] = []
         self.weights = weights
         self.precision = precision
+        # The output projection is the matmul with this many outputs. With the precision int8, it
+        # multiplies the listed columns of its input in fp32.
+        self.vocab_size = 0
+        self.outlier_columns = np.zeros(0, np.int64)
         self._name_counter = itertools.count()
         self._cache: dict[tuple[int, str], tuple[Any, Any]] = {}
 

@@ -17,6 +17,19 @@ from transformer.model.quantization import INT8_LIMIT, quantize_rows
 _ZERO_POINT = np.array(128, np.uint8)
 _SMALLEST_SCALE = np.array(1e-30, np.float32)  # A row of zeros must not be divided by 0.
 _MIN_SIZE_TO_STORE_NARROW = 4096
+_OUTLIER_FACTOR = 4
+_MAX_OUTLIERS = 32
+
+
+def outlier_columns(final_norm_gain: np.ndarray) -> np.ndarray:
+    """Return the columns that the decoder's last norm makes much larger than the others.
+
+    GPT-2 and T5 have a few such columns. They would set the scale of each row, and the other
+    columns would round to almost nothing. So the output projection multiplies them in fp32.
+    """
+    sizes = np.abs(final_norm_gain)
+    largest = np.argsort(-sizes, kind="stable")[:_MAX_OUTLIERS]
+    return np.sort(largest[sizes[largest] > _OUTLIER_FACTOR * np.median(sizes)])
 
 
 def is_narrow(builder: Builder, operand: Any, is_multiplied: bool) -> bool:
@@ -44,6 +57,19 @@ def linear(builder: Builder, inputs: Value, weight: np.ndarray) -> Any:
     sums = builder.add("MatMulInteger", quantized_inputs, transposed, _ZERO_POINT, _ZERO_POINT)
     sums = builder.add("Cast", sums, to=onnx.TensorProto.FLOAT)
     return builder.add("Mul", builder.add("Mul", sums, scales), input_scales)
+
+
+def output_projection(builder: Builder, states: Value, table: np.ndarray) -> Any:
+    """Compute `linear`, but multiply the builder's outlier columns in fp32."""
+    columns = builder.outlier_columns
+    if not len(columns):
+        return linear(builder, states, table)
+    is_regular = np.ones(table.shape[1], np.float32)
+    is_regular[columns] = 0
+    regular_states = states._replace(name=builder.add("Mul", states, is_regular))
+    outlier_states = builder.add("Gather", states, columns, axis=1)
+    regular_logits = linear(builder, regular_states, table)
+    return builder.add("Gemm", outlier_states, table[:, columns], regular_logits, transB=1)
 
 
 def look_up(builder: Builder, table: np.ndarray, indices: Any) -> Any:

@@ -45,6 +45,8 @@ def _matmul(
         and not transpose_left
         and int8.is_narrow(builder, right, is_multiplied=True)
     ):
+        if len(right) == builder.vocab_size:
+            return int8.output_projection(builder, left, right)
         return int8.linear(builder, left, right)
     return builder.add("Gemm", left, right, transA=transpose_left, transB=transpose_right)
 

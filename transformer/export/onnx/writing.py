@@ -20,6 +20,7 @@ from transformer.decoding.graph_signatures import Signature, TensorSpec, step_si
 from transformer.export.folder import ExportWriter
 from transformer.export.mindir import save_graph
 from transformer.export.onnx.builder import Builder, Value, onnx
+from transformer.export.onnx.int8 import outlier_columns
 from transformer.export.onnx.mindir_nodes import Graph, read_graph
 from transformer.export.onnx.operators import RULES
 from transformer.export.onnx.running import load_onnx
@@ -50,7 +51,7 @@ def export_onnx(
         for name, signature in step_signatures(card.spec, "fp32").items():
             with tempfile.TemporaryDirectory(dir=export.staging) as scratch:
                 graph = read_graph(save_graph(cells[name], signature, Path(scratch), name))
-                builder = Builder(weights, precision)
+                builder = _new_builder(model, weights, precision)
                 _convert_and_save(graph, signature, builder, export.staging / f"{name}.onnx")
             graphs[name] = {"file": f"{name}.onnx", **signature.describe()}
         stored = export.write_description(
@@ -65,6 +66,17 @@ def export_onnx(
         exported = load_onnx(stored)
         reference = ModelEngine(model, card.tokenizers.target.bos_id)
         return export.verify(exported, reference, weights)
+
+
+def _new_builder(model: Transformer, weights: str, precision: str) -> Builder:
+    builder = Builder(weights, precision)
+    if precision == "int8":
+        decoder = model.decoder
+        is_pre_norm = model.spec.norm_position == "pre"
+        final_norm = decoder.norm if is_pre_norm else decoder.layers[-1].feed_forward.norm
+        builder.vocab_size = model.spec.vocab_size
+        builder.outlier_columns = outlier_columns(final_norm.gamma.asnumpy())
+    return builder
 
 
 def _convert_and_save(graph: Graph, signature: Signature, builder: Builder, path: Path) -> None:
