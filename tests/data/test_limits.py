@@ -35,7 +35,7 @@ CASES = {
     "json nesting": ("jsonl", lambda: '{"a":' * 100_000, "line 1: not a JSON object"),
     "xml text": ("tmx", lambda: endless_line("<tmx><tu><tuv><seg>"), "1,000,000"),
     "xml tag": ("tmx", lambda: endless_line('<tmx a="'), "1,000,000"),
-    "xml nesting": ("tmx", lambda: "<tmx>" * 10**5, "100 deep"),
+    "xml nesting": ("tmx", lambda: "<tmx>" * 10**5, "100 levels deep"),
     "nested entities": (
         "tmx",
         lambda: tmx_with(chained_definitions('<!ENTITY e0 "ha">', '<!ENTITY e{0} "&e{1};&e{1};">')),
@@ -44,7 +44,7 @@ CASES = {
     "file entity": ("tmx", lambda: tmx_with('<!ENTITY e40 SYSTEM "a">'), "holds a file"),
     "long entity": ("tmx", lambda: tmx_with(f'<!ENTITY e40 "{"a" * 999}">'), "256"),
     "config size": (None, lambda: "# padding\n" * 10**6, "256,000"),
-    "config nesting": (None, lambda: "seed: " + "[" * 10**5, "20 deep"),
+    "config nesting": (None, lambda: "seed: " + "[" * 10**5, "20 levels deep"),
     "aliases": (
         None,
         lambda: chained_definitions("a0: &a0 [x]", "a{0}: &a{0} [*a{1}, *a{1}]"),
@@ -58,9 +58,9 @@ CASES = {
     "alias chain": (
         None,
         lambda: chained_definitions("a0: &a0 [x]", "a{0}: &a{0} [*a{1}]"),
-        "20 deep",
+        "20 levels deep",
     ),
-    "alias loop": (None, lambda: "seed: &a [*a]", "20 deep"),
+    "alias loop": (None, lambda: "seed: &a [*a]", "20 levels deep"),
 }
 
 

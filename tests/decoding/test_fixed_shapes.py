@@ -52,5 +52,7 @@ def test_a_cache_of_fixed_length_grows_into_the_next(translator, encoder_layers)
     )
     with assume_chip("ascend910b"):
         engine = ModelEngine(Transformer(spec, inference_backend("fp32")), bos_id=2)
-        step_by_step = GraphEngine.score(engine, sources, targets)
+        step_by_step = [
+            values.sum() for values in GraphEngine.token_log_probs(engine, sources, targets)
+        ]
         assert step_by_step == pytest.approx(engine.score(sources, targets), rel=1e-5)

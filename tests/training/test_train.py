@@ -328,7 +328,7 @@ def test_a_failure_in_validation_loses_no_update_and_a_last_overflow_is_only_ski
         tmp_path / "a run", *settings, "runtime.profile={first_update: 2, updates: 1}"
     )
     with monkeypatch.context() as patch, pytest.raises(RunError, match="an operator failed"):
-        patch.setattr(CpuEngine, "start", Mock(side_effect=RunError("an operator failed")))
+        patch.setattr(CpuEngine, "encode", Mock(side_effect=RunError("an operator failed")))
         train(config)  # The failure is reported as it is, and not as a score that is NaN.
     assert RunFolder(config.run_dir).checkpoints.updates() == [4]
     assert any(path.is_file() for path in (tmp_path / "a run/profile").rglob("*"))

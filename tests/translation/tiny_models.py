@@ -9,8 +9,7 @@ from tests.kernels.cases import variant
 from transformer import Translator
 from transformer.config.sections.decoding import DecodingConfig
 from transformer.data.sample_task import sample_pairs
-from transformer.decoding.engines.base import Engine, score_by_steps
-from transformer.decoding.search.candidates import Candidates
+from transformer.decoding.engines.closed_batch import ClosedBatchEngine, StepOutput
 from transformer.model.saved_model import ModelCard, save_model
 from transformer.text.tokenizers.pair import Tokenizers
 from transformer.text.tokenizers.sentence_piece import train_sentence_piece
@@ -42,11 +41,12 @@ def save_tiny_model(folder, family="plain", strips_text=False, scale=1.0):
     return folder
 
 
-class RecordingEngine(Engine):
+class RecordingEngine(ClosedBatchEngine):
     """Records its sources, and writes the word "am" `length` times before the end token."""
 
     def __init__(self, tokenizer, length):
         self.sources = []
+        self.bos_id = tokenizer.bos_id
         self._tokenizer = tokenizer
         self._length = length
 
@@ -60,10 +60,8 @@ class RecordingEngine(Engine):
         word = self._tokenizer.encode("am")[-1]
         log_probs = np.full((*tokens.shape, size), -30.0)
         log_probs[..., self._tokenizer.eos_id if state["steps"] > self._length else word] = -0.01
-        return Candidates(np.broadcast_to(np.arange(size), log_probs.shape), log_probs)
-
-    def score(self, sources, targets):
-        return score_by_steps(self, sources, targets, self._tokenizer.bos_id)
+        all_tokens = np.broadcast_to(np.arange(size), log_probs.shape)
+        return StepOutput(all_tokens, log_probs, log_probs[..., :1] * 0)
 
 
 def recording_translator(card, length=2):

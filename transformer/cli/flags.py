@@ -72,6 +72,16 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cache_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-megabytes",
+        type=int,
+        metavar="N",
+        help="Limit the KV cache to this size. When it is full, sentences wait. The default is "
+        "at most 2048.",
+    )
+
+
 def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each decoding option that `DecodingConfig` marks as exposed."""
     group = parser.add_argument_group("decoding", "The defaults are stored in the model.")

@@ -64,4 +64,7 @@ def load_translator(
 ) -> Translator:
     """Load the models with `--device` and `--precision`. The device defaults to the config's."""
     device = options.device or (config.device if config else "auto")
-    return Translator.load(models, device, options.precision or "auto")
+    cache_megabytes = getattr(options, "cache_megabytes", None)  # `score` keeps no cache.
+    return Translator.load(
+        models, device, options.precision or "auto", cache_megabytes=cache_megabytes
+    )

@@ -5,22 +5,10 @@ This module does not import MindSpore.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
-
-def aligned_empty(*shape: int) -> np.ndarray:
-    """Return an uninitialised fp32 array whose address is a multiple of 64 bytes.
-
-    With this alignment, no SIMD vector crosses a boundary between two lines of the CPU's cache.
-    """
-    size = math.prod(shape)
-    buffer = np.empty(size + 16, np.float32)
-    start = (-buffer.ctypes.data % 64) // buffer.itemsize
-    return buffer[start : start + size].reshape(shape)
 
 
 class HostArrays:

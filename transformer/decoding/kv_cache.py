@@ -1,8 +1,7 @@
-"""The KV cache: the attention keys and values that decoding keeps from one step to the next.
+"""The KV cache of the portable step graph, which exports contain.
 
-`CpuEngine` uses `SlotKVCache`, and `GraphEngine` uses `PaddedKVCache`. Each cache serves one batch.
-It holds the self-attention keys and values of the tokens so far, and the cross-attention keys and
-values of the sources. This module does not import MindSpore.
+A cache serves one batch. It holds the self-attention keys and values of the tokens so far, and the
+cross-attention keys and values of the sources. This module does not import MindSpore.
 """
 
 from __future__ import annotations
@@ -12,86 +11,11 @@ from typing import Any
 import numpy as np
 
 from transformer.data.packing import round_up
-from transformer.decoding.arrays import HostArrays, aligned_empty
+from transformer.decoding.arrays import HostArrays
 from transformer.decoding.fixed_shapes import FixedShapes
-
-NO_SLOT = -1
 
 _GROWTH_STEP = 8  # A padded cache without fixed shapes grows by this many positions at a time.
 _SHRINK_BELOW = 0.75  # It drops finished sentences once only this share of its rows is in use.
-
-
-class SlotKVCache:
-    """A cache in which each token has one slot, and a hypothesis is a list of slots.
-
-    New keys and values are only appended. Reordering the beams or dropping a finished sentence
-    changes only the lists, so no key or value is copied.
-
-    Attributes:
-        self_kv: For each layer, the self-attention keys and values, [slots, width].
-        slot_mapping: The slots of each hypothesis, [hypotheses, length].
-        cross_kv: For each layer, the keys and values of the sources, [source tokens, width].
-            The list is empty for a decoder-only model.
-        source_slot_mapping: The rows of `cross_kv` for each hypothesis, [hypotheses, length].
-
-    Both mappings are padded on the left with `NO_SLOT`.
-    """
-
-    def __init__(
-        self,
-        self_kv: list[np.ndarray],
-        slot_mapping: np.ndarray,
-        cross_kv: list[np.ndarray],
-        source_slot_mapping: np.ndarray,
-    ) -> None:
-        self.self_kv = self_kv
-        self.slot_mapping = slot_mapping
-        self.cross_kv = cross_kv
-        self.source_slot_mapping = source_slot_mapping
-        self._used_slots = len(self_kv[0])
-
-    @classmethod
-    def for_sources(cls, cross_kv: list[np.ndarray], source_slots: np.ndarray) -> SlotKVCache:
-        """Return the cache of an encoder-decoder model before its first step."""
-        empty_kv = [layer_kv[:0] for layer_kv in cross_kv]
-        return cls(empty_kv, source_slots[:, :0], cross_kv, source_slots)
-
-    @classmethod
-    def for_prompts(cls, prompt_kv: list[np.ndarray], prompt_slots: np.ndarray) -> SlotKVCache:
-        """Return the cache of a decoder-only model after the prefill.
-
-        The last token of each prompt is left out, because the first step reads that token again.
-        """
-        return cls(prompt_kv, prompt_slots[:, :-1], [], prompt_slots[:, :0])
-
-    def reorder(self, parents: np.ndarray) -> None:
-        """Make hypothesis `n` continue the previous hypothesis `parents[n]`."""
-        self.slot_mapping = self.slot_mapping[parents]
-        self.source_slot_mapping = self.source_slot_mapping[parents]
-
-    def append_slots(self) -> None:
-        """Give each hypothesis one new slot, which the attention operator then fills."""
-        count = len(self.slot_mapping)
-        if self._used_slots + count > len(self.self_kv[0]):
-            self._compact_and_grow()
-        new_slots = np.arange(self._used_slots, self._used_slots + count, dtype=np.int32)
-        self.slot_mapping = np.concatenate([self.slot_mapping, new_slots[:, None]], axis=1)
-        self._used_slots += count
-
-    def _compact_and_grow(self) -> None:
-        """Copy the slots that are still in use into new arrays that have free slots.
-
-        Most beams are dropped after a few steps, so many slots are no longer in use.
-        """
-        is_padding = self.slot_mapping == NO_SLOT
-        live_slots = np.unique(self.slot_mapping[~is_padding])
-        capacity = 2 * len(live_slots) + 16 * len(self.slot_mapping)
-        for layer, old_kv in enumerate(self.self_kv):
-            self.self_kv[layer] = aligned_empty(capacity, old_kv.shape[1])
-            self.self_kv[layer][: len(live_slots)] = old_kv[live_slots]
-        new_slots = np.searchsorted(live_slots, self.slot_mapping)
-        self.slot_mapping = np.where(is_padding, NO_SLOT, new_slots).astype(np.int32)
-        self._used_slots = len(live_slots)
 
 
 class PaddedKVCache:

@@ -87,7 +87,9 @@ def search_options(
     return SearchOptions(
         **config.model_dump(exclude={"max_length", "banned_ids", "samples"}),
         max_length=min(config.max_length or max_positions, max_positions),
-        banned_ids=sorted(token for token in banned_ids if token is not None),
+        banned_ids=sorted(
+            token for token in banned_ids if token is not None and token < tokenizer.vocab_size
+        ),
         bos_id=tokenizer.bos_id,
         eos_id=tokenizer.eos_id,
         prompt_window=None if card.spec.has_encoder else max_positions,

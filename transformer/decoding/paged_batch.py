@@ -49,3 +49,15 @@ class NextTokens(NamedTuple):
     logsumexp: np.ndarray  # [N]: logits = log_probs + logsumexp
     # [M, vocabulary]: all log-probabilities of the M sequences for which they were requested
     distributions: np.ndarray
+
+    @classmethod
+    def from_distributions(
+        cls, log_probs: np.ndarray, logsumexp: np.ndarray, top_k: int, kept_rows: np.ndarray
+    ) -> NextTokens:
+        """Select the `top_k` best of `log_probs` [N, vocabulary], and keep all of `kept_rows`."""
+        top_k = min(top_k, log_probs.shape[1])
+        tokens = np.argpartition(log_probs, -top_k, axis=1)[
+            :, -top_k:
+        ]  # NaN counts as the largest.
+        best = np.take_along_axis(log_probs, tokens, 1)
+        return cls(tokens, best, logsumexp, log_probs[kept_rows])

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from transformer.decoding.arrays import HostArrays
+from transformer.decoding.engines.base import Searcher
 from transformer.decoding.engines.graph_engine import Graph, pad_sources
 from transformer.decoding.fixed_shapes import FixedShapes
+from transformer.decoding.jobs import Job, take_turns
 from transformer.decoding.options import SearchOptions
+from transformer.decoding.scheduler import Scheduler
 from transformer.decoding.search.requests import Hypothesis, SearchRequest
 from transformer.utils.errors import UserError
 
 _ADVICE = "Use the original model, or export it with --form steps."
 
 
-class WholeSearchExport:
+class WholeSearchExport(Searcher):
     """The `Searcher` for an export that was made with `--form search`.
 
     The graph returns only the best hypothesis, and its decoding options are fixed at export.
     """
 
-    parallel_batches = 1
     max_length_advice = "Export the model again with a larger --max-length."
 
     def __init__(
@@ -47,12 +50,14 @@ class WholeSearchExport:
             return f"an export with --form search gives only the best translation. {_ADVICE}"
         return None
 
+    @contextlib.contextmanager
+    def scheduler(self) -> Iterator[Scheduler]:
+        yield _WholeBatchScheduler(self)
+
     def search_batch(
         self, requests: Sequence[SearchRequest], options: SearchOptions
     ) -> list[list[Hypothesis]]:
         """Run the graph once, and return the single best hypothesis of each request."""
-        if any(request.prefix for request in requests):
-            raise UserError(f"an export with --form search takes no target prefix. {_ADVICE}")
         sources = [request.source for request in requests]
         rows = len(sources)
         length = max(map(len, sources))
@@ -75,5 +80,34 @@ class WholeSearchExport:
             for row in range(len(sources))
         ]
 
-    def as_engine(self) -> None:
-        """Return None, because the graph cannot run a single step or score a target."""
+
+class _WholeBatchScheduler(Scheduler):
+    """Searches one whole batch in each step, with sentences from each job in turn."""
+
+    def __init__(self, export: WholeSearchExport) -> None:
+        super().__init__()
+        self._export = export
+
+    def add(self, job: Job) -> None:
+        if any(sentence.request.prefix for sentence in job.sentences):
+            job.error = UserError(f"an export with --form search takes no target prefix. {_ADVICE}")
+        super().add(job)
+
+    def _advance(self) -> int:
+        options = self.jobs[0].options
+        turns = take_turns(self.jobs, options.batch_size)
+        sentences = [job.waiting.popleft() for job in turns]
+        requests = [sentence.request for sentence in sentences]
+        try:
+            results = self._export.search_batch(requests, options)
+        except FloatingPointError as error:
+            for job in turns:
+                job.error = error
+        else:
+            for sentence, hypotheses in zip(sentences, results):
+                sentence.finished = hypotheses
+                sentence.is_complete = True
+        return len(sentences)
+
+    def _release(self, job: Job) -> None:
+        job.waiting.clear()

@@ -28,15 +28,15 @@ class QuantizedMatrix(NamedTuple):
             return np.multiply(self.values, self.scales[:, None], dtype=np.float32)
 
 
-def quantize_rows(matrix: np.ndarray) -> QuantizedMatrix:
-    """Round each row to integers from -127 to 127, with one scale for the row.
+def quantize_rows(matrix: np.ndarray, limit: int = INT8_LIMIT) -> QuantizedMatrix:
+    """Round each row to integers from `-limit` to `limit`, with one scale for the row.
 
     A row of zeros has the scale 0. A row that contains NaN or infinity has the values 0 and a scale
     that is not finite, so every product with that row is NaN.
     """
     quantized = QuantizedMatrix(np.empty(matrix.shape, np.int8), np.empty(len(matrix), np.float32))
     for rows in _row_blocks(matrix):
-        quantized.values[rows], quantized.scales[rows] = _quantize_block(matrix[rows])
+        quantized.values[rows], quantized.scales[rows] = _quantize_block(matrix[rows], limit)
     return quantized
 
 
@@ -72,9 +72,9 @@ def _row_blocks(matrix: np.ndarray) -> list[slice]:
     return [slice(start, start + rows_per_block) for start in range(0, rows, rows_per_block)]
 
 
-def _quantize_block(block: np.ndarray) -> QuantizedMatrix:
+def _quantize_block(block: np.ndarray, limit: int) -> QuantizedMatrix:
     block = block.astype(np.float32, copy=False)
-    scales = np.abs(block).max(axis=1, initial=0) / np.float32(INT8_LIMIT)
+    scales = np.abs(block).max(axis=1, initial=0) / np.float32(limit)
     scales = (scales.view(np.uint32) & _SCALE_MASK).view(np.float32)
     scales[scales < np.finfo(np.float32).tiny] = 0  # A subnormal scale has too few bits.
     is_usable = np.isfinite(scales) & (scales > 0)

@@ -41,6 +41,11 @@ SOURCES = Path(__file__).resolve().parents[1] / "kernels" / "csrc"
 _FLAGS = "-std=c++17 -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -fvisibility=hidden"
 # NumPy's builds of OpenBLAS add one of these prefixes and suffixes to their function names.
 _OPENBLAS_AFFIXES = (("scipy_", "64_"), ("", "64_"), ("scipy_", ""), ("", ""))
+# The int8 matmul primitive needs a oneDNN that has these.
+_ONEDNN_3_FUNCTIONS = (
+    "dnnl_matmul_primitive_desc_create",
+    "dnnl_threadpool_interop_set_max_concurrency",
+)
 
 
 class Unavailable(Exception):
@@ -55,6 +60,8 @@ class Blas(NamedTuple):
     get_threads: Any = None
     set_threads: Any = None
     bf16_gemm: Any = None
+    onednn: ctypes.CDLL | None = None  # The library with the int8 products, if there is one.
+    packs_int8: bool = False  # Whether that library can keep int8 weights packed between calls.
 
 
 class Library:
@@ -77,16 +84,26 @@ class Library:
             threads, blas.sgemm, blas.cblas_index_bits, blas.get_threads, blas.set_threads
         )
         self._functions.configure_bf16(blas.bf16_gemm)
+        self.has_int8 = blas.onednn is not None and not self._functions.configure_int8(
+            ctypes.c_void_p(blas.onednn._handle), blas.packs_int8
+        )
 
-    def run(self, calls: Sequence[tuple[Any, ...]], on_one_thread: bool = False) -> None:
+    def run(
+        self,
+        calls: Sequence[tuple[Any, ...]],
+        on_one_thread: bool = False,
+        variables: tuple[np.ndarray, ...] = (),
+    ) -> None:
         """Run a list of operator calls in order.
 
         Each call is a tuple of the operator's `address`, its input arrays and its output arrays.
-        All arrays must be contiguous.
+        All arrays must be contiguous. An integer in place of an array is an index into `variables`.
         """
-        status = self._functions.run_calls(ctypes.py_object(tuple(calls)), on_one_thread)
+        status = self._functions.run_calls(
+            ctypes.py_object(tuple(calls)), ctypes.py_object(variables), on_one_thread
+        )
         if status < 0:
-            raise TypeError("the CPU operators accept only fp32 and int32 arrays")
+            raise TypeError("the CPU operators accept no arrays of 64-bit values")
         if status == errno.ENOMEM:
             raise MemoryError("a CPU operator could not allocate memory")
         if status:
@@ -174,7 +191,7 @@ def build() -> Path:
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 built = Path(scratch) / name
                 digest = Path(scratch) / "digest"
-                _compile([*command, *map(str, sources), "-o", str(built)])
+                _compile([*command, *map(str, sources), "-ldl", "-o", str(built)])
                 digest.write_text(file_digest(built))
                 digest.replace(path.with_suffix(".sha256"))
                 built.replace(path)
@@ -205,7 +222,8 @@ def find_onednn() -> Blas | None:
             # Without these instructions, oneDNN emulates bf16, which is slower than fp32.
             has_bf16 = any("avx512_bf16" in line.split() for line in _processor_features())
             bf16_gemm = getattr(onednn, "dnnl_gemm_bf16bf16f32", None) if has_bf16 else None
-            return Blas(onednn.dnnl_sgemm, bf16_gemm=bf16_gemm)
+            packs_int8 = all(hasattr(onednn, name) for name in _ONEDNN_3_FUNCTIONS)
+            return Blas(onednn.dnnl_sgemm, 0, None, None, bf16_gemm, onednn, packs_int8)
     return None
 
 

@@ -60,7 +60,8 @@ class Validator:
         if self._graph_engine is None:
             spec, weights = self.card.spec, self._train_step.evaluation_weights()
             packs = sum(map(math.prod, spec.weight_shapes().values())) <= _MAX_COPIED_WEIGHTS
-            yield Translator(CpuEngine(spec, weights, self._bos_id, packs), self.card)
+            engine = CpuEngine(spec, weights, self._bos_id, "fp32" if packs else "unpacked")
+            yield Translator(engine, self.card)
         else:
             with self._train_step.averaged():
                 yield Translator(self._graph_engine, self.card)

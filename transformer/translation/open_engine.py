@@ -48,7 +48,7 @@ def open_searcher(
                 "ensemble. Use the original model, or export it with --form steps."
             )
         engines.append(engine)
-    return Ensemble(engines, models[0].card.tokenizers.target.bos_id)
+    return Ensemble(engines)
 
 
 def shared_card(models: Sequence[StoredModel]) -> ModelCard:
@@ -105,9 +105,17 @@ def _open_model(stored: StoredModel, device: str, precision: str, is_forked: boo
         from transformer.runtime.device import start_device
 
         is_cpu = start_device(device).is_cpu
-    suits_cpu_engine = is_cpu and precision in ("auto", "fp32") and not stored.is_export
-    if suits_cpu_engine and not cpu_library.unavailable_reason():
-        return CpuEngine(stored.card.spec, stored.read_weights(), bos_id)
+    if precision == "auto" and stored.weight_type == "int8" and not stored.is_export:
+        precision = "auto" if is_cpu and _cpu_int8_obstacle() else "int8"
+    if is_cpu and precision != "fp16" and not stored.is_export:
+        if precision == "int8" and (obstacle := _cpu_int8_obstacle()):
+            raise UserError(
+                f"int8 does not run on this CPU, because {obstacle}. Use `mindseq export --format "
+                "onnx --precision int8` and translate with that export, or leave out --precision."
+            )
+        if not cpu_library.unavailable_reason():
+            weight_type = _cpu_weight_type(stored, precision)
+            return CpuEngine(stored.card.spec, stored.read_weights(), bos_id, weight_type)
     if is_forked:  # A fork does not copy MindSpore's threads, so a graph would wait forever.
         raise UserError(
             f"{stored.folder} runs on MindSpore, which does not work in a forked process. Start "
@@ -123,3 +131,18 @@ def _open_model(stored: StoredModel, device: str, precision: str, is_forked: boo
     if stored.is_export:
         return load_mindir(stored)
     return ModelEngine(load_transformer(stored, inference_backend(precision)), bos_id)
+
+
+def _cpu_int8_obstacle() -> str | None:
+    """Return the reason why the CPU engine cannot multiply in int8, or None if it can."""
+    if reason := cpu_library.unavailable_reason():
+        return f"it needs the C++ operators, and {reason}"
+    return None if cpu_library.library().has_int8 else "it needs MindSpore's oneDNN for x86"
+
+
+def _cpu_weight_type(stored: StoredModel, precision: str) -> str:
+    """Return the type in which the CPU engine keeps the weights."""
+    if precision == "int8":
+        return "int8"
+    # The engine widens 16-bit weights as it reads them, and computes in fp32.
+    return "fp32" if stored.weight_type == "int8" else stored.weight_type

@@ -51,6 +51,7 @@ class LoadArguments(NamedTuple):
     models: tuple[ModelReference, ...]
     device: str
     precision: str
+    cache_megabytes: int | None
 
 
 class LoadedModels(NamedTuple):
@@ -93,15 +94,23 @@ class _Fingerprinter:
 
 
 def load_models(
-    models: Sequence[StoredModel], device: str, precision: str, is_forked: bool = False
+    models: Sequence[StoredModel],
+    device: str,
+    precision: str,
+    cache_megabytes: int | None,
+    is_forked: bool = False,
 ) -> LoadedModels:
     """Load the models, and record the arguments with which `reload_models` can load them."""
     card = shared_card(models)
     fingerprinters = [_Fingerprinter(stored) for stored in models]
     tracked_models = [fingerprinter.model for fingerprinter in fingerprinters]
     searcher = open_searcher(tracked_models, device, precision, is_forked)
+    if cache_megabytes is not None:
+        searcher.limit_cache(cache_megabytes)
     references = tuple(fingerprinter.reference() for fingerprinter in fingerprinters)
-    return LoadedModels(searcher, card, LoadArguments(references, device, precision))
+    return LoadedModels(
+        searcher, card, LoadArguments(references, device, precision, cache_megabytes)
+    )
 
 
 # A process pool sends its arguments again with every task, and a worker should load them once.
@@ -114,7 +123,13 @@ def reload_models(arguments: LoadArguments) -> LoadedModels:
         raise UserError(
             f"a Translator from another process cannot open its model again: {error}"
         ) from error
-    loaded = load_models(models, arguments.device, arguments.precision, _is_forked_from_mindspore)
+    loaded = load_models(
+        models,
+        arguments.device,
+        arguments.precision,
+        arguments.cache_megabytes,
+        _is_forked_from_mindspore,
+    )
     for expected, actual in zip(arguments.models, loaded.arguments.models):
         if actual.fingerprint != expected.fingerprint:
             raise UserError(

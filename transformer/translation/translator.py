@@ -107,22 +107,25 @@ class Translator:
         precision: str = "auto",
         *,
         source_prefix: str | None = None,
+        cache_megabytes: int | None = None,
     ) -> Translator:
         """Load a model folder, a run folder, an export, or a Hugging Face folder or name.
 
         A list of models is loaded as an ensemble. `source_prefix` is put before each source, and
-        replaces the prefix that is stored with the model.
+        replaces the prefix that is stored with the model. `cache_megabytes` limits the KV cache.
         """
         members = as_models(model)
         check_text("device", device)
         check_text("precision", precision)
         if source_prefix is not None:
             check_text("source_prefix", source_prefix)
+        if cache_megabytes is not None:
+            cache_megabytes = as_integer("cache_megabytes", cache_megabytes, smallest=1)
         models = []
         for member in members:
             stored = member if isinstance(member, StoredModel) else open_any_model(member)
             models.append(stored.with_prefix(source_prefix))
-        loaded = load_models(models, device, precision)
+        loaded = load_models(models, device, precision, cache_megabytes)
         translator = cls(loaded.searcher, loaded.card)
         translator._load_arguments = loaded.arguments
         return translator

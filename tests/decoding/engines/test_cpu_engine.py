@@ -7,6 +7,7 @@ from tests.helpers import mindseq
 from tests.kernels.cases import VARIANTS, search_options, sentences, variant
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.model_engine import ModelEngine
+from transformer.decoding.runner import NewSentence
 from transformer.decoding.search.batching import search
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import Backend
@@ -32,7 +33,7 @@ def test_the_search_and_the_scorer_agree_with_the_portable_training_graph(name):
             for hypothesis in hypotheses
         )
     )
-    assert max(map(len, outputs)) > 20  # Outputs of this length make the cache compact itself.
+    assert max(map(len, outputs)) > 20
     expected = ModelEngine(Transformer(spec, Backend(), weights=weights), 2).score(
         repeated_sources, outputs
     )
@@ -42,34 +43,36 @@ def test_the_search_and_the_scorer_agree_with_the_portable_training_graph(name):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_weights_that_are_read_in_place_give_the_scores_of_packed_ones(name):
-    packed, in_place = (CpuEngine(*variant(name), 2, packs) for packs in (True, False))
+    packed, in_place = (CpuEngine(*variant(name), 2, kind) for kind in ("fp32", "unpacked"))
     pairs = (sentences(9), sentences(9)[::-1])
     assert in_place.score(*pairs) == pytest.approx(packed.score(*pairs), abs=1e-3)
 
 
-@pytest.mark.parametrize("count", [1, 5, 130])
-def test_top_k_returns_the_most_likely_tokens_of_the_vocabulary(count):
-    engine = CpuEngine(*variant("plain"), 2)
-    sources = sentences(3)
-    start = np.full((3, 1), 2)
-    parents = np.arange(3)[:, None]
-    all_tokens, top_tokens = (
-        engine.step(engine.start(sources, 1, 3), start, parents, k) for k in (None, count)
-    )
-    np.testing.assert_allclose(np.exp(all_tokens.log_probs).sum(2), 1, 1e-5)
-    np.testing.assert_array_equal(top_tokens.tokens, np.argsort(-all_tokens.log_probs)[..., :count])
-    np.testing.assert_allclose(
-        top_tokens.log_probs, np.take_along_axis(all_tokens.log_probs, top_tokens.tokens, 2), 1e-5
-    )
+@pytest.mark.parametrize("weight_type", ["fp32", "int8"])
+@pytest.mark.parametrize("count", [1, 5, 128])
+def test_top_k_returns_the_most_likely_tokens_of_the_vocabulary(count, weight_type):
+    engine = CpuEngine(*variant("plain", 9001), 2, weight_type)
+    rows = np.arange(3)
+    with engine.runner() as runner:
+        for row, source in enumerate(sentences(3)):
+            runner.add(NewSentence(source, rows[row : row + 1], {row: ()}, 3))
+        runner.prefill()
+        result = runner.step(rows, np.full(3, 2, np.int32), count, rows)
+    np.testing.assert_allclose(np.exp(result.distributions).sum(1), 1, 1e-5)
+    expected = np.argsort(-result.distributions, kind="stable")[:, :count]
+    best = np.take_along_axis(result.distributions, expected, 1)
+    np.testing.assert_array_equal(result.log_probs, best)
+    np.testing.assert_array_equal(np.take_along_axis(result.distributions, result.tokens, 1), best)
 
 
+@pytest.mark.parametrize("weight_type", ["fp32", "int8"])
 @pytest.mark.parametrize("bad_value", [np.inf, np.nan])
 @pytest.mark.parametrize("weight", ["output_bias", "encoder.layers.0.feed_forward.up.bias"])
-def test_a_weight_that_is_not_finite_raises_an_error(weight, bad_value):
+def test_a_weight_that_is_not_finite_raises_an_error(weight, bad_value, weight_type):
     spec, weights = variant("bart")
     weights[weight][-1] = bad_value
     with pytest.raises(FloatingPointError):
-        search(CpuEngine(spec, weights, 2), sentences(2), search_options(spec))
+        search(CpuEngine(spec, weights, 2, weight_type), sentences(2), search_options(spec))
 
 
 def test_translating_does_not_load_mindspore(trained_run):

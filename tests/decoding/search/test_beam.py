@@ -5,10 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from transformer.decoding.engines.base import Engine, score_by_steps
+from transformer.decoding.engines.closed_batch import ClosedBatchEngine, StepOutput
 from transformer.decoding.options import SearchOptions
 from transformer.decoding.search.batching import search
-from transformer.decoding.search.candidates import Candidates
 
 BOS, EOS, WORDS = 0, 1, (2, 3, 4)
 SOURCES = [[index] * (1 + index % 4) for index in range(12)]
@@ -26,7 +25,8 @@ def log_prob(source, ids):
     return sum(next_log_probs(source, [BOS, *ids[:index]])[ids[index]] for index in range(len(ids)))
 
 
-class FakeEngine(Engine):
+class FakeEngine(ClosedBatchEngine):
+    bos_id = BOS
     parallel_batches = 2
 
     def start(self, sources, beam, batch_size):
@@ -40,10 +40,7 @@ class FakeEngine(Engine):
             *tokens.shape, -1
         )
         best = np.argsort(values)[..., -top_k:] if top_k else np.indices(values.shape)[-1]
-        return Candidates(best, np.take_along_axis(values, best, -1), values[..., :1] * 0)
-
-    def score(self, sources, targets):
-        return score_by_steps(self, sources, targets, BOS)
+        return StepOutput(best, np.take_along_axis(values, best, -1), values[..., :1] * 0)
 
 
 def run(sources=SOURCES, **changes):

@@ -61,16 +61,16 @@ def test_sampling_frequencies_fit_the_probabilities(temperature, top_k, top_p):
 
 def test_sampled_first_tokens_fit_the_probabilities_of_a_real_model(translator):
     engine = translator.scoring_engine()
-    source = [translator.encode("and")]
-    first = engine.step(engine.start(source, 1, 1), np.array([[2]]), np.array([[0]]), 6)
+    tokens = [[token] for token in range(translator.card.spec.vocab_size)]
+    best = sorted(engine.score([translator.encode("and")] * len(tokens), tokens))[:-7:-1]
     results = translator.translate_n_best(
         ["and"] * 20, 200, max_length=1, temperature=3, top_k=6, seed=2
     )
     counts = collections.Counter(
         round(hypothesis.log_prob, 3) for samples in results for hypothesis in samples
     )
-    shares = torch.softmax(torch.tensor(first.log_probs[0, 0]).double() / 3, 0).numpy()
-    assert sorted(counts) == pytest.approx(sorted(first.log_probs[0, 0]), abs=2e-3)
+    shares = torch.softmax(torch.tensor(best).double() / 3, 0).numpy()
+    assert sorted(counts) == pytest.approx(sorted(best), abs=2e-3)
     assert (
         scipy.stats.chisquare(
             [counts[log_prob] for log_prob in sorted(counts)[::-1]], 4000 * shares
@@ -108,7 +108,7 @@ def test_an_ensemble_takes_the_mean_of_the_probabilities():
         def start(self, sources, beam, batch_size):
             return super().start([[*source, 5] for source in sources], beam, batch_size)
 
-    ensemble = Ensemble([FakeEngine(), ShiftedEngine()], BOS)
+    ensemble = Ensemble([FakeEngine(), ShiftedEngine()])
     for hypothesis in search(ensemble, [[7]], OPTIONS)[0]:
         steps = [
             np.mean(

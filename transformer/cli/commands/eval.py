@@ -96,6 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Use this tokenizer for BLEU. Choose none for text that is already tokenized.",
     )
     flags.add_device_flags(parser)
+    flags.add_cache_flag(parser)
     flags.add_decoding_flags(parser)
 
 

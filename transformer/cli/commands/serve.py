@@ -62,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help_text = f"{summary} The default is {getattr(ServerLimits(), name):,}."
         group.add_argument(flags.flag_name(f"max_{name}"), type=int, metavar="N", help=help_text)
     flags.add_device_flags(parser)
+    flags.add_cache_flag(parser)
     flags.add_decoding_flags(parser)
 
 

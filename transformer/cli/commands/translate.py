@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_text_flags(parser)
     flags.add_device_flags(parser)
+    flags.add_cache_flag(parser)
     flags.add_decoding_flags(parser)
 
 

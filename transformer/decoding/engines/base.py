@@ -5,91 +5,73 @@ This module does not import MindSpore.
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Protocol
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from transformer.decoding.options import SearchOptions
-from transformer.decoding.search.beam import beam_search
-from transformer.decoding.search.candidates import StepDecoder
-from transformer.decoding.search.requests import Hypothesis, Ids, SearchRequest
-from transformer.decoding.search.sampling import draw_samples
-
-SCORE_BATCH_SIZE = 32
+from transformer.decoding.runner import Runner
+from transformer.decoding.scheduler import ContinuousScheduler, Scheduler
+from transformer.decoding.search.requests import Ids
+from transformer.utils.errors import UserError
 
 
-class Searcher(Protocol):
-    """Turns a batch of sources into hypotheses.
+class Searcher(ABC):
+    """Turns sources into hypotheses.
 
     Every `Engine` is a searcher. So is an export whose graph contains the whole search.
     """
 
-    parallel_batches: int  # The number of batches to decode in parallel, each on a thread.
-    max_length_advice: str  # A sentence that tells the user how to allow longer outputs.
-
-    def unsupported_reason(self, options: SearchOptions, n_best: int) -> str | None:
-        """Return a message for the user if this searcher cannot search with these options."""
-
-    def search_batch(
-        self, requests: Sequence[SearchRequest], options: SearchOptions
-    ) -> list[list[Hypothesis]]:
-        """Return the hypotheses of each request, best first."""
-
-    def as_engine(self) -> Engine | None:
-        """Return the engine that can run single steps and score targets, if there is one."""
-
-
-class Engine(StepDecoder):
-    """Runs a model one step at a time, so that beam search and sampling can use the model.
-
-    A subclass implements `start`, `step` and `score`.
-    """
-
-    parallel_batches = 1
+    parallel_batches = 1  # The number of schedulers to run in parallel, each on a thread.
     max_length_advice = "Raise max_length (--max-length) to allow more."
 
     @abstractmethod
-    def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
-        """Return the natural log-probability of each target, given its source."""
-
-    def search_batch(
-        self, requests: Sequence[SearchRequest], options: SearchOptions
-    ) -> list[list[Hypothesis]]:
-        """Run sampling or beam search, and return the hypotheses of each request, best first."""
-        if options.sample:
-            return draw_samples(self, requests, options)
-        return beam_search(self, requests, options)
+    def scheduler(self) -> AbstractContextManager[Scheduler]:
+        """Lend a scheduler. Hold it only while it has jobs, so that others get its threads."""
 
     def unsupported_reason(self, options: SearchOptions, n_best: int) -> str | None:
-        """Return why this engine cannot use these options, or None. By default, all can be used."""
+        """Return a message for the user if this searcher cannot search with these options."""
         return None
+
+    def as_engine(self) -> Engine | None:
+        """Return the engine that can run single steps and score targets, if there is one."""
+        return None
+
+    def warm_up(self, rows: int) -> None:  # noqa: B027 (most searchers compile nothing)
+        """Compile whatever steps of up to `rows` hypotheses need."""
+
+    def limit_cache(self, megabytes: float) -> None:
+        """Set the size of the KV cache."""
+        raise UserError(
+            "an export sizes its KV cache for each batch, so cache_megabytes (--cache-megabytes) "
+            "does not apply to it. Leave that option out, and lower the batch size instead."
+        )
+
+
+class Engine(Searcher):
+    """Runs a model one step at a time, so that beam search and sampling can use the model."""
+
+    @abstractmethod
+    def runner(self) -> AbstractContextManager[Runner]:
+        """Lend a runner with an empty cache."""
+
+    @abstractmethod
+    def token_log_probs(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[np.ndarray]:
+        """Return the natural log-probability of each token of each target, given its source."""
+
+    def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
+        """Return the natural log-probability of each target, given its source."""
+        return [float(values.sum(dtype=float)) for values in self.token_log_probs(sources, targets)]
+
+    @contextlib.contextmanager
+    def scheduler(self) -> Iterator[Scheduler]:
+        with self.runner() as runner:
+            scheduler = ContinuousScheduler(runner)
+            yield scheduler
+            scheduler.close()
 
     def as_engine(self) -> Engine:
         return self
-
-
-def score_by_steps(
-    decoder: StepDecoder,
-    sources: Sequence[Ids],
-    targets: Sequence[Ids],
-    bos_id: int,
-    batch_size: int = SCORE_BATCH_SIZE,
-) -> list[float]:
-    """Score the targets token by token, for an engine that cannot read a whole target at once."""
-    totals = np.zeros(len(sources))
-    lengths = np.array([len(target) for target in targets])
-    order = np.argsort(lengths, kind="stable")
-    for start in range(0, len(order), batch_size):
-        pairs = order[start : start + batch_size]
-        state = decoder.start([sources[pair] for pair in pairs], 1, batch_size)
-        tokens = np.full(len(pairs), bos_id)
-        for position in range(lengths[pairs].max()):
-            (parents,) = np.nonzero(lengths[pairs] > position)
-            pairs = pairs[parents]
-            candidates = decoder.step(state, tokens[parents, None], parents[:, None], None)
-            tokens = np.array([targets[pair][position] for pair in pairs])
-            totals[pairs] += candidates.log_probs[np.arange(len(pairs)), 0, tokens]
-        del state  # Otherwise `CpuEngine` would count this batch as running beside the next batch.
-    return [float(total) for total in totals]

@@ -1,278 +1,205 @@
-"""The model's forward pass, written as direct calls of the C++ operators.
+"""The model's forward pass, written as lists of calls of the C++ operators.
 
 A decoding step is small, so a graph with dynamic shapes spends far more time on launching its
 operators than on running them. This module therefore repeats the logic of `model/layers.py`, and
 the tests check that the two agree. It does not import MindSpore.
 
+Each list is built once. The arrays that change from run to run appear in it as `Variable`s.
 Sentences are concatenated without padding, so hidden states are [N tokens, C features].
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
+import enum
+from typing import Any, Union
 
 import numpy as np
 
-from transformer.decoding.arrays import aligned_empty
-from transformer.model.positions import (
-    alibi_slopes,
-    fixed_positions,
-    relative_bucket_indices,
-    rotary_frequencies,
-)
+from transformer.decoding.engines.cpu_weights import CpuWeights
+from transformer.model.positions import fixed_positions
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
 from transformer.runtime.cpu_library import ABSENT
 
-_PANEL_WIDTH = 64  # The number of output features in one panel of a packed matrix.
+Calls = tuple[tuple[Any, ...], ...]
+_Operand = Union[int, np.ndarray]
 
-# The linear operator computes `y = x @ weight.T + bias + factor * y`. These are the two factors.
-_OVERWRITE = np.zeros(1, np.float32)
-_ACCUMULATE = np.ones(1, np.float32)
-
-# The arguments are the layer index, the projected inputs, and the array that receives the context.
-AttentionFunction = Callable[[int, np.ndarray, np.ndarray], None]
+_OVERWRITE = np.zeros(1, np.int32)
+_ADD = np.ones(1, np.int32)
 
 
-class PackedMatrix:
-    """A weight [F, C], stored as panels that the BLAS multiplies fastest with a few input rows."""
+class Variable(enum.IntEnum):
+    """The index of each array among the variables of a run. The C++ sources give the shapes."""
 
-    def __init__(self, matrix: np.ndarray) -> None:
-        self.rows, width = matrix.shape
-        self.panels = aligned_empty(math.ceil(self.rows / _PANEL_WIDTH), width, _PANEL_WIDTH)
-        self.panels[-1] = 0
-        for panel, first in zip(self.panels, range(0, self.rows, _PANEL_WIDTH)):
-            panel[:, : self.rows - first] = matrix[first : first + _PANEL_WIDTH].T
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        if not 0 <= rows.min() <= rows.max() < self.rows:
-            raise IndexError(f"token ids must be between 0 and {self.rows - 1}")
-        return np.ascontiguousarray(self.panels[rows // _PANEL_WIDTH, :, rows % _PANEL_WIDTH])
-
-
-class UnpackedMatrix:
-    """A weight [F, C] that is used in place. It is slower than `PackedMatrix` but needs no copy."""
-
-    def __init__(self, matrix: np.ndarray) -> None:
-        self.rows = len(matrix)
-        self.panels = np.ascontiguousarray(matrix, np.float32)
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        return self.panels[rows]
-
-
-class CpuWeights:
-    """A model's weights and constants, in the forms that the C++ operators take."""
-
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray], packs: bool) -> None:
-        self.spec = spec
-        self.matrices: dict[str, PackedMatrix | UnpackedMatrix] = {}
-        self.arrays: dict[str, np.ndarray] = {}
-        # Read the largest weights first, while the most memory is free for their temporary copies.
-        table = spec.weight_table()
-        for name, info in sorted(table.items(), key=lambda item: -math.prod(item[1].shape)):
-            if info.is_matmul_weight:
-                layout = PackedMatrix if packs else UnpackedMatrix
-                self.matrices[name.removesuffix(".weight")] = layout(weights[name])
-            else:
-                self.arrays[name] = np.array(weights[name], np.float32, order="C")
-        self.sinusoids = fixed_positions(spec, spec.max_positions)
-        self.epsilon = np.array([spec.norm_epsilon], np.float32)
-        self.activation = np.array([cpu_library.ACTIVATIONS.index(spec.activation)], np.int32)
-        self.logit_shape = np.array(spec.logit_shape, np.float32)
-        self.heads = np.array(spec.attention_heads.options, np.float32)
-
-    def position_bias(self, stack: str, query_positions: np.ndarray, key_count: int) -> np.ndarray:
-        """Return the ALiBi or relative attention bias, [heads, queries, keys], or `ABSENT`."""
-        if not self.spec.biases_attention:
-            return ABSENT
-        offsets = np.arange(key_count) - query_positions[:, None]
-        if self.spec.positions == "alibi":
-            return np.asarray(
-                -alibi_slopes(self.spec.heads)[:, None, None] * np.abs(offsets), np.float32
-            )
-        buckets = relative_bucket_indices(self.spec, offsets, stack == "decoder")
-        return np.ascontiguousarray(self.arrays[f"{stack}.relative_bias.weight"].T[:, buckets])
+    # The batch
+    IDS = 0
+    POSITIONS = enum.auto()
+    SLOT_MAPPING = enum.auto()
+    QUERY_STARTS = enum.auto()
+    BLOCK_TABLES = enum.auto()
+    KEY_COUNTS = enum.auto()
+    SOURCE_BLOCK_TABLES = enum.auto()
+    SOURCE_KEY_COUNTS = enum.auto()
+    POSITION_ENCODING = enum.auto()  # a position bias, or rotary cosines and sines
+    # The prediction
+    LABELS = enum.auto()
+    DESTINATIONS = enum.auto()
+    TOKENS = enum.auto()
+    LOG_PROBS = enum.auto()
+    LOGSUMEXP = enum.auto()
+    DISTRIBUTIONS = enum.auto()
+    # The activations, whose widths `activation_widths` gives. All layers use the same arrays.
+    STATES = enum.auto()
+    BLOCK_INPUT = enum.auto()
+    QKV = enum.auto()
+    QUERIES = enum.auto()
+    KV = enum.auto()
+    CONTEXT = enum.auto()
+    INNER = enum.auto()
+    GATED = enum.auto()
+    CACHE = enum.auto()  # the cache of the first decoder layer. Those of the others follow.
 
 
-class ForwardPass:
-    """Queues calls of the C++ operators, and runs them together in `run`.
+def activation_widths(spec: ModelSpec) -> list[int]:
+    """Return the width of each variable from `STATES` to `GATED`."""
+    query, key, value = spec.attention_heads.widths
+    hidden, inner = spec.hidden_size, spec.ffn_size
+    return [hidden, hidden, query + key + value, query, key + value, query, inner, inner]
 
-    The arrays that the other methods return hold their values only after `run`.
+
+class CpuModel:
+    """The lists of calls for one model.
+
+    Attributes:
+        encode: Runs the encoder, and writes the cross-attention keys and values to the cache.
+        run_decoder: Runs the decoder's layers, which write their keys and values to the cache.
+        predict: Turns the result of `run_decoder` into log-probabilities.
     """
 
-    def __init__(self, weights: CpuWeights, single_threaded: bool) -> None:
+    def __init__(self, spec: ModelSpec, weights: CpuWeights) -> None:
+        self._spec = spec
         self._weights = weights
-        self._spec = weights.spec
-        self._single_threaded = single_threaded
-        self._library = cpu_library.library()
         self._calls: list[tuple[Any, ...]] = []
-        self._buffers: dict[tuple[str, int], np.ndarray] = {}
+        self._heads = np.array(spec.attention_heads.options, np.float32)
+        self._sinusoids = fixed_positions(spec, spec.max_positions)
+        if spec.has_encoder:
+            self._stack("encoder")
+            self._final_norm("encoder")
+            for layer in range(spec.decoder_layers):
+                name = f"decoder.layers.{layer}.cross_attention.kv"
+                self._linear(name, Variable.STATES, Variable.KV)
+                self._call("WriteCache", Variable.KV, Variable.SLOT_MAPPING, Variable.CACHE + layer)
+        self.encode = self._take_calls()
+        self._stack("decoder")
+        self.run_decoder = self._take_calls()
+        self._final_norm("decoder")
+        self._next_tokens()
+        self.predict = self._take_calls()
 
-    def run(self) -> None:
-        self._library.run(self._calls, self._single_threaded)
-        self._calls.clear()
+    def _stack(self, stack: str) -> None:
+        self._embed(stack)
+        for layer in range(getattr(self._spec, f"{stack}_layers")):
+            cache = Variable.CACHE + layer if stack == "decoder" else None
+            self._self_attention(f"{stack}.layers.{layer}.self_attention", cache)
+            if cache is not None and self._spec.has_encoder:
+                self._cross_attention(f"{stack}.layers.{layer}.cross_attention", cache)
+            self._feed_forward(f"{stack}.layers.{layer}.feed_forward")
 
-    def stack(
-        self,
-        name: str,
-        ids: np.ndarray,
-        positions: np.ndarray,
-        self_attention: AttentionFunction,
-        cross_attention: AttentionFunction | None = None,
-    ) -> np.ndarray:
-        """Queue the stack `name` ("encoder" or "decoder"), and return its final hidden states."""
+    def _embed(self, stack: str) -> None:
         spec = self._spec
-        states = self._embed(name, ids, positions)
-        context = np.empty((len(ids), spec.heads * spec.head_size), np.float32)
-        rotary_inputs = self._rotary_inputs(positions) if spec.positions == "rotary" else None
-        for layer in range(getattr(spec, f"{name}_layers")):
-            block = f"{name}.layers.{layer}.self_attention"
-            qkv = self._linear(block, "qkv", self._block_input(block, states))
-            if rotary_inputs:
-                self._queue("Rotate", qkv, *rotary_inputs, qkv)
-            self_attention(layer, qkv, context)
-            self._add_to_residual(block, "output", context, states)
-            if cross_attention:
-                block = f"{name}.layers.{layer}.cross_attention"
-                queries = self._linear(block, "query", self._block_input(block, states))
-                cross_attention(layer, queries, context)
-                self._add_to_residual(block, "output", context, states)
-            self._feed_forward(f"{name}.layers.{layer}.feed_forward", states)
-        return self._norm(name, states, states) if spec.norm_position == "pre" else states
-
-    def cross_attention_kv(self, encoder_states: np.ndarray) -> list[np.ndarray]:
-        """Return the keys and values of the sources for each decoder layer."""
-        cross_kv = []
-        for layer in range(self._spec.decoder_layers):
-            block = f"decoder.layers.{layer}.cross_attention"
-            output = aligned_empty(len(encoder_states), self._weights.matrices[f"{block}.kv"].rows)
-            cross_kv.append(self._linear(block, "kv", encoder_states, output))
-        return cross_kv
-
-    def attend(
-        self,
-        projections: np.ndarray,
-        cross_kv: np.ndarray,
-        bias: np.ndarray,
-        segments: np.ndarray,
-        context: np.ndarray,
-    ) -> None:
-        """Queue attention over whole sentences, which writes its result to `context`.
-
-        `projections` holds the queries. If `cross_kv` is `ABSENT`, it also holds keys and values.
-        """
-        heads = self._weights.heads
-        self._queue(
-            "Attention", projections, cross_kv, bias, segments, ABSENT, ABSENT, heads, context
-        )
-
-    def attend_to_cache(
-        self,
-        projections: np.ndarray,
-        cache: np.ndarray,
-        slot_mapping: np.ndarray,
-        bias: np.ndarray,
-        context: np.ndarray,
-    ) -> None:
-        """Queue attention from one query per hypothesis to that hypothesis's slots in `cache`.
-
-        If `projections` also holds a key and a value, they are first stored in the last slot.
-        """
-        heads = self._weights.heads
-        self._queue("CachedAttention", projections, cache, slot_mapping, bias, heads, context)
-
-    def log_probs(
-        self, states: np.ndarray, tokens: np.ndarray, selects_top_k: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the log-probabilities of `tokens` (int32 [N, K]) and the logsumexp [N, 1].
-
-        With `selects_top_k`, the operator first fills `tokens` with the K most likely ids.
-        """
-        spec = self._spec
-        weights = self._weights
-        table = weights.matrices["target_embedding" if spec.tie_output else "output_embedding"]
-        if spec.scale_output:
-            self._queue("Gate", np.full_like(states, spec.hidden_size**-0.5), states)
-        bias = weights.arrays.get("output_bias", ABSENT)
-        options = np.array([table.rows, selects_top_k], np.int32)
-        logsumexp = np.empty((len(tokens), 1), np.float32)
-        log_probs = np.empty(tokens.shape, np.float32)
-        inputs = (states, table.panels, bias, weights.logit_shape, options, tokens)
-        self._queue("LogProbabilities", *inputs, logsumexp, log_probs)
-        return log_probs, logsumexp
-
-    def _rotary_inputs(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the cosines and sines for `positions`, and the options of the rotary operator."""
-        angles = positions[:, None] * rotary_frequencies(self._spec)
-        cos_sin = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-        heads = self._spec.attention_heads
-        return cos_sin, np.array([heads.count + heads.kv_count, 1], np.float32)
-
-    def _embed(self, stack: str, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        spec = self._spec
-        weights = self._weights
         uses_source_table = stack == "encoder" and not spec.share_embeddings
-        table_name = "source_embedding" if uses_source_table else "target_embedding"
-        states = weights.matrices[table_name].take(ids)
-        if spec.scale_embeddings:
-            states *= spec.hidden_size**0.5
-        table = weights.arrays.get(f"{stack}.embedding.positions", weights.sinusoids)
-        if table is not None:
-            states += table[positions]
-        return self._norm(f"{stack}.embedding", states, states) if spec.embedding_norm else states
+        table = self._weights.matrices[f"{'source' if uses_source_table else 'target'}_embedding"]
+        factor = np.array([spec.hidden_size**0.5 if spec.scale_embeddings else 1], np.float32)
+        positions = self._weights.arrays.get(f"{stack}.embedding.positions", self._sinusoids)
+        inputs = (Variable.IDS, Variable.POSITIONS, *table.arguments(), table.offsets, factor)
+        self._call("Embed", *inputs, ABSENT if positions is None else positions, Variable.STATES)
+        if spec.embedding_norm:
+            self._norm(f"{stack}.embedding", Variable.STATES)
 
-    def _feed_forward(self, block: str, states: np.ndarray) -> None:
-        inputs = self._block_input(block, states)
+    def _self_attention(self, block: str, cache: int | None) -> None:
+        """Add a self-attention block. Without a cache, it reads the keys and values of `QKV`."""
+        spec = self._spec
+        self._linear(f"{block}.qkv", self._block_input(block), Variable.QKV)
+        if spec.positions == "rotary":
+            options = np.array([spec.heads + spec.attention_heads.kv_count, 1], np.float32)
+            self._call("Rotate", Variable.QKV, Variable.POSITION_ENCODING, options, Variable.QKV)
+        if cache is not None:
+            self._call("WriteCache", Variable.QKV, Variable.SLOT_MAPPING, cache)
+        bias = Variable.POSITION_ENCODING if spec.biases_attention else ABSENT
+        keys = (Variable.BLOCK_TABLES, Variable.KEY_COUNTS, Variable.POSITIONS, bias)
+        self._attend(block, Variable.QKV, Variable.QKV if cache is None else cache, keys)
+
+    def _cross_attention(self, block: str, cache: int) -> None:
+        self._linear(f"{block}.query", self._block_input(block), Variable.QUERIES)
+        keys = (
+            Variable.SOURCE_BLOCK_TABLES,
+            Variable.SOURCE_KEY_COUNTS,
+            Variable.POSITIONS,
+            ABSENT,
+        )
+        self._attend(block, Variable.QUERIES, cache, keys)
+
+    def _attend(self, block: str, queries: int, cache: int, keys: tuple[_Operand, ...]) -> None:
+        inputs = (queries, cache, Variable.QUERY_STARTS, *keys, self._heads)
+        self._call("PagedAttention", *inputs, Variable.CONTEXT)
+        self._add_to_residual(block, "output", Variable.CONTEXT)
+
+    def _feed_forward(self, block: str) -> None:
+        inputs = self._block_input(block)
         is_gated = self._spec.gated_ffn
-        inner = self._linear(block, "gate" if is_gated else "up", inputs)
-        self._queue("Activate", inner, self._weights.activation, inner)
+        activation = np.array([cpu_library.ACTIVATIONS.index(self._spec.activation)], np.int32)
+        self._linear(f"{block}.gate" if is_gated else f"{block}.up", inputs, Variable.INNER)
+        self._call("Activate", Variable.INNER, activation, Variable.INNER)
         if is_gated:
-            self._queue("Gate", self._linear(block, "up", inputs), inner)
-        self._add_to_residual(block, "down", inner, states)
+            self._linear(f"{block}.up", inputs, Variable.GATED)
+            self._call("Gate", Variable.GATED, Variable.INNER)
+        self._add_to_residual(block, "down", Variable.INNER)
 
-    def _block_input(self, block: str, states: np.ndarray) -> np.ndarray:
+    def _next_tokens(self) -> None:
+        spec = self._spec
+        table = self._weights.matrices[
+            "target_embedding" if spec.tie_output else "output_embedding"
+        ]
+        if spec.scale_output:
+            factor = np.array([spec.hidden_size**-0.5], np.float32)
+            self._call("Scale", factor, Variable.STATES)
+        weight = table.arguments(self._weights.arrays.get("output_bias"))
+        transform = np.array(spec.logit_shape, np.float32)
+        prediction = range(Variable.LABELS, Variable.DISTRIBUTIONS + 1)
+        self._call("NextTokens", Variable.STATES, *weight, transform, *prediction)
+
+    def _block_input(self, block: str) -> int:
         """Return the input of a block, which a pre-norm model normalises first."""
         if self._spec.norm_position == "post":
-            return states
-        return self._norm(block, states, self._buffer("block_input", *states.shape))
+            return Variable.STATES
+        self._norm(block, Variable.BLOCK_INPUT)
+        return Variable.BLOCK_INPUT
 
-    def _add_to_residual(
-        self, block: str, projection: str, inner: np.ndarray, states: np.ndarray
-    ) -> None:
-        """Add the projection of `inner` to `states` in place. Normalise the sum if post-norm."""
-        self._linear(block, projection, inner, states, _ACCUMULATE)
+    def _add_to_residual(self, block: str, projection: str, inner: int) -> None:
+        """Add the projection of `inner` to the states. Normalise the sum if post-norm."""
+        self._linear(f"{block}.{projection}", inner, Variable.STATES, _ADD)
         if self._spec.norm_position == "post":
-            self._norm(block, states, states)
+            self._norm(block, Variable.STATES)
 
-    def _norm(self, block: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def _final_norm(self, stack: str) -> None:
+        if self._spec.norm_position == "pre":
+            self._norm(stack, Variable.STATES)
+
+    def _norm(self, block: str, result: int) -> None:
         arrays = self._weights.arrays
         gamma = arrays[f"{block}.norm.gamma"]
         beta = arrays.get(f"{block}.norm.beta", ABSENT)
-        return self._queue("Norm", x, gamma, beta, self._weights.epsilon, y)
+        epsilon = np.array([self._spec.norm_epsilon], np.float32)
+        self._call("Norm", Variable.STATES, gamma, beta, epsilon, result)
 
-    def _linear(
-        self,
-        block: str,
-        name: str,
-        x: np.ndarray,
-        y: np.ndarray | None = None,
-        y_factor: np.ndarray = _OVERWRITE,
-    ) -> np.ndarray:
-        matrix = self._weights.matrices[f"{block}.{name}"]
-        bias = self._weights.arrays.get(f"{block}.{name}.bias", ABSENT)
-        y = self._buffer(name, len(x), matrix.rows) if y is None else y
-        return self._queue("PanelLinear", x, matrix.panels, bias, y_factor, y)
+    def _linear(self, name: str, x: int, y: int, mode: np.ndarray = _OVERWRITE) -> None:
+        weight = self._weights.matrices[name].arguments(self._weights.arrays.get(f"{name}.bias"))
+        self._call("PanelLinear", x, *weight, mode, y)
 
-    def _buffer(self, role: str, rows: int, columns: int) -> np.ndarray:
-        """Return a scratch array. All layers reuse it, so it stays in the CPU's cache."""
-        if (role, rows) not in self._buffers:
-            self._buffers[role, rows] = np.empty((rows, columns), np.float32)
-        return self._buffers[role, rows]
+    def _call(self, operator: str, *operands: _Operand) -> None:
+        self._calls.append((cpu_library.library().address(operator), *operands))
 
-    def _queue(self, operator: str, *arrays: np.ndarray) -> np.ndarray:
-        """Queue one operator call, and return its last argument, which receives the output."""
-        self._calls.append((self._library.address(operator), *arrays))
-        return arrays[-1]
+    def _take_calls(self) -> Calls:
+        calls = tuple(self._calls)
+        self._calls.clear()
+        return calls

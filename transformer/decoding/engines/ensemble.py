@@ -2,43 +2,91 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from transformer.decoding.engines.base import Engine, score_by_steps
-from transformer.decoding.search.candidates import Candidates, top_candidates
+from transformer.decoding.engines.base import Engine
+from transformer.decoding.paged_batch import NextTokens
+from transformer.decoding.runner import NewSentence, Runner
 from transformer.decoding.search.requests import Ids
 
 
 class Ensemble(Engine):
     """Runs several engines together. A token's probability is the mean over those engines."""
 
-    def __init__(self, engines: Sequence[Engine], bos_id: int) -> None:
+    def __init__(self, engines: Sequence[Engine]) -> None:
         self._engines = engines
-        self._bos_id = bos_id
         self.parallel_batches = min(engine.parallel_batches for engine in engines)
 
-    def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> list[Any]:
-        return [engine.start(sources, beam, batch_size) for engine in self._engines]
+    @contextlib.contextmanager
+    def runner(self) -> Iterator[Runner]:
+        with contextlib.ExitStack() as stack:
+            yield _EnsembleRunner(
+                [stack.enter_context(engine.runner()) for engine in self._engines]
+            )
+
+    def token_log_probs(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[np.ndarray]:
+        results = [engine.token_log_probs(sources, targets) for engine in self._engines]
+        return [_log_mean(values) for values in zip(*results)]
+
+    def warm_up(self, rows: int) -> None:
+        for engine in self._engines:
+            engine.warm_up(rows)
+
+    def limit_cache(self, megabytes: float) -> None:
+        for engine in self._engines:
+            engine.limit_cache(megabytes / len(self._engines))
+
+
+class _EnsembleRunner(Runner):
+    """Passes each call on to the runner of every model."""
+
+    def __init__(self, runners: Sequence[Runner]) -> None:
+        self._runners = runners
+        self.has_closed_batches = any(runner.has_closed_batches for runner in runners)
+
+    def fits(self, sentence: NewSentence) -> bool:
+        return all(runner.fits(sentence) for runner in self._runners)
+
+    def has_room_for_step(self, rows: np.ndarray) -> bool:
+        return all(runner.has_room_for_step(rows) for runner in self._runners)
+
+    def grow(self) -> None:
+        for runner in self._runners:
+            runner.grow()
+
+    def add(self, sentence: NewSentence) -> None:
+        for runner in self._runners:
+            runner.add(sentence)
+
+    def prefill(self) -> None:
+        for runner in self._runners:
+            runner.prefill()
 
     def step(
-        self, state: list[Any], tokens: np.ndarray, parents: np.ndarray, top_k: int | None
-    ) -> Candidates:
-        results = [
-            engine.step(engine_state, tokens, parents, None)
-            for engine, engine_state in zip(self._engines, state)
-        ]
-        stacked = np.stack([result.log_probs for result in results])
-        largest = stacked.max(axis=0)
-        log_probs = largest + np.log(np.exp(stacked - largest).sum(axis=0)) - math.log(len(results))
-        logsumexp = np.array([result.logsumexp for result in results]).mean(axis=0)
-        candidates = Candidates(results[0].tokens, log_probs, logsumexp)
-        if top_k is None or np.isnan(log_probs).any():  # The search must see any NaN to report it.
-            return candidates
-        return top_candidates(candidates, top_k)
+        self, rows: np.ndarray, tokens: np.ndarray, top_k: int, distribution_indices: np.ndarray
+    ) -> NextTokens:
+        every_index = np.arange(len(rows), dtype=np.int32)
+        results = [runner.step(rows, tokens, 1, every_index) for runner in self._runners]
+        log_probs = _log_mean([result.distributions for result in results])
+        logsumexp = np.mean([result.logsumexp for result in results], axis=0)
+        return NextTokens.from_distributions(log_probs, logsumexp, top_k, distribution_indices)
 
-    def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
-        return score_by_steps(self, sources, targets, self._bos_id)
+    def reorder(self, rows: np.ndarray, parents: np.ndarray) -> None:
+        for runner in self._runners:
+            runner.reorder(rows, parents)
+
+    def free(self, rows: np.ndarray) -> None:
+        for runner in self._runners:
+            runner.free(rows)
+
+
+def _log_mean(log_probs: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the logarithm of the mean of the probabilities."""
+    stacked = np.stack(log_probs)
+    largest = stacked.max(axis=0)
+    total = np.exp(stacked - largest).sum(axis=0)
+    return np.asarray(largest + np.log(total) - math.log(len(stacked)))

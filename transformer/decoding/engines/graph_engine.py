@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from transformer.decoding.arrays import HostArrays
-from transformer.decoding.engines.base import SCORE_BATCH_SIZE, Engine, score_by_steps
+from transformer.decoding.engines.closed_batch import ClosedBatchEngine, StepOutput
 from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.decoding.kv_cache import PaddedKVCache
-from transformer.decoding.search.candidates import Candidates
 from transformer.decoding.search.requests import Ids
 from transformer.model.spec import ModelSpec
 
@@ -47,7 +46,7 @@ def pad_sources(
     return ids, mask
 
 
-class GraphEngine(Engine):
+class GraphEngine(ClosedBatchEngine):
     """Decodes with the two graphs of `graphs.py`, which MindSpore, Lite or ONNX Runtime may run.
 
     With `fixed_shapes`, every input is padded to one of those shapes. Without them, the graphs
@@ -66,9 +65,11 @@ class GraphEngine(Engine):
         self._encoder_graph = encoder_graph
         self._step_graph = step_graph
         self._spec = spec
-        self._bos_id = bos_id
+        self.bos_id = bos_id
         self._arrays = arrays
         self._fixed_shapes = fixed_shapes
+        if fixed_shapes and fixed_shapes.batches:
+            self.score_batch_size = fixed_shapes.batches[-1]
 
     def start(self, sources: Sequence[Ids], beam: int, batch_size: int) -> _BatchState:
         arrays = self._arrays
@@ -89,7 +90,7 @@ class GraphEngine(Engine):
 
     def step(
         self, state: _BatchState, tokens: np.ndarray, parents: np.ndarray, top_k: int | None
-    ) -> Candidates:
+    ) -> StepOutput:
         cache = state.cache
         beam = tokens.shape[1]
         padded_beam = self._fixed_shapes.padded_beam(beam) if self._fixed_shapes else beam
@@ -111,12 +112,7 @@ class GraphEngine(Engine):
         )
         cache.update(new_self_kv)
         fields = (*self._top_tokens(log_probs, top_k), self._arrays.to_numpy(logsumexp))
-        return Candidates(*(field.reshape(*shape, -1)[cache.live_rows, :beam] for field in fields))
-
-    def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
-        shapes = self._fixed_shapes
-        batch_size = shapes.batches[-1] if shapes and shapes.batches else SCORE_BATCH_SIZE
-        return score_by_steps(self, sources, targets, self._bos_id, batch_size)
+        return StepOutput(*(field.reshape(*shape, -1)[cache.live_rows, :beam] for field in fields))
 
     def _top_tokens(self, log_probs: Any, top_k: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Return the `top_k` best tokens, or all tokens, and their log-probabilities."""

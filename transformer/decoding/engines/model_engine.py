@@ -27,7 +27,7 @@ class ModelEngine(DeviceEngine):
         self._score_graph = ScoreGraph(model)
         self._tokens_per_score_batch = model.backend.loss_chunk
 
-    def score(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
+    def token_log_probs(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[np.ndarray]:
         """Score whole targets in one pass, packed into rows of one length as in training."""
         source_lengths = np.array([len(source) for source in sources], np.int32)
         target_lengths = np.array([len(target) for target in targets], np.int32)
@@ -36,15 +36,15 @@ class ModelEngine(DeviceEngine):
         row_length = fixed_length(int(np.max(sizes, initial=1)))
         shape = (max(1, self._tokens_per_score_batch // row_length), row_length)
         rows = pack(*sizes, row_length)
-        totals = [0.0] * len(sources)
+        results = [np.zeros(0)] * len(sources)
         for start in range(0, len(rows), shape[0]):
             batch_rows = rows[start : start + shape[0]]
-            batch = build_batch(batch_rows, sources, targets, shape, self._bos_id, is_decoder_only)
+            batch = build_batch(batch_rows, sources, targets, shape, self.bos_id, is_decoder_only)
             losses = self._score_graph(*map(Tensor, batch[:5])).asnumpy().astype(np.float64)
             for row, row_losses, segments in zip(batch_rows, losses, batch.target_eos_mask):
                 for segment, pair in enumerate(row, start=1):
-                    totals[pair] = -float(row_losses[segments == segment].sum())
-        return totals
+                    results[pair] = -row_losses[segments == segment]
+        return results
 
 
 def load_transformer(stored: StoredModel, backend: Backend) -> Transformer:

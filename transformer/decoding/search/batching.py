@@ -1,8 +1,4 @@
-"""Sort the sources by length, split them into batches, and search each batch.
-
-Every decision about a sentence uses only that sentence, so the rest of its batch cannot change
-its result. This module does not import MindSpore.
-"""
+"""Search a list of sources to the end. This module does not import MindSpore."""
 
 from __future__ import annotations
 
@@ -11,8 +7,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from transformer.decoding.engines.base import Searcher
+from transformer.decoding.jobs import Job, split_by_length
 from transformer.decoding.options import SearchOptions
 from transformer.decoding.search.requests import Hypothesis, Ids, SearchRequest
+
+# With fewer sentences than this for each thread, all threads work on one batch instead.
+MIN_SENTENCES_PER_THREAD = 4
 
 
 def search(
@@ -23,20 +23,25 @@ def search(
         source if isinstance(source, SearchRequest) else SearchRequest(source, line_number=index)
         for index, source in enumerate(sources)
     ]
-    order = sorted(range(len(requests)), key=lambda index: -len(requests[index].source))
-    batches = [
-        [requests[index] for index in order[start : start + options.batch_size]]
-        for start in range(0, len(order), options.batch_size)
-    ]
+    thread_count = min(searcher.parallel_batches, len(requests) // MIN_SENTENCES_PER_THREAD)
+    parts = split_by_length(requests, max(thread_count, 1))
+    jobs = [Job([requests[index] for index in part], options) for part in parts]
 
-    def search_batch(batch: list[SearchRequest]) -> list[list[Hypothesis]]:
-        return searcher.search_batch(batch, options)
+    def run(job: Job) -> list[list[Hypothesis]]:
+        with searcher.scheduler() as scheduler:
+            scheduler.add(job)
+            while scheduler.jobs:
+                scheduler.step()
+        return job.results()
 
-    thread_count = min(searcher.parallel_batches, len(batches))
-    if thread_count > 1:
-        with ThreadPoolExecutor(thread_count, "search") as threads:
-            results = list(threads.map(search_batch, batches))
+    if len(jobs) > 1:
+        with ThreadPoolExecutor(len(jobs), "search") as threads:
+            try:
+                results = list(threads.map(run, jobs))
+            finally:  # After an error or Ctrl-C, the other threads must not go on to the end.
+                for job in jobs:
+                    job.cancel()
     else:
-        results = list(map(search_batch, batches))
-    hypotheses_by_index = dict(zip(order, itertools.chain(*results)))
+        results = list(map(run, jobs))
+    hypotheses_by_index = dict(zip(itertools.chain(*parts), itertools.chain(*results)))
     return [hypotheses_by_index[index] for index in range(len(requests))]

@@ -5,160 +5,166 @@ This module does not import MindSpore.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from transformer.decoding.options import SearchOptions
-from transformer.decoding.search.candidates import Candidates, StepDecoder
-from transformer.decoding.search.requests import SearchRequest
+from transformer.decoding.paged_batch import NextTokens
+from transformer.decoding.search.hypotheses import HypothesisTable, SentenceSearch
 
-_NO_TOKEN = -1
+# A hypothesis that needs more of the best tokens than this gets the whole vocabulary instead.
+MAX_TOP_K = 128
+
+_NO_IDS = np.zeros(0, np.intp)
+
+
+class Candidates(NamedTuple):
+    """The tokens that may follow each of N hypotheses, with all processors applied."""
+
+    tokens: np.ndarray  # [N, K], in any order
+    log_probs: np.ndarray  # [N, K]. A token that must not follow has minus infinity.
+    # For some hypotheses, K tokens are not enough. This maps their index to [vocabulary].
+    distributions: dict[int, np.ndarray]
+
+
+class _Repeats(NamedTuple):
+    """The ids that the earlier tokens of one hypothesis rule out or make less likely."""
+
+    banned: np.ndarray = _NO_IDS
+    penalised: np.ndarray = _NO_IDS
 
 
 class LogitsProcessors:
-    """Applies the banned ids, minimum length, repetition options and forced tokens to one batch.
+    """Applies the banned ids, minimum length, repetition options and forced tokens to one step.
 
-    In the methods, `sentences` holds the batch indices of the unfinished sentences. `outputs`
-    holds the tokens of their hypotheses so far, with the shape [sentences * beam, length].
+    Attributes:
+        rows: The live rows of the sentences. The model must run on these, in this order.
+        indices: For each row of the table that is in `rows`, its index there.
+        top_k: The number of best tokens that the model must return for each row.
+        distribution_indices: The indices for which the model must return the whole vocabulary.
     """
 
-    def __init__(self, options: SearchOptions, requests: Sequence[SearchRequest]) -> None:
-        self._options = options
-        # The decoder reads these tokens before its first output, and they count as repeats too.
-        self._prompts = [
-            np.array(request.source if options.prompt_window else [options.bos_id])
-            for request in requests
-        ]
-        self.max_lengths = np.array([options.output_limit(request.source) for request in requests])
-        self._prefix_lengths = np.array([len(request.prefix) for request in requests])
-        self._forced_ids = np.full((len(requests), max(self._prefix_lengths.max(), 1)), _NO_TOKEN)
-        if options.forced_first_id is not None:
-            self._forced_ids[:, 0] = options.forced_first_id
-        for row, request in zip(self._forced_ids, requests):
-            row[: len(request.prefix)] = request.prefix
+    def __init__(self, table: HypothesisTable, sentences: Sequence[SentenceSearch]) -> None:
+        self._table = table
+        self._sentences = sentences
+        self._forced: dict[int, int] = {}
+        self._repeats: dict[int, _Repeats] = {}
+        self._whole: list[int] = []
+        self.rows = table.live_rows(sentences)
+        self.indices = np.zeros(len(table.sentences), np.intp)
+        self.indices[self.rows] = np.arange(len(self.rows))
+        self.top_k = 1
+        for sentence in sentences:
+            self._plan(sentence)
+        self.distribution_indices = np.array(self._whole, np.int32)
 
-    def generated_lengths(self, sentences: Any, length: int) -> Any:
-        """Return the output lengths without the target prefixes, for the length penalty."""
-        return np.maximum(length - self._prefix_lengths[sentences], 1)
+    def _plan(self, sentence: SentenceSearch) -> None:
+        """Work out what the model must return for one sentence."""
+        options = sentence.options
+        forced = sentence.forced_token()
+        if forced is not None:
+            self._forced.update(dict.fromkeys(self._live_indices(sentence), forced))
+            return
+        # Each banned or penalised token may be among the model's best, so ask for that many more.
+        needed = options.beam + 1 if not options.sample else options.top_k or MAX_TOP_K + 1
+        needed += len(options.banned_ids) + (sentence.length < options.min_length)
+        penalty = options.repetition_penalty
+        if needed <= MAX_TOP_K and penalty == 1 and not options.no_repeat_ngram:
+            self.top_k = max(self.top_k, needed)
+            return
+        for index in self._live_indices(sentence):
+            repeats = self._repeats[index] = self._find_repeats(sentence, self.rows[index])
+            count = needed + len(repeats.banned) + len(repeats.penalised)
+            if count > MAX_TOP_K or penalty < 1:  # A penalty below 1 can lift any token to the top.
+                self._whole.append(index)
+            else:
+                self.top_k = max(self.top_k, count)
 
-    def step(
-        self,
-        decoder: StepDecoder,
-        state: Any,
-        last_tokens: np.ndarray,
-        parents: np.ndarray,
-        sentences: np.ndarray,
-        outputs: np.ndarray,
-        needed_count: int | None,
-    ) -> Candidates:
-        """Run one step of `decoder`, and return its candidates with all processors applied.
+    def _live_indices(self, sentence: SentenceSearch) -> list[int]:
+        return list(self.indices[self._table.live_rows([sentence])].tolist())
 
-        The result includes at least the `needed_count` best tokens, or all tokens if that is None.
-        """
-        penalty = self._options.repetition_penalty
-        banned = self._banned_ids(sentences, outputs)
-        if penalty != 1:
-            seen = self._select_from_histories(sentences, outputs, np.unique)
-        else:
-            seen = banned[..., :0]
-        # Each banned or penalised token may be among the decoder's best, so ask for that many
-        # more. A penalty below 1 can lift any token to the top, so then all tokens are needed.
-        top_k = None
-        if needed_count and penalty >= 1:
-            top_k = needed_count + banned.shape[2] + seen.shape[2]
-        tokens, log_probs, logsumexp = decoder.step(state, last_tokens, parents, top_k)
-        if np.isnan(log_probs).any():
-            raise FloatingPointError("the model's output is not a number (NaN)")
-        if penalty != 1:
-            is_seen = _is_listed(tokens, seen, is_whole_vocabulary=top_k is None)
-            log_probs = np.where(is_seen, self._penalise(log_probs, logsumexp), log_probs)
-        if banned.size:
-            is_banned = _is_listed(tokens, banned, is_whole_vocabulary=top_k is None)
-            log_probs = np.where(is_banned, -np.inf, log_probs)
-        return self._force_tokens(Candidates(tokens, log_probs), sentences, outputs.shape[1] + 1)
+    def _find_repeats(self, sentence: SentenceSearch, row: int) -> _Repeats:
+        options = sentence.options
+        if options.repetition_penalty == 1 and not options.no_repeat_ngram:
+            return _Repeats()
+        # The tokens of the prompt count as repeats too.
+        history = np.concatenate([sentence.prompt, self._table.outputs[row, : sentence.length]])
+        return _Repeats(
+            _tokens_that_repeat_an_ngram(history, options.no_repeat_ngram),
+            np.unique(history) if options.repetition_penalty != 1 else _NO_IDS,
+        )
 
-    def _banned_ids(self, sentences: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        """Return the ids that must not come next, as [sentences or 1, beam or 1, count]."""
-        options = self._options
-        early_end = [options.eos_id] if outputs.shape[1] < options.min_length else []
-        banned_for_all = np.array([*options.banned_ids, *early_end], np.int64)
-        ngram_size = options.no_repeat_ngram
-        if not ngram_size:
-            return banned_for_all[None, None]
+    def apply(self, prediction: NextTokens) -> Candidates:
+        """Return the model's prediction with all processors applied. Its arrays are changed."""
+        tokens, log_probs, logsumexp, _ = prediction
+        distributions = dict(zip(self._whole, prediction.distributions))
+        for index, (banned, penalised) in self._repeats.items():
+            sentence = self._table.sentences[self.rows[index]]
+            options = sentence.options
+            if index in distributions:
+                values = distributions[index]
+                early_end = [options.eos_id] * (sentence.length < options.min_length)
+                banned = np.array([*banned, *options.banned_ids, *early_end], np.intp)
+                banned, penalised = (ids[ids < len(values)] for ids in (banned, penalised))
+            else:
+                values = log_probs[index]
+                banned, penalised = (
+                    (tokens[index, :, None] == ids).any(axis=1) for ids in (banned, penalised)
+                )
+            if options.repetition_penalty != 1:
+                values[penalised] = _penalise(values[penalised], logsumexp[index], options)
+            values[banned] = -np.inf
+        self._ban_fixed_ids(tokens, log_probs)
+        for index, token in self._forced.items():
+            # A forced token gets the probability 1, as in transformers.
+            log_probs[index] = -np.inf
+            tokens[index, 0], log_probs[index, 0] = token, 0.0
+        return Candidates(tokens, log_probs, distributions)
 
-        def banned_after(history: np.ndarray) -> np.ndarray:
-            return np.append(banned_for_all, _tokens_that_repeat_an_ngram(history, ngram_size))
-
-        return self._select_from_histories(sentences, outputs, banned_after)
-
-    def _select_from_histories(
-        self, sentences: np.ndarray, outputs: np.ndarray, select: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
-        """Call `select` on the prompt and output of each hypothesis, and stack the ids it returns.
-
-        The result is [sentences, beam, count], padded with `_NO_TOKEN`.
-        """
-        beam = self._options.beam
-        selections = [
-            select(np.concatenate([self._prompts[sentence], output]))
-            for sentence, output in zip(sentences.repeat(beam), outputs)
-        ]
-        padded = np.full((len(selections), max(map(len, selections))), _NO_TOKEN)
-        for row, ids in zip(padded, selections):
-            row[: len(ids)] = ids
-        return padded.reshape(len(sentences), beam, padded.shape[1])
-
-    def _penalise(self, log_probs: np.ndarray, logsumexp: np.ndarray | None) -> np.ndarray:
-        """Apply the repetition penalty to every candidate, in the way that transformers does.
-
-        With several beams the penalty acts on the log-probabilities, and otherwise on the logits.
-        """
-        penalty = self._options.repetition_penalty
-        if self._options.beam > 1 and not self._options.sample:
-            return log_probs * penalty
-        assert logsumexp is not None
-        logits = log_probs + logsumexp
-        return np.asarray(np.where(logits < 0, logits * penalty, logits / penalty) - logsumexp)
-
-    def _force_tokens(
-        self, candidates: Candidates, sentences: np.ndarray, length: int
-    ) -> Candidates:
-        """Give each forced token the probability 1, as transformers does."""
-        forced = np.full(len(sentences), _NO_TOKEN)
-        if length <= self._forced_ids.shape[1]:
-            forced = self._forced_ids[sentences, length - 1]
-        if self._options.forced_end:
-            forced = np.where(self.max_lengths[sentences] == length, self._options.eos_id, forced)
-        is_forced = forced != _NO_TOKEN
-        if not is_forced.any():
-            return candidates
-        tokens = np.array(candidates.tokens)
-        tokens[is_forced, :, 0] = forced[is_forced, None]
-        log_probs = np.array(candidates.log_probs)
-        log_probs[is_forced] = -np.inf
-        log_probs[is_forced, :, 0] = 0.0
-        return Candidates(tokens, log_probs)
+    def _ban_fixed_ids(self, tokens: np.ndarray, log_probs: np.ndarray) -> None:
+        """Apply `banned_ids` and `min_length`, which do not depend on the earlier tokens."""
+        table = self._table
+        ban_lists = {sentence.banned_ids for sentence in self._sentences}
+        for banned_ids in filter(None, ban_lists):
+            is_banned = _lookup_table(banned_ids).take(tokens, mode="clip")
+            if len(ban_lists) > 1:
+                uses_list = [table.sentences[row].banned_ids == banned_ids for row in self.rows]
+                is_banned &= np.array(uses_list)[:, None]
+            log_probs[is_banned] = -np.inf
+        is_too_short = table.lengths[self.rows] < table.min_lengths[self.rows]
+        if is_too_short.any():
+            eos_id = self._sentences[0].options.eos_id
+            log_probs[(tokens == eos_id) & is_too_short[:, None]] = -np.inf
 
 
-def _is_listed(tokens: np.ndarray, listed: np.ndarray, is_whole_vocabulary: bool) -> np.ndarray:
-    """Return whether each of `tokens` is among the `listed` ids of its hypothesis."""
-    if not is_whole_vocabulary:
-        return np.asarray((tokens == np.moveaxis(listed, 2, 0)[..., None]).any(axis=0))
-    sentences, beam, vocab_size = tokens.shape
-    # An extra last column receives `_NO_TOKEN` and any id outside the vocabulary.
-    mask = np.zeros((sentences, beam, vocab_size + 1), bool)
-    listed = np.broadcast_to(np.minimum(listed, vocab_size), (sentences, beam, listed.shape[2]))
-    np.put_along_axis(mask, listed, True, 2)
-    return mask[..., :-1]
+@functools.lru_cache(maxsize=16)
+def _lookup_table(ids: tuple[int, ...]) -> np.ndarray:
+    """Return an array that is true at `ids`. Its last value is false, for all higher ids."""
+    table = np.zeros(max(ids) + 2, bool)
+    table[list(ids)] = True
+    return table
+
+
+def _penalise(log_probs: np.ndarray, logsumexp: float, options: SearchOptions) -> np.ndarray:
+    """Apply the repetition penalty to every value, in the way that transformers does.
+
+    With several beams the penalty acts on the log-probabilities, and otherwise on the logits.
+    """
+    penalty = options.repetition_penalty
+    if options.beam > 1 and not options.sample:
+        return log_probs * penalty
+    logits = log_probs + logsumexp
+    return np.asarray(np.where(logits < 0, logits * penalty, logits / penalty) - logsumexp)
 
 
 def _tokens_that_repeat_an_ngram(history: np.ndarray, ngram_size: int) -> np.ndarray:
     """Return the next tokens that would complete an n-gram that is already in `history`."""
-    if len(history) < ngram_size:
-        return history[:0]
+    if not 0 < ngram_size <= len(history):
+        return _NO_IDS
     ngrams = sliding_window_view(history, ngram_size)
     last_tokens = history[len(history) - ngram_size + 1 :]
     starts_with_last_tokens = (ngrams[:, :-1] == last_tokens).all(axis=1)

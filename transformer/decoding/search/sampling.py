@@ -1,4 +1,8 @@
-"""Sampling with temperature, top-k and top-p. This module does not import MindSpore."""
+"""One step of sampling with temperature, top-k and top-p. This module does not import MindSpore.
+
+A random number in [0, 1) picks a token through the cumulative probabilities. With `top_k` or
+`top_p`, the tokens are taken from most to least likely. Otherwise they are taken by their ids.
+"""
 
 from __future__ import annotations
 
@@ -7,77 +11,130 @@ from collections.abc import Sequence
 import numpy as np
 
 from transformer.decoding.options import SearchOptions
-from transformer.decoding.search.candidates import (
-    Candidates,
-    StepDecoder,
-    take_candidates,
-    top_candidates,
-)
-from transformer.decoding.search.logits_processors import LogitsProcessors
-from transformer.decoding.search.requests import Hypothesis, SearchRequest
+from transformer.decoding.search.hypotheses import HypothesisTable, SentenceSearch
+from transformer.decoding.search.logits_processors import Candidates
+
+_BUCKETS = 1024
+_BUCKET_RANGE = 48.0  # Tokens whose log-probability is this far below the best share one bucket.
+_CHUNK = 128
 
 
-def draw_samples(
-    decoder: StepDecoder, requests: Sequence[SearchRequest], options: SearchOptions
-) -> list[list[Hypothesis]]:
-    """Return `options.beam` independent samples for each request of one batch, best first."""
-    count = options.beam
-    processors = LogitsProcessors(options, requests)
+def advance_samples(
+    table: HypothesisTable,
+    sentences: Sequence[SentenceSearch],
+    candidates: Candidates,
+    indices: np.ndarray,
+) -> None:
+    """Extend each live sample of the sentences by one token.
+
+    `indices` gives the index in `candidates` for each live row of the table.
+    """
+    rows = np.concatenate([sentence.rows for sentence in sentences])
     # Each sentence has a separate generator, so that its samples do not depend on the batch.
-    generators = [
-        np.random.RandomState(None if options.seed is None else [options.seed, request.line_number])
-        for request in requests
-    ]
-    state = decoder.start([request.source for request in requests], count, options.batch_size)
-    finished: list[list[Hypothesis]] = [[] for _ in requests]
-    sentences = np.arange(len(requests))  # the batch indices of the unfinished sentences
-    tokens = np.full((len(requests), count), options.bos_id)
-    parents = np.arange(tokens.size).reshape(tokens.shape)
-    total_log_probs = np.zeros(tokens.shape)
-    is_live = np.ones(tokens.shape, bool)
-    outputs = np.zeros((tokens.size, 0), np.int64)  # [sentences * count, length]
-    for length in range(1, options.max_length + 1):
-        candidates = processors.step(
-            decoder, state, tokens, parents, sentences, outputs, options.top_k or None
-        )
-        uniforms = np.array([generators[sentence].rand(count) for sentence in sentences])
-        tokens, log_probs = _draw_tokens(candidates, uniforms, options)
-        total_log_probs = total_log_probs + log_probs
-        outputs = np.concatenate([outputs, tokens.reshape(-1, 1)], 1)
-        is_live &= np.isfinite(log_probs)  # A sample is dropped if all its tokens are banned.
-        reached_limit = processors.max_lengths[sentences, None] == length
-        ends = is_live & ((tokens == options.eos_id) | reached_limit)
-        for row, column in np.argwhere(ends).tolist():
-            ids = outputs[row * count + column].tolist()
-            log_prob = float(total_log_probs[row, column])
-            generated_length = int(processors.generated_lengths(sentences[row], length))
-            score = options.apply_length_penalty(log_prob, generated_length)
-            finished[sentences[row]].append(Hypothesis(ids, log_prob, score))
-
-        is_live &= ~ends
-        continues = is_live.any(axis=1)
-        if not continues.any():
-            break
-        parents = np.arange(tokens.size).reshape(tokens.shape)[continues]
-        outputs = outputs[parents.ravel()]
-        sentences = sentences[continues]
-        tokens = tokens[continues]
-        total_log_probs = total_log_probs[continues]
-        is_live = is_live[continues]
-    return [sorted(samples, key=lambda sample: -sample.score) for samples in finished]
+    uniforms = np.concatenate(
+        [sentence.generator.rand(len(sentence.rows)) for sentence in sentences]
+    )
+    is_live = table.log_probs[rows] > -np.inf
+    rows, uniforms = rows[is_live], uniforms[is_live]
+    options = [table.sentences[row].options for row in rows.tolist()]
+    indices = indices[rows]
+    tokens, log_probs = _draw_from_candidates(
+        candidates.tokens[indices], candidates.log_probs[indices], uniforms, options
+    )
+    for sample, index in enumerate(indices.tolist()):
+        if (distribution := candidates.distributions.get(index)) is not None:
+            token = _draw_from_distribution(distribution, uniforms[sample], options[sample])
+            tokens[sample], log_probs[sample] = token, distribution[token]
+    # A sample is dropped if all its tokens are banned, because it then has minus infinity.
+    totals = table.log_probs[rows] + log_probs
+    table.extend(rows, rows, tokens, totals)
+    ends = (tokens == options[0].eos_id) | (table.lengths[rows] == table.max_lengths[rows])
+    for row in rows[ends & (totals > -np.inf)].tolist():
+        table.sentences[row].add_finished(table.output(row), float(table.log_probs[row]))
+        table.log_probs[row] = -np.inf
+    unfinished = {table.sentences[row] for row in rows[table.log_probs[rows] > -np.inf].tolist()}
+    for sentence in sentences:
+        sentence.length += 1
+        sentence.is_complete = sentence not in unfinished
 
 
-def _draw_tokens(
-    candidates: Candidates, uniforms: np.ndarray, options: SearchOptions
+def _draw_from_candidates(
+    tokens: np.ndarray, log_probs: np.ndarray, uniforms: np.ndarray, options: list[SearchOptions]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a token and its log-probability for each of `uniforms`, random numbers in [0, 1)."""
-    if options.top_k or options.top_p < 1:
-        candidates = top_candidates(candidates, options.top_k or candidates.tokens.shape[2])
-    largest = np.maximum(candidates.log_probs.max(axis=2, keepdims=True), np.finfo(np.float32).min)
-    weights = np.exp((candidates.log_probs - largest) / options.temperature)
-    cumulative = weights.cumsum(axis=2, dtype=np.float64)
-    last_in_top_p = (cumulative < options.top_p * cumulative[..., -1:]).sum(axis=2, keepdims=True)
-    thresholds = uniforms[..., None] * np.take_along_axis(cumulative, last_in_top_p, 2)
-    indices = np.minimum((cumulative <= thresholds).sum(axis=2, keepdims=True), last_in_top_p)
-    drawn = take_candidates(candidates, indices)
-    return drawn.tokens[..., 0], drawn.log_probs[..., 0]
+    """Return a token and its log-probability for each row of a few candidates, [samples, K]."""
+    samples = np.arange(len(tokens))
+    order = np.lexsort((tokens, -log_probs), axis=1)
+    log_probs = log_probs[samples[:, None], order]
+    temperatures, top_ks, top_ps = np.array(
+        [(option.temperature, option.top_k or 1, option.top_p) for option in options], float
+    ).T[:, :, None]
+    largest = np.maximum(log_probs[:, :1], np.finfo(np.float32).min)
+    weights = np.exp((log_probs - largest) / temperatures) * (np.arange(order.shape[1]) < top_ks)
+    cumulative = weights.cumsum(axis=1)
+    last_in_top_p = (cumulative < top_ps * cumulative[:, -1:]).sum(axis=1)
+    thresholds = uniforms * cumulative[samples, last_in_top_p]
+    ranks = np.minimum((cumulative <= thresholds[:, None]).sum(axis=1), last_in_top_p)
+    return tokens[samples, order[samples, ranks]], log_probs[samples, ranks]
+
+
+def _draw_from_distribution(log_probs: np.ndarray, uniform: float, options: SearchOptions) -> int:
+    """Return a token for the log-probabilities of the whole vocabulary."""
+    largest = log_probs.max()
+    if largest == -np.inf:
+        return 0
+    gaps = largest - log_probs
+    weights = np.exp(gaps * np.float32(-1 / options.temperature))
+    if not options.top_k and options.top_p == 1:
+        # Sums of chunks are much faster than a running sum of all weights.
+        chunk_sums = np.add.reduceat(weights, np.arange(0, len(weights), _CHUNK))
+        cumulative = chunk_sums.cumsum(dtype=float)
+        threshold = uniform * cumulative[-1]
+        chunk = _first_above(cumulative, threshold)
+        inside = weights[chunk * _CHUNK : (chunk + 1) * _CHUNK].cumsum(dtype=float)
+        before = cumulative[chunk - 1] if chunk else 0.0
+        return chunk * _CHUNK + _first_above(inside, threshold - before)
+    ranking = _BucketRanking(gaps, weights)
+    total = ranking.weight_of_best(options.top_k or len(weights))
+    if options.top_p < 1:
+        _, total = ranking.first_above(np.nextafter(options.top_p * total, 0))
+    return ranking.first_above(uniform * total)[0]
+
+
+def _first_above(cumulative: np.ndarray, threshold: float) -> int:
+    """Return the index of the first running sum above `threshold`.
+
+    If rounding has put `threshold` beyond the total, return the last index that adds to the sum.
+    """
+    index = int(cumulative.searchsorted(threshold, "right"))
+    return index if index < len(cumulative) else int(cumulative.searchsorted(cumulative[-1]))
+
+
+class _BucketRanking:
+    """The running sum of the tokens' weights from most to least likely, without a full sort.
+
+    The tokens are put into buckets by `gaps`, their distance from the best log-probability. Only a
+    bucket in which a looked-up value lies is sorted.
+    """
+
+    def __init__(self, gaps: np.ndarray, weights: np.ndarray) -> None:
+        self._gaps = gaps
+        self._weights = weights
+        scaled = np.minimum(gaps, _BUCKET_RANGE) * np.float32(_BUCKETS / _BUCKET_RANGE)
+        self._buckets = scaled.astype(np.intp)
+        self._cumulative = np.bincount(self._buckets, weights).cumsum()
+
+    def weight_of_best(self, count: int) -> float:
+        """Return the total weight of the `count` most likely tokens."""
+        if count >= len(self._weights):
+            return float(self._cumulative[-1])
+        return float(np.partition(self._weights, -count)[-count:].sum(dtype=float))
+
+    def first_above(self, threshold: float) -> tuple[int, float]:
+        """Return the first token at which the running sum is above `threshold`, and that sum."""
+        bucket = _first_above(self._cumulative, threshold)
+        (tokens,) = (self._buckets == bucket).nonzero()
+        tokens = tokens[self._gaps[tokens].argsort(kind="stable")]  # In a tie, the lower id wins.
+        before = self._cumulative[bucket - 1] if bucket else 0.0
+        inside = self._weights[tokens].cumsum(dtype=float)
+        index = _first_above(inside, threshold - before)
+        return int(tokens[index]), float(before + inside[index])

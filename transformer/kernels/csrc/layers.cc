@@ -238,6 +238,16 @@ OPERATOR(Gate) {
   });
 }
 
+// Multiplies y by a number, in place.
+// Input: factor [1].
+// Output: y [N, C].
+OPERATOR(Scale) {
+  const float factor = arguments.next().floats()[0];
+  const Tensor y = arguments.next();
+  std::transform(y.floats(), y.floats() + y.size(), y.floats(),
+                 [factor](float value) { return value * factor; });
+}
+
 // Computes y = residual + dropout(x). To get dx, call it on dy without a residual.
 // Inputs: x [N, C], optional residual [N, C], dropout_seed [N, 1] (int32), keys [C + 1] (int32, see
 // `Dropout`).

@@ -20,6 +20,8 @@ struct Buffer {
 Size PyTuple_Size(void*);
 void* PyTuple_GetItem(void*, Size);
 void* PyLong_AsVoidPtr(void*);
+Size PyLong_AsSsize_t(void*);
+int PyObject_CheckBuffer(void*);
 int PyObject_GetBuffer(void*, Buffer*, int);
 void PyBuffer_Release(Buffer*);
 void* PyEval_SaveThread();
@@ -29,10 +31,11 @@ void PyEval_RestoreThread(void*);
 using Operator = int(int, void**, int*, int64_t**, const char**, void*, void*);
 
 // Runs the operators in `calls`, and stops at the first that fails. `calls` is a tuple of tuples.
-// Each inner tuple holds the address of an operator, then its input and output arrays.
+// Each inner tuple holds the address of an operator, then its input and output arrays. An integer
+// in place of an array is an index into the tuple `variables`, so that `calls` can be used again.
 // Returns 0 on success, the status of `run_operator` if an operator failed, and -1 if an array is
-// not contiguous or does not hold 32-bit values.
-EXPORTED int run_calls(void* calls, int on_one_thread) {
+// not contiguous or holds values of more than 32 bits.
+EXPORTED int run_calls(void* calls, void* variables, int on_one_thread) {
   constexpr int kContiguousWithShape = 8;
   std::vector<std::pair<Operator*, int>> operators;
   std::deque<Buffer> buffers;
@@ -46,8 +49,10 @@ EXPORTED int run_calls(void* calls, int on_one_thread) {
     operators.emplace_back(reinterpret_cast<Operator*>(address), PyTuple_Size(call) - 1);
     for (Size item = 1; item < PyTuple_Size(call) && status == 0; ++item) {
       Buffer& buffer = buffers.emplace_back();
-      status = PyObject_GetBuffer(PyTuple_GetItem(call, item), &buffer, kContiguousWithShape);
-      if (buffer.item_bytes != 4) status = -1;
+      void* array = PyTuple_GetItem(call, item);
+      if (!PyObject_CheckBuffer(array)) array = PyTuple_GetItem(variables, PyLong_AsSsize_t(array));
+      status = array ? PyObject_GetBuffer(array, &buffer, kContiguousWithShape) : -1;
+      if (buffer.item_bytes > 4) status = -1;
       data.push_back(buffer.data);
       ranks.push_back(buffer.rank);
       shapes.push_back(buffer.shape);

@@ -1,7 +1,7 @@
 // Arithmetic on arrays of floats, written so that compilers vectorise it on any processor.
 //
-// A NaN in the input gives a NaN in the result, so that an overflow is never hidden. Only the
-// comparisons, `max_value` and `any_above`, ignore NaN.
+// A NaN in the input gives a NaN in the result, so that an overflow is never hidden. Only
+// `max_value` ignores NaN.
 #pragma once
 
 #include <cmath>
@@ -57,13 +57,6 @@ inline float max_value(const float* values, Size count) {
   for (Size lane = 0; lane < kLanes; ++lane) maximum = std::max(maximum, float{lane_maxima[lane]});
   for (; index < count; ++index) maximum = std::max(maximum, values[index]);
   return maximum;
-}
-
-inline bool any_above(const float* values, Size count, float threshold) {
-  int above = 0;
-#pragma GCC unroll 1
-  for (Size index = 0; index < count; ++index) above |= -(values[index] > threshold);
-  return above;
 }
 
 // Computes sums += scale * values.

@@ -1,0 +1,267 @@
+"""The base class of the engines with a paged KV cache, and the runner that manages such a cache.
+
+This module does not import MindSpore.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from transformer.decoding.block_manager import BlockManager
+from transformer.decoding.engines.base import Engine
+from transformer.decoding.paged_batch import NULL_BLOCK, BlockCopies, NextTokens, PagedBatch
+from transformer.decoding.runner import NewSentence, Runner
+from transformer.decoding.search.hypotheses import with_rows
+from transformer.decoding.search.requests import Ids
+from transformer.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CACHE_MEGABYTES = 2048
+# By default, the cache is no larger than this many sequences of the model's maximum length.
+_DEFAULT_CACHE_SEQUENCES = 512
+_SPARE_BLOCKS_PER_ROW = 2  # A sentence starts only if this many blocks remain for each row.
+
+
+class PagedEngine(Engine):
+    """An engine whose KV cache is a pool of blocks, which the model writes in place.
+
+    `paged_batch.py` describes the layout. A subclass implements `new_cache`, `encode`, `prefill`,
+    `decode` and `token_log_probs`.
+    """
+
+    def __init__(self, spec: ModelSpec, bos_id: int, block_size: int, bytes_per_value: int) -> None:
+        self.spec = spec
+        self.bos_id = bos_id
+        self.block_size = block_size
+        values_per_token = spec.decoder_layers * sum(spec.attention_heads.widths[1:])
+        self.bytes_per_block = block_size * values_per_token * bytes_per_value
+        self.busy_runners: set[PagedRunner] = set()
+        self._idle_runners: list[PagedRunner] = []
+        self._cache_megabytes: float | None = None
+
+    @abstractmethod
+    def new_cache(self, block_count: int) -> Any:
+        """Return a pool of `block_count` blocks for all decoder layers."""
+
+    @abstractmethod
+    def encode(self, cache: Any, batch: PagedBatch) -> None:
+        """Run the encoder on whole sources, and store their cross-attention keys and values."""
+
+    @abstractmethod
+    def prefill(self, cache: Any, batch: PagedBatch) -> None:
+        """Run the decoder on several tokens of each sequence, only to store keys and values."""
+
+    @abstractmethod
+    def decode(
+        self,
+        cache: Any,
+        batch: PagedBatch,
+        copies: BlockCopies,
+        top_k: int,
+        distribution_rows: np.ndarray,
+    ) -> NextTokens:
+        """Copy the blocks, run the decoder on one token of each sequence, and predict the next.
+
+        The caller may change the arrays of the result.
+        """
+
+    def limit_cache(self, megabytes: float) -> None:
+        self._cache_megabytes = megabytes
+        self._idle_runners.clear()
+
+    @contextlib.contextmanager
+    def runner(self) -> Iterator[PagedRunner]:
+        """Lend a runner. It is kept for the next caller, because making a cache takes time."""
+        block_count = self._block_count()
+        try:
+            runner = self._idle_runners.pop()
+        except IndexError:
+            runner = PagedRunner(self, block_count)
+        self.busy_runners.add(runner)
+        try:
+            yield runner
+        finally:
+            self.busy_runners.remove(runner)
+        if runner.blocks.free_count + 1 == runner.blocks.block_count == block_count:
+            self._idle_runners.append(runner)
+
+    def _block_count(self) -> int:
+        """Return the size of one runner's cache. The parallel batches share the limit."""
+        limit = (self._cache_megabytes or DEFAULT_CACHE_MEGABYTES) * 2**20
+        count = int(limit / self.parallel_batches / self.bytes_per_block)
+        if self._cache_megabytes is None:
+            blocks_per_sequence = -(-self.spec.max_positions // self.block_size)
+            count = min(count, _DEFAULT_CACHE_SEQUENCES * blocks_per_sequence)
+        return max(count, 2)
+
+
+class _Pending(NamedTuple):
+    """Tokens of one sequence whose keys and values are not computed yet."""
+
+    ids: Ids
+    first_position: int
+    row: int
+
+
+class PagedRunner(Runner):
+    """Keeps the block tables of the hypotheses, and turns each call into a `PagedBatch`."""
+
+    def __init__(self, engine: PagedEngine, block_count: int) -> None:
+        self._engine = engine
+        self._has_encoder = engine.spec.has_encoder
+        self.blocks = BlockManager(block_count, engine.block_size)
+        self.cache = engine.new_cache(block_count)
+        # Each table is padded with the null block. Only a sentence's first row holds references to
+        # the blocks of its source.
+        self._tables = np.zeros((0, 1), np.int32)
+        self._source_tables = np.zeros((0, 1), np.int32)
+        self._lengths = np.zeros(0, np.int32)  # the number of tokens in the cache, for each row
+        self._source_lengths = np.zeros(0, np.int32)
+        self._row_count = 0
+        self._pending_sources: list[_Pending] = []
+        self._pending_histories: list[_Pending] = []
+
+    def fits(self, sentence: NewSentence) -> bool:
+        blocks = self.blocks
+        needed = sum(blocks.blocks_for(len(ids)) for ids in set(sentence.histories.values()))
+        if self._has_encoder:
+            needed += blocks.blocks_for(len(sentence.source))
+        spare = _SPARE_BLOCKS_PER_ROW * (self._row_count + len(sentence.rows))
+        return needed + spare <= blocks.free_count
+
+    def has_room_for_step(self, rows: np.ndarray) -> bool:
+        if len(rows) <= self.blocks.free_count:
+            return True
+        last_blocks = self._tables[rows, self._last_columns(rows)]
+        return bool(self.blocks.needs_new_block(last_blocks).sum() <= self.blocks.free_count)
+
+    def grow(self) -> None:
+        block_count = 2 * self.blocks.block_count
+        logger.warning(
+            "One sentence needs more than the whole KV cache, so the cache grows to %.1f MB for "
+            "now. Raise cache_megabytes (--cache-megabytes), or lower the beam or max_length.",
+            block_count * self._engine.bytes_per_block / 2**20,
+        )
+        self.blocks = BlockManager(block_count, self.blocks.block_size)
+        self.cache = None  # This frees the old cache first.
+        self.cache = self._engine.new_cache(block_count)
+
+    def add(self, sentence: NewSentence) -> None:
+        rows = sentence.rows
+        self._reserve_rows(int(rows.max()) + 1)
+        self._row_count += len(rows)
+        root = NULL_BLOCK
+        if self._has_encoder:
+            blocks = self.blocks.allocate(self.blocks.blocks_for(len(sentence.source)))
+            self._source_tables = _with_columns(self._source_tables, len(blocks))
+            self._source_tables[rows, : len(blocks)] = blocks
+            self._source_lengths[rows] = len(sentence.source)
+            self._pending_sources.append(_Pending(sentence.source, 0, rows[0]))
+            root = int(blocks[0])
+        blocks_by_history: dict[tuple[int, ...], np.ndarray] = {}
+        for row, history in sentence.histories.items():
+            if not history:
+                continue
+            if history in blocks_by_history:
+                blocks = blocks_by_history[history]
+                self.blocks.share(blocks)
+            else:
+                blocks, cached = self.blocks.allocate_prompt(history, root)
+                blocks_by_history[history] = blocks
+                if cached < len(history):
+                    self._pending_histories.append(_Pending(history[cached:], cached, row))
+            self._tables = _with_columns(self._tables, len(blocks))
+            self._tables[row, : len(blocks)] = blocks
+            self._lengths[row] = len(history)
+
+    def prefill(self) -> None:
+        if self._pending_sources:
+            batch, _ = self._pack(self._pending_sources, self._source_tables)
+            self._pending_sources = []
+            self._engine.encode(self.cache, batch)
+        if self._pending_histories:
+            batch, rows = self._pack(self._pending_histories, self._tables)
+            self._pending_histories = []
+            self._engine.prefill(self.cache, self._with_sources(batch, rows))
+
+    def step(
+        self, rows: np.ndarray, tokens: np.ndarray, top_k: int, distribution_indices: np.ndarray
+    ) -> NextTokens:
+        size = self.blocks.block_size
+        positions = self._lengths[rows]
+        columns = self._last_columns(rows)
+        blocks, copies = self.blocks.make_writable(self._tables[rows, columns])
+        self._tables[rows, columns] = blocks
+        self._lengths[rows] = positions + 1
+        batch = PagedBatch(
+            tokens,
+            positions,
+            blocks * size + positions % size,
+            np.arange(len(rows) + 1, dtype=np.int32),
+            self._tables[rows, : columns.max() + 1],
+        )
+        batch = self._with_sources(batch, rows)
+        return self._engine.decode(self.cache, batch, copies, top_k, distribution_indices)
+
+    def reorder(self, rows: np.ndarray, parents: np.ndarray) -> None:
+        lengths = self._lengths[parents]
+        width = self.blocks.blocks_for(int(lengths.max()))
+        old, new = self._tables[rows, :width], self._tables[parents, :width]
+        differs = old != new
+        self.blocks.share(new[differs])
+        self.blocks.release(old[differs])
+        self._tables[rows, :width] = new
+        self._lengths[rows] = lengths
+
+    def free(self, rows: np.ndarray) -> None:
+        self.blocks.release(np.append(self._tables[rows], self._source_tables[rows[0]]))
+        self._tables[rows] = self._source_tables[rows] = NULL_BLOCK
+        self._lengths[rows] = 0
+        self._row_count -= len(rows)
+
+    def _last_columns(self, rows: np.ndarray) -> np.ndarray:
+        """Return the column of the block table in which the next token of each row belongs."""
+        columns = self._lengths[rows] // self.blocks.block_size
+        self._tables = _with_columns(self._tables, int(columns.max()) + 1)
+        return np.asarray(columns)
+
+    def _reserve_rows(self, count: int) -> None:
+        if count > len(self._lengths):
+            self._tables = with_rows(self._tables, 2 * count)
+            self._source_tables = with_rows(self._source_tables, 2 * count)
+            self._lengths = with_rows(self._lengths, 2 * count)
+            self._source_lengths = with_rows(self._source_lengths, 2 * count)
+
+    def _pack(self, pending: Sequence[_Pending], tables: np.ndarray) -> tuple[PagedBatch, Any]:
+        """Lay the pending tokens end to end. Return the batch, and the row of each sequence."""
+        size = self.blocks.block_size
+        ids, first_positions, row_list = zip(*pending)
+        rows = np.array(row_list)
+        counts = [len(sequence) for sequence in ids]
+        starts = np.cumsum([0, *counts], dtype=np.int32)
+        offsets = (starts[:-1] - np.array(first_positions, np.int32)).repeat(counts)
+        positions = np.arange(starts[-1], dtype=np.int32) - offsets
+        slots = tables[rows.repeat(counts), positions // size] * size + positions % size
+        block_tables = tables[rows, : positions.max() // size + 1]
+        flat_ids = np.array([token for sequence in ids for token in sequence], np.int32)
+        return PagedBatch(flat_ids, positions, slots, starts, block_tables), rows
+
+    def _with_sources(self, batch: PagedBatch, rows: np.ndarray) -> PagedBatch:
+        if not self._has_encoder:
+            return batch
+        lengths = self._source_lengths[rows]
+        tables = self._source_tables[rows, : self.blocks.blocks_for(int(lengths.max()))]
+        return PagedBatch(*batch[:5], tables, lengths)
+
+
+def _with_columns(tables: np.ndarray, count: int) -> np.ndarray:
+    """Return `tables` with at least `count` columns. New columns hold the null block."""
+    width = tables.shape[1]
+    return tables if count <= width else np.pad(tables, ((0, 0), (0, max(width, count - width))))

@@ -1,0 +1,63 @@
+"""The work that a scheduler holds: jobs, and their sentences.
+
+This module does not import MindSpore.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from transformer.decoding.options import SearchOptions
+from transformer.decoding.search.hypotheses import SentenceSearch
+from transformer.decoding.search.requests import Hypothesis, SearchRequest
+
+
+class Job:
+    """The sentences of one caller, which are searched with the same options.
+
+    A scheduler shares each step among its jobs. It starts the sentences in the given order. Only
+    `cancel` may be called from another thread than the scheduler's.
+    """
+
+    def __init__(self, requests: Sequence[SearchRequest], options: SearchOptions) -> None:
+        self.options = options
+        self.sentences = [SentenceSearch(request, options) for request in requests]
+        self.waiting = deque(self.sentences)  # These hold no part of the cache.
+        self.running: list[SentenceSearch] = []
+        self.error: Exception | None = None
+        self.is_cancelled = False
+        self.next_admission_step = 0  # The job starts no sentence before this step.
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the job is complete, has failed or was cancelled."""
+        return not (self.waiting or self.running) or self.is_cancelled or self.error is not None
+
+    def cancel(self) -> None:
+        """Make the scheduler drop this job, and free its part of the cache, at the next step."""
+        self.is_cancelled = True
+
+    def results(self) -> list[list[Hypothesis]]:
+        """Return the hypotheses of each sentence, best first. Raise the error of a failed job."""
+        if self.error is not None:
+            raise self.error
+        return [sentence.finished for sentence in self.sentences]
+
+
+def take_turns(jobs: Sequence[Job], count: int) -> list[Job]:
+    """Give out `count` places to the jobs' waiting sentences in turns. Return the job of each."""
+    turns = (job for turn in range(count) for job in jobs if turn < len(job.waiting))
+    return list(itertools.islice(turns, count))
+
+
+def split_by_length(requests: Sequence[SearchRequest], parts: int) -> list[list[int]]:
+    """Split the indices of `requests` into parts of nearly equal work, each sorted longest first.
+
+    Short sentences come last, so that the batch is not kept open for one long sentence.
+    """
+    order = np.argsort([-len(request.source) for request in requests], kind="stable")
+    return [order[part::parts].tolist() for part in range(min(parts, len(requests)))]

@@ -1,0 +1,146 @@
+"""The state of the running searches. This module does not import MindSpore.
+
+Each sentence has its own options. To advance all sentences with a few array operations, their
+hypotheses and the options that act on them are kept in the rows of one table.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from transformer.decoding.options import SearchOptions
+from transformer.decoding.search.requests import Hypothesis, Ids, SearchRequest
+
+NO_ROWS = np.zeros(0, np.intp)
+
+
+class SentenceSearch:
+    """The search for the outputs of one sentence."""
+
+    def __init__(self, request: SearchRequest, options: SearchOptions) -> None:
+        self.request = request
+        self.options = options
+        # The decoder reads these tokens before its first output.
+        self.prompt: Ids = request.source if options.prompt_window else [options.bos_id]
+        self.max_length = options.output_limit(request.source)
+        self.banned_ids = tuple(options.banned_ids)
+        self.rows = NO_ROWS  # While the search runs, it has a row for each beam or sample.
+        self.length = 0  # the number of output tokens in each live hypothesis
+        self.finished: list[Hypothesis] = []  # best first
+        self.is_complete = False
+
+    @functools.cached_property
+    def generator(self) -> np.random.RandomState:
+        """The source of this sentence's random draws."""
+        seed = self.options.seed
+        return np.random.RandomState(None if seed is None else [seed, self.request.line_number])
+
+    def restart(self) -> None:
+        """Forget all progress."""
+        self.length = 0
+        self.finished = []
+        vars(self).pop("generator", None)
+
+    def forced_token(self) -> int | None:
+        """Return the token that must come next, or None if the search may choose."""
+        if self.length + 1 == self.max_length and self.options.forced_end:
+            return self.options.eos_id
+        if self.length < len(self.request.prefix):
+            return self.request.prefix[self.length]
+        return None if self.length else self.options.forced_first_id
+
+    def score(self, log_prob: float, length: int) -> float:
+        """Apply the length penalty, for which a target prefix does not count."""
+        generated_length = max(length - len(self.request.prefix), 1)
+        return float(self.options.apply_length_penalty(log_prob, generated_length))
+
+    def add_finished(self, ids: list[int], log_prob: float) -> None:
+        """Keep a finished output if it is among the `beam` best."""
+        self.finished.append(Hypothesis(ids, log_prob, self.score(log_prob, len(ids))))
+        self.finished.sort(key=lambda hypothesis: -hypothesis.score)
+        del self.finished[self.options.beam :]
+
+
+class HypothesisTable:
+    """The hypotheses of all running searches, one in each row.
+
+    A row is live if its log-probability is finite. Only live rows are run through the model.
+    """
+
+    def __init__(self) -> None:
+        self.sentences: list[SentenceSearch] = []  # the sentence to which each row belongs
+        self._free_rows: list[int] = []
+        self.outputs = np.zeros((0, 32), np.int32)
+        self.lengths = np.zeros(0, np.intp)  # the number of tokens in `outputs`
+        self.last_tokens = np.zeros(0, np.int32)  # The next step reads these tokens.
+        self.log_probs = np.zeros(0)
+        self.min_lengths = np.zeros(0, np.intp)
+        self.max_lengths = np.zeros(0, np.intp)
+
+    def add(self, sentence: SentenceSearch) -> None:
+        """Give the sentence its rows, with empty outputs."""
+        options = sentence.options
+        if len(self._free_rows) < options.beam:
+            self._add_rows(max(len(self.sentences), options.beam, 16), sentence)
+        row_list = [self._free_rows.pop() for _ in range(options.beam)]
+        for row in row_list:
+            self.sentences[row] = sentence
+        rows = sentence.rows = np.array(row_list)
+        self.lengths[rows] = 0
+        self.last_tokens[rows] = sentence.prompt[-1]
+        # All beams are identical at the start, so only the first is live.
+        self.log_probs[rows] = 0.0 if options.sample else -np.inf
+        self.log_probs[rows[0]] = 0.0
+        self.min_lengths[rows] = options.min_length
+        self.max_lengths[rows] = sentence.max_length
+
+    def remove(self, sentence: SentenceSearch) -> None:
+        self._free_rows += sentence.rows.tolist()
+        sentence.rows = NO_ROWS
+
+    def live_rows(self, sentences: Sequence[SentenceSearch]) -> np.ndarray:
+        rows = np.concatenate([sentence.rows for sentence in sentences])
+        return np.asarray(rows[self.log_probs[rows] > -np.inf])
+
+    def output(self, row: int) -> list[int]:
+        return list(self.outputs[row, : self.lengths[row]].tolist())
+
+    def extend(
+        self, rows: np.ndarray, parents: np.ndarray, tokens: np.ndarray, log_probs: np.ndarray
+    ) -> None:
+        """Make each of `rows` the hypothesis of its parent row, followed by one token."""
+        lengths = self.lengths[parents]
+        longest = int(lengths.max(initial=0))
+        if longest == self.outputs.shape[1]:
+            self.outputs = np.pad(self.outputs, ((0, 0), (0, longest)))
+        self.outputs[rows, :longest] = self.outputs[parents, :longest]
+        self.outputs[rows, lengths] = self.last_tokens[rows] = tokens
+        self.lengths[rows] = lengths + 1
+        self.log_probs[rows] = log_probs
+
+    def settled_ids(self, sentence: SentenceSearch) -> list[int]:
+        """Return the ids with which the sentence's best output is certain to begin."""
+        rivals = sentence.finished if sentence.options.mbr else sentence.finished[:1]
+        outputs = [hypothesis.ids for hypothesis in rivals]
+        outputs += [self.output(row) for row in self.live_rows([sentence])]
+        agreed = itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*outputs))
+        return [tokens[0] for tokens in agreed]
+
+    def _add_rows(self, count: int, sentence: SentenceSearch) -> None:
+        old_count = len(self.sentences)
+        self._free_rows[:0] = reversed(range(old_count, old_count + count))
+        self.sentences += [sentence] * count
+        for name, column in vars(self).items():
+            if isinstance(column, np.ndarray):
+                setattr(self, name, with_rows(column, old_count + count))
+
+
+def with_rows(array: np.ndarray, count: int) -> np.ndarray:
+    """Return a copy of `array` to which rows of zeros are added, so that it has `count` rows."""
+    grown = np.zeros((count, *array.shape[1:]), array.dtype)
+    grown[: len(array)] = array
+    return grown
