@@ -19,6 +19,7 @@ from transformer.export.loading import verified_graph_files
 from transformer.model.saved_model import open_model
 
 SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:200]))
+ONE_LAYER = {"encoder_layers": 1, "decoder_layers": 1}
 
 
 def test_an_export_holds_graphs_and_no_checkpoint(export_folder):
@@ -95,6 +96,39 @@ def test_a_split_fp16_export_with_fixed_sizes_matches_the_model(translator, tmp_
     export = assert_same_results(folder, model, beam=2, sample=False)
     with pytest.raises(UserError, match="largest beam is 2, but the request needs 3"):
         export.translate(["a"], samples=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["steps", pytest.param("search", marks=pytest.mark.exhaustive)])
+def test_an_int8_export_is_small_and_gives_the_results_of_the_rounded_weights(
+    translator, tmp_path, form
+):
+    model = saved_variant("plain", translator, tmp_path, sizes=ONE_LAYER)
+    folder = exported(model, f"--precision int8 --form {form}")
+    description = open_model(folder).description
+    assert (description["format_version"], description["precision"]) == (3, "int8")
+    for path in folder.glob("*.mindir"):
+        weights = mind_ir_pb2.ModelProto.FromString(path.read_bytes()).graph.parameter
+        types = {weight.data_type for weight in weights if len(weight.dims) == 2}
+        assert types == {mind_ir_pb2.TensorProto.INT8}
+    rounded = tmp_path / "rounded"
+    assert main(["import", str(model), "--weights", "int8", "--output", str(rounded)]) == 0
+    assert_same_results(folder, rounded)
+
+
+@pytest.mark.parametrize(
+    ("int8", "message"),
+    [
+        ({"matmul": "w8a8", "kernel": "ascend", "activations": "fp16"}, "NPU's w8a8 int8 matmul"),
+        ({"matmul": "weight_only", "kernel": "portable", "activations": "bf16"}, "uses bf16"),
+    ],
+)
+def test_an_int8_export_for_another_chip_is_refused(export_folder, tmp_path, int8, message):
+    index = shutil.copytree(export_folder, tmp_path / "export") / "export.json"
+    description = {**json.loads(index.read_text()), "precision": "int8", "int8": int8}
+    index.write_text(json.dumps(description))
+    with pytest.raises(UserError, match=f"{message}.*--precision int8 --device cpu"):
+        Translator.load(index.parent)
 
 
 def test_the_folder_holds_a_complete_export_at_every_moment_of_a_replacement(

@@ -45,7 +45,8 @@ def assert_same_results(folder, model, lines=_SHORT, **options):
     """Assert that the export in `folder` translates like `model`, and return its Translator."""
     export = Translator.load(folder)
     actual = [best for (best,) in export.translate_n_best(lines, 1, **options)]
-    expected = [best for (best,) in Translator.load(model).translate_n_best(lines, 1, **options)]
+    reference = Translator.load(model, precision="fp32")
+    expected = [best for (best,) in reference.translate_n_best(lines, 1, **options)]
     assert [best.text for best in actual] == [best.text for best in expected]
     assert np.array([(best.score, best.log_prob) for best in actual]) == pytest.approx(
         np.array([(best.score, best.log_prob) for best in expected]), abs=2e-3

@@ -52,7 +52,8 @@ def export_mindir(
     If the difference is too large, raise a RunError and leave `folder` unchanged. `details` are
     added to `export.json`.
     """
-    precision = model.backend.precision
+    backend = model.backend
+    float_type = backend.precision
     lite_shapes = sizes or lite.default_shapes(card)
     if form == "search":
         options = search_options(card)
@@ -61,9 +62,17 @@ def export_mindir(
         details["search"] = options.model_dump(exclude={"samples"})
     else:
         cells = step_graph_cells(model)
-        graph_signatures = step_signatures(card.spec, precision)
+        graph_signatures = step_signatures(card.spec, float_type)
     # Lite needs fixed shapes, which the whole-search graph has only if `sizes` is set.
-    is_for_lite = precision != "bf16" and (form == "steps" or sizes)
+    is_for_lite = (
+        float_type != "bf16" and backend.int8_kernel == "portable" and (form == "steps" or sizes)
+    )
+    if backend.quantization:
+        details["int8"] = {
+            "matmul": backend.quantization,
+            "kernel": backend.int8_kernel,
+            "activations": float_type,
+        }
     with ExportWriter(folder, card) as export:
         graphs = {}
         for name, signature in graph_signatures.items():
@@ -72,12 +81,12 @@ def export_mindir(
             if is_for_lite:
                 graphs[name]["lite_config"] = f"{name}.cfg"
                 path.with_name(f"{name}.cfg").write_text(
-                    lite.converter_config(signature, lite_shapes, precision)
+                    lite.converter_config(signature, lite_shapes, float_type)
                 )
         stored = export.write_description(
             format="mindir",
             form=form,
-            precision=precision,
+            precision="int8" if backend.quantization else float_type,
             mindspore_version=ms.__version__,
             sizes=sizes and sizes._asdict(),
             lite_sizes=lite_shapes._asdict() if is_for_lite else None,
@@ -86,20 +95,17 @@ def export_mindir(
             graphs=graphs,
         )
         reference = ModelEngine(model, card.tokenizers.target.bos_id)
-        return export.verify(load_mindir(stored), reference, precision)
+        # The reference has the same rounded weights, but rounded activations may differ.
+        least_precise_type = "int8" if backend.quantization == "w8a8" else float_type
+        return export.verify(load_mindir(stored), reference, least_precise_type)
 
 
 def load_mindir(stored: StoredModel) -> Searcher:
     """Load the graphs of a MINDIR export onto MindSpore's current device."""
     try:
-        current_chip().resolve_precision(stored.description["precision"])
+        _check_chip(stored)
         stored_shapes = stored.description.get("sizes")
         fixed_shapes = FixedShapes.from_json(stored_shapes) if stored_shapes else None
-    except UserError as error:
-        raise UserError(
-            f"{stored.folder} must be exported again for this chip: {error} For example, run "
-            "`mindseq export --precision fp16`."
-        ) from None
     except (KeyError, TypeError, ValueError) as error:
         raise incomplete_description_error(stored, error) from error
     paths = verified_graph_files(stored)
@@ -119,6 +125,32 @@ def load_mindir(stored: StoredModel) -> Searcher:
         for graph, name in zip(graphs, graph_names(stored)):
             graph.set_inputs(*_stored_placeholders(stored, name))
     return searcher_from_graphs(graphs, stored, DeviceArrays(), fixed_shapes)
+
+
+def _check_chip(stored: StoredModel) -> None:
+    """Raise a UserError if the current chip lacks a type or an operator that the graphs use."""
+    chip = current_chip()
+    if stored.description["precision"] != "int8":
+        try:
+            chip.resolve_precision(stored.description["precision"])
+        except UserError as error:
+            raise UserError(
+                f"{stored.folder} must be exported again for this chip: {error} For example, run "
+                "`mindseq export --precision fp16`."
+            ) from None
+        return
+    int8 = stored.description["int8"]
+    if int8["kernel"] != "portable" and int8["matmul"] not in chip.int8_matmuls:
+        missing = f"an NPU's {int8['matmul']} int8 matmul"
+    elif int8["activations"] not in chip.precisions:
+        missing = f"{int8['activations']} between its int8 matmuls"
+    else:
+        return
+    device = "ascend" if chip.is_ascend else "cpu"
+    raise UserError(
+        f"{stored.folder} uses {missing}, which does not run on {chip.title}. Export the model "
+        f"again on this host, with `mindseq export --precision int8 --device {device}`."
+    )
 
 
 def _stored_placeholders(stored: StoredModel, graph_name: str) -> list[ms.Tensor]:

@@ -217,7 +217,7 @@ def _export_graphs(
     folder: Path,
 ) -> float:
     """Write and check a MINDIR or ONNX export. Return its largest error in log-probability."""
-    # The graphs are the same on every device, and a CPU can check them in fp32.
+    # Except for the int8 matmuls of an NPU, the graphs are the same on every device.
     device = options.device or "cpu"
     precision = options.precision or "auto"
     check_device_request(device, precision)
