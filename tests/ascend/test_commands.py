@@ -138,6 +138,7 @@ def test_the_doctor_passes(chip, ranks, tmp_path):
     report, _ = json.JSONDecoder().raw_decode(printed.stdout[printed.stdout.index("{\n") :])
     passed = {check["name"] for check in report["checks"] if check["status"] == "passed"}
     assert {"CANN's Python packages", "hashed dropout", "updates", "overflow"} <= passed
+    assert ({"weight-only int8 matmul", "W8A8 int8 matmul"} <= passed) == (chip == "a2")
     assert ("data parallel updates" in passed) == bool(ranks)
 
 

@@ -42,10 +42,12 @@ class Linear(nn.Cell):
         self.needs_headroom = is_wide and not backend.has_fp32_matmul
         self.uses_aclnn = backend.uses_aclnn
         self.has_weight_copy = False
-        self.is_bias_in_matmul = has_bias and backend.uses_aclnn and not self.needs_headroom
+        self.is_int8 = backend.quantization is not None
+        self.is_bias_in_matmul = (
+            has_bias and backend.uses_aclnn and not (self.needs_headroom or self.is_int8)
+        )
         if self.is_bias_in_matmul:
             self.bias_gradient = _BiasGradient()
-        self.is_int8 = backend.quantization is not None
         if backend.quantization:
             self.int8_matmul = Int8Matmul(backend.quantization, backend.int8_kernel, self.dtype)
         self.is_fused = backend.is_fused
