@@ -9,6 +9,7 @@ from tests.export.variants import SENTENCES, exported, saved_variant
 from transformer import Translator
 from transformer.export.onnx import int8
 from transformer.export.onnx.builder import Builder, Value
+from transformer.model.quantization import outlier_columns
 from transformer.model.saved_model import open_model, save_model
 
 
@@ -54,7 +55,7 @@ def test_zeros_stay_zeros_and_an_overflow_is_not_hidden():
 def test_the_columns_with_a_large_gain_are_multiplied_in_fp32():
     rng = np.random.RandomState(0)
     gain = rng.uniform(0.5, 2, 256)
-    assert not len(int8.outlier_columns(gain))
+    assert not len(outlier_columns(gain))
     gain[[7, 100]] = 200, -90
     states = (rng.randn(5, 256) * gain).astype(np.float32)
     table = rng.randn(50, 256).astype(np.float32)
@@ -62,7 +63,7 @@ def test_the_columns_with_a_large_gain_are_multiplied_in_fp32():
     def error(columns):
         return np.abs(run_linear(states, table, columns) - states @ table.T).mean()
 
-    assert int8.outlier_columns(gain).tolist() == [7, 100]
+    assert outlier_columns(gain).tolist() == [7, 100]
     assert error([7, 100]) < 0.3 and error([]) > 3
 
 

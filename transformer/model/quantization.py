@@ -12,6 +12,8 @@ INT8_LIMIT = 127  # The range is symmetric, so -128 is not used.
 # A scale keeps 17 of its 24 significant bits. Its product with a 7-bit integer is then exact in
 # fp32, and that is why quantizing a dequantized matrix gives the same values and scales again.
 _SCALE_MASK = np.uint32(0xFFFFFF80)
+_OUTLIER_FACTOR = 4
+_MAX_OUTLIERS = 32
 _BF16_NAN = 0x7FC0
 _BLOCK_ELEMENTS = 2**20  # A large matrix is converted in blocks, to keep temporary arrays small.
 
@@ -38,6 +40,17 @@ def quantize_rows(matrix: np.ndarray, limit: int = INT8_LIMIT) -> QuantizedMatri
     for rows in _row_blocks(matrix):
         quantized.values[rows], quantized.scales[rows] = _quantize_block(matrix[rows], limit)
     return quantized
+
+
+def outlier_columns(final_norm_gain: np.ndarray) -> np.ndarray:
+    """Return the columns that the decoder's last norm makes much larger than the others.
+
+    GPT-2 and T5 have a few such columns. They would set the scale of each row, and the other
+    columns would round to almost nothing. So the output projection multiplies them in fp32.
+    """
+    sizes = np.abs(final_norm_gain)
+    largest = np.argsort(-sizes, kind="stable")[:_MAX_OUTLIERS]
+    return np.sort(largest[sizes[largest] > _OUTLIER_FACTOR * np.median(sizes)])
 
 
 def to_fp16(weight: np.ndarray, name: str) -> np.ndarray:

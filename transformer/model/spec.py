@@ -32,6 +32,13 @@ class ModelSpec(ModelConfig):
         return self.encoder_layers > 0
 
     @property
+    def final_norm(self) -> str:
+        """The name of the norm whose result the output projection reads."""
+        if self.norm_position == "pre":
+            return "decoder.norm"
+        return f"decoder.layers.{self.decoder_layers - 1}.feed_forward.norm"
+
+    @property
     def attention_heads(self) -> AttentionHeads:
         group = self.heads // (self.kv_heads or self.heads)
         return AttentionHeads(self.heads, self.head_size, self.scale_attention, group)

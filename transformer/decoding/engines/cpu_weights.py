@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from transformer.data.packing import round_up
-from transformer.model.quantization import quantize_rows
+from transformer.model.quantization import outlier_columns, quantize_rows, to_bf16_bits
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
 from transformer.runtime.cpu_library import ABSENT
@@ -41,18 +41,24 @@ class PackedMatrix:
 
     Attributes:
         offsets: Where each output and then each input lies inside a panel, for looking up rows.
+        outliers: The input columns that an int8 weight multiplies in fp32.
     """
 
-    def __init__(self, matrix: np.ndarray, weight_type: str, is_table: bool = False) -> None:
+    def __init__(
+        self, matrix: np.ndarray, weight_type: str, is_table: bool, outliers: np.ndarray
+    ) -> None:
         self.outputs, inputs = matrix.shape
         self.width = _PANEL_WIDTH
-        self.scales = self.sums = self.offsets = ABSENT
+        self.scales = self.sums = self.offsets = self.outliers = self.outlier_weights = ABSENT
         if weight_type == "int8":
             self._pack_int8(matrix)
+            if len(outliers):
+                self.outliers = outliers.astype(np.int32)
+                self.outlier_weights = _pack_floats(self._pad(matrix[:, outliers]), "fp32")
         elif weight_type == "unpacked":
             self.panels = np.ascontiguousarray(matrix, np.float32)
         else:
-            self._pack_floats(matrix, weight_type)
+            self.panels = _pack_floats(matrix, weight_type)
         self.layout = np.array(
             [WEIGHT_TYPES.index(weight_type), self.outputs, self.width], np.int32
         )
@@ -64,23 +70,14 @@ class PackedMatrix:
             self.offsets = np.concatenate(ranges).astype(np.int32)
 
     def arguments(self, bias: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
-        """Return the five arrays that an operator takes for this weight and a bias."""
+        """Return the arrays that an operator takes for this weight and a bias."""
         padded_bias = ABSENT if bias is None else self._pad(bias)
-        return self.panels, self.layout, self.scales, self.sums, padded_bias
+        outliers = (self.outliers, self.outlier_weights)
+        return self.panels, self.layout, self.scales, self.sums, *outliers, padded_bias
 
     def _pad(self, values: np.ndarray) -> np.ndarray:
         padding = [(0, -self.outputs % self.width)] + [(0, 0)] * (values.ndim - 1)
         return np.pad(values, padding)
-
-    def _pack_floats(self, matrix: np.ndarray, weight_type: str) -> None:
-        dtype = {"fp32": np.float32, "fp16": np.float16, "bf16": np.uint16}[weight_type]
-        count = math.ceil(self.outputs / self.width)
-        self.panels = aligned_empty(count, matrix.shape[1], self.width, dtype=dtype)
-        self.panels[-1] = 0
-        for panel, first in zip(self.panels, range(0, self.outputs, self.width)):
-            rows = np.ascontiguousarray(matrix[first : first + self.width], np.float32)
-            # The values come from a bf16 file, so their lower halves are zero.
-            panel[:, : len(rows)] = (rows.view(np.uint32) >> 16 if dtype is np.uint16 else rows).T
 
     def _pack_int8(self, matrix: np.ndarray) -> None:
         widest = min(max(_INT8_PANEL_BYTES // matrix.shape[1], _PANEL_WIDTH), _MAX_INT8_PANEL_WIDTH)
@@ -91,6 +88,18 @@ class PackedMatrix:
         self.scales = self._pad(scales)
         self.sums = values.sum(axis=1, dtype=np.int32)
         self.panels = _pack_int8_panels(values.reshape(-1, self.width, values.shape[1]))
+
+
+def _pack_floats(matrix: np.ndarray, weight_type: str) -> np.ndarray:
+    """Turn [outputs, inputs] into [panels, inputs, panel width] in fp32, fp16 or bf16."""
+    dtype = {"fp32": np.float32, "fp16": np.float16, "bf16": np.uint16}[weight_type]
+    starts = range(0, len(matrix), _PANEL_WIDTH)
+    panels = aligned_empty(len(starts), matrix.shape[1], _PANEL_WIDTH, dtype=dtype)
+    panels[-1] = 0
+    for panel, first in zip(panels, starts):
+        rows = matrix[first : first + _PANEL_WIDTH]
+        panel[:, : len(rows)] = (to_bf16_bits(rows) if weight_type == "bf16" else rows).T
+    return panels
 
 
 def _pack_int8_panels(panels: np.ndarray) -> np.ndarray:
@@ -131,7 +140,7 @@ def int8_weight_limit() -> int:
     width = _PANEL_WIDTH
     panels = _pack_int8_panels(np.full((1, width, width), 127, np.int8))
     layout = np.array([WEIGHT_TYPES.index("int8"), width, width], np.int32)
-    weight = (panels, layout, np.ones(width, np.float32), np.zeros(width, np.int32), ABSENT)
+    weight = (panels, layout, np.ones(width, np.float32), np.zeros(width, np.int32), *[ABSENT] * 3)
     x, y = np.ones((2, 8, width), np.float32)
     library.run([(library.address("PanelLinear"), x, *weight, np.zeros(1, np.int32), y)])
     return 127 if np.allclose(y, 127 * width) else 63
@@ -143,14 +152,26 @@ class CpuWeights:
     def __init__(
         self, spec: ModelSpec, weights: Mapping[str, np.ndarray], weight_type: str
     ) -> None:
-        self.matrices: dict[str, PackedMatrix] = {}
-        self.arrays: dict[str, np.ndarray] = {}
-        # Read the largest weights first, while the most memory is free for their temporary copies.
         table = spec.weight_table()
-        for name, info in sorted(table.items(), key=lambda item: -math.prod(item[1].shape)):
-            if info.is_matmul_weight:
-                is_table = name in ("source_embedding", "target_embedding")
-                matrix = PackedMatrix(weights[name], weight_type, is_table)
-                self.matrices[name.removesuffix(".weight")] = matrix
-            else:
-                self.arrays[name] = np.array(weights[name], np.float32, order="C")
+        self.arrays = {
+            name: np.array(weights[name], np.float32, order="C")
+            for name, info in table.items()
+            if not info.is_matmul_weight
+        }
+        output_table = "target_embedding" if spec.tie_output else "output_embedding"
+        outliers = outlier_columns(self.arrays[f"{spec.final_norm}.gamma"])
+        self.matrices: dict[str, PackedMatrix] = {}
+        # Read the largest weights first, while the most memory is free for their temporary copies.
+        for name in sorted(table, key=lambda name: -math.prod(table[name].shape)):
+            if name not in self.arrays:
+                self.matrices[name.removesuffix(".weight")] = PackedMatrix(
+                    weights[name],
+                    weight_type,
+                    is_table=name in ("source_embedding", "target_embedding"),
+                    outliers=outliers if name == output_table else outliers[:0],
+                )
+
+    def byte_count(self) -> int:
+        """Return the memory that the weights take."""
+        parts = [part for matrix in self.matrices.values() for part in vars(matrix).values()]
+        return sum(getattr(part, "nbytes", 0) for part in [*parts, *self.arrays.values()])

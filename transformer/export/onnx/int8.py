@@ -17,19 +17,6 @@ from transformer.model.quantization import INT8_LIMIT, quantize_rows
 _ZERO_POINT = np.array(128, np.uint8)
 _SMALLEST_SCALE = np.array(1e-30, np.float32)  # A row of zeros must not be divided by 0.
 _MIN_SIZE_TO_STORE_NARROW = 4096
-_OUTLIER_FACTOR = 4
-_MAX_OUTLIERS = 32
-
-
-def outlier_columns(final_norm_gain: np.ndarray) -> np.ndarray:
-    """Return the columns that the decoder's last norm makes much larger than the others.
-
-    GPT-2 and T5 have a few such columns. They would set the scale of each row, and the other
-    columns would round to almost nothing. So the output projection multiplies them in fp32.
-    """
-    sizes = np.abs(final_norm_gain)
-    largest = np.argsort(-sizes, kind="stable")[:_MAX_OUTLIERS]
-    return np.sort(largest[sizes[largest] > _OUTLIER_FACTOR * np.median(sizes)])
 
 
 def is_narrow(builder: Builder, operand: Any, is_multiplied: bool) -> bool:

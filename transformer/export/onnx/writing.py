@@ -20,12 +20,12 @@ from transformer.decoding.graph_signatures import Signature, TensorSpec, step_si
 from transformer.export.folder import ExportWriter
 from transformer.export.mindir import save_graph
 from transformer.export.onnx.builder import Builder, Value, onnx
-from transformer.export.onnx.int8 import outlier_columns
 from transformer.export.onnx.mindir_nodes import Graph, read_graph
 from transformer.export.onnx.operators import RULES
 from transformer.export.onnx.running import load_onnx
 from transformer.export.step_graphs import step_graph_cells
 from transformer.export.usage import usage_text
+from transformer.model.quantization import outlier_columns
 from transformer.model.saved_model import ModelCard
 from transformer.model.transformer import Transformer
 from transformer.utils.errors import RunError
@@ -71,11 +71,9 @@ def export_onnx(
 def _new_builder(model: Transformer, weights: str, precision: str) -> Builder:
     builder = Builder(weights, precision)
     if precision == "int8":
-        decoder = model.decoder
-        is_pre_norm = model.spec.norm_position == "pre"
-        final_norm = decoder.norm if is_pre_norm else decoder.layers[-1].feed_forward.norm
+        gain = model.named_weights()[f"{model.spec.final_norm}.gamma"]
         builder.vocab_size = model.spec.vocab_size
-        builder.outlier_columns = outlier_columns(final_norm.gamma.asnumpy())
+        builder.outlier_columns = outlier_columns(gain.asnumpy())
     return builder
 
 

@@ -42,18 +42,19 @@ void multiply_in_registers(Size rows, const Matrix& x, const float* weights, con
 }
 
 // Adds x * panel to `result` [rows, kFloatPanelWidth], for a panel in fp32, bf16 or fp16.
-void add_float_panel(const Matrix& x, const Panels& weight, Size panel, const Matrix& result) {
+void add_float_panel(const Matrix& x, const Tensor& panels, WeightType type, Size panel,
+                     const Matrix& result) {
   thread_local std::vector<float> buffer;
-  const Size value_bytes = weight.type == WeightType::kFp32 ? 4 : 2;
+  const Size value_bytes = type == WeightType::kFp32 ? 4 : 2;
   const Size row_bytes = kFloatPanelWidth * value_bytes;
   for (Size first = 0; first < x.columns; first += kInputsPerBlock) {
     const Size depth = std::min(kInputsPerBlock, x.columns - first);
     const char* stored =
-        static_cast<const char*>(weight.values.data) + (panel * x.columns + first) * row_bytes;
+        static_cast<const char*>(panels.data) + (panel * x.columns + first) * row_bytes;
     const float* block = reinterpret_cast<const float*>(stored);
     if (value_bytes == 2) {
       float* wide = scratch(buffer, depth, kFloatPanelWidth, kFloatPanelWidth).data;
-      widen(reinterpret_cast<const uint16_t*>(stored), depth * kFloatPanelWidth, weight.type, wide);
+      widen(reinterpret_cast<const uint16_t*>(stored), depth * kFloatPanelWidth, type, wide);
       block = wide;
     }
     // The next block is fetched from memory while this one is multiplied.
@@ -84,7 +85,7 @@ void compute_float_tile(const Matrix& x, const Panels& weight, const Tile& tile)
     return multiply({x, rows.transposed(), tile.values, 1, 1});
   }
   for (Size column = 0; column < padded; column += kFloatPanelWidth) {
-    add_float_panel(x, weight, (tile.first_column + column) / kFloatPanelWidth,
+    add_float_panel(x, weight.values, weight.type, (tile.first_column + column) / kFloatPanelWidth,
                     tile.values.slice_columns(column, kFloatPanelWidth));
   }
 }
@@ -96,12 +97,18 @@ struct QuantizedRows {
   std::vector<float> scales;
   std::vector<int32_t> zero_points;
 
-  void assign(const Matrix& x) {
+  void assign(const Matrix& x, const Tensor& outliers) {
     // oneDNN may read a few rows beyond the last. Their results are not used.
     values.resize(std::max<size_t>(values.size(), (x.rows + 3) * x.columns));
     scales.resize(x.rows);
     zero_points.resize(x.rows);
-    for_each_row(x.rows, x.columns, [&](Size row) { quantize(x.row(row), x.columns, row); });
+    for_each_row(x.rows, x.columns, [&](Size row) {
+      if (!outliers) return quantize(x.row(row), x.columns, row);
+      thread_local std::vector<float> regular;
+      regular.assign(x.row(row), x.row(row) + x.columns);
+      for (Size index = 0; index < outliers.size(); ++index) regular[outliers.ints()[index]] = 0;
+      quantize(regular.data(), x.columns, row);
+    });
   }
 
  private:
@@ -157,6 +164,22 @@ void compute_int8_tile(const QuantizedRows& x, Size inputs, const Panels& weight
   }
 }
 
+// Adds the products of the outlier columns, which are 0 in the quantized rows.
+void add_outlier_products(const Matrix& x, const Panels& weight, const Tile& tile) {
+  thread_local std::vector<float> buffer;
+  const Size count = weight.outliers.size(), rows = tile.values.rows;
+  const Matrix outliers = scratch(buffer, rows, count, count);
+  for (Size row = 0; row < rows; ++row) {
+    for (Size index = 0; index < count; ++index)
+      outliers.row(row)[index] = x.row(tile.first_row + row)[weight.outliers.ints()[index]];
+  }
+  for (Size column = 0; column < weight.width; column += kFloatPanelWidth) {
+    add_float_panel(outliers, weight.outlier_weights, WeightType::kFp32,
+                    (tile.first_column + column) / kFloatPanelWidth,
+                    tile.values.slice_columns(column, kFloatPanelWidth));
+  }
+}
+
 }  // namespace
 
 void widen(const uint16_t* values, Size count, WeightType type, float* result) {
@@ -190,7 +213,7 @@ void multiply_panels(const Matrix& x, const Panels& weight,
   const bool is_int8 = weight.type == WeightType::kInt8;
   thread_local QuantizedRows thread_rows;
   QuantizedRows& quantized = thread_rows;  // The other threads must see this thread's object.
-  if (is_int8) quantized.assign(x);
+  if (is_int8) quantized.assign(x, weight.outliers);
   const Size parts = panel_parts(x.rows, x.columns, weight), tiles = weight.tile_count();
   Size groups = (x.rows + kRowsPerGroup - 1) / kRowsPerGroup;
   // If the weight is small compared with x, the work is split by rows. Each thread then gets the
@@ -210,6 +233,7 @@ void multiply_panels(const Matrix& x, const Panels& weight,
                         part};
         if (is_int8) {
           compute_int8_tile(quantized, x.columns, weight, tile);
+          if (weight.outliers) add_outlier_products(x, weight, tile);
         } else {
           compute_float_tile(x.slice_rows(row, rows), weight, tile);
         }

@@ -17,16 +17,19 @@ enum class WeightType : int32_t {
   kUnpacked  // fp32 [F, C], for a weight that must not be copied. W rows count as one panel.
 };
 
-// A weight matrix and its bias. It takes these five inputs of an operator:
+// A weight matrix and its bias. It takes these inputs of an operator:
 //   panels
 //   layout [3]       int32. The `WeightType`, F and W.
 //   scales [F']      Only for int8. The scale of each output. F' is F with the padding.
 //   sums [F']        Only for int8, int32. The sum of the weights of each output.
+//   outliers [K]     Optional, only for int8, int32. Input columns that are multiplied in fp32,
+//                    because their large values would leave the others too few int8 steps.
+//   outlier_weights  The weights of those columns, as fp32 panels [F' / 64, K, 64].
 //   bias [F']        Optional.
 struct Panels {
   Tensor values;
   const int32_t* layout;
-  Tensor scales, sums, bias;
+  Tensor scales, sums, outliers, outlier_weights, bias;
   WeightType type = static_cast<WeightType>(layout[0]);
   Size outputs = layout[1], width = layout[2];
 
@@ -35,6 +38,8 @@ struct Panels {
         layout(arguments.next().ints()),
         scales(arguments.next()),
         sums(arguments.next()),
+        outliers(arguments.next()),
+        outlier_weights(arguments.next()),
         bias(arguments.next()) {}
 
   // The number of outputs in a tile, which is a multiple of every SIMD width.
