@@ -32,8 +32,10 @@ FORMS = {
     "fp16": "--weights fp16",
     "onnx": "--format onnx",
     "int8": "--format onnx --weights int8",
+    "int8-matmuls": "--format onnx --precision int8",
+    "mindir-int8": "--precision int8",
 }
-ROUNDED_FORMS = ("fp16", "int8")
+ROUNDED_FORMS = ("fp16", "int8", "int8-matmuls", "mindir-int8")
 
 
 def translate(

@@ -6,6 +6,8 @@ config `NAME.yaml`, except for `run`, which has `config.yaml`. Of `wide`, only a
 
 `format_3_weights` holds `format_1/run/model` with each narrow type of weights. Its expected results
 are those that release 0.1.0 gives for the same values in an fp32 folder.
+
+`format_3_exports` holds exports of the same model, with a stacked cache.
 """
 
 import hashlib
@@ -23,6 +25,7 @@ FORMAT_1 = FIXTURES / "format_1"
 # The SHA-256 of the names and contents of each fixture's files. Add entries, but change none.
 FIXTURE_DIGESTS = {
     "format_1": "ea88a9545716ab3f9eacb7bd2b29b76e2f1e7b6bacfcc5b270998efaf599e110",
+    "format_3_exports": "52e9f8b1a3d2763c5cc8c68a9436c9e6ab93b0b70a119c0d88024876c894a6c3",
     "format_3_weights": "bd7c6563cea7dca1754f72dc80df9c5c412411c0a48627072a9d18974cda755c",
 }
 CONFIG_OF_RUN = {"run": "config.yaml", "joint": "joint.yaml", "lora": "lora.yaml"}
@@ -92,6 +95,15 @@ def test_a_model_with_narrow_weights_gives_the_same_results(weight_type):
     folder = FIXTURES / "format_3_weights"
     expected = json.loads((folder / "expected.json").read_bytes())[weight_type]
     assert_gives_results(folder / weight_type, expected, precision="fp32")
+
+
+@pytest.mark.parametrize("name", ["mindir", "mindir-int8", "onnx-int8"])
+def test_an_export_with_a_stacked_cache_gives_the_same_results(name):
+    expected = expected_results("run")
+    if name.endswith("int8"):
+        expected = json.loads((FIXTURES / "format_3_weights/expected.json").read_bytes())["int8"]
+    tolerance = 5e-3 if name == "onnx-int8" else 1e-4  # ONNX also rounds the activations.
+    assert_gives_results(FIXTURES / "format_3_exports" / name, expected, tolerance=tolerance)
 
 
 @pytest.mark.slow
