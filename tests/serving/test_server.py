@@ -6,17 +6,25 @@ import json
 import re
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.export.variants import SENTENCES
 from tests.helpers import Job
+from tests.translation.tiny_models import save_tiny_model
 from transformer.cli.main import main
 
 HEADERS = {"Authorization": "Bearer sesame", "Content-Type": "application/json"}
 SLOW_REQUEST = {"texts": SENTENCES[:40], "beam": 16, "min_length": 31}
+# With a limit of 9,999 texts, this keeps a tiny model busy for minutes.
+HEAVIEST_REQUEST = {
+    "texts": ["We meet"] * 9999,
+    **{"samples": 16, "top_k": 300, "top_p": 0.99, "min_length": 47, "max_length": 48},
+}
 
 
 class Server(Job):
@@ -50,6 +58,13 @@ def read_response(connection):
     with contextlib.closing(connection):
         response = connection.getresponse()
         return response.status, response.read().decode(errors="replace")
+
+
+def parse_events(text):
+    """Return the name and the data of each server-sent event."""
+    events = re.findall(r"event: (\w+)\ndata: (.*)\n\n", text)
+    assert "".join(f"event: {name}\ndata: {data}\n\n" for name, data in events) == text
+    return [(name, json.loads(data)) for name, data in events]
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +115,9 @@ def test_options_reach_the_search(server, translator):
         ({"texts": ["a"], "beam": 17}, 422, "limit is 16"),
         ({"texts": ["a"], "samples": 17}, 422, "limit is 16"),
         ({"texts": "a"}, 422, "texts"),
+        ({"texts": ["a"], "stream": "yes"}, 422, "stream"),
+        ({"texts": ["a"], "stream": True, "beam": 17}, 422, "limit is 16"),
+        ({"texts": ["a"], "n_best": 0}, 422, "n_best"),
         ({"texts": ["a"], "beams": 2}, 422, "beams"),
         ({"texts": ["\ud800"]}, 422, "Unicode"),
         ({"texts": ["a"], "temperature": float("nan")}, 422, "temperature"),
@@ -113,6 +131,38 @@ def test_options_reach_the_search(server, translator):
 def test_a_bad_request_gets_an_error_status_and_an_explanation(server, body, status, detail):
     actual_status, answer = server.translate(body)
     assert actual_status == status and detail in answer["detail"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"beam": 1, "target_prefix": "鹰\u2028🙂", "max_length": 20},
+        {"n_best": 2},
+        {"seed": 1, "temperature": 3},
+        {"seed": 1, "samples": 3, "mbr": True},
+    ],
+    ids=["greedy", "beam", "sampling", "mbr"],
+)
+def test_the_events_of_each_text_join_to_its_translation(server, options):
+    body = {"texts": [*SENTENCES[:5], "", *SENTENCES[5:10]], **options}
+    url = f"http://127.0.0.1:{server.port}/translate"
+    with httpx.Client(headers=HEADERS, timeout=120, trust_env=False) as client:
+        response = client.post(url, json={**body, "stream": True})
+        expected = client.post(url, json=body).json()
+    assert response.headers["content-type"] == "text/event-stream"
+    *pieces, last_event = parse_events(response.text)
+    assert last_event == ("done", expected)
+    texts = [""] * len(body["texts"])
+    for name, piece in pieces:
+        assert name == "text" and piece["text"]
+        texts[piece["index"]] += piece["text"]
+    assert texts == expected["translations"]
+    assert "mbr" in options or len(pieces) > 2 * len(texts)
+
+
+def test_a_stream_with_nothing_to_translate_has_only_its_last_event(server):
+    _, text = server.request("/translate", {"texts": [" "], "stream": True})
+    assert parse_events(text) == [("done", {"translations": [""]})]
 
 
 def test_only_translating_needs_the_key(server):
@@ -159,7 +209,7 @@ def test_the_server_keeps_working_after_clients_disconnect(server, translator):
 
 @pytest.mark.slow
 def test_a_full_queue_gives_503_and_sigterm_finishes_the_accepted_requests(trained_run):
-    server = Server(trained_run, "--max-queue", 4)
+    server = Server(trained_run, "--max-queue", 4, "--grace-seconds", 200)
     try:
         connections = [
             server.send("/translate", {**SLOW_REQUEST, "texts": SENTENCES[:64]}) for _ in range(5)
@@ -175,12 +225,45 @@ def test_a_full_queue_gives_503_and_sigterm_finishes_the_accepted_requests(train
         server.kill()
 
 
+def test_the_heaviest_request_ends_when_its_client_leaves_and_cannot_delay_sigterm(tmp_path):
+    server = Server(save_tiny_model(tmp_path), "--max-texts", 9999, "--grace-seconds", 1)
+    streamed_request = {**HEAVIEST_REQUEST, "stream": True, "target_prefix": "Wir"}
+
+    def has_stopped_stepping():
+        steps = server.metric("mindseq_batch_texts_count")
+        time.sleep(0.5)
+        return server.metric("mindseq_batch_texts_count") == steps
+
+    try:
+        plain = server.send("/translate", HEAVIEST_REQUEST)
+        stream = server.send("/translate", streamed_request)
+        assert stream.getresponse().readline() == b"event: text\n"
+        assert server.translate({"texts": ["at 7"]})[0] == 200
+        plain.close()
+        stream.close()
+        assert any(has_stopped_stepping() for _ in range(10))
+
+        plain = server.send("/translate", HEAVIEST_REQUEST)
+        unfinished = server.send("/translate", b'{"te', {**HEADERS, "Content-Length": "50"})
+        response = server.send("/translate", streamed_request).getresponse()
+        server.send_signal(signal.SIGTERM)
+        name, error = parse_events(response.read().decode())[-1]
+        assert (name, error["status"]) == ("error", 503)
+        assert read_response(plain)[0] == read_response(unfinished)[0] == 503
+        # The manual promises the end 5 seconds after the grace period.
+        assert "Traceback" not in server.expect(0, timeout=5)
+    finally:
+        server.kill()
+
+
 def test_a_taken_port_and_bad_flags_are_explained(trained_run, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         command = ["serve", "--model", str(trained_run), "--port", str(taken.getsockname()[1])]
         assert main(command) == main([*command, "--api-key", ""]) == 2
         assert main([*command, "--max-beam", "3"]) == 2
+        assert main([*command, "--grace-seconds", "-1"]) == 2
     errors = capsys.readouterr().err
     assert "cannot listen on 127.0.0.1" in errors
     assert "key is empty" in errors
     assert "Lower --beam" in errors
+    assert "--grace-seconds should be from 0" in errors

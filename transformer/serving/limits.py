@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+LISTEN_BACKLOG = 2048  # The system queues this many connections until the server accepts them.
+GRACE_SECONDS = 20  # By default, requests in progress get this time when the server stops.
+EXIT_SECONDS = 5  # The process ends at most this long after the grace period.
+
 
 class ServerLimits(NamedTuple):
     """The largest values that the server accepts. A `--max-...` flag of `serve` sets each."""

@@ -19,12 +19,14 @@ class ServerMetrics:
         )
         self.batch_texts = prometheus.Histogram(
             "mindseq_batch_texts",
-            "Number of texts that were translated together.",
+            "Number of texts in a step of the model.",
             buckets=[2**power for power in range(9)],
             registry=registry,
         )
         self.waiting_requests = prometheus.Gauge(
-            "mindseq_waiting_requests", "Number of requests in the queue.", registry=registry
+            "mindseq_waiting_requests",
+            "Number of requests that wait for a place in a batch.",
+            registry=registry,
         )
 
     def record_response(self, status: int, seconds: float) -> None:

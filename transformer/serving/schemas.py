@@ -35,6 +35,12 @@ class TranslationInput(BaseModel):
     n_best: Optional[int] = Field(
         None, description="Also return this many of the best translations of each text."
     )
+    stream: Optional[bool] = Field(
+        None,
+        description="Send the translations piece by piece, as server-sent events. Each `text` "
+        "event has the `index` of a text and a piece of its translation. The last event is `done`, "
+        "with the usual answer, or `error`.",
+    )
 
 
 def _decoding_fields() -> dict[str, Any]:

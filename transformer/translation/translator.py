@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Union
 
 from transformer.convert.open_model import open_any_model
@@ -13,12 +13,18 @@ from transformer.data.corpus import tagged
 from transformer.decoding.engines.base import Engine, Searcher
 from transformer.decoding.options import SearchOptions, search_options
 from transformer.decoding.search.batching import search
-from transformer.decoding.search.mbr import mbr_scores
-from transformer.decoding.search.requests import Hypothesis, SearchRequest
+from transformer.decoding.search.requests import SearchRequest
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.text.line_warnings import LineProblem, line_warnings
 from transformer.text.lines import is_blank, without_line_end
 from transformer.text.tokenizers.base import Tokenizer
+from transformer.translation.answers import (
+    EMPTY_ANSWER,
+    Answer,
+    Translation,
+    explain_nan,
+    rank_hypotheses,
+)
 from transformer.translation.argument_checks import (
     as_integer,
     as_models,
@@ -27,26 +33,21 @@ from transformer.translation.argument_checks import (
     check_text,
 )
 from transformer.translation.reloading import LoadArguments, load_models, reload_models
-from transformer.utils.errors import NotANumberError, UserError
+from transformer.translation.streaming import stream_translation
+from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 Model = Union[str, os.PathLike, StoredModel]
 
 
-class Translation(NamedTuple):
-    """One translation of a line."""
+class _Call(NamedTuple):
+    """The checked arguments of one translation."""
 
-    text: str
-    score: float  # The log-probability after the length penalty, or the mean chrF with `mbr`.
-    log_prob: float
-
-
-class Answer(NamedTuple):
-    """The translations of one line, best first."""
-
-    translations: list[Translation]
-    is_cut: bool = False  # Whether the length limit ended any of the translations.
+    texts: list[str]
+    requests: list[SearchRequest | None]
+    options: SearchOptions
+    first_line_number: int
 
 
 class Translator:
@@ -174,37 +175,41 @@ class Translator:
         `max_length`. A warning gives the line number, counted from `first_line_number`.
         """
         n_best = as_integer("n_best", n_best, smallest=1)
-        first_line_number = as_integer("first_line_number", first_line_number, smallest=0)
         options.update(
             beam=beam, batch_size=batch_size, max_length=max_length, length_penalty=length_penalty
         )
-        check_option_types(options)
-        resolved_options = search_options(self.card, n_best, **options)
-        texts = as_texts("sources", sources, first_line_number)
-        requests = self.requests(texts, tag, target_prefix, resolved_options, first_line_number)
-        for request in requests:
-            if request and request.cut_from:
-                logger.warning(
-                    "line %d has %d tokens, which is over the model's limit, so it is cut to %d "
-                    "tokens.",
-                    request.line_number,
-                    request.cut_from,
-                    len(request.source),
-                )
-        answers = self.answer(requests, n_best, resolved_options)
-        with line_warnings() as warnings:
-            lines = enumerate(zip(texts, requests, answers), start=first_line_number)
-            for line_number, (text, request, answer) in lines:
-                if request and answer.is_cut:
-                    message = self._describe_cut_output(request, resolved_options)
-                    warnings.warn(LineProblem.CUT_OUTPUT, line_number, message)
-                elif not request and not is_blank(text):
-                    message = (
-                        f"the model's tokenizer removes all text of line {line_number}, so the "
-                        "output for that line is empty."
-                    )
-                    warnings.warn(LineProblem.NO_TOKENS, line_number, message)
-        return [answer.translations for answer in answers]
+        call = self._prepare(sources, n_best, tag, target_prefix, first_line_number, options)
+        with explain_nan():
+            results = iter(search(self.searcher, list(filter(None, call.requests)), call.options))
+        tokenizer = self.card.tokenizers.target
+        answers = [
+            rank_hypotheses(tokenizer, request, next(results), n_best, call.options)
+            if request
+            else EMPTY_ANSWER
+            for request in call.requests
+        ]
+        self._warn_about_outputs(call, answers)
+        return [list(answer.translations) for answer in answers]
+
+    def stream(self, source: str, **options: Any) -> Generator[str, None, None]:
+        """Translate one text, and yield each piece of the output as soon as it is certain.
+
+        The pieces join to the result of `translate([source], **options)`, and none is empty.
+        Closing the generator stops the search and frees its part of the KV cache.
+        """
+        check_text("source", source)
+        if "n_best" in options:
+            raise UserError("stream takes no n_best. Call translate_n_best instead.")
+        tag, target_prefix = options.pop("tag", None), options.pop("target_prefix", None)
+        line_number = options.pop("first_line_number", 1)
+        call = self._prepare([source], 1, tag, target_prefix, line_number, options)
+        return stream_translation(
+            self.searcher,
+            self.card.tokenizers.target,
+            call.requests[0],
+            call.options,
+            on_answer=lambda answer: self._warn_about_outputs(call, [answer]),
+        )
 
     def score(
         self, sources: Iterable[str], targets: Iterable[str], *, tag: str | None = None
@@ -257,6 +262,48 @@ class Translator:
                 zip(texts, prefixes), start=first_line_number
             )
         ]
+
+    def _prepare(
+        self,
+        sources: Iterable[str],
+        n_best: int,
+        tag: str | None,
+        target_prefix: str | Iterable[str] | None,
+        first_line_number: int,
+        overrides: dict[str, Any],
+    ) -> _Call:
+        """Check the arguments of a translation, tokenize its lines, and warn about cut sources."""
+        first_line_number = as_integer("first_line_number", first_line_number, smallest=0)
+        check_option_types(overrides)
+        options = search_options(self.card, n_best, **overrides)
+        texts = as_texts("sources", sources, first_line_number)
+        requests = self.requests(texts, tag, target_prefix, options, first_line_number)
+        if reason := self.searcher.unsupported_reason(options, n_best):
+            raise UserError(reason)
+        for request in requests:
+            if request and request.cut_from:
+                logger.warning(
+                    "line %d has %d tokens, which is over the model's limit, so it is cut to %d "
+                    "tokens.",
+                    request.line_number,
+                    request.cut_from,
+                    len(request.source),
+                )
+        return _Call(texts, requests, options, first_line_number)
+
+    def _warn_about_outputs(self, call: _Call, answers: list[Answer]) -> None:
+        with line_warnings() as warnings:
+            lines = enumerate(zip(call.texts, call.requests, answers), call.first_line_number)
+            for line_number, (text, request, answer) in lines:
+                if request and answer.is_cut:
+                    message = self._describe_cut_output(request, call.options)
+                    warnings.warn(LineProblem.CUT_OUTPUT, line_number, message)
+                elif not request and not is_blank(text):
+                    message = (
+                        f"the model's tokenizer removes all text of line {line_number}, so the "
+                        "output for that line is empty."
+                    )
+                    warnings.warn(LineProblem.NO_TOKENS, line_number, message)
 
     def _check_tag(self, tag: str | None) -> None:
         if tag is not None:
@@ -315,52 +362,6 @@ class Translator:
                 "prefix, or raise max_length."
             )
         return SearchRequest(ids, prefix, line_number, cut_from)
-
-    def answer(
-        self, requests: Sequence[SearchRequest | None], n_best: int, options: SearchOptions
-    ) -> list[Answer]:
-        """Decode each request and return its answer. For None, the translation is empty."""
-        if reason := self.searcher.unsupported_reason(options, n_best):
-            raise UserError(reason)
-        try:
-            results = iter(search(self.searcher, list(filter(None, requests)), options))
-        except FloatingPointError as error:
-            raise NotANumberError(
-                f"{error}. If the model runs in fp16, try another --precision."
-            ) from error
-        return [
-            self._decode_and_rank(request, next(results), n_best, options)
-            if request
-            else Answer([Translation("", 0.0, 0.0)])
-            for request in requests
-        ]
-
-    def _decode_and_rank(
-        self,
-        request: SearchRequest,
-        hypotheses: list[Hypothesis],
-        n_best: int,
-        options: SearchOptions,
-    ) -> Answer:
-        """Turn the hypotheses into text, and keep the `n_best` with the highest scores."""
-        if not hypotheses:
-            raise UserError(
-                "the decoding options forbid every token. Use fewer banned_ids, or change "
-                "no_repeat_ngram or min_length."
-            )
-        if not options.mbr:
-            hypotheses = hypotheses[:n_best]
-        texts = [self.card.tokenizers.target.decode(hypothesis.ids) for hypothesis in hypotheses]
-        if options.mbr:
-            scores = mbr_scores(texts)
-        else:
-            scores = [hypothesis.score for hypothesis in hypotheses]
-        best = sorted(range(len(hypotheses)), key=lambda index: -scores[index])[:n_best]
-        translations = [
-            Translation(texts[index], scores[index], hypotheses[index].log_prob) for index in best
-        ]
-        is_cut = any(options.is_cut(request.source, hypotheses[index].ids) for index in best)
-        return Answer(translations, is_cut)
 
     def _cut_source(
         self, ids: list[int], tag: str | None, line_number: int, options: SearchOptions

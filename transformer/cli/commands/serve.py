@@ -18,7 +18,7 @@ from transformer.cli.models import (
     with_decoding_flags,
 )
 from transformer.decoding.options import search_options
-from transformer.serving.limits import ServerLimits
+from transformer.serving.limits import EXIT_SECONDS, GRACE_SECONDS, LISTEN_BACKLOG, ServerLimits
 from transformer.text.line_warnings import expecting_cut_outputs
 from transformer.translation.open_engine import shared_card
 from transformer.utils.errors import UserError
@@ -27,13 +27,13 @@ from transformer.utils.extras import import_extra
 logger = logging.getLogger(__name__)
 
 _KEY_VARIABLE = "MINDSEQ_API_KEY"
+_MAX_GRACE_SECONDS = 24 * 3600
 _LIMIT_HELP = {
     "body_bytes": "Refuse a request body of more than N bytes, with status 413.",
     "texts": "Refuse a request with more than N texts, with status 422.",
     "beam": "Refuse a request for a beam larger than N, with status 422.",
     "queue": "Refuse a new request while N requests are in progress, with status 503.",
 }
-_LISTEN_BACKLOG = 2048  # The system queues this many connections until the server accepts them.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +57,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"{_KEY_VARIABLE}. The variable is safer, because the ps command does not show it."
         ),
     )
+    parser.add_argument(
+        "--grace-seconds",
+        type=int,
+        default=GRACE_SECONDS,
+        metavar="N",
+        help=(
+            "After SIGTERM or Ctrl-C, give the requests in progress N seconds, and then refuse "
+            f"them with status 503. The server ends at most {EXIT_SECONDS} seconds later. The "
+            f"default is {GRACE_SECONDS}."
+        ),
+    )
     group = parser.add_argument_group("limits")
     for name, summary in _LIMIT_HELP.items():
         help_text = f"{summary} The default is {getattr(ServerLimits(), name):,}."
@@ -67,30 +78,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    modules = ("uvicorn", "fastapi_offline", "prometheus_client")
-    uvicorn, *_ = (import_extra(module, "serve", "serving") for module in modules)
+    for module in ("uvicorn", "fastapi_offline", "prometheus_client"):
+        import_extra(module, "serve", "serving")
     from transformer.serving.app import make_app
+    from transformer.serving.http_server import HttpServer
 
+    if not 0 <= options.grace_seconds <= _MAX_GRACE_SECONDS:
+        raise UserError(f"--grace-seconds should be from 0 to {_MAX_GRACE_SECONDS:,}.")
     api_key = _api_key(options)
     models = open_chosen_models(options)
     card = with_decoding_flags(shared_card(models), options)
     # An ensemble takes its decoding defaults from its first model.
     models[0] = with_decoding(models[0], card.decoding)
-    limits = _limits(options, search_options(card).beam)
+    defaults = search_options(card)
+    limits = _limits(options, defaults.beam)
     # The port is bound before the model is loaded, so that a port in use is reported quickly.
     with _bind_socket(options) as listener:
         translator = load_translator(options, models)
+        translator.searcher.warm_up(defaults.batch_size * defaults.beam)
         with expecting_cut_outputs():  # This translation only warms up the model.
             translator.translate(["0"])
-        app = make_app(translator, limits, api_key)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", backlog=_LISTEN_BACKLOG))
+        server = HttpServer(make_app(translator, limits, api_key), options.grace_seconds)
         # Uvicorn handles both signals while it runs, and raises them again after it stops. These
         # handlers receive them then, so that the command ends normally.
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signal_number, server.handle_exit)
         # Another process may have bound the same port and started to listen first.
         with _explain_socket_errors(options):
-            listener.listen(_LISTEN_BACKLOG)
+            listener.listen(LISTEN_BACKLOG)
         host, port = listener.getsockname()[:2]
         if not api_key and not host.startswith(("127.", "::1")):
             logger.warning(

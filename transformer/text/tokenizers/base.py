@@ -95,6 +95,11 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids`."""
 
+    def decode_settled(self, ids: Sequence[int]) -> str:
+        """Return the start of the text of `ids` that no further ids can change."""
+        # The first bytes of a character are decoded as U+FFFD until its other bytes follow.
+        return self.decode(ids).rstrip("\ufffd")
+
     def options(self) -> dict[str, Any]:
         """Return the keyword arguments that rebuild this tokenizer from `serialized`."""
         prefix = {"prefix": self.prefix} if self.prefix else {}

@@ -17,6 +17,10 @@ from transformer.utils.extras import import_extra
 
 # This matches the spaces that `clean_up_tokenization_spaces` removes in transformers.
 _EXTRA_SPACES = re.compile(r" ([.?!,]|n't|'m|'s|'ve|'re)| (') ")
+# Further tokens may change such an end of a text: white space, the first bytes of a character, and
+# the beginning of a match of `_EXTRA_SPACES`. The pattern matches the reversed text.
+_REVERSED_OPEN_END = re.compile(r"(?:[\s\ufffd]|'?n |[vr]?' )*")
+_BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 class _PretrainedTokenizer(Tokenizer):
@@ -67,6 +71,17 @@ class _PretrainedTokenizer(Tokenizer):
             "tidies_spaces": self.tidies_spaces,
         }
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._clean_up_spaces(self._join_pieces(ids))
+
+    def decode_settled(self, ids: Sequence[int]) -> str:
+        settled = _REVERSED_OPEN_END.sub("", self._join_pieces(ids)[::-1], count=1)[::-1]
+        return self._clean_up_spaces(settled)
+
+    def _join_pieces(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids` before its spaces are cleaned up."""
+        raise NotImplementedError
+
     def _clean_up_spaces(self, text: str) -> str:
         return _EXTRA_SPACES.sub(r"\1\2", text) if self.tidies_spaces else text
 
@@ -95,9 +110,22 @@ class HubTokenizer(_PretrainedTokenizer):
             [token if token < size else unk_id for token in encoding.ids] for encoding in encoded
         ]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode_settled(self, ids: Sequence[int]) -> str:
+        # The library decodes consecutive byte pieces together, and one invalid byte turns all of
+        # them into U+FFFD. So they are settled only when a piece of text follows.
+        end = len(ids)
+        while end and not self._is_text_piece(ids[end - 1]):
+            end -= 1
+        return super().decode_settled(ids[:end])
+
+    def _is_text_piece(self, token: int) -> bool:
+        """Return whether `token` is neither a byte piece nor left out of the text."""
+        piece = self.backend.id_to_token(token) or ""
+        return bool(self._join_pieces([token])) and not _BYTE_PIECE.fullmatch(piece)
+
+    def _join_pieces(self, ids: Sequence[int]) -> str:
         token_ids = [int(token) for token in ids if token != self.eos_id]
-        return self._clean_up_spaces(self.backend.decode(token_ids, skip_special_tokens=True))
+        return str(self.backend.decode(token_ids, skip_special_tokens=True))
 
 
 class ChosenHubTokenizer(HubTokenizer):
@@ -191,11 +219,11 @@ class MarianTokenizer(_PretrainedTokenizer):
             for tag, pieces in zip(language_tags, encoded)
         ]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def _join_pieces(self, ids: Sequence[int]) -> str:
         text = self._processor.decode_pieces(
             [self._pieces[token] for token in ids if token in self._pieces]
         )
-        return self._clean_up_spaces(str(text or "").replace("\u2581", " ").strip())
+        return str(text or "").replace("\u2581", " ").strip()
 
 
 def open_tokenizer_json(serialized: bytes) -> Any:

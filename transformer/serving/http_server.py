@@ -1,0 +1,56 @@
+"""Runs the application with Uvicorn, and stops it within a known time."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+
+import uvicorn
+from fastapi import FastAPI
+
+from transformer.serving.limits import EXIT_SECONDS, LISTEN_BACKLOG
+
+logger = logging.getLogger(__name__)
+
+# A thread that waits for Python's global lock gets it after this time. A worker gives up the lock
+# many times in a step, so with the default of 5 ms, a thread that runs MBR would stall each step.
+_SWITCH_INTERVAL_SECONDS = 0.0002
+
+
+class HttpServer(uvicorn.Server):
+    """After SIGTERM or SIGINT, requests in progress get `grace_seconds`, and then status 503."""
+
+    def __init__(self, app: FastAPI, grace_seconds: int) -> None:
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", access_log=False, backlog=LISTEN_BACKLOG)
+        )
+        self._app = app
+        self._grace_seconds = grace_seconds
+        # The last second is for noticing the signal and for ending the process.
+        self._deadline = threading.Timer(grace_seconds + EXIT_SECONDS - 1, _exit_now)
+        self._deadline.daemon = True
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+        gc.freeze()  # A full collection stops all threads. It can now skip the loaded modules.
+        try:
+            super().run(sockets)
+        finally:
+            self._deadline.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._deadline.start()
+        refuse_all = self._app.state.active_requests.refuse_all
+        asyncio.get_running_loop().call_later(self._grace_seconds, refuse_all)
+        await super().shutdown(sockets)
+
+
+def _exit_now() -> None:
+    """End the process. Neither a step of the model nor a client that does not read can delay it."""
+    logger.warning("The server stops without waiting for a slow client or a step of the model.")
+    os._exit(0)

@@ -1,0 +1,179 @@
+"""Turns the body of a request into jobs for the workers, and their progress into text.
+
+This code runs on the event loop. It leaves slow tokenizing and ranking to other threads.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from transformer.decoding.options import SearchOptions, search_options
+from transformer.decoding.search.hypotheses import SentenceSearch
+from transformer.decoding.search.requests import SearchRequest
+from transformer.serving.limits import ServerLimits
+from transformer.serving.schemas import TranslationInput
+from transformer.serving.workers import Submission, WorkerPool
+from transformer.text.tokenizers.incremental import IncrementalDecoder
+from transformer.translation.answers import EMPTY_ANSWER, Answer, explain_nan, rank_hypotheses
+from transformer.translation.translator import Translator
+from transformer.utils.errors import UserError
+
+# A request with this many characters is tokenized on another thread, so that it blocks no others.
+_THREAD_MIN_CHARACTERS = 5000
+# After a request has turned this many hypotheses into text, other requests get the event loop.
+_HYPOTHESES_PER_TURN = 16
+_INPUT_FIELDS = frozenset(TranslationInput.model_fields)
+
+# This receives pieces of new text, each with the index of its text in the request.
+OnText = Callable[[list[tuple[int, str]]], Awaitable[None]]
+
+
+class PreparedRequest(NamedTuple):
+    """A request that has been checked and tokenized."""
+
+    requests: list[SearchRequest | None]  # The line number of each is its index plus 1.
+    options: SearchOptions
+    n_best: int | None
+    streams: bool
+
+
+class TranslationService:
+    """Translates the requests of one server."""
+
+    def __init__(
+        self, translator: Translator, limits: ServerLimits, on_step: Callable[[int], None]
+    ) -> None:
+        self._translator = translator
+        self._limits = limits
+        self._on_step = on_step
+        self._submissions: set[Submission] = set()
+        self._cached_options = functools.lru_cache(self._options)
+        # MBR holds Python's global lock, so more threads would only slow the workers down.
+        self._mbr_thread = ThreadPoolExecutor(1, "mbr")
+
+    @functools.cached_property
+    def _workers(self) -> WorkerPool:
+        return WorkerPool(self._translator.searcher, self._on_step)
+
+    def count_waiting(self) -> int:
+        """Return the number of requests that wait for a place in a batch."""
+        return sum(submission.is_waiting for submission in self._submissions)
+
+    def close(self) -> None:
+        """Stop the threads. All requests must have ended."""
+        self._workers.close()
+        self._mbr_thread.shutdown()
+
+    async def prepare(self, body: TranslationInput) -> PreparedRequest:
+        """Check and tokenize a request. Raise a UserError if the server cannot translate it."""
+        if len(body.texts) > self._limits.texts:
+            raise UserError(
+                f"the request has {len(body.texts):,} texts, but the server's limit is "
+                f"{self._limits.texts:,}. Split the texts over several requests."
+            )
+        names = sorted(body.model_fields_set - _INPUT_FIELDS)
+        n_best = 1 if body.n_best is None else body.n_best
+        options = self._cached_options(n_best, *((name, getattr(body, name)) for name in names))
+        arguments = (body.texts, body.tag, body.target_prefix, options)
+        prefix = body.target_prefix or ()
+        prefixes = [prefix] * len(body.texts) if isinstance(prefix, str) else prefix
+        if sum(map(len, [*body.texts, *prefixes])) < _THREAD_MIN_CHARACTERS:
+            requests = self._translator.requests(*arguments)
+        else:
+            requests = await asyncio.to_thread(self._translator.requests, *arguments)
+        return PreparedRequest(requests, options, body.n_best, bool(body.stream))
+
+    async def translate(
+        self, prepared: PreparedRequest, on_text: OnText | None = None
+    ) -> dict[str, Any]:
+        """Return the fields of `TranslationAnswer`. Cancelling this call cancels the search."""
+        has_news = asyncio.Event()
+        notify = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, has_news.set)
+        submission = Submission(on_text is not None, notify)
+        self._submissions.add(submission)
+        try:
+            self._workers.submit(
+                list(filter(None, prepared.requests)), prepared.options, submission
+            )
+            answers = await self._collect(prepared, submission, has_news, on_text)
+        finally:
+            submission.cancel()
+            self._submissions.remove(submission)
+        return _response_body(prepared, answers)
+
+    def _options(self, n_best: int, *overrides: tuple[str, Any]) -> SearchOptions:
+        options = search_options(self._translator.card, n_best, **dict(overrides))
+        if options.beam > self._limits.beam:
+            raise UserError(
+                f"the request needs a beam of {options.beam}, but the server's limit is "
+                f"{self._limits.beam}. Ask for a smaller beam or fewer samples."
+            )
+        if reason := self._translator.searcher.unsupported_reason(options, n_best):
+            raise UserError(reason)
+        return options
+
+    async def _collect(
+        self,
+        prepared: PreparedRequest,
+        submission: Submission,
+        has_news: asyncio.Event,
+        on_text: OnText | None,
+    ) -> list[Answer]:
+        """Follow the workers' updates until every sentence has its answer."""
+        tokenizer = self._translator.card.tokenizers.target
+        decoders: dict[int, IncrementalDecoder] = defaultdict(lambda: IncrementalDecoder(tokenizer))
+        answers = [EMPTY_ANSWER] * len(prepared.requests)
+        remaining = sum(request is not None for request in prepared.requests)
+        n_best = prepared.n_best or 1
+        updates_per_turn = 1 if prepared.options.mbr else max(1, _HYPOTHESES_PER_TURN // n_best)
+        while remaining:
+            if submission.updates:
+                await asyncio.sleep(0)
+            elif submission.error is None:
+                await has_news.wait()
+                has_news.clear()
+            if submission.error is not None:
+                with explain_nan():
+                    raise submission.error
+            pieces = []
+            for _ in range(min(updates_per_turn, len(submission.updates))):
+                sentence, settled_ids = submission.updates.popleft()
+                index = sentence.request.line_number - 1
+                if settled_ids is not None:
+                    pieces.append((index, decoders[index].advance(settled_ids)))
+                    continue
+                answer = answers[index] = await self._rank(sentence, n_best)
+                remaining -= 1
+                if on_text:
+                    pieces.append((index, decoders[index].finish(answer.translations[0].text)))
+            if on_text and (pieces := [(index, text) for index, text in pieces if text]):
+                await on_text(pieces)
+        return answers
+
+    async def _rank(self, sentence: SentenceSearch, n_best: int) -> Answer:
+        tokenizer = self._translator.card.tokenizers.target
+        arguments = (tokenizer, sentence.request, sentence.finished, n_best, sentence.options)
+        if not sentence.options.mbr:
+            return rank_hypotheses(*arguments)
+        # Requests take turns on the thread, because each hands it only one sentence at a time.
+        return await asyncio.wrap_future(self._mbr_thread.submit(rank_hypotheses, *arguments))
+
+
+def _response_body(prepared: PreparedRequest, answers: list[Answer]) -> dict[str, Any]:
+    """Return the fields of `TranslationAnswer`, without the optional fields that are empty."""
+    body: dict[str, Any] = {"translations": [answer.translations[0].text for answer in answers]}
+    if prepared.n_best:
+        body["n_best"] = [
+            [translation._asdict() for translation in answer.translations] for answer in answers
+        ]
+    requests = enumerate(prepared.requests)
+    if cut := [index for index, request in requests if request and request.cut_from]:
+        body["cut"] = cut
+    if cut_outputs := [index for index, answer in enumerate(answers) if answer.is_cut]:
+        body["cut_outputs"] = cut_outputs
+    return body
