@@ -9,19 +9,19 @@ import sys
 import numpy as np
 import pytest
 
+from tests.decoding.paged_cases import score_by_steps
 from tests.helpers import ROOT, write_lines
 from tests.kernels.cases import sentences, variant
 from tests.model.test_narrow_transformer import dequantized
 from tests.npu_emulator import read_log, run_on_emulator, unavailable_reason
 from tests.npu_emulator.log import tensors_in
-from transformer.decoding.engines.base import score_by_steps
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.doctor.int8_checks import check_int8_matmul
 from transformer.model.narrow_transformer import NarrowTransformer
 from transformer.model.saved_model import open_model
 from transformer.runtime import device
-from transformer.runtime.backend import inference_backend
+from transformer.runtime.backend import decoding_backend
 
 pytestmark = [
     pytest.mark.slow,
@@ -127,5 +127,6 @@ if __name__ == "__main__":
     for quantization in chip.int8_matmuls:
         check_int8_matmul(quantization)  # This raises if a kernel differs from the portable one.
     spec, weights = family_model(family)
-    engine = ModelEngine(NarrowTransformer(spec, inference_backend(precision), weights=weights), 2)
-    np.save("scores.npy", [engine.score(*PAIRS), score_by_steps(engine, *PAIRS, 2)])
+    backend = decoding_backend(spec, precision)
+    engine = ModelEngine(NarrowTransformer(spec, backend, weights=weights), 2)
+    np.save("scores.npy", [engine.score(*PAIRS), score_by_steps(engine, *PAIRS)])

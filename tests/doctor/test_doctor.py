@@ -69,6 +69,7 @@ def test_the_doctor_passes_on_two_cpu_ranks(tmp_path):
         "early copy of batches",
         "weight-only int8 matmul",
         "W8A8 int8 matmul",
+        "top-k",
     }
     assert json.loads(process.stdout)["environment"]["ranks"] == 2
 

@@ -1,4 +1,4 @@
-"""The graphs for inference: the encoder, one decoding step, and scoring. Exports hold them too.
+"""The graphs of an export, which are the encoder and one decoding step, and the graph that scores.
 
 In shapes, B is sentences, N = B * beam is hypotheses, S is the source length, T is the slots of the
 KV cache, H is heads, D is the head size and V is the vocabulary size.

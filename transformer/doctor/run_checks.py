@@ -19,11 +19,19 @@ import transformer
 from transformer.config.schema import Config
 from transformer.distributed.all_reduce import without_data_parallel
 from transformer.distributed.group import ProcessGroup
-from transformer.doctor import dropout_checks, host_checks, int8_checks, kernel_checks, model_checks
+from transformer.doctor import (
+    decoding_checks,
+    dropout_checks,
+    host_checks,
+    int8_checks,
+    kernel_checks,
+    model_checks,
+)
 from transformer.doctor.report import CheckResult, Mismatch, Report, Skipped
 from transformer.runtime import cann, device
 from transformer.runtime.backend import training_backend
 from transformer.runtime.chips import cpu_threads
+from transformer.runtime.cpu_library import KERNELS_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +82,8 @@ def _checks(config: Config, group: ProcessGroup) -> dict[str, _Check]:
     no_loss_scaling = f"--precision {without_fp16[0]}" if without_fp16 else last_resort
 
     without_int8 = f"--precision {chip.precisions[0]} in place of int8"
+
+    portable_decoding = f"{KERNELS_VARIABLE}=portable in the environment"
 
     kernel_keys = ["attention", "norm", "optimizer"]
     if backend.is_fused:
@@ -133,6 +143,10 @@ def _checks(config: Config, group: ProcessGroup) -> dict[str, _Check]:
         "overflow with accumulation": _Check(
             partial(model_checks.check_overflow, config, 2), no_loss_scaling
         ),
+        "paged attention": _Check(
+            partial(decoding_checks.check_paged_attention, config), portable_decoding
+        ),
+        "top-k": _Check(partial(decoding_checks.check_top_k, config), portable_decoding),
         "export and decoding": _Check(
             partial(model_checks.check_export, config), f"export and translate with {last_resort}"
         ),

@@ -13,8 +13,8 @@ import mindspore as ms
 from mindspore import nn
 from mindspore.train import mind_ir_pb2
 
+from transformer.decoding.device_arrays import DeviceArrays, placeholders
 from transformer.decoding.engines.base import Searcher
-from transformer.decoding.engines.device_engine import DeviceArrays, placeholders
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.decoding.graph_signatures import Signature, search_signature, step_signatures

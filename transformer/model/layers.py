@@ -101,8 +101,8 @@ class _AttentionBlock(_ResidualBlock):
 class SelfAttention(_AttentionBlock):
     """The self-attention block.
 
-    It returns the new states, and a tuple with the keys and values that the cache's kernel
-    returned. The tuple is empty if there is no cache, or if the cache is written in place.
+    It returns the new states, and a tuple with the cache's updated keys and values. The tuple is
+    empty if there is no cache.
     """
 
     def __init__(self, factory: LayerFactory) -> None:
@@ -166,7 +166,8 @@ class CrossAttention(_AttentionBlock):
 class TransformerLayer(nn.Cell):
     """A layer with self-attention, optionally cross-attention, and a feed-forward block.
 
-    It returns the new states, and the keys and values that `SelfAttention` returned.
+    It returns the new states, and the keys and values that `SelfAttention` returned. If
+    `cross_cache` has None for its keys, both kinds of attention share one pool.
     """
 
     def __init__(self, factory: LayerFactory, has_cross_attention: bool) -> None:
@@ -192,5 +193,7 @@ class TransformerLayer(nn.Cell):
             states, self_mask, position_encoding, dropout_seed, self_cache
         )
         if self.has_cross_attention:
+            if cross_cache is not None and cross_cache[1] is None:
+                cross_cache = cross_cache[:1] + new_kv
             states = self.cross_attention(states, memory, cross_mask, dropout_seed, cross_cache)
         return self.feed_forward(states, dropout_seed), new_kv

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mindspore as ms
 
 from transformer.config.ignored_keys import check_optimizer_kernel
 from transformer.config.schema import Config
+from transformer.config.sections.model import ModelConfig
 from transformer.runtime import cpu_library
 from transformer.runtime.chips import CHIPS, Chip
 from transformer.runtime.device import current_chip
@@ -44,7 +45,7 @@ class Backend:
     has_fp32_matmul: bool = True
     is_fused: bool = False  # True if matmuls, activations and dropout use the C++ operators
     has_bf16_products: bool = False  # True if the C++ projections and loss multiply in bf16
-    # True if training should use the `mint` operators that reach aclnn, CANN's present interface.
+    # True if graphs should use the `mint` operators that reach aclnn, CANN's present interface.
     # Several portable operators reach only its legacy interface, aclop, which is slower to launch.
     uses_aclnn: bool = False
     # "weight_only" or "w8a8" if the matmul weights are int8, which needs a `NarrowTransformer`.
@@ -58,7 +59,7 @@ class Backend:
 
 
 def inference_backend(precision: str = "auto") -> Backend:
-    """Return the backend for decoding graphs and exports.
+    """Return the backend for exports, on which `decoding_backend` builds.
 
     With "int8", the matmuls use the chip's best int8 operator. The other kernels are portable.
     """
@@ -76,12 +77,26 @@ def inference_backend(precision: str = "auto") -> Backend:
     )
 
 
+def decoding_backend(model: ModelConfig, precision: str = "auto") -> Backend:
+    """Return the fastest backend for translating and scoring with a model on the current chip."""
+    chip = current_chip()
+    backend = inference_backend(precision)
+    if not (chip.is_ascend and chip.name in CHIPS) or cpu_library.wants_portable_kernels():
+        return backend
+    return replace(
+        backend,
+        attention="portable" if _flash_obstacle(chip, backend.precision, model) else "flash",
+        norm="ascend" if model.norm in chip.fused_norms else "portable",
+        uses_aclnn=True,
+    )
+
+
 def training_backend(config: Config) -> Backend:
     """Return the fastest backend that the current chip and the `runtime` settings allow."""
     chip = current_chip()
     precision = chip.resolve_precision(config.training.precision)
     is_fused = uses_cpu_kernels(config)
-    if _should_use(config, "attention", "flash", _flash_obstacle(chip, precision, config)):
+    if _should_use(config, "attention", "flash", _flash_training_obstacle(chip, precision, config)):
         attention = "flash"
     elif is_fused and config.runtime.attention == "auto":
         attention = "fused"
@@ -193,9 +208,8 @@ def _native_dropout_obstacle(config: Config, chip: Chip) -> str | None:
     return None if chip.is_ascend else "only an NPU has native dropout"
 
 
-def _flash_obstacle(chip: Chip, precision: str, config: Config) -> str | None:
+def _flash_obstacle(chip: Chip, precision: str, model: ModelConfig) -> str | None:
     """Return the reason why flash attention cannot be used, or None if it can."""
-    model = config.model
     if not chip.has_flash_attention:
         return f"{chip.title} has no flash attention"
     if precision == "fp32":
@@ -209,7 +223,14 @@ def _flash_obstacle(chip: Chip, precision: str, config: Config) -> str | None:
         return f"flash attention supports at most {FLASH_MAX_HEADS} heads"
     if model.biases_attention:
         return f"{model.positions} positions need the portable attention"
-    if model.attention_dropout and config.runtime.dropout == "native":
+    return None
+
+
+def _flash_training_obstacle(chip: Chip, precision: str, config: Config) -> str | None:
+    """Return the reason why training cannot use flash attention, or None if it can."""
+    if obstacle := _flash_obstacle(chip, precision, config.model):
+        return obstacle
+    if config.model.attention_dropout and config.runtime.dropout == "native":
         return "flash attention with model.attention_dropout needs runtime.dropout: hashed"
     return None
 

@@ -113,15 +113,20 @@ class Library:
         return ctypes.cast(self._functions[operator], ctypes.c_void_p).value
 
 
+def wants_portable_kernels() -> bool:
+    """Return True if the user's environment asks for the portable kernels."""
+    setting = os.environ.get(KERNELS_VARIABLE) or "auto"
+    if setting not in ("auto", "portable"):
+        raise UserError(f"{KERNELS_VARIABLE} should be auto or portable, not {setting!r}.")
+    return setting == "portable"
+
+
 def unavailable_reason() -> str | None:
     """Return the reason why the C++ operators cannot be used, or None if they can.
 
     The first call may compile the operators.
     """
-    setting = os.environ.get(KERNELS_VARIABLE) or "auto"
-    if setting not in ("auto", "portable"):
-        raise UserError(f"{KERNELS_VARIABLE} should be auto or portable, not {setting!r}.")
-    if setting == "portable":
+    if wants_portable_kernels():
         return f"{KERNELS_VARIABLE} is portable"
     loaded = _load()
     return loaded if isinstance(loaded, str) else None

@@ -120,6 +120,14 @@ def to_device(array: np.ndarray, early: bool = True) -> ms.Tensor:
     return _copy_to_npu(tensor) if early and current_chip().is_ascend else tensor
 
 
+def to_host(*tensors: ms.Tensor) -> list[np.ndarray]:
+    """Convert tensors to arrays. This waits for an NPU only once, unlike `asnumpy`."""
+    if ms.get_context("device_target") == "Ascend" and _has_asynchronous_copies():
+        tensors = tuple(tensor.to("CPU", non_blocking=True) for tensor in tensors)
+        ms.runtime.synchronize()
+    return [np.asarray(tensor.asnumpy()) for tensor in tensors]
+
+
 def zeros(shape: Sequence[Any], dtype: Any) -> ms.Tensor:
     """Return a tensor of zeros. Use this outside graphs, where `ops.zeros` fails with NumPy 2."""
     return ms.Tensor(np.zeros(shape, np.float32), dtype)
@@ -188,11 +196,13 @@ def _set_default_jit_level() -> None:
         ms.set_context(jit_config={"jit_level": "O0"})
 
 
-def _copy_to_npu(tensor: ms.Tensor) -> ms.Tensor:
+def _has_asynchronous_copies() -> bool:
     version = chips.mindspore_version()
-    if version and version < (2, 7, 1):  # These versions have no asynchronous copy in graph mode.
-        return tensor
-    return tensor.to("Ascend", non_blocking=True)
+    return not version or version >= (2, 7, 1)
+
+
+def _copy_to_npu(tensor: ms.Tensor) -> ms.Tensor:
+    return tensor.to("Ascend", non_blocking=True) if _has_asynchronous_copies() else tensor
 
 
 def _best_available_device() -> str:

@@ -124,13 +124,14 @@ def _open_model(stored: StoredModel, device: str, precision: str, is_forked: boo
 
     from transformer.decoding.engines.model_engine import ModelEngine, load_transformer
     from transformer.export.mindir import load_mindir
-    from transformer.runtime.backend import inference_backend
+    from transformer.runtime.backend import decoding_backend
     from transformer.runtime.device import start_device
 
     start_device(device)
     if stored.is_export:
         return load_mindir(stored)
-    return ModelEngine(load_transformer(stored, inference_backend(precision)), bos_id)
+    backend = decoding_backend(stored.card.spec, precision)
+    return ModelEngine(load_transformer(stored, backend), bos_id)
 
 
 def _cpu_int8_obstacle() -> str | None:

@@ -30,6 +30,7 @@ from .rules import (
 )
 
 GATHER_KERNEL = ai_core(EXCEPT_F64, 0, on_a2="f64")
+SCATTER_UPDATE_KERNEL = ai_core("f16 f32 i32", 0, on_a2="bf16 i64")
 
 
 def in_range(indices, count, allows_negative=False):
@@ -118,11 +119,18 @@ def index_add(x, axis, indices, source, alpha):
     return result
 
 
-def index_add_rule(call):
-    x, axis, indices, source, _ = call.inputs
+def one_slice_for_each_index(call):
+    x, axis, indices, source = call.inputs[:4]
     expected = list(x.shape) or [1]
     expected[axis] = math.prod(indices.shape)
     require((list(source.shape) or [1]) == expected, f"The source must have the shape {expected}.")
+
+
+def index_copy(x, axis, indices, source):
+    result = x.copy()
+    indices = in_range(indices.reshape(-1), x.shape[axis])
+    np.moveaxis(result, axis, 0)[indices] = np.moveaxis(source, axis, 0)
+    return result
 
 
 def embedding_backward(dy, indices, row_count, padding_index, divides_by_count):
@@ -210,8 +218,10 @@ aclnn("Embedding", "TTO", lambda table, indices: take(table, 0, indices), accept
 aclnn("EmbeddingDenseBackward", "TTiibO", embedding_backward, accepts(HALF_AND_SINGLE, 0, OUT),
       accepts(COMMON, 1), same_dtype(0, OUT), rank(2, 2, OUT), one_row_for_each_index)
 aclnn("IndexAdd", "TiTTSO", index_add, accepts(COMMON, 0), accepts(INDICES, 2), axes(1),
-      same_dtype(0, 3, OUT), rank(0, 1, 2), index_add_rule,
+      same_dtype(0, 3, OUT), rank(0, 1, 2), one_slice_for_each_index,
       ai_core(HALF_AND_SINGLE, 0, on_a2="i16 i32"))
+aclnn("InplaceIndexCopy", "MiTT", index_copy, accepts(COMMON, 0), accepts(INDICES, 2), axes(1),
+      same_dtype(0, 3), rank(0, 1, 2), one_slice_for_each_index, SCATTER_UPDATE_KERNEL)
 aclnn("Scatter", "TiTTiO", scatter, *_SCATTER, *_FROM_TENSOR)
 aclnn("InplaceScatter", "MiTTi", scatter, *_SCATTER, *_FROM_TENSOR)
 aclnn("ScatterValue", "TiTSiO", scatter, *_SCATTER)

@@ -19,7 +19,16 @@ import numpy as np
 from .dtypes import ALL, FLOATS, HALF_AND_SINGLE, INDICES, INTEGERS, NUMBERS, WIDE_UNSIGNED
 from .elementwise import BITWISE_KERNEL
 from .float_status import STATUS, cast_down_to_float16
-from .indexing import GATHER_KERNEL, one_hot, scatter, scatter_placement, take, top_k
+from .indexing import (
+    GATHER_KERNEL,
+    SCATTER_UPDATE_KERNEL,
+    index_copy,
+    one_hot,
+    scatter,
+    scatter_placement,
+    take,
+    top_k,
+)
 from .layers import gelu, gelu_backward, log_softmax, log_softmax_backward
 from .layout import EXCEPT_F64, FILL_KERNEL
 from .reductions import EXTREMUM_KERNEL, sum_kernel
@@ -127,6 +136,10 @@ def scatter_elements_placement(call):
     return scatter_placement(x, call.attributes.get("axis", 0), indices, call.chip)
 
 
+def scatter_update(x, indices, updates, use_locking=False):
+    return index_copy(x, 0, indices, updates.reshape(-1, *x.shape[1:]))
+
+
 def segment_sum(x, ids, count):
     """A negative id drops its row."""
     sums = np.zeros((count.item(), *x.shape[ids.ndim :]), x.dtype)
@@ -212,6 +225,8 @@ aclop("StridedSliceGrad", strided_slice_grad, accepts(INDICES, 0, 1, 2, 3), same
 aclop("GatherV2", gather, accepts(INDICES, 1, 2), same_dtype(0, OUT), GATHER_KERNEL)
 aclop("ScatterElements", scatter_elements, accepts(_NUMBER_TYPE, 0), accepts(INDICES, 1),
       same_dtype(0, 2), scatter_elements_placement)
+aclop("ScatterUpdate", scatter_update, accepts(ALL, 0), accepts(INDICES, 1), same_dtype(0, 2),
+      SCATTER_UPDATE_KERNEL, in_place=(0,))
 aclop("UnsortedSegmentSum", segment_sum, accepts(_NUMBER_TYPE, 0), accepts(INDICES, 1, 2))
 aclop("MaskedFill", lambda x, mask, value: np.where(mask, value, x), accepts(FILL_KERNEL, 0),
       accepts("bool", 1), same_dtype(0, 2), ai_core(f"{HALF_AND_SINGLE} i8 i32 bool", 0))

@@ -139,7 +139,8 @@ class PagedRunner(Runner):
     def has_room_for_step(self, rows: np.ndarray) -> bool:
         if len(rows) <= self.blocks.free_count:
             return True
-        last_blocks = self._tables[rows, self._last_columns(rows)]
+        columns = self._last_columns(rows)  # This may replace the tables with wider ones.
+        last_blocks = self._tables[rows, columns]
         return bool(self.blocks.needs_new_block(last_blocks).sum() <= self.blocks.free_count)
 
     def grow(self) -> None:

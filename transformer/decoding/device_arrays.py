@@ -1,4 +1,4 @@
-"""The graph engine that runs on MindSpore's device and keeps the KV cache on that device."""
+"""The tensors with which MindSpore exports a graph, and runs an export on its device."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
 from transformer.decoding.arrays import HostArrays
-from transformer.decoding.engines.graph_engine import GraphEngine
-from transformer.decoding.fixed_shapes import FixedShapes
-from transformer.decoding.graph_signatures import Signature, TensorSpec, signatures
-from transformer.model.spec import ModelSpec
+from transformer.decoding.graph_signatures import Signature, TensorSpec
 from transformer.runtime.device import current_chip, zeros
 
 _DTYPES = {"int32": ms.int32, "fp32": ms.float32, "fp16": ms.float16, "bf16": ms.bfloat16}
@@ -57,28 +54,3 @@ class DeviceArrays(HostArrays):
             return super().top_k(log_probs, count)
         values, tokens = ops.topk(log_probs, count)  # Only these few values are copied to the host.
         return tokens.asnumpy(), values.asnumpy()
-
-
-class DeviceEngine(GraphEngine):
-    """Runs the two graphs with MindSpore.
-
-    On a CPU, each graph is compiled once and accepts any shape. An NPU compiles a graph again for
-    each new shape, so there the inputs are padded to a few fixed shapes.
-    """
-
-    def __init__(
-        self,
-        encoder_graph: nn.Cell,
-        step_graph: nn.Cell,
-        spec: ModelSpec,
-        precision: str,
-        bos_id: int,
-        fixed_shapes: FixedShapes | None = None,
-    ) -> None:
-        if current_chip().needs_fixed_shapes:
-            fixed_shapes = fixed_shapes or FixedShapes()
-        else:
-            graph_signatures = signatures(spec, precision)
-            encoder_graph.set_inputs(*placeholders(graph_signatures["encoder"]))
-            step_graph.set_inputs(*placeholders(graph_signatures["decoder_step"]))
-        super().__init__(encoder_graph, step_graph, spec, bos_id, DeviceArrays(), fixed_shapes)
