@@ -95,10 +95,13 @@ def sentences(count, seed=0):
     return [[*rng.randint(4, 131, rng.randint(12)).tolist(), 3] for _ in range(count)]
 
 
-def search_options(spec, beam=3, batch_size=4):
+def search_options(spec, **changes):
     window = None if spec.has_encoder else spec.max_positions
     return SearchOptions(
-        beam=beam, max_length=36, batch_size=batch_size, bos_id=2, eos_id=3, prompt_window=window
+        **{"beam": 3, "max_length": 36, "batch_size": 4, **changes},
+        bos_id=2,
+        eos_id=3,
+        prompt_window=window,
     )
 
 
@@ -184,9 +187,10 @@ def run_everything(in_bf16=False):
             "Attention", [*attention_inputs, segments, *dropout, heads], (tokens, 15), 3
         )
 
-    for name in VARIANTS:
+    weight_types = ["fp32", "bf16", "fp16", "unpacked"]
+    for name, weight_type in zip(VARIANTS, itertools.cycle(weight_types)):
         spec, weights = variant(name)
-        engine = CpuEngine(spec, weights, 2)
+        engine = CpuEngine(spec, weights, 2, weight_type)
         sources = sentences(70)
         searched = search(engine, sources, search_options(spec, batch_size=67))
         results.append(np.float32([hypotheses[0].log_prob for hypotheses in searched]))
@@ -194,6 +198,20 @@ def run_everything(in_bf16=False):
     return results
 
 
+def run_int8_and_long_sequences():
+    """Run the operators whose results may differ much between two BLAS libraries."""
+    results = []
+    for name, weight_type in itertools.product(("t5", "alibi gpt"), ("int8", "fp32")):
+        spec, weights = variant(name, 1201, max_positions=300)
+        weights["decoder.norm.gamma"][3] = 30  # This is an outlier column.
+        engine = CpuEngine(spec, weights, 2, weight_type)
+        sources = [*sentences(5), list(range(4, 141))]
+        for options in (search_options(spec), search_options(spec, sample=True, top_p=0.9)):
+            results.append([best.log_prob for best, *_ in search(engine, sources, options)])
+        results.append(engine.score(sources, sources))
+    return results
+
+
 if __name__ == "__main__":
-    everything = run_everything(cpu_library.library().has_bf16)
+    everything = run_everything(cpu_library.library().has_bf16) + run_int8_and_long_sequences()
     print(cpu_library.library().path, all(np.isfinite(output).all() for output in everything))

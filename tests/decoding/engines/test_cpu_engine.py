@@ -48,6 +48,18 @@ def test_weights_that_are_read_in_place_give_the_scores_of_packed_ones(name):
     assert in_place.score(*pairs) == pytest.approx(packed.score(*pairs), abs=1e-3)
 
 
+@pytest.mark.parametrize("name", ["t5", "alibi", "rotary gpt"])
+def test_a_long_sequence_gets_the_scores_of_one_token_at_a_time(name):
+    # Long sequences use matrix products in the attention, and single steps do not.
+    spec, weights = variant(name, max_positions=400)
+    engine = CpuEngine(spec, weights, 2)
+    sources = [[5, 6, 7], list(range(4, 121))]
+    options = search_options(spec, beam=1, min_length=150, max_length=150)
+    outputs = [best for (best,) in search(engine, sources, options)]
+    scores = engine.score(sources, [output.ids for output in outputs])
+    assert scores == pytest.approx([output.log_prob for output in outputs], abs=5e-3)
+
+
 @pytest.mark.parametrize("weight_type", ["fp32", "int8"])
 @pytest.mark.parametrize("count", [1, 5, 128])
 def test_top_k_returns_the_most_likely_tokens_of_the_vocabulary(count, weight_type):
