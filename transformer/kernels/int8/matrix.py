@@ -19,7 +19,7 @@ BLOCK_ROWS = MAX_AXIS_SIZE // 128 * 128  # An NPU's matmul works best on aligned
 
 Int8Matrix = tuple[Tensor, ...]
 
-_KERNELS = {
+_KERNELS: dict[tuple[str, str], type[nn.Cell]] = {
     ("weight_only", "portable"): PortableWeightOnlyMatmul,
     ("weight_only", "ascend"): AscendWeightOnlyMatmul,
     ("w8a8", "portable"): PortableW8A8Matmul,
