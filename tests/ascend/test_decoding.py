@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.decoding.paged_cases import assert_matches_the_cpu, search_with_set_backs
-from tests.helpers import ROOT
+from tests.helpers import ROOT, tiny_config
 from tests.kernels.cases import variant
 from tests.npu_emulator import mark, read_log, run_on_emulator, unavailable_reason
 from tests.npu_emulator.log import tensors_in
@@ -21,6 +21,7 @@ from transformer.config.loading import load_config, recipes_folder
 from transformer.data.sample_task import sample_pairs
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.decoding.runner import NewSentence
+from transformer.doctor.decoding_checks import check_paged_attention, check_top_k
 from transformer.model.narrow_transformer import NarrowTransformer
 from transformer.model.spec import ModelSpec
 from transformer.runtime import device
@@ -106,6 +107,27 @@ def test_a_family_is_searched_as_on_the_cpu(chip, family, tmp_path):
     assert (FUSED in log.histogram()) == (is_atlas and not spec.biases_attention)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("chip", ["910a", "a2"])
+def test_the_portable_kernels_that_the_doctor_suggests_work_too(chip, tmp_path):
+    variables = {"MINDSEQ_KERNELS": "portable"}
+    (beams, _), log = run(chip, translate, cwd=tmp_path, variables=variables)
+    assert beams == Translator.load(TRAINED_MODEL, device="cpu").translate(SOURCES, beam=4)
+    assert "ScatterUpdate" in log.histogram() and FUSED not in log.histogram()
+
+
+def run_checks():
+    config = tiny_config()
+    return [check_paged_attention(config), check_top_k(config)]  # A check raises if it fails.
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("chip", "kernel"), [("a3", "fused"), ("310p", "portable")])
+def test_the_doctor_checks_the_kernel_of_the_chip(chip, kernel, tmp_path):
+    (attention, _), log = run(chip, run_checks, cwd=tmp_path)
+    assert f"the {kernel} kernel" in attention and "aclnnTopk" in log.histogram()
+
+
 def run_steps(layers):
     """Decode 32 sentences of 30 tokens with a beam of 4. The third step is between markers."""
     overrides = [f"model.{stack}_layers={layers}" for stack in ("encoder", "decoder")]
@@ -129,11 +151,11 @@ def run_steps(layers):
 @pytest.mark.parametrize(
     ("chip", "layers", "launches"),
     [
-        ("a2", 1, 999),
-        exhaustive("a2", 6, 999),
-        exhaustive("a3", 1, 999),
-        exhaustive("910a", 6, 999),
-        exhaustive("310p", 6, 999),
+        ("a2", 1, 49),
+        exhaustive("a2", 6, 199),
+        exhaustive("a3", 1, 49),
+        exhaustive("910a", 6, 322),
+        exhaustive("310p", 6, 466),
     ],
 )
 def test_a_step_waits_once_moves_little_and_copies_no_cache(chip, layers, launches, tmp_path):
