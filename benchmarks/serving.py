@@ -1,91 +1,214 @@
-"""Measure the latency and throughput of `mindseq serve`, and its memory under bad requests.
+"""Measure `mindseq serve` against its bounds.
 
-    .venv/bin/python benchmarks/serving.py MODEL SOURCE
+    .venv/bin/python benchmarks/serving.py MODEL SOURCE [--parts PART ...] [--quick]
 
-The clients run on the same machine as the server, and connect over loopback. The exit status is 1
-if a figure misses its bound.
+MODEL is a small translation model with at least 256 positions, and SOURCE has 1,000 lines for it.
+
+    gpt2    GPT-2 with outputs of 8 to 256 tokens, over the server of an earlier commit
+    file    the server under 32 clients, over translating the same lines as a file
+    heavy   a short request behind each kind of heaviest request, over its time alone
+    seeds   requests with their own seeds and temperatures, over equal requests
+    single  the time that HTTP adds to a single request
+    soak    the answers and the memory during many requests, of which a fifth are bad
+
+The clients run on the machine of the server. The exit status is 1 if a figure misses its bound.
 """
 
 from __future__ import annotations
 
+import argparse
 import asyncio
-import json
-import re
+import contextlib
+import random
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import psutil
+from serving_clients import (
+    ROOT,
+    Client,
+    Server,
+    repeat_forever,
+    request,
+    send_all,
+    serving,
+    source_tree,
+    translate_request,
+)
 
 from transformer import Translator
 from transformer.utils.text_files import iter_lines
 
 CLIENTS = 32
-ROUNDS = 5
-SOAK_REQUESTS = 10_000  # The long test of memory sends this many requests.
-OVERSIZED_BODY = b" " * 1_100_000
+BASELINE_COMMIT = "dc6b5ec"  # The server of this commit translates closed batches.
+GPT2 = "openai-community/gpt2"
+# There are only a few lengths, because the baseline can batch only requests with equal options.
+GPT2_LENGTHS = (8, 16, 32, 64, 128, 256)
 
 
-def request(body: bytes, length: int | None = None) -> bytes:
-    """Return the bytes of a POST request. `length` overrides its Content-Length."""
-    head = "POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-    return f"{head}Content-Length: {length or len(body)}\r\n\r\n".encode() + body
+class Sizes(NamedTuple):
+    lines: int = 1000
+    rounds: int = 5
+    gpt2_requests: int = 144
+    gpt2_lengths: tuple[int, ...] = GPT2_LENGTHS
+    short_requests: int = 20
+    soak_rounds: int = 10
 
 
-def translate_request(*texts: str) -> bytes:
-    return request(json.dumps({"texts": texts}).encode())
+QUICK_SIZES = Sizes(80, 1, 6, (2, 4), 3, 3)
 
 
-class Client:
-    """A minimal HTTP client. It must be cheap, because it shares the CPU with the server."""
-
-    def __init__(self, port: int) -> None:
-        self._port = port
-
-    async def __aenter__(self) -> Client:
-        self._reader, self.writer = await asyncio.open_connection("127.0.0.1", self._port)
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.writer.close()
-
-    async def ask(self, message: bytes) -> tuple[int, str | None]:
-        """Send a request, and return the status and the first translation of the answer."""
-        self.writer.write(message)
-        head = await self._reader.readuntil(b"\r\n\r\n")
-        body = await self._reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
-        return int(head.split()[1]), json.loads(body).get("translations", [None])[0]
+class Setup(NamedTuple):
+    server: Server
+    translator: Translator
+    lines: list[str]
+    sizes: Sizes
 
 
-async def translate(port: int, lines: list[str], clients: int) -> tuple[list[str | None], float]:
-    """Send one request for each line. Return the translations and the seconds taken."""
-    translations: list[str | None] = [None] * len(lines)
-
-    async def work(indices: Iterator[int]) -> None:
-        async with Client(port) as client:
-            for index in indices:
-                _, translations[index] = await client.ask(translate_request(lines[index]))
-
-    started = time.perf_counter()
-    indices = iter(range(len(lines)))
-    await asyncio.gather(*(work(indices) for _ in range(clients)))
-    return translations, time.perf_counter() - started
+def report(name: str, values: list[float], bound: str, is_met: bool) -> bool:
+    spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+    verdict = "ok" if is_met else "MISSED"
+    print(f"{name}: {statistics.median(values):.2f}{spread}; {bound}: {verdict}", flush=True)
+    return is_met
 
 
-async def send_bad_requests(port: int, count: int, line: str) -> bool:
+def agrees(translations: list[str], expected: list[str], lines_per_difference: int = 200) -> bool:
+    """Return whether so few translations differ that near ties explain it."""
+    different = sum(map(str.__ne__, translations, expected))
+    if different:
+        print(f"  {different} of {len(translations)} outputs differ from the expected ones")
+    return different * lines_per_difference <= len(translations)
+
+
+async def measure_gpt2(lines: list[str], sizes: Sizes) -> bool:
+    lengths = list(sizes.gpt2_lengths) * (sizes.gpt2_requests // len(sizes.gpt2_lengths))
+    random.Random(0).shuffle(lengths)
+    messages = [
+        translate_request(line, beam=1, min_length=length, max_length=length)
+        for line, length in zip(lines, lengths)
+    ]
+    loads = []
+    with source_tree(BASELINE_COMMIT) as baseline:
+        for name, tree in ((BASELINE_COMMIT, baseline), ("this tree", ROOT)):
+            with serving(GPT2, tree) as server:
+                loads.append(await send_all(server, messages, CLIENTS))
+            print(f"  {name}: {sum(lengths) / loads[-1].seconds:.0f} tokens/s", flush=True)
+    old, new = loads
+    ratio = old.seconds / new.seconds
+    # These outputs are several times as long as a sentence, so they hold more near ties.
+    is_met = agrees(new.translations, old.translations, 40) and ratio >= 1.5
+    return report(f"GPT-2, over {BASELINE_COMMIT}", [ratio], "must 1.5, goal 3", is_met)
+
+
+async def measure_file(setup: Setup) -> bool:
+    server, translator, lines, sizes = setup
+    messages = list(map(translate_request, lines))
+    ratios = []
+    is_correct = True
+    for _ in range(sizes.rounds):
+        started, cpu_before = time.perf_counter(), time.process_time()
+        expected = translator.translate(lines)
+        seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_before
+        load = await send_all(server, messages, CLIENTS)
+        is_correct &= agrees(load.translations, expected)
+        ratios.append(seconds / load.seconds)
+        print(
+            f"  file {len(lines) / seconds:.0f} lines/s in {cpu_seconds:.2f} CPU s; "
+            f"server {len(lines) / load.seconds:.0f} lines/s in {load.cpu_seconds:.2f} CPU s"
+        )
+    is_met = is_correct and statistics.median(ratios) >= 0.7
+    return report(f"{CLIENTS} clients, over a file", ratios, "must 0.7, goal 0.9", is_met)
+
+
+def heavy_requests(lines: list[str]) -> dict[str, dict[str, Any]]:
+    """Return the kinds of request that cost the most within the server's default limits."""
+    longest = {"texts": (lines * 256)[:256], "min_length": 255, "max_length": 256}
+    sampling = {**longest, "samples": 16, "top_k": 30000, "top_p": 0.99}
+    mbr = {**longest, "samples": 16, "top_k": 50, "mbr": True}
+    return {
+        "sampling": sampling,
+        "beam 16": {**longest, "beam": 16, "no_repeat_ngram": 3, "repetition_penalty": 1.3},
+        "long sources": {**longest, "beam": 16, "texts": [" ".join(lines)[:3800]] * 256},
+        # With few texts, the search ends early, and the ranking overlaps with the short requests.
+        "MBR": {**mbr, "texts": lines[:4]},
+        "streamed MBR": {**mbr, "stream": True},
+    }
+
+
+async def measure_heavy(setup: Setup) -> bool:
+    server, _, lines, sizes = setup
+    messages = list(map(translate_request, lines[: sizes.short_requests]))
+
+    async def seconds_for(message: bytes) -> float:
+        return (await send_all(server, [message], 1)).seconds
+
+    alone = [statistics.median([await seconds_for(each) for _ in range(5)]) for each in messages]
+    print(f"  a short request alone takes {1000 * statistics.median(alone):.1f} ms")
+    is_met = True
+    for name, body in heavy_requests(lines).items():
+        heavy_client = asyncio.ensure_future(repeat_forever(server, body))
+        behind = []
+        for message, seconds in zip(messages, alone):
+            await asyncio.sleep(0.2)  # In the pause, the heavy request gets whole steps again.
+            behind.append(await seconds_for(message) / seconds)
+        heavy_client.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await heavy_client
+        after = await seconds_for(messages[0]) / alone[0]
+        is_met &= report(f"behind {name}, over alone", behind, "at most 25", max(behind) <= 25)
+        is_met &= report("  just after that client has left", [after], "at most 25", after <= 25)
+        await asyncio.sleep(1)
+    return is_met
+
+
+async def measure_seeds(setup: Setup) -> bool:
+    server, _, lines, sizes = setup
+    # The length is fixed, so that both kinds of request generate the same number of tokens.
+    fields = {"min_length": 16, "max_length": 16, "top_k": 50}
+    equal = [translate_request(line, seed=1, temperature=0.8, **fields) for line in lines]
+    different = [
+        translate_request(line, seed=seed, temperature=0.6 + 0.4 * seed / len(lines), **fields)
+        for seed, line in enumerate(lines)
+    ]
+    ratios = []
+    for _ in range(sizes.rounds):
+        first, second = [await send_all(server, kind, CLIENTS) for kind in (equal, different)]
+        print(f"  equal {first.cpu_seconds:.2f} CPU s; different {second.cpu_seconds:.2f} CPU s")
+        ratios.append(second.seconds / first.seconds)
+    is_met = statistics.median(ratios) <= 1.3
+    return report("own seeds and temperatures, over equal ones", ratios, "at most 1.3", is_met)
+
+
+async def measure_single(setup: Setup) -> bool:
+    server, translator, lines, sizes = setup
+    sample = lines[::8]
+    overheads_ms = []
+    is_correct = True
+    for _ in range(sizes.rounds):
+        started = time.perf_counter()
+        expected = [translator.translate([line])[0] for line in sample]
+        seconds = time.perf_counter() - started
+        load = await send_all(server, list(map(translate_request, sample)), 1)
+        is_correct &= agrees(load.translations, expected)
+        overheads_ms.append(1000 * (load.seconds - seconds) / len(sample))
+    print(f"  Translator takes {1000 * seconds / len(sample):.1f} ms for one line")
+    is_met = is_correct and statistics.median(overheads_ms) <= 10
+    return report("ms that HTTP adds to a single request", overheads_ms, "at most 10", is_met)
+
+
+async def send_bad_requests(server: Server, count: int, line: str) -> bool:
     """Send invalid and abandoned requests. Return whether each answer has the right status."""
     answered = [
         (request(b'{"texts": ['), 422),
-        (request(OVERSIZED_BODY), 413),
+        (request(b" " * 1_100_000), 413),
         (translate_request(*[line] * 999), 422),
     ]
     dropped = [(translate_request(line), None), (request(b'{"te', 50), None)]
     has_right_statuses = True
     for message, status in (answered + dropped) * (count // 5):
-        async with Client(port) as client:
+        async with Client(server) as client:
             if status:
                 has_right_statuses &= (await client.ask(message))[0] == status
             else:
@@ -93,73 +216,67 @@ async def send_bad_requests(port: int, count: int, line: str) -> bool:
     return has_right_statuses
 
 
-def agrees(translations: list[str | None], expected: list[str]) -> bool:
-    """Return whether every line was translated, and at most 1 in 200 differs from `expected`."""
-    return (
-        None not in translations
-        and sum(map(str.__ne__, translations, expected)) <= len(translations) / 200
-    )
-
-
-async def measure(port: int, server: psutil.Process, model: str, lines: list[str]) -> bool:
-    """Print the measurements, and return whether they all meet their bounds."""
-    translator = Translator.load(model)
-    sample = lines[::8]
-    expected = translator.translate(lines)
-    overheads_ms, speedups = [], []
-    is_correct = True
-    for _ in range(ROUNDS):
-        started = time.perf_counter()
-        for line in sample:
-            translator.translate([line])
-        direct_seconds = (time.perf_counter() - started) / len(sample)
-        single_outputs, single_seconds = await translate(port, sample, 1)
-        parallel_outputs, seconds = await translate(port, lines, CLIENTS)
-        overheads_ms.append(1000 * (single_seconds / len(sample) - direct_seconds))
-        speedups.append(len(lines) / seconds / (len(sample) / single_seconds))
-        is_correct &= agrees(single_outputs, expected[::8]) and agrees(parallel_outputs, expected)
-        print(
-            f"Translator {1000 * direct_seconds:.1f} ms per line; "
-            f"a single request {overheads_ms[-1]:.1f} ms more; "
-            f"{CLIENTS} clients {len(lines) / seconds:.0f} requests/s, "
-            f"{speedups[-1]:.1f} times a single client; "
-            f"{sum(map(str.__eq__, expected, parallel_outputs))} of {len(lines)} lines are equal"
-        )
-
-    megabytes = []
+async def measure_soak(setup: Setup) -> bool:
+    server, translator, lines, sizes = setup
     valid_lines = lines[: len(lines) * 4 // 5]
-    for _ in range(SOAK_REQUESTS // len(lines)):
-        (translations, _), has_right_statuses = await asyncio.gather(
-            translate(port, valid_lines, CLIENTS),
-            send_bad_requests(port, len(lines) - len(valid_lines), lines[0]),
+    expected = translator.translate(valid_lines)
+    megabytes = []
+    is_correct = True
+    for _ in range(sizes.soak_rounds):
+        load, has_right_statuses = await asyncio.gather(
+            send_all(server, list(map(translate_request, valid_lines)), CLIENTS),
+            send_bad_requests(server, len(lines) - len(valid_lines), lines[0]),
         )
-        is_correct &= has_right_statuses and agrees(translations, expected)
-        megabytes.append(round(server.memory_info().rss / 1e6))
-    print(
-        f"{SOAK_REQUESTS:,} requests, a fifth of them bad. "
-        f"All answers right: {is_correct}. MB: {megabytes}"
-    )
-    is_memory_stable = megabytes[-1] <= 1.05 * megabytes[1]
-    return (
-        is_correct
-        and is_memory_stable
-        and statistics.median(overheads_ms) <= 10
-        and statistics.median(speedups) >= 4
+        is_correct &= has_right_statuses and agrees(load.translations, expected)
+        megabytes.append(server.process.memory_info().rss / 1e6)
+    return report(
+        f"MB during {sizes.soak_rounds * len(lines):,} requests",
+        megabytes,
+        "all answers right, and growth of at most 5%",
+        is_correct and megabytes[-1] <= 1.05 * megabytes[1],
     )
 
 
-def main(model: str, source: str) -> int:
-    command = [sys.executable, "-m", "transformer", "serve", "--model", model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            matches = (re.search(r"Serving on .*:(\d+)", line) for line in server.stderr)
-            port = int(next(filter(None, matches))[1])
-            lines = list(iter_lines(Path(source)))[:1000]
-            return 0 if asyncio.run(measure(port, psutil.Process(server.pid), model, lines)) else 1
-        finally:
-            server.terminate()
-            print(server.stderr.read(), end="")
+# The heavy requests come last, because they would raise the memory that the soak test reports.
+MODEL_PARTS = {
+    "file": measure_file,
+    "seeds": measure_seeds,
+    "single": measure_single,
+    "soak": measure_soak,
+    "heavy": measure_heavy,
+}
+
+
+async def measure(model: str, lines: list[str], parts: list[str], sizes: Sizes) -> bool:
+    is_met = True
+    if chosen := [function for name, function in MODEL_PARTS.items() if name in parts]:
+        with serving(model) as server:
+            setup = Setup(server, Translator.load(model), lines, sizes)
+            setup.translator.translate(lines[:128])
+            await send_all(server, list(map(translate_request, lines[:128])), CLIENTS)
+            for function in chosen:
+                is_met &= await function(setup)
+    if "gpt2" in parts:
+        is_met &= await measure_gpt2(lines, sizes)
+    return is_met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("source", type=Path)
+    parts = [*MODEL_PARTS, "gpt2"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument(
+        "--quick", action="store_true", help="Only check that the benchmark runs, with tiny sizes."
+    )
+    options = parser.parse_args()
+    sizes = QUICK_SIZES if options.quick else Sizes()
+    lines = list(iter_lines(options.source))[: sizes.lines]
+    return 0 if asyncio.run(measure(options.model, lines, options.parts, sizes)) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())
