@@ -47,7 +47,7 @@ def pad_sources(
 
 
 class GraphEngine(ClosedBatchEngine):
-    """Decodes with the two graphs of `graphs.py`, which MindSpore, Lite or ONNX Runtime may run.
+    """Decodes with the two graphs of a step export, which MindSpore, Lite or ONNX Runtime may run.
 
     With `fixed_shapes`, every input is padded to one of those shapes. Without them, the graphs
     must accept any shape, and finished sentences are removed from the batch.
