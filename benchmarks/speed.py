@@ -54,14 +54,20 @@ class Workload(NamedTuple):
     bounds: dict[str, float | None]
     settings: tuple[str, ...] = ()  # A training workload applies these to config/multi30k.yaml.
     seconds: float = 0  # A round lasts at least this long.
+    model: str = ""  # A translation workload uses "t5-small" or "multi30k".
+    precision: str = "fp32"
+    one_at_a_time: bool = False  # Whether each call translates only one sentence.
 
 
-_TRANSLATION_BOUNDS = {
-    "CTranslate2 fp32": 1.0,
-    "CTranslate2 fp32, one batch": 1.0,
-    "CTranslate2 int8": None,
-    "transformers": None,
-}
+def translation(model: str, precision: str, bound: float, one_at_a_time: bool = False) -> Workload:
+    """Return a workload whose bound applies to each setting of CTranslate2."""
+    peers = ("CTranslate2", "CTranslate2, one batch", "CTranslate2, MKL")
+    bounds: dict[str, float | None] = dict.fromkeys(peers, bound)
+    if precision == "fp32":
+        bounds["transformers"] = None
+    return Workload(bounds, model=model, precision=precision, one_at_a_time=one_at_a_time)
+
+
 WORKLOADS = {
     "tiny": Workload(
         {"PyTorch": 1.5, "Sockeye": 1.5, "torch.compile": 1.0, "matmul limit": None},
@@ -77,8 +83,12 @@ WORKLOADS = {
         ),
         9,
     ),
-    "t5-small": Workload(_TRANSLATION_BOUNDS),
-    "multi30k": Workload(_TRANSLATION_BOUNDS),
+    "t5-small": translation("t5-small", "fp32", 1.4),
+    "t5-small-int8": translation("t5-small", "int8", 1.2),
+    "t5-small-single": translation("t5-small", "int8", 1.0, one_at_a_time=True),
+    "multi30k": translation("multi30k", "fp32", 1.4),
+    "multi30k-int8": translation("multi30k", "int8", 1.2),
+    "multi30k-single": translation("multi30k", "int8", 1.0, one_at_a_time=True),
 }
 
 
@@ -124,7 +134,8 @@ def training_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[
 
 def translation_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     """Find or train the model, and return the job that the translation workers read."""
-    if name == "t5-small":
+    workload = WORKLOADS[name]
+    if workload.model == "t5-small":
         files = [options.newstest / f"newstest2014.{language}" for language in ("en", "de")]
         lines, references = (list(itertools.islice(iter_lines(file), 200)) for file in files)
         lines = [f"translate English to German: {line}" for line in lines]
@@ -138,7 +149,9 @@ def translation_job(name: str, options: argparse.Namespace, scratch: Path) -> di
         stored = open_any_model(model)
         export_huggingface(stored.card, stored.read_weights(), Path(huggingface_model))
     models = {"model": model, "huggingface_model": huggingface_model, "scratch": str(scratch)}
-    return {**models, "lines": lines, "references": references}
+    count = len(lines) // 4 if workload.one_at_a_time else len(lines)
+    mode = {"precision": workload.precision, "one_at_a_time": workload.one_at_a_time}
+    return {**models, **mode, "lines": lines[:count], "references": references[:count]}
 
 
 def run_workload(name: str, options: argparse.Namespace, peer_python: Path, scratch: Path) -> bool:
@@ -149,6 +162,9 @@ def run_workload(name: str, options: argparse.Namespace, peer_python: Path, scra
     module = f"benchmarks.workers.{'trainers' if workload.settings else 'translators'}"
     thread_variables = ("MINDSEQ_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     environment = dict.fromkeys(thread_variables, str(cpu_threads()))
+    # glibc's allocator slows some peers down, unless it keeps the memory that they free.
+    allocator = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+    peer_environment = dict.fromkeys(allocator, str(2**30)) if workload.model else {}
     caches = dict.fromkeys(("MINDSEQ_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(scratch / "cache"))
     # With empty caches, mindseq and torch.compile both have to compile everything.
     environment |= {"PYTHONPATH": str(ROOT), **caches}
@@ -167,7 +183,11 @@ def run_workload(name: str, options: argparse.Namespace, peer_python: Path, scra
         for system in ("mindseq", *peers):
             python = sys.executable if system in BUILT_IN_SYSTEMS else str(peer_python)
             command = [python, "-m", module, system, str(scratch / "job.json")]
-            workers[system] = WorkerProcess(command, environment, scratch / f"{system}.log")
+            workers[system] = WorkerProcess(
+                command,
+                environment | (peer_environment if system != "mindseq" else {}),
+                scratch / f"{system}.log",
+            )
             running.callback(workers[system].close)
         for round_index, (system, worker) in itertools.product(
             range(options.rounds), workers.items()
@@ -239,7 +259,10 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"{unknown.pop()} is not one of {', '.join(WORKLOADS)}")
-    if "t5-small" in options.workloads and not options.newstest:
+    if (
+        any(WORKLOADS[name].model == "t5-small" for name in options.workloads)
+        and not options.newstest
+    ):
         parser.error("t5-small needs --newstest")
     peer_python = install_peers(options.peers)
     results = []

@@ -26,17 +26,23 @@ Translate = Callable[[list[str]], list[str]]
 def mindseq(job: Any) -> Translate:
     from transformer import Translator
 
-    translator = Translator.load(job.model, "cpu", source_prefix="")
+    translator = Translator.load(job.model, "cpu", job.precision, source_prefix="")
     return lambda lines: translator.translate(lines, BEAM, BATCH_SIZE, MAX_LENGTH)
 
 
-def ctranslate2(job: Any, compute_type: str, batch_per_thread: bool = True) -> Translate:
+def ctranslate2(job: Any, batch_per_thread: bool = True, uses_mkl: bool = False) -> Translate:
     """Return a function that translates with CTranslate2.
 
     With `batch_per_thread`, each thread decodes a separate batch. Otherwise all threads work on the
-    same batch.
+    same batch. `uses_mkl` selects MKL with packed weights, which is not its default.
     """
     import tokenizers
+
+    if uses_mkl:
+        os.environ.update(
+            CT2_USE_MKL="1", CT2_PACKED_GEMM="1", CT2_USE_EXPERIMENTAL_PACKED_GEMM="1"
+        )
+    compute_type = {"fp32": "float32", "int8": "int8"}[job.precision]
 
     converted = Path(job.scratch) / "ctranslate2"
     # Block these imports, because only the converters of CTranslate2 need them.
@@ -90,11 +96,9 @@ def transformers(job: Any) -> Translate:
 
 SYSTEMS = {
     "mindseq": mindseq,
-    "CTranslate2 fp32": partial(ctranslate2, compute_type="float32"),
-    "CTranslate2 fp32, one batch": partial(
-        ctranslate2, compute_type="float32", batch_per_thread=False
-    ),
-    "CTranslate2 int8": partial(ctranslate2, compute_type="int8"),
+    "CTranslate2": ctranslate2,
+    "CTranslate2, one batch": partial(ctranslate2, batch_per_thread=False),
+    "CTranslate2, MKL": partial(ctranslate2, uses_mkl=True),
     "transformers": transformers,
 }
 
@@ -104,5 +108,7 @@ if __name__ == "__main__":
     translate_lines = SYSTEMS[sys.argv[1]](job)
     translate_lines(job.lines[:8])
     timer.record(0)
+    calls = [[line] for line in job.lines] if job.one_at_a_time else [job.lines]
     while True:
-        timer.record(len(job.lines), output=translate_lines(job.lines))
+        output = [translation for lines in calls for translation in translate_lines(lines)]
+        timer.record(len(job.lines), output=output)

@@ -114,8 +114,8 @@ def test_the_kernels_variable_accepts_only_auto_or_portable(monkeypatch):
 def test_float64_and_non_contiguous_arrays_are_refused():
     library = cpu_library.library()
     valid = np.ones((4, 4), np.float32)
-    for wrong, error in ((valid.astype(np.float64), TypeError), (valid[:, :2], ValueError)):
-        with pytest.raises(error):
+    for wrong in (valid.astype(np.float64), valid[:, :2]):
+        with pytest.raises(TypeError):
             library.run([(library.address("Gate"), wrong, valid)])
 
 

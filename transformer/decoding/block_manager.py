@@ -11,8 +11,6 @@ import numpy as np
 
 from transformer.decoding.paged_batch import NULL_BLOCK, BlockCopies
 
-_NO_COPIES = BlockCopies(*np.zeros((2, 0), np.int32))
-
 # A full block is identified by the block before it and by its own tokens.
 _PrefixKey = tuple[int, tuple[int, ...]]
 
@@ -72,11 +70,16 @@ class BlockManager:
         np.add.at(self._references, blocks, 1)
 
     def release(self, blocks: np.ndarray) -> None:
-        """Remove a reference from each of `blocks`, and free those that then have none."""
-        blocks = blocks[blocks != NULL_BLOCK]
+        """Remove a reference from each of `blocks`, and free those that then have none.
+
+        The null block may be listed. Its count has no meaning.
+        """
         np.subtract.at(self._references, blocks, 1)
-        unused = set(blocks[self._references[blocks] == 0].tolist())
-        self._free_blocks[self.free_count : self.free_count + len(unused)] = sorted(unused)[::-1]
+        unused = set(blocks.compress(self._references.take(blocks) == 0).tolist())
+        unused.discard(NULL_BLOCK)
+        self._free_blocks[self.free_count : self.free_count + len(unused)] = sorted(
+            unused, reverse=True
+        )
         self.free_count += len(unused)
         if self._prefixes_by_block:
             for block in unused & self._prefixes_by_block.keys():
@@ -91,8 +94,6 @@ class BlockManager:
 
     def make_writable(self, last_blocks: np.ndarray) -> tuple[np.ndarray, BlockCopies]:
         """Return the block to which each sequence may append, and the copies that this needs."""
-        if self.block_size == 1:
-            return self.allocate(len(last_blocks)), _NO_COPIES
         is_new = self.needs_new_block(last_blocks)
         blocks = last_blocks.copy()
         blocks[is_new] = self.allocate(int(is_new.sum()))

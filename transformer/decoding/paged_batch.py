@@ -41,6 +41,9 @@ class BlockCopies(NamedTuple):
     destinations: np.ndarray  # [copies], int32. No destination is also a source.
 
 
+NO_COPIES = BlockCopies(*np.zeros((2, 0), np.int32))
+
+
 class NextTokens(NamedTuple):
     """The model's prediction of the next token for N sequences."""
 

@@ -6,6 +6,7 @@ its result. This module does not import MindSpore.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 
@@ -115,10 +116,11 @@ class ContinuousScheduler(Scheduler):
     def _search_one_token(self, batch: list[SentenceSearch], processors: LogitsProcessors) -> None:
         table, rows = self._table, processors.rows
         prediction = self._runner.step(
-            rows, table.last_tokens[rows], processors.top_k, processors.distribution_indices
+            rows, table.last_tokens.take(rows), processors.top_k, processors.distribution_indices
         )
         self._fail_jobs_with_nan(rows, prediction)
         candidates = processors.apply(prediction)
+        table.reserve_length(1 + max([sentence.length for sentence in batch]))
         by_beam = defaultdict(list)
         for sentence in batch:
             by_beam[None if sentence.options.sample else sentence.options.beam].append(sentence)
@@ -133,9 +135,10 @@ class ContinuousScheduler(Scheduler):
 
     def _fail_jobs_with_nan(self, rows: np.ndarray, prediction: NextTokens) -> None:
         """End the jobs for which the model has failed, and let the other jobs go on."""
-        if np.isfinite(prediction.logsumexp.sum()) and not np.isnan(prediction.log_probs.sum()):
+        # A NaN or an infinity among the logits makes their logsumexp NaN or infinite.
+        if math.isfinite(sum(prediction.logsumexp.tolist())):
             return
-        has_failed = ~np.isfinite(prediction.logsumexp) | np.isnan(prediction.log_probs).any(axis=1)
+        has_failed = ~np.isfinite(prediction.logsumexp)
         failed = {self._table.sentences[row] for row in rows[has_failed]}
         for job in self.jobs:
             if failed.intersection(job.running):

@@ -37,6 +37,11 @@ ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 ABSENT = np.zeros((), np.float32)  # Pass this array to leave out an optional input.
 SOURCES = Path(__file__).resolve().parents[1] / "kernels" / "csrc"
 
+# The address of an operator, and then its inputs and outputs. Each of those is an array, or an
+# integer that is an index into the variables of `Program.run`.
+Call = tuple[Any, ...]
+
+_ARRAY_RULE = "the CPU operators accept only contiguous arrays of values with at most 32 bits"
 # Do not add -ffast-math. It lets the compiler ignore inf and NaN, which would hide overflows.
 _FLAGS = "-std=c++17 -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -fvisibility=hidden"
 # NumPy's builds of OpenBLAS add one of these prefixes and suffixes to their function names.
@@ -64,6 +69,35 @@ class Blas(NamedTuple):
     packs_int8: bool = False  # Whether that library can keep int8 weights packed between calls.
 
 
+class Program:
+    """A list of operator calls, in the form that `run_program` in python.cc reads."""
+
+    def __init__(self, run_program: Any, calls: Sequence[Call]) -> None:
+        self._run_program = run_program
+        self._calls = calls  # The program holds the addresses of these arrays.
+        words = []
+        for address, *operands in calls:
+            words += [address, len(operands)]
+            for operand in operands:
+                if isinstance(operand, int):
+                    words.append(-1 - operand)
+                elif operand.itemsize <= 4 and operand.flags.c_contiguous:
+                    words += [operand.ndim, operand.ctypes.data, *operand.shape]
+                else:
+                    raise TypeError(_ARRAY_RULE)
+        self._words = (ctypes.c_int64 * (len(words) + 1))(*words)
+
+    def run(self, variables: tuple[np.ndarray, ...], on_one_thread: bool = False) -> None:
+        """Run the calls in order, with `variables` in the places of their integer operands."""
+        status = self._run_program(self._words, ctypes.py_object(variables), on_one_thread)
+        if status < 0:
+            raise TypeError(_ARRAY_RULE)
+        if status == errno.ENOMEM:
+            raise MemoryError("a CPU operator could not allocate memory")
+        if status:
+            raise RunError("a CPU operator failed. It has printed the cause to standard error.")
+
+
 class Library:
     """The loaded shared library of C++ operators.
 
@@ -84,30 +118,18 @@ class Library:
             threads, blas.sgemm, blas.cblas_index_bits, blas.get_threads, blas.set_threads
         )
         self._functions.configure_bf16(blas.bf16_gemm)
+        self.packs_int8 = blas.packs_int8
         self.has_int8 = blas.onednn is not None and not self._functions.configure_int8(
             ctypes.c_void_p(blas.onednn._handle), blas.packs_int8
         )
 
-    def run(
-        self,
-        calls: Sequence[tuple[Any, ...]],
-        on_one_thread: bool = False,
-        variables: tuple[np.ndarray, ...] = (),
-    ) -> None:
-        """Run a list of operator calls in order.
+    def run(self, calls: Sequence[Call]) -> None:
+        """Run a list of operator calls once, in order."""
+        self.prepare(calls).run(())
 
-        Each call is a tuple of the operator's `address`, its input arrays and its output arrays.
-        All arrays must be contiguous. An integer in place of an array is an index into `variables`.
-        """
-        status = self._functions.run_calls(
-            ctypes.py_object(tuple(calls)), ctypes.py_object(variables), on_one_thread
-        )
-        if status < 0:
-            raise TypeError("the CPU operators accept no arrays of 64-bit values")
-        if status == errno.ENOMEM:
-            raise MemoryError("a CPU operator could not allocate memory")
-        if status:
-            raise RunError("a CPU operator failed. It has printed the cause to standard error.")
+    def prepare(self, calls: Sequence[Call]) -> Program:
+        """Return a program that runs the calls with less overhead, as often as needed."""
+        return Program(self._functions.run_program, calls)
 
     def _address(self, operator: str) -> int | None:
         return ctypes.cast(self._functions[operator], ctypes.c_void_p).value

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from transformer.decoding.engines.cpu_model import Calls, CpuModel, activation_widths
+from transformer.decoding.engines.cpu_model import CpuModel, activation_widths
 from transformer.decoding.engines.cpu_weights import CpuWeights, aligned_empty
 from transformer.decoding.engines.paged import PagedEngine
 from transformer.decoding.paged_batch import BlockCopies, NextTokens, PagedBatch
@@ -15,7 +15,7 @@ from transformer.decoding.search.requests import Ids
 from transformer.model.positions import alibi_slopes, relative_bucket_indices, rotary_frequencies
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
-from transformer.runtime.cpu_library import ABSENT
+from transformer.runtime.cpu_library import ABSENT, Program
 
 _SMALL_MODEL_PARAMETERS = 100_000_000
 _MAX_PARALLEL_BATCHES = 8  # More threads than this would wait for Python's global lock.
@@ -34,11 +34,14 @@ class _Workspace:
         self.layer_caches = [aligned_empty(slots, width) for _ in range(spec.decoder_layers)]
         self._widths = activation_widths(spec)
         self._kept = [aligned_empty(_MAX_KEPT_ROWS, width) for width in self._widths]
+        self._last = self._kept
 
     def activations(self, rows: int) -> list[np.ndarray]:
         if rows > _MAX_KEPT_ROWS:
             return [aligned_empty(rows, width) for width in self._widths]
-        return [array[:rows] for array in self._kept]
+        if rows != len(self._last[0]):
+            self._last = [array[:rows] for array in self._kept]
+        return self._last
 
 
 class CpuEngine(PagedEngine):
@@ -58,7 +61,6 @@ class CpuEngine(PagedEngine):
         super().__init__(spec, bos_id, block_size=1, bytes_per_value=4)
         self.weights = CpuWeights(spec, weights, weight_type)
         self._model = CpuModel(spec, self.weights)
-        self._decode_calls = self._model.run_decoder + self._model.predict
         self._biases: dict[str, np.ndarray] = {}
         self._library = cpu_library.library()
         # The operators of a small model are too short to split over threads, and its caches are
@@ -96,7 +98,7 @@ class CpuEngine(PagedEngine):
             destinations[distribution_rows] = np.arange(len(distribution_rows))
         result = self._empty_prediction(rows, top_k, len(distribution_rows))
         inputs = self._decoder_inputs(batch)
-        self._run(self._decode_calls, inputs, (ABSENT, destinations, *result), cache)
+        self._run(self._model.decode, inputs, (ABSENT, destinations, *result), cache)
         return result
 
     def token_log_probs(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[np.ndarray]:
@@ -128,24 +130,24 @@ class CpuEngine(PagedEngine):
         states = states[batch.positions >= first_positions.repeat(np.diff(batch.query_starts))]
         labels = np.array([token for target in targets for token in target], np.int32)
         result = self._empty_prediction(len(labels), 1, 0)
-        self._library.run(self._model.predict, False, (*inputs, labels, ABSENT, *result, states))
+        self._model.predict.run((*inputs, labels, ABSENT, *result, states))
         return np.split(
             result.log_probs[:, 0], np.cumsum([len(ids) for ids in targets[:-1]], dtype=int)
         )
 
     def _run(
         self,
-        calls: Calls,
+        program: Program,
         inputs: tuple[np.ndarray, ...],
         prediction: tuple[np.ndarray, ...],
         cache: _Workspace,
     ) -> np.ndarray:
-        """Run the calls with variables in the order of `Variable`, and return the hidden states."""
+        """Run a program with variables in the order of `Variable`, and return the hidden states."""
         activations = cache.activations(len(inputs[0]))
         # If other batches keep most of the cores busy, this batch uses only its own thread.
         on_one_thread = 2 * len(self.busy_runners) > self._library.threads
         variables = (*inputs, *prediction, *activations, *cache.layer_caches)
-        self._library.run(calls, on_one_thread, variables)
+        program.run(variables, on_one_thread)
         return activations[0]
 
     def _decoder_inputs(self, batch: PagedBatch) -> tuple[np.ndarray, ...]:

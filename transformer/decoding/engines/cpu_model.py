@@ -11,7 +11,7 @@ Sentences are concatenated without padding, so hidden states are [N tokens, C fe
 from __future__ import annotations
 
 import enum
-from typing import Any, Union
+from typing import Union
 
 import numpy as np
 
@@ -19,9 +19,8 @@ from transformer.decoding.engines.cpu_weights import CpuWeights
 from transformer.model.positions import fixed_positions
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
-from transformer.runtime.cpu_library import ABSENT
+from transformer.runtime.cpu_library import ABSENT, Call
 
-Calls = tuple[tuple[Any, ...], ...]
 _Operand = Union[int, np.ndarray]
 
 _OVERWRITE = np.zeros(1, np.int32)
@@ -68,18 +67,19 @@ def activation_widths(spec: ModelSpec) -> list[int]:
 
 
 class CpuModel:
-    """The lists of calls for one model.
+    """The programs of one model.
 
     Attributes:
         encode: Runs the encoder, and writes the cross-attention keys and values to the cache.
         run_decoder: Runs the decoder's layers, which write their keys and values to the cache.
         predict: Turns the result of `run_decoder` into log-probabilities.
+        decode: Does the work of `run_decoder` and `predict`.
     """
 
     def __init__(self, spec: ModelSpec, weights: CpuWeights) -> None:
         self._spec = spec
         self._weights = weights
-        self._calls: list[tuple[Any, ...]] = []
+        self._calls: list[Call] = []
         self._heads = np.array(spec.attention_heads.options, np.float32)
         self._sinusoids = fixed_positions(spec, spec.max_positions)
         if spec.has_encoder:
@@ -89,12 +89,16 @@ class CpuModel:
                 name = f"decoder.layers.{layer}.cross_attention.kv"
                 self._linear(name, Variable.STATES, Variable.KV)
                 self._call("WriteCache", Variable.KV, Variable.SLOT_MAPPING, Variable.CACHE + layer)
-        self.encode = self._take_calls()
+        decoder_start = len(self._calls)
         self._stack("decoder")
-        self.run_decoder = self._take_calls()
+        prediction_start = len(self._calls)
         self._final_norm("decoder")
         self._next_tokens()
-        self.predict = self._take_calls()
+        prepare = cpu_library.library().prepare
+        self.encode = prepare(self._calls[:decoder_start])
+        self.run_decoder = prepare(self._calls[decoder_start:prediction_start])
+        self.predict = prepare(self._calls[prediction_start:])
+        self.decode = prepare(self._calls[decoder_start:])
 
     def _stack(self, stack: str) -> None:
         self._embed(stack)
@@ -198,8 +202,3 @@ class CpuModel:
 
     def _call(self, operator: str, *operands: _Operand) -> None:
         self._calls.append((cpu_library.library().address(operator), *operands))
-
-    def _take_calls(self) -> Calls:
-        calls = tuple(self._calls)
-        self._calls.clear()
-        return calls

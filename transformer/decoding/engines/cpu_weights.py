@@ -5,6 +5,7 @@ This module does not import MindSpore.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +23,8 @@ WEIGHT_TYPES = ("fp32", "bf16", "fp16", "int8", "unpacked")
 
 _PANEL_WIDTH = 64  # The number of outputs in a panel. An int8 panel has a multiple of this.
 _INT8_PANEL_BYTES = 2**17  # This is large enough to hide the cost of a call of oneDNN.
-_MAX_INT8_PANEL_WIDTH = 512
+_MAX_INT8_PANEL_WIDTH = 1024
+_MAX_VNNI_ROWS = 16  # With more rows, oneDNN is as fast, or much faster if it can use AMX.
 
 
 def aligned_empty(*shape: int, dtype: Any = np.float32) -> np.ndarray:
@@ -59,15 +61,16 @@ class PackedMatrix:
             self.panels = np.ascontiguousarray(matrix, np.float32)
         else:
             self.panels = _pack_floats(matrix, weight_type)
-        self.layout = np.array(
-            [WEIGHT_TYPES.index(weight_type), self.outputs, self.width], np.int32
-        )
-        if is_table and weight_type == "int8":
-            self.offsets = _find_int8_offsets(self.width, inputs)
+        vnni_rows = 0
+        if weight_type == "int8":
+            self.offsets = _find_int8_offsets(self.width, inputs, cpu_library.library().packs_int8)
+            vnni_rows = _MAX_VNNI_ROWS if _suits_vnni(self.offsets, self.width) else 0
         elif is_table:
             steps = (inputs, 1) if weight_type == "unpacked" else (1, self.width)
             ranges = (np.arange(self.width) * steps[0], np.arange(inputs) * steps[1])
             self.offsets = np.concatenate(ranges).astype(np.int32)
+        layout = [WEIGHT_TYPES.index(weight_type), self.outputs, self.width, vnni_rows]
+        self.layout = np.array(layout, np.int32)
 
     def arguments(self, bias: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
         """Return the arrays that an operator takes for this weight and a bias."""
@@ -112,11 +115,13 @@ def _pack_int8_panels(panels: np.ndarray) -> np.ndarray:
     return packed
 
 
-def _find_int8_offsets(outputs: int, inputs: int) -> np.ndarray:
+@functools.cache
+def _find_int8_offsets(outputs: int, inputs: int, packs_int8: bool) -> np.ndarray:
     """Return where oneDNN puts each output and each input inside a panel.
 
     With these offsets, an embedding table needs no second copy. They are found by packing a panel
     whose first column and first row are numbered. Each byte of the numbers takes one panel.
+    `packs_int8` is only a key for the cache.
     """
     numbered = np.zeros((outputs, inputs), "<i4")
     numbered[:, 0] = 1 + np.arange(outputs)
@@ -130,6 +135,14 @@ def _find_int8_offsets(outputs: int, inputs: int) -> np.ndarray:
     return offsets
 
 
+def _suits_vnni(offsets: np.ndarray, outputs: int) -> bool:
+    """Return whether a panel has the layout that `vnni.cc` multiplies."""
+    output, column = np.arange(outputs), np.arange(len(offsets) - outputs)
+    output_offsets = output // 64 * 64 * round_up(len(column), 64) + output % 64 * 4
+    column_offsets = column // 4 * 256 + column % 4
+    return len(column) > 4 and np.array_equal(offsets, [*output_offsets, *column_offsets])
+
+
 def int8_weight_limit() -> int:
     """Return the largest weight that oneDNN multiplies correctly on this processor.
 
@@ -139,7 +152,7 @@ def int8_weight_limit() -> int:
     library = cpu_library.library()
     width = _PANEL_WIDTH
     panels = _pack_int8_panels(np.full((1, width, width), 127, np.int8))
-    layout = np.array([WEIGHT_TYPES.index("int8"), width, width], np.int32)
+    layout = np.array([WEIGHT_TYPES.index("int8"), width, width, 0], np.int32)
     weight = (panels, layout, np.ones(width, np.float32), np.zeros(width, np.int32), *[ABSENT] * 3)
     x, y = np.ones((2, 8, width), np.float32)
     library.run([(library.address("PanelLinear"), x, *weight, np.zeros(1, np.int32), y)])

@@ -15,7 +15,13 @@ import numpy as np
 
 from transformer.decoding.block_manager import BlockManager
 from transformer.decoding.engines.base import Engine
-from transformer.decoding.paged_batch import NULL_BLOCK, BlockCopies, NextTokens, PagedBatch
+from transformer.decoding.paged_batch import (
+    NO_COPIES,
+    NULL_BLOCK,
+    BlockCopies,
+    NextTokens,
+    PagedBatch,
+)
 from transformer.decoding.runner import NewSentence, Runner
 from transformer.decoding.search.hypotheses import with_rows
 from transformer.decoding.search.requests import Ids
@@ -139,8 +145,9 @@ class PagedRunner(Runner):
     def has_room_for_step(self, rows: np.ndarray) -> bool:
         if len(rows) <= self.blocks.free_count:
             return True
-        columns = self._last_columns(rows)  # This may replace the tables with wider ones.
-        last_blocks = self._tables[rows, columns]
+        positions = self._lengths[rows]
+        self._reserve_columns(positions)
+        last_blocks = self._tables[rows, positions // self.blocks.block_size]
         return bool(self.blocks.needs_new_block(last_blocks).sum() <= self.blocks.free_count)
 
     def grow(self) -> None:
@@ -190,36 +197,36 @@ class PagedRunner(Runner):
         if self._pending_histories:
             batch, rows = self._pack(self._pending_histories, self._tables)
             self._pending_histories = []
-            self._engine.prefill(self.cache, self._with_sources(batch, rows))
+            self._engine.prefill(self.cache, PagedBatch(*batch[:5], *self._sources(rows)))
 
     def step(
         self, rows: np.ndarray, tokens: np.ndarray, top_k: int, distribution_indices: np.ndarray
     ) -> NextTokens:
         size = self.blocks.block_size
-        positions = self._lengths[rows]
-        columns = self._last_columns(rows)
-        blocks, copies = self.blocks.make_writable(self._tables[rows, columns])
-        self._tables[rows, columns] = blocks
+        positions = self._lengths.take(rows)
+        width = self._reserve_columns(positions)
+        if size == 1:  # Each token gets a new block, so nothing is copied.
+            slots = self._tables[rows, positions] = self.blocks.allocate(len(rows))
+            copies = NO_COPIES
+        else:
+            columns, offsets = np.divmod(positions, size)
+            blocks, copies = self.blocks.make_writable(self._tables[rows, columns])
+            self._tables[rows, columns] = blocks
+            slots = blocks * size + offsets
         self._lengths[rows] = positions + 1
-        batch = PagedBatch(
-            tokens,
-            positions,
-            blocks * size + positions % size,
-            np.arange(len(rows) + 1, dtype=np.int32),
-            self._tables[rows, : columns.max() + 1],
-        )
-        batch = self._with_sources(batch, rows)
+        starts = np.arange(len(rows) + 1, dtype=np.int32)
+        tables = self._tables[rows, :width]
+        batch = PagedBatch(tokens, positions, slots, starts, tables, *self._sources(rows))
         return self._engine.decode(self.cache, batch, copies, top_k, distribution_indices)
 
     def reorder(self, rows: np.ndarray, parents: np.ndarray) -> None:
-        lengths = self._lengths[parents]
-        width = self.blocks.blocks_for(int(lengths.max()))
+        lengths = self._lengths[rows] = self._lengths.take(parents)
+        width = self.blocks.blocks_for(max(lengths.tolist()))
         old, new = self._tables[rows, :width], self._tables[parents, :width]
+        self._tables[rows, :width] = new
         differs = old != new
         self.blocks.share(new[differs])
         self.blocks.release(old[differs])
-        self._tables[rows, :width] = new
-        self._lengths[rows] = lengths
 
     def free(self, rows: np.ndarray) -> None:
         self.blocks.release(np.append(self._tables[rows], self._source_tables[rows[0]]))
@@ -227,11 +234,11 @@ class PagedRunner(Runner):
         self._lengths[rows] = 0
         self._row_count -= len(rows)
 
-    def _last_columns(self, rows: np.ndarray) -> np.ndarray:
-        """Return the column of the block table in which the next token of each row belongs."""
-        columns = self._lengths[rows] // self.blocks.block_size
-        self._tables = _with_columns(self._tables, int(columns.max()) + 1)
-        return np.asarray(columns)
+    def _reserve_columns(self, positions: np.ndarray) -> int:
+        """Make the block tables wide enough for `positions`, and return the width that they need."""
+        width = self.blocks.blocks_for(max(positions.tolist()) + 1)
+        self._tables = _with_columns(self._tables, width)
+        return width
 
     def _reserve_rows(self, count: int) -> None:
         if count > len(self._lengths):
@@ -254,12 +261,12 @@ class PagedRunner(Runner):
         flat_ids = np.array([token for sequence in ids for token in sequence], np.int32)
         return PagedBatch(flat_ids, positions, slots, starts, block_tables), rows
 
-    def _with_sources(self, batch: PagedBatch, rows: np.ndarray) -> PagedBatch:
+    def _sources(self, rows: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Return the block tables and the lengths of the sources of `rows`."""
         if not self._has_encoder:
-            return batch
-        lengths = self._source_lengths[rows]
-        tables = self._source_tables[rows, : self.blocks.blocks_for(int(lengths.max()))]
-        return PagedBatch(*batch[:5], tables, lengths)
+            return None, None
+        lengths = self._source_lengths.take(rows)
+        return self._source_tables[rows, : self.blocks.blocks_for(max(lengths.tolist()))], lengths
 
 
 def _with_columns(tables: np.ndarray, count: int) -> np.ndarray:

@@ -24,34 +24,36 @@ def advance_beams(
     `indices` gives the index in `candidates` for each live row of the table. Return the rows of the
     sentences, and the row from which each of them now continues.
     """
+    # This runs at every step, often on tiny arrays. `take` is faster there than indexing.
     options = sentences[0].options
     beam = options.beam
     rows = np.concatenate([sentence.rows for sentence in sentences])
-    tokens, log_probs = _select_candidates(candidates, indices[rows], beam + 1)
+    tokens, log_probs = _select_candidates(candidates, indices.take(rows), beam + 1)
     choices = tokens.shape[1]
-    totals = (table.log_probs[rows, None] + log_probs).reshape(len(sentences), -1)
-    tokens = tokens.reshape(totals.shape)
-    # At most `beam` of the best `2 * beam` extensions end, so `beam` others remain. In a tie the
-    # lower id wins, so that the order of the model's candidates does not matter.
-    best = np.lexsort((tokens, -totals), axis=1)[:, : 2 * beam]
-    best += np.arange(0, totals.size, totals.shape[1])[:, None]
-    totals, tokens, parents = totals.take(best), tokens.take(best), rows[best // choices]
-
-    is_eos = tokens == options.eos_id
-    first_rows = rows[::beam]
-    reached_limit = table.lengths[first_rows] + 1 == table.max_lengths[first_rows]
-    ends = (is_eos[:, :beam] | reached_limit[:, None]) & (totals[:, :beam] > -np.inf)
-    for index, rank in zip(*(axis.tolist() for axis in ends.nonzero())):
-        ids = [*table.output(parents[index, rank]), int(tokens[index, rank])]
-        sentences[index].add_finished(ids, float(totals[index, rank]))
-
-    totals[is_eos] = -np.inf
-    live = is_eos.argsort(axis=1, kind="stable")[:, :beam]
-    live += np.arange(0, totals.size, totals.shape[1])[:, None]
-    totals, parents = totals.take(live), parents.take(live).ravel()
-    table.extend(rows, parents, tokens.take(live).ravel(), totals.ravel())
-    for sentence, best_log_prob in zip(sentences, totals[:, 0].tolist()):
+    totals = (table.log_probs.take(rows)[:, None] + log_probs).reshape(len(sentences), -1)
+    # In a tie the lower id wins, so that the order of the model's candidates does not matter.
+    order = np.lexsort((tokens.reshape(totals.shape), -totals))
+    order += np.arange(0, totals.size, totals.shape[1])[:, None]
+    best = order[:, :beam]  # indices into the flattened extensions, [sentences, beam]
+    ends = tokens.take(best) == options.eos_id
+    for index, sentence in enumerate(sentences):
         sentence.length += 1
+        if sentence.length == sentence.max_length:
+            ends[index] = True
+    if np.count_nonzero(ends):
+        for index, extension in zip(ends.nonzero()[0].tolist(), best[ends].tolist()):
+            if (log_prob := totals.item(extension)) > -np.inf:
+                ids = [*table.output(rows.item(extension // choices)), tokens.item(extension)]
+                sentences[index].add_finished(ids, log_prob)
+        # At most `beam` of the best `2 * beam` extensions are the end token. The others stay live.
+        best = order[:, : 2 * beam]
+        is_eos = tokens.take(best) == options.eos_id
+        totals.put(best[is_eos], -np.inf)
+        best = np.take_along_axis(best, is_eos.argsort(kind="stable")[:, :beam], 1)
+    best = best.ravel()
+    totals, parents = totals.take(best), rows.take(best // choices)
+    table.extend(rows, parents, tokens.take(best), totals)
+    for sentence, best_log_prob in zip(sentences, totals[::beam].tolist()):
         sentence.is_complete = not _may_improve(sentence, best_log_prob)
     return rows, parents
 
@@ -71,7 +73,7 @@ def _select_candidates(
     candidates: Candidates, indices: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return tokens and log-probabilities that include the `count` best of each of `indices`."""
-    tokens, log_probs = candidates.tokens[indices], candidates.log_probs[indices]
+    tokens, log_probs = candidates.tokens.take(indices, 0), candidates.log_probs.take(indices, 0)
     if tokens.shape[1] > 4 * count:  # Another sentence needed many more. Sorting them is slow.
         best = np.argpartition(log_probs, -count, axis=1)[:, -count:]
         tokens, log_probs = (np.take_along_axis(values, best, 1) for values in (tokens, log_probs))

@@ -1,7 +1,7 @@
 """The state of the running searches. This module does not import MindSpore.
 
 Each sentence has its own options. To advance all sentences with a few array operations, their
-hypotheses and the options that act on them are kept in the rows of one table.
+hypotheses are kept in the rows of one table.
 """
 
 from __future__ import annotations
@@ -78,8 +78,6 @@ class HypothesisTable:
         self.lengths = np.zeros(0, np.intp)  # the number of tokens in `outputs`
         self.last_tokens = np.zeros(0, np.int32)  # The next step reads these tokens.
         self.log_probs = np.zeros(0)
-        self.min_lengths = np.zeros(0, np.intp)
-        self.max_lengths = np.zeros(0, np.intp)
 
     def add(self, sentence: SentenceSearch) -> None:
         """Give the sentence its rows, with empty outputs."""
@@ -95,8 +93,6 @@ class HypothesisTable:
         # All beams are identical at the start, so only the first is live.
         self.log_probs[rows] = 0.0 if options.sample else -np.inf
         self.log_probs[rows[0]] = 0.0
-        self.min_lengths[rows] = options.min_length
-        self.max_lengths[rows] = sentence.max_length
 
     def remove(self, sentence: SentenceSearch) -> None:
         self._free_rows += sentence.rows.tolist()
@@ -104,20 +100,26 @@ class HypothesisTable:
 
     def live_rows(self, sentences: Sequence[SentenceSearch]) -> np.ndarray:
         rows = np.concatenate([sentence.rows for sentence in sentences])
-        return np.asarray(rows[self.log_probs[rows] > -np.inf])
+        return rows.compress(self.log_probs.take(rows) > -np.inf)
 
     def output(self, row: int) -> list[int]:
-        return list(self.outputs[row, : self.lengths[row]].tolist())
+        return list(self.outputs[row, : self.lengths.item(row)].tolist())
+
+    def reserve_length(self, length: int) -> None:
+        """Make room for outputs of `length` tokens."""
+        if length > self.outputs.shape[1]:
+            self.outputs = np.pad(self.outputs, ((0, 0), (0, length)))
 
     def extend(
         self, rows: np.ndarray, parents: np.ndarray, tokens: np.ndarray, log_probs: np.ndarray
     ) -> None:
-        """Make each of `rows` the hypothesis of its parent row, followed by one token."""
-        lengths = self.lengths[parents]
-        longest = int(lengths.max(initial=0))
-        if longest == self.outputs.shape[1]:
-            self.outputs = np.pad(self.outputs, ((0, 0), (0, longest)))
-        self.outputs[rows, :longest] = self.outputs[parents, :longest]
+        """Make each of `rows` the hypothesis of its parent row, followed by one token.
+
+        `reserve_length` must have made room for that token.
+        """
+        lengths = self.lengths.take(parents)
+        if rows is not parents:
+            self.outputs[rows] = self.outputs.take(parents, 0)
         self.outputs[rows, lengths] = self.last_tokens[rows] = tokens
         self.lengths[rows] = lengths + 1
         self.log_probs[rows] = log_probs

@@ -54,6 +54,7 @@ class LogitsProcessors:
         self._forced: dict[int, int] = {}
         self._repeats: dict[int, _Repeats] = {}
         self._whole: list[int] = []
+        self._too_short: list[SentenceSearch] = []  # These sentences must not end yet.
         self.rows = table.live_rows(sentences)
         self.indices = np.zeros(len(table.sentences), np.intp)
         self.indices[self.rows] = np.arange(len(self.rows))
@@ -71,7 +72,10 @@ class LogitsProcessors:
             return
         # Each banned or penalised token may be among the model's best, so ask for that many more.
         needed = options.beam + 1 if not options.sample else options.top_k or MAX_TOP_K + 1
-        needed += len(options.banned_ids) + (sentence.length < options.min_length)
+        needed += len(options.banned_ids)
+        if sentence.length < options.min_length:
+            self._too_short.append(sentence)
+            needed += 1
         penalty = options.repetition_penalty
         if needed <= MAX_TOP_K and penalty == 1 and not options.no_repeat_ngram:
             self.top_k = max(self.top_k, needed)
@@ -134,11 +138,11 @@ class LogitsProcessors:
             if len(ban_lists) > 1:
                 uses_list = [table.sentences[row].banned_ids == banned_ids for row in self.rows]
                 is_banned &= np.array(uses_list)[:, None]
-            log_probs[is_banned] = -np.inf
-        is_too_short = table.lengths[self.rows] < table.min_lengths[self.rows]
-        if is_too_short.any():
-            eos_id = self._sentences[0].options.eos_id
-            log_probs[(tokens == eos_id) & is_too_short[:, None]] = -np.inf
+            np.putmask(log_probs, is_banned, -np.inf)
+        if self._too_short:
+            indices = self.indices.take(table.live_rows(self._too_short))
+            is_eos = tokens[indices] == self._too_short[0].options.eos_id
+            log_probs[indices] = np.where(is_eos, -np.inf, log_probs[indices])
 
 
 @functools.lru_cache(maxsize=16)

@@ -48,14 +48,18 @@ def advance_samples(
     # A sample is dropped if all its tokens are banned, because it then has minus infinity.
     totals = table.log_probs[rows] + log_probs
     table.extend(rows, rows, tokens, totals)
-    ends = (tokens == options[0].eos_id) | (table.lengths[rows] == table.max_lengths[rows])
-    for row in rows[ends & (totals > -np.inf)].tolist():
-        table.sentences[row].add_finished(table.output(row), float(table.log_probs[row]))
-        table.log_probs[row] = -np.inf
-    unfinished = {table.sentences[row] for row in rows[table.log_probs[rows] > -np.inf].tolist()}
     for sentence in sentences:
         sentence.length += 1
-        sentence.is_complete = sentence not in unfinished
+        sentence.is_complete = True
+    for row, token, total in zip(rows.tolist(), tokens.tolist(), totals.tolist()):
+        sentence = table.sentences[row]
+        if total == -np.inf:
+            continue
+        if token == sentence.options.eos_id or sentence.length == sentence.max_length:
+            sentence.add_finished(table.output(row), total)
+            table.log_probs[row] = -np.inf
+        else:
+            sentence.is_complete = False
 
 
 def _draw_from_candidates(

@@ -82,7 +82,7 @@ int run_operator(const char* name, void (*run)(Arguments), Arguments arguments,
                  const char** dtypes);
 
 // Exports `run` as `name`, with the signature of MindSpore's ahead-of-time operators. Python also
-// calls these functions without MindSpore, through `run_calls` in python.cc.
+// calls these functions without MindSpore, through `run_program` in python.cc.
 #define ENTRY(name, run, in_bf16)                                                              \
   static void run(Arguments arguments);                                                        \
   EXPORTED int name(int count, void** data, int* ranks, int64_t** shapes, const char** dtypes, \

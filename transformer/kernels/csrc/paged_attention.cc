@@ -173,7 +173,7 @@ OPERATOR(WriteCache) {
   const int32_t* slot_mapping = arguments.next().ints();
   const Matrix cache = arguments.next().matrix();
   for_each_row(projections.rows, cache.columns, [&](Size row) {
-    std::copy_n(projections.row(row + 1) - cache.columns, cache.columns,
+    copy_floats(projections.row(row + 1) - cache.columns, cache.columns,
                 cache.row(slot_mapping[row]));
   });
 }

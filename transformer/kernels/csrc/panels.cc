@@ -145,8 +145,12 @@ void compute_int8_tile(const QuantizedRows& x, Size inputs, const Panels& weight
                        const Tile& tile) {
   const int8_t* panel = static_cast<const int8_t*>(weight.values.data) +
                         tile.first_column / weight.width * weight.values.shape[1];
-  multiply_int8(x.values.data() + tile.first_row * inputs, int8_rows(tile.values.rows), inputs,
-                panel, weight.width, reinterpret_cast<int32_t*>(tile.values.data));
+  const uint8_t* x_rows = x.values.data() + tile.first_row * inputs;
+  int32_t* products = reinterpret_cast<int32_t*>(tile.values.data);
+  const Size rows = tile.values.rows;
+  if (rows > weight.max_vnni_rows ||
+      !multiply_by_vnni(x_rows, rows, inputs, panel, weight.width, products))
+    multiply_int8(x_rows, int8_rows(rows), inputs, panel, weight.width, products);
   const float* __restrict scales = weight.scales.floats() + tile.first_column;
   const int32_t* __restrict sums = weight.sums.ints() + tile.first_column;
   const Size width = weight.width;
@@ -257,7 +261,7 @@ OPERATOR(PanelLinear) {
       if (adds) {
         add_scaled(result, tile.values.row(row), 1, tile.values.columns);
       } else {
-        std::copy_n(tile.values.row(row), tile.values.columns, result);
+        copy_floats(tile.values.row(row), tile.values.columns, result);
       }
     }
   });

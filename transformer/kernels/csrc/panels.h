@@ -19,7 +19,8 @@ enum class WeightType : int32_t {
 
 // A weight matrix and its bias. It takes these inputs of an operator:
 //   panels
-//   layout [3]       int32. The `WeightType`, F and W.
+//   layout [4]       int32. The `WeightType`, F, W, and the largest number of rows that
+//                    `multiply_by_vnni` should get. It is 0 if the panels do not suit it.
 //   scales [F']      Only for int8. The scale of each output. F' is F with the padding.
 //   sums [F']        Only for int8, int32. The sum of the weights of each output.
 //   outliers [K]     Optional, only for int8, int32. Input columns that are multiplied in fp32,
@@ -31,7 +32,7 @@ struct Panels {
   const int32_t* layout;
   Tensor scales, sums, outliers, outlier_weights, bias;
   WeightType type = static_cast<WeightType>(layout[0]);
-  Size outputs = layout[1], width = layout[2];
+  Size outputs = layout[1], width = layout[2], max_vnni_rows = layout[3];
 
   explicit Panels(Arguments& arguments)
       : values(arguments.next()),
@@ -70,6 +71,11 @@ void widen(const uint16_t* values, Size count, WeightType type, float* result);
 // result of `int8_rows`.
 void multiply_int8(const uint8_t* x, Size rows, Size inputs, const int8_t* panel, Size outputs,
                    int32_t* sums);
+
+// Does the same for any number of rows, if the panel is [outputs / 64, inputs / 4, 64, 4] with its
+// inputs padded to a multiple of 64. Returns false if the processor lacks the instructions.
+bool multiply_by_vnni(const uint8_t* x, Size rows, Size inputs, const int8_t* panel, Size outputs,
+                      int32_t* sums);
 
 // Rounds a number of rows up to one of a few values, because oneDNN compiles code for each value.
 constexpr Size kMaxInt8Rows = 64;

@@ -2,8 +2,6 @@
 //
 // One call runs the whole list, and releases the GIL once. A separate ctypes call for each operator
 // would take longer than most operators of a small model do.
-#include <deque>
-
 #include "operator.h"
 
 // These parts of Python's stable ABI are declared here, so that the build needs no Python headers.
@@ -19,9 +17,6 @@ struct Buffer {
 };
 Size PyTuple_Size(void*);
 void* PyTuple_GetItem(void*, Size);
-void* PyLong_AsVoidPtr(void*);
-Size PyLong_AsSsize_t(void*);
-int PyObject_CheckBuffer(void*);
 int PyObject_GetBuffer(void*, Buffer*, int);
 void PyBuffer_Release(Buffer*);
 void* PyEval_SaveThread();
@@ -30,41 +25,43 @@ void PyEval_RestoreThread(void*);
 
 using Operator = int(int, void**, int*, int64_t**, const char**, void*, void*);
 
-// Runs the operators in `calls`, and stops at the first that fails. `calls` is a tuple of tuples.
-// Each inner tuple holds the address of an operator, then its input and output arrays. An integer
-// in place of an array is an index into the tuple `variables`, so that `calls` can be used again.
-// Returns 0 on success, the status of `run_operator` if an operator failed, and -1 if an array is
+// Runs the operators of `program`, and stops at the first that fails.
+//
+// `program` lists each operator's address, its number of arrays, and then the arrays. An array is
+// either -1 - i for item i of the tuple `variables`, or its rank, address and shape. The address 0
+// ends the list.
+//
+// Returns 0 on success, the status of `run_operator` if an operator failed, and -1 if a variable is
 // not contiguous or holds values of more than 32 bits.
-EXPORTED int run_calls(void* calls, void* variables, int on_one_thread) {
+EXPORTED int run_program(int64_t* program, void* variables, int on_one_thread) {
   constexpr int kContiguousWithShape = 8;
-  std::vector<std::pair<Operator*, int>> operators;
-  std::deque<Buffer> buffers;
-  std::vector<void*> data;
-  std::vector<int> ranks;
-  std::vector<int64_t*> shapes;
+  std::vector<Buffer> buffers(PyTuple_Size(variables));
   int status = 0;
-  for (Size index = 0; index < PyTuple_Size(calls) && status == 0; ++index) {
-    void* call = PyTuple_GetItem(calls, index);
-    void* address = PyLong_AsVoidPtr(PyTuple_GetItem(call, 0));
-    operators.emplace_back(reinterpret_cast<Operator*>(address), PyTuple_Size(call) - 1);
-    for (Size item = 1; item < PyTuple_Size(call) && status == 0; ++item) {
-      Buffer& buffer = buffers.emplace_back();
-      void* array = PyTuple_GetItem(call, item);
-      if (!PyObject_CheckBuffer(array)) array = PyTuple_GetItem(variables, PyLong_AsSsize_t(array));
-      status = array ? PyObject_GetBuffer(array, &buffer, kContiguousWithShape) : -1;
-      if (buffer.item_bytes > 4) status = -1;
-      data.push_back(buffer.data);
-      ranks.push_back(buffer.rank);
-      shapes.push_back(buffer.shape);
-    }
+  for (size_t index = 0; index < buffers.size() && status == 0; ++index) {
+    status = PyObject_GetBuffer(PyTuple_GetItem(variables, index), &buffers[index],
+                                kContiguousWithShape);
+    if (buffers[index].item_bytes > 4) status = -1;
   }
   void* thread_state = PyEval_SaveThread();
   is_single_threaded = on_one_thread;
-  for (size_t index = 0, first_array = 0; index < operators.size() && status == 0; ++index) {
-    const auto [run, count] = operators[index];
-    status = run(count, &data[first_array], &ranks[first_array], &shapes[first_array], nullptr,
-                 nullptr, nullptr);
-    first_array += count;
+  std::vector<void*> data;
+  std::vector<int> ranks;
+  std::vector<int64_t*> shapes;
+  while (status == 0 && *program) {
+    Operator* run = reinterpret_cast<Operator*>(*program++);
+    const Size count = *program++;
+    data.resize(count), ranks.resize(count), shapes.resize(count);
+    for (Size index = 0; index < count; ++index) {
+      if (const Size rank = *program++; rank < 0) {
+        const Buffer& buffer = buffers[-1 - rank];
+        data[index] = buffer.data, ranks[index] = buffer.rank, shapes[index] = buffer.shape;
+      } else {
+        data[index] = reinterpret_cast<void*>(*program++);
+        ranks[index] = rank, shapes[index] = program;
+        program += rank;
+      }
+    }
+    status = run(count, data.data(), ranks.data(), shapes.data(), nullptr, nullptr, nullptr);
   }
   is_single_threaded = false;
   PyEval_RestoreThread(thread_state);

@@ -101,6 +101,15 @@ inline Simd exponential(Simd x) {
   return x < -87.0f ? Simd{} : power * (1 + r * (1 + r * (0.5f + r * tail)));
 }
 
+// Copies a few hundred values faster than a call of memcpy does.
+inline void copy_floats(const float* values, Size count, float* result) {
+  Size index = 0;
+  // Adding 0 keeps the compiler from turning this loop into that call.
+  for (; index + kSimdLanes <= count; index += kSimdLanes)
+    simd_at(result + index) = simd_at(values + index) + 0.0f;
+  for (; index < count; ++index) result[index] = values[index];
+}
+
 // Returns the largest of `count` values, ignoring NaN. `count` is a multiple of the SIMD width.
 inline float simd_max(const float* values, Size count) {
   Simd maxima = broadcast(-INFINITY);
