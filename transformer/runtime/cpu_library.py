@@ -260,11 +260,11 @@ def find_openblas() -> Blas | None:
     linked = ctypes.CDLL(np.linalg._umath_linalg.__file__)
     for prefix, suffix in _OPENBLAS_AFFIXES:
         with contextlib.suppress(AttributeError):
-            sgemm, *thread_functions = (
+            sgemm, get_threads, set_threads = (
                 linked[prefix + name + suffix]
                 for name in ("cblas_sgemm", "openblas_get_num_threads", "openblas_set_num_threads")
             )
-            return Blas(sgemm, 64 if suffix else 32, *thread_functions)
+            return Blas(sgemm, 64 if suffix else 32, get_threads, set_threads)
     return None
 
 

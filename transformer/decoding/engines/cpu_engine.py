@@ -76,8 +76,8 @@ class CpuEngine(PagedEngine):
         # The encoder's keys are the rows of its own projections, and each token sees all of them.
         lengths = np.diff(batch.query_starts)
         rows = batch.query_starts[:-1, None] + np.arange(lengths.max(), dtype=np.int32)
-        inputs = (*batch[:4], rows, lengths.repeat(lengths), ABSENT, ABSENT)
-        inputs += (self._position_encoding("encoder", batch),)
+        position_encoding = self._position_encoding("encoder", batch)
+        inputs = (*batch[:4], rows, lengths.repeat(lengths), ABSENT, ABSENT, position_encoding)
         self._run(self._model.encode, inputs, _NO_PREDICTION, cache)
 
     def prefill(self, cache: _Workspace, batch: PagedBatch) -> None:
@@ -92,7 +92,7 @@ class CpuEngine(PagedEngine):
         distribution_rows: np.ndarray,
     ) -> NextTokens:
         rows = len(batch.ids)  # There are no copies, because a block holds only one token.
-        destinations = ABSENT
+        destinations: np.ndarray = ABSENT
         if len(distribution_rows):
             destinations = np.full(rows, -1, np.int32)
             destinations[distribution_rows] = np.arange(len(distribution_rows))

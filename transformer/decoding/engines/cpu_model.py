@@ -115,8 +115,13 @@ class CpuModel:
         table = self._weights.matrices[f"{'source' if uses_source_table else 'target'}_embedding"]
         factor = np.array([spec.hidden_size**0.5 if spec.scale_embeddings else 1], np.float32)
         positions = self._weights.arrays.get(f"{stack}.embedding.positions", self._sinusoids)
-        inputs = (Variable.IDS, Variable.POSITIONS, *table.arguments(), table.offsets, factor)
-        self._call("Embed", *inputs, ABSENT if positions is None else positions, Variable.STATES)
+        constants = (
+            *table.arguments(),
+            table.offsets,
+            factor,
+            ABSENT if positions is None else positions,
+        )
+        self._call("Embed", Variable.IDS, Variable.POSITIONS, *constants, Variable.STATES)
         if spec.embedding_norm:
             self._norm(f"{stack}.embedding", Variable.STATES)
 

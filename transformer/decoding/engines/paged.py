@@ -235,7 +235,7 @@ class PagedRunner(Runner):
         self._row_count -= len(rows)
 
     def _reserve_columns(self, positions: np.ndarray) -> int:
-        """Make the block tables wide enough for `positions`, and return the width that they need."""
+        """Make the block tables wide enough for `positions`, and return the needed width."""
         width = self.blocks.blocks_for(max(positions.tolist()) + 1)
         self._tables = _with_columns(self._tables, width)
         return width
