@@ -165,6 +165,13 @@ def test_a_stream_with_nothing_to_translate_has_only_its_last_event(server):
     assert parse_events(text) == [("done", {"translations": [""]})]
 
 
+def test_a_content_type_with_a_charset_works_and_another_type_is_refused(server):
+    body = {"texts": SENTENCES[:1]}
+    with_charset = {**HEADERS, "Content-Type": "application/json; charset=utf-8"}
+    assert server.translate(body, with_charset) == (200, server.translate(body)[1])
+    assert server.translate(body, {**HEADERS, "Content-Type": "text/plain"})[0] == 422
+
+
 def test_only_translating_needs_the_key(server):
     for key in ({}, {"Authorization": "Bearer sesam"}, {"X-API-Key": "ä"}):
         assert server.translate({"texts": ["a"]}, key)[0] == 401

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import re
 import threading
 
 import numpy as np
@@ -10,6 +12,7 @@ from fastapi.testclient import TestClient
 
 from tests.translation.tiny_models import recording_translator, save_tiny_model, tiny_card
 from transformer import RunError, Translator, UserError
+from transformer.decoding.options import search_options
 from transformer.serving.app import make_app
 from transformer.serving.limits import ServerLimits
 from transformer.serving.schemas import TranslationRequest
@@ -82,6 +85,32 @@ def test_requests_with_other_options_join_at_the_next_step_and_leave_first(model
         assert (await long)["translations"] == model.translate(["We meet"], **LONG)
 
     run(model, scenario)
+
+
+@pytest.mark.parametrize("defaults", [{}, {"sample": True, "temperature": 0.5, "seed": 9}])
+def test_the_cached_options_equal_those_of_translate(defaults):
+    card = tiny_card(**defaults)
+    service = TranslationService(recording_translator(card), ServerLimits(), print)
+    choices = {
+        "seed": [None, 0, -1],
+        "temperature": [None, 1.0, 2.0, 0.0],
+        "sample": [None, True, False],
+        "beam": [None, 2],
+        "n_best": [1, 2],
+    }
+
+    async def check(fields):
+        body = TranslationRequest(texts=[], **fields)
+        try:
+            expected = search_options(card, **fields)
+        except UserError as error:
+            with pytest.raises(UserError, match=re.escape(str(error))):
+                await service.prepare(body)
+        else:
+            assert (await service.prepare(body)).options == expected
+
+    for values in itertools.product(*choices.values()):
+        asyncio.run(check(dict(zip(choices, values))))
 
 
 def test_a_cancelled_request_takes_no_further_step(model):

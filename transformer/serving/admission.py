@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import hmac
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.responses import JSONResponse
@@ -28,6 +28,16 @@ class RequestRefusedError(Exception):
         self.status = status
         self.detail = detail
         self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
+
+
+def replay_body(body: bytes) -> Callable[[], Awaitable[Any]]:
+    """Return an ASGI `receive` function that gives the whole body, and then waits forever."""
+    messages = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Any:
+        return messages.pop() if messages else await asyncio.Future()
+
+    return receive
 
 
 class _Exchange:
@@ -131,14 +141,9 @@ class AdmissionMiddleware:
             self._exchanges.remove(exchange)
 
     async def _run_app(self, scope: Any, body: bytes, exchange: _Exchange) -> None:
-        messages = [{"type": "http.request", "body": body}]
-
-        async def replay() -> Any:
-            return messages.pop() if messages else await asyncio.Future()
-
         watcher = asyncio.create_task(exchange.interrupt_on_disconnect())
         try:
-            await self._app(scope, replay, exchange.send)
+            await self._app(scope, replay_body(body), exchange.send)
         finally:
             watcher.cancel()
 

@@ -20,6 +20,7 @@ from transformer import __version__
 from transformer.config.error_messages import complaint
 from transformer.serving import events
 from transformer.serving.admission import ActiveRequests, AdmissionMiddleware
+from transformer.serving.fast_path import FastPathMiddleware
 from transformer.serving.limits import ServerLimits
 from transformer.serving.metrics import ServerMetrics
 from transformer.serving.schemas import (
@@ -56,14 +57,6 @@ def make_app(translator: Translator, limits: ServerLimits, api_key: Optional[str
     app: FastAPI = FastAPIOffline(
         title="mindseq", version=__version__, lifespan=lifespan, redoc_url=None
     )
-    app.state.active_requests = active = ActiveRequests()
-    app.add_middleware(
-        AdmissionMiddleware,
-        limits=limits,
-        api_key=api_key,
-        active=active,
-        on_response=metrics.record_response,
-    )
     # FastAPI raises status 400 for a body that cannot be decoded as text.
     for error_type in (RequestValidationError, 400, UserError, RunError):
         app.add_exception_handler(error_type, _error_response)
@@ -98,6 +91,16 @@ def make_app(translator: Translator, limits: ServerLimits, api_key: Optional[str
     async def page() -> HTMLResponse:
         return HTMLResponse(_PAGE.read_bytes(), headers={"Content-Security-Policy": _PAGE_POLICY})
 
+    # The middleware that is added last runs first.
+    app.add_middleware(FastPathMiddleware, endpoint=translate, on_error=_error_response)
+    app.state.active_requests = active = ActiveRequests()
+    app.add_middleware(
+        AdmissionMiddleware,
+        limits=limits,
+        api_key=api_key,
+        active=active,
+        on_response=metrics.record_response,
+    )
     return app
 
 

@@ -6,11 +6,14 @@ This code runs on the event loop. It leaves slow tokenizing and ranking to other
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
+
+from pydantic import ValidationError
 
 from transformer.decoding.options import SearchOptions, search_options
 from transformer.decoding.search.hypotheses import SentenceSearch
@@ -27,7 +30,9 @@ from transformer.utils.errors import UserError
 _THREAD_MIN_CHARACTERS = 5000
 # After a request has turned this many hypotheses into text, other requests get the event loop.
 _HYPOTHESES_PER_TURN = 16
-_INPUT_FIELDS = frozenset(TranslationInput.model_fields)
+_TEXT_FIELDS = frozenset(TranslationInput.model_fields) - {"n_best"}
+# These sampling options often differ between requests, and no other option is derived from them.
+_PERSONAL_OPTIONS = ("seed", "temperature")
 
 # This receives pieces of new text, each with the index of its text in the request.
 OnText = Callable[[list[tuple[int, str]]], Awaitable[None]]
@@ -52,7 +57,9 @@ class TranslationService:
         self._limits = limits
         self._on_step = on_step
         self._submissions: set[Submission] = set()
-        self._cached_options = functools.lru_cache(self._options)
+        self._cached_options = functools.lru_cache(
+            lambda **overrides: search_options(translator.card, **overrides)
+        )
         # MBR holds Python's global lock, so more threads would only slow the workers down.
         self._mbr_thread = ThreadPoolExecutor(1, "mbr")
 
@@ -76,9 +83,7 @@ class TranslationService:
                 f"the request has {len(body.texts):,} texts, but the server's limit is "
                 f"{self._limits.texts:,}. Split the texts over several requests."
             )
-        names = sorted(body.model_fields_set - _INPUT_FIELDS)
-        n_best = 1 if body.n_best is None else body.n_best
-        options = self._cached_options(n_best, *((name, getattr(body, name)) for name in names))
+        options = self._options(body)
         arguments = (body.texts, body.tag, body.target_prefix, options)
         prefix = body.target_prefix or ()
         prefixes = [prefix] * len(body.texts) if isinstance(prefix, str) else prefix
@@ -106,16 +111,30 @@ class TranslationService:
             self._submissions.remove(submission)
         return _response_body(prepared, answers)
 
-    def _options(self, n_best: int, *overrides: tuple[str, Any]) -> SearchOptions:
-        options = search_options(self._translator.card, n_best, **dict(overrides))
+    def _options(self, body: TranslationInput) -> SearchOptions:
+        values = (
+            (name, getattr(body, name)) for name in sorted(body.model_fields_set - _TEXT_FIELDS)
+        )
+        options = self._resolve({name: value for name, value in values if value is not None})
         if options.beam > self._limits.beam:
             raise UserError(
                 f"the request needs a beam of {options.beam}, but the server's limit is "
                 f"{self._limits.beam}. Ask for a smaller beam or fewer samples."
             )
-        if reason := self._translator.searcher.unsupported_reason(options, n_best):
+        if reason := self._translator.searcher.unsupported_reason(options, body.n_best or 1):
             raise UserError(reason)
         return options
+
+    def _resolve(self, overrides: dict[str, Any]) -> SearchOptions:
+        """Return the result of `search_options`, for which requests share most of the work."""
+        personal = {name: overrides[name] for name in _PERSONAL_OPTIONS if name in overrides}
+        if personal:
+            shared = {name: value for name, value in overrides.items() if name not in personal}
+            # If anything is wrong, the call below finds it again and gives the usual message.
+            with contextlib.suppress(UserError, ValidationError):
+                options = self._cached_options(**{"sample": True, **shared})
+                return SearchOptions(**{**vars(options), **personal})
+        return self._cached_options(**overrides)
 
     async def _collect(
         self,

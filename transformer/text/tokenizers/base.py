@@ -70,8 +70,11 @@ class Tokenizer(abc.ABC):
 
         This happens when the normalisation of a tokenizer deletes all characters of the text.
         """
-        ids, space_ids = self.encode_many([text, " "])
-        return set(ids) <= set(space_ids) - {self.unk_id}
+        return self._space_ids.issuperset(self.encode(text))
+
+    @functools.cached_property
+    def _space_ids(self) -> set[int | None]:
+        return {*self.encode(" ")} - {self.unk_id}
 
     def with_prefix(self, prefix: str) -> Tokenizer:
         """Return a copy of this tokenizer that puts `prefix` before each sentence."""
