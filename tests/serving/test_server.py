@@ -263,6 +263,36 @@ def test_the_heaviest_request_ends_when_its_client_leaves_and_cannot_delay_sigte
         server.kill()
 
 
+@pytest.mark.exhaustive
+def test_a_second_ctrl_c_ends_the_grace_period(tmp_path):
+    server = Server(save_tiny_model(tmp_path), "--max-texts", 9999, "--grace-seconds", 200)
+    try:
+        connection = server.send("/translate", HEAVIEST_REQUEST)
+        server.wait_until(lambda: server.metric("mindseq_batch_texts_count"))
+        server.send_signal(signal.SIGINT)
+        time.sleep(2)
+        assert server.poll() is None
+        server.send_signal(signal.SIGINT)
+        assert read_response(connection)[0] == 503
+        assert "Traceback" not in server.expect(0, timeout=5)
+    finally:
+        server.kill()
+
+
+@pytest.mark.exhaustive
+def test_a_client_that_never_reads_cannot_keep_the_server_running(tmp_path):
+    server = Server(save_tiny_model(tmp_path), "--grace-seconds", 0)
+    try:
+        script = re.search(r'src="(/[^"]+)"', server.request("/docs")[1])[1]
+        with socket.create_connection(("127.0.0.1", server.port)) as client:
+            client.sendall(f"GET {script} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode() * 50)
+            time.sleep(2)
+            server.send_signal(signal.SIGTERM)
+            assert "without waiting for a slow client" in server.expect(0, timeout=10)
+    finally:
+        server.kill()
+
+
 def test_a_taken_port_and_bad_flags_are_explained(trained_run, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         command = ["serve", "--model", str(trained_run), "--port", str(taken.getsockname()[1])]

@@ -6,9 +6,11 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -29,8 +31,9 @@ class HttpServer(uvicorn.Server):
         super().__init__(
             uvicorn.Config(app, log_level="warning", access_log=False, backlog=LISTEN_BACKLOG)
         )
-        self._app = app
+        self._refuse_all = app.state.active_requests.refuse_all
         self._grace_seconds = grace_seconds
+        self._stopping_loop: asyncio.AbstractEventLoop | None = None
         # The last second is for noticing the signal and for ending the process.
         self._deadline = threading.Timer(grace_seconds + EXIT_SECONDS - 1, _exit_now)
         self._deadline.daemon = True
@@ -43,10 +46,17 @@ class HttpServer(uvicorn.Server):
         finally:
             self._deadline.cancel()
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Begin to stop. A second Ctrl-C ends the grace period."""
+        if self._stopping_loop is None:
+            self.should_exit = True
+        elif sig == signal.SIGINT and self._stopping_loop.is_running():
+            self._stopping_loop.call_soon_threadsafe(self._refuse_all)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._deadline.start()
-        refuse_all = self._app.state.active_requests.refuse_all
-        asyncio.get_running_loop().call_later(self._grace_seconds, refuse_all)
+        self._stopping_loop = asyncio.get_running_loop()
+        self._stopping_loop.call_later(self._grace_seconds, self._refuse_all)
         await super().shutdown(sockets)
 
 

@@ -99,8 +99,7 @@ def run(options: argparse.Namespace) -> None:
         with expecting_cut_outputs():  # This translation only warms up the model.
             translator.translate(["0"])
         server = HttpServer(make_app(translator, limits, api_key), options.grace_seconds)
-        # Uvicorn handles both signals while it runs, and raises them again after it stops. These
-        # handlers receive them then, so that the command ends normally.
+        # Uvicorn handles both signals only while it runs. These handlers cover the time around it.
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signal_number, server.handle_exit)
         # Another process may have bound the same port and started to listen first.

@@ -73,8 +73,8 @@ class Tokenizer(abc.ABC):
         return self._space_ids.issuperset(self.encode(text))
 
     @functools.cached_property
-    def _space_ids(self) -> set[int | None]:
-        return {*self.encode(" ")} - {self.unk_id}
+    def _space_ids(self) -> set[int]:
+        return {token for token in self.encode(" ") if token != self.unk_id}
 
     def with_prefix(self, prefix: str) -> Tokenizer:
         """Return a copy of this tokenizer that puts `prefix` before each sentence."""
