@@ -154,7 +154,8 @@ def test_nan_or_forbidden_tokens_fail_only_their_request(model, monkeypatch):
 
     def decode_with_nan(cache, batch, *arguments):
         prediction = decode(cache, batch, *arguments)
-        prediction.log_probs[batch.source_lengths == bad_length] = np.nan
+        has_failed = batch.source_lengths == bad_length
+        prediction.log_probs[has_failed] = prediction.logsumexp[has_failed] = np.nan
         prediction.log_probs[batch.source_lengths == len(model.encode("a"))] = -np.inf
         return prediction
 
