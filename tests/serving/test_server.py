@@ -17,6 +17,8 @@ from tests.export.variants import SENTENCES
 from tests.helpers import Job
 from tests.translation.tiny_models import save_tiny_model
 from transformer.cli.main import main
+from transformer.decoding.engines.cpu_engine import CpuEngine
+from transformer.serving.http_server import HttpServer
 
 HEADERS = {"Authorization": "Bearer sesame", "Content-Type": "application/json"}
 SLOW_REQUEST = {"texts": SENTENCES[:40], "beam": 16, "min_length": 31}
@@ -291,6 +293,16 @@ def test_a_client_that_never_reads_cannot_keep_the_server_running(tmp_path):
             assert "without waiting for a slow client" in server.expect(0, timeout=10)
     finally:
         server.kill()
+
+
+def test_the_model_warms_up_for_a_full_batch_before_the_server_runs(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(CpuEngine, "warm_up", lambda _, rows: calls.append(rows))
+    monkeypatch.setattr(HttpServer, "run", lambda *_: calls.append("run"))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    flags = ["--port", "0", "--batch-size", "5", "--beam", "3"]
+    assert main(["serve", "--model", str(save_tiny_model(tmp_path)), *flags]) == 0
+    assert calls == [15, "run"]
 
 
 def test_a_taken_port_and_bad_flags_are_explained(trained_run, capsys):

@@ -1,0 +1,50 @@
+"""The server runs the NPU's graphs on its worker thread, and streams what the CPU translates."""
+
+import json
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.helpers import ROOT
+from tests.npu_emulator import unavailable_reason
+from tests.npu_emulator.environment import emulator_environment, resolve_command
+from transformer import Translator
+from transformer.data.sample_task import sample_pairs
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.exhaustive,
+    pytest.mark.skipif(bool(unavailable_reason()), reason=unavailable_reason() or ""),
+]
+
+MODEL = ROOT / "tests/fixtures/format_1/joint"
+SOURCES = [source for source, _ in sample_pairs("valid")[:4]]
+
+
+def test_concurrent_streams_give_the_translations_of_the_cpu(tmp_path):
+    flags = ["--port", "0", "--precision", "fp32", "--batch-size", "2", "--beam", "2"]
+    command = resolve_command(["mindseq", "serve", "--model", str(MODEL), *flags])
+    environment = emulator_environment("a2")
+
+    def stream(source):
+        body = {"texts": [source], "stream": True}
+        events = httpx.post(f"{url}/translate", json=body, timeout=300, trust_env=False).text
+        pieces = re.findall(r"event: text\ndata: (.*)", events)
+        return "".join(json.loads(piece)["text"] for piece in pieces)
+
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            matches = (re.search(r"Serving on (\S+)", line) for line in server.stderr)
+            url = next(filter(None, matches))[1]
+            with ThreadPoolExecutor(len(SOURCES)) as clients:
+                translations = list(clients.map(stream, SOURCES))
+            server.terminate()
+            assert server.wait(25) == 0
+        finally:
+            server.kill()
+    assert translations == Translator.load(MODEL).translate(SOURCES, beam=2)
