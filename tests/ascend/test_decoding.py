@@ -82,7 +82,11 @@ def test_a_trained_model_translates_as_on_the_cpu(chip, tmp_path):
 
 
 def search_family(family):
-    results = search_with_set_backs(new_engine(*family_model(family)))
+    engine = new_engine(*family_model(family))
+    engine.limit_cache(128 * engine.bytes_per_block / 2**20)  # The emulator is slow on large pools.
+    if not engine.spec.has_encoder:  # Such a model has the fewest shapes to compile.
+        engine.warm_up(8)
+    results = search_with_set_backs(engine)
     return [[{"ids": found.ids, "log_prob": found.log_prob} for found in beam] for beam in results]
 
 

@@ -1,5 +1,6 @@
 """A search that uses every part of a paged engine, for the tests on a CPU and on the emulator."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -7,28 +8,31 @@ import pytest
 
 from tests.kernels.cases import search_options, sentences
 from transformer.decoding.engines.cpu_engine import CpuEngine
+from transformer.decoding.engines.paged import PagedRunner
 from transformer.decoding.runner import NewSentence
 from transformer.decoding.search.batching import search
 
-_CACHE_BLOCKS = 26
+_FULL_AT_STEP = 19  # The outputs then reach into their second block.
+
+_PREFIX = list(range(10, 28))
+# The first two sources have two blocks, and share the first of them.
+SOURCES = [_PREFIX + source if index < 2 else source for index, source in enumerate(sentences(4))]
 
 
-def sources_for(spec):
-    """Return sources of one and of two blocks. The long ones share their first block."""
-    prefix = list(range(10, 28))
-    short = sentences(5)
-    return [prefix + short[0], prefix + short[1], *short[2:]]
+def paged_search_options(spec):
+    return search_options(spec, beam=2).model_copy(update={"max_length": 24})
 
 
 def search_with_set_backs(engine):
-    """Run a beam search in a small cache, and check that it needed a prefill."""
-    engine.limit_cache((_CACHE_BLOCKS + 0.5) * engine.bytes_per_block / 2**20)
-    with mock.patch.object(engine, "prefill", wraps=engine.prefill) as prefill:
-        results = search(engine, sources_for(engine.spec), search_options(engine.spec))
+    """Run a beam search in which the cache seems full once, so that a sentence is set back."""
+    answers = itertools.chain([True] * _FULL_AT_STEP, [False], itertools.repeat(True))
+    seems_full = mock.patch.object(PagedRunner, "has_room_for_step", side_effect=answers)
+    with seems_full, mock.patch.object(engine, "prefill", wraps=engine.prefill) as prefill:
+        results = search(engine, SOURCES, paged_search_options(engine.spec))
     batches = [call.args[1] for call in prefill.call_args_list]
-    # A model with an encoder needs a prefill only after a sentence was set back.
-    assert batches, "no sentence was set back"
-    if not engine.spec.has_encoder:
+    if engine.spec.has_encoder:  # Such a model needs a prefill only after a sentence was set back.
+        assert batches
+    else:  # A prompt starts after the prefix that it shares.
         assert any(batch.positions[batch.query_starts[:-1]].any() for batch in batches)
     return results
 
@@ -38,7 +42,7 @@ def assert_matches_the_cpu(spec, weights, results, tolerance):
     sources, outputs, log_probs = zip(
         *(
             (source, found.ids, found.log_prob)
-            for source, beam in zip(sources_for(spec), results)
+            for source, beam in zip(SOURCES, results)
             for found in beam
         )
     )

@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 
-from tests.decoding.paged_cases import assert_matches_the_cpu, search_with_set_backs, sources_for
-from tests.kernels.cases import VARIANTS, search_options, variant
+from tests.decoding.paged_cases import (
+    SOURCES,
+    assert_matches_the_cpu,
+    paged_search_options,
+    search_with_set_backs,
+)
+from tests.kernels.cases import VARIANTS, variant
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.decoding.runner import NewSentence
@@ -35,11 +40,12 @@ def first_step(engine, sources):
         for name in VARIANTS
     ],
 )
-def test_a_search_in_a_cache_that_is_too_small_matches_the_cpu_engine(name):
+def test_a_search_with_a_set_back_matches_the_cpu_engine(name):
     spec, weights = variant(name, decoder_layers=2)
     engine = ModelEngine(Transformer(spec, Backend(), weights=weights), 2)
+    engine.warm_up(4)
     results = search_with_set_backs(engine)
-    expected = search(CpuEngine(spec, weights, 2), sources_for(spec), search_options(spec))
+    expected = search(CpuEngine(spec, weights, 2), SOURCES, paged_search_options(spec))
     assert [[found.ids for found in beam] for beam in results] == [
         [found.ids for found in beam] for beam in expected
     ]
