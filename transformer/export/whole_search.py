@@ -56,8 +56,8 @@ class WholeSearchExport(Searcher):
 
     def search_batch(
         self, requests: Sequence[SearchRequest], options: SearchOptions
-    ) -> list[list[Hypothesis]]:
-        """Run the graph once, and return the single best hypothesis of each request."""
+    ) -> list[Hypothesis | None]:
+        """Run the graph once. Return each request's best hypothesis, or None if it has a NaN."""
         sources = [request.source for request in requests]
         rows = len(sources)
         length = max(map(len, sources))
@@ -69,14 +69,13 @@ class WholeSearchExport(Searcher):
         ids, lengths, scores, log_probs = (
             self._arrays.to_numpy(output)[: len(sources)] for output in outputs
         )
-        if np.isnan([scores, log_probs]).any() or not lengths.all():
-            raise FloatingPointError("the model's output is not a number (NaN)")
+        has_failed = np.isnan([scores, log_probs]).any(axis=0) | (lengths == 0)
         return [
-            [
-                Hypothesis(
-                    ids[row, : lengths[row]].tolist(), float(log_probs[row]), float(scores[row])
-                )
-            ]
+            None
+            if has_failed[row]
+            else Hypothesis(
+                ids[row, : lengths[row]].tolist(), float(log_probs[row]), float(scores[row])
+            )
             for row in range(len(sources))
         ]
 
@@ -98,14 +97,12 @@ class _WholeBatchScheduler(Scheduler):
         turns = take_turns(self.jobs, options.batch_size)
         sentences = [job.waiting.popleft() for job in turns]
         requests = [sentence.request for sentence in sentences]
-        try:
-            results = self._export.search_batch(requests, options)
-        except FloatingPointError as error:
-            for job in turns:
-                job.error = error
-        else:
-            for sentence, hypotheses in zip(sentences, results):
-                sentence.finished = hypotheses
+        results = self._export.search_batch(requests, options)
+        for job, sentence, hypothesis in zip(turns, sentences, results):
+            if hypothesis is None:
+                job.error = FloatingPointError("the model's output is not a number (NaN)")
+            else:
+                sentence.finished = [hypothesis]
                 sentence.is_complete = True
         return len(sentences)
 

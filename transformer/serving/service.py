@@ -60,7 +60,7 @@ class TranslationService:
         self._cached_options = functools.lru_cache(
             lambda **overrides: search_options(translator.card, **overrides)
         )
-        # MBR holds Python's global lock, so more threads would only slow the workers down.
+        # More threads for MBR would take processor time from the workers.
         self._mbr_thread = ThreadPoolExecutor(1, "mbr")
 
     @functools.cached_property
