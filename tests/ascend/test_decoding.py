@@ -143,6 +143,7 @@ def run_steps(layers):
     with engine.runner() as runner:
         for beam in rows:
             runner.add(NewSentence([5] * 30, beam, dict.fromkeys(beam.tolist(), ()), 32))
+            runner.queue_prefill(beam, budget=9999)
         runner.prefill()
         for step in range(3):
             mark(f"step {step}")

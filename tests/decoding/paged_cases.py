@@ -59,6 +59,7 @@ def score_by_steps(engine, sources, targets):
         inputs = [engine.bos_id] if engine.spec.has_encoder else source
         with engine.runner() as runner:
             runner.add(NewSentence(source, rows, {0: tuple(inputs[:-1])}, 1))
+            runner.queue_prefill(rows, budget=9999)
             runner.prefill()
             steps = [
                 runner.step(rows, np.int32([token]), 1, rows).distributions[0, next_token]

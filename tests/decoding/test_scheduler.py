@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.decoding.search.test_beam import OPTIONS, SOURCES, FakeEngine
 from tests.kernels.cases import search_options, sentences, variant
+from transformer.decoding.block_manager import BlockManager
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.ensemble import Ensemble
 from transformer.decoding.engines.paged import PagedEngine, PagedRunner
@@ -128,6 +129,7 @@ def run_at_random(engine, seed, cache_tokens):
         ended += scheduler.step()
         assert scheduler.last_batch_size <= 6
     assert len(ended) == 10
+    assert runner.blocks.block_count == cache_tokens // engine.block_size
     assert runner.blocks.free_count == runner.blocks.block_count - 1
     assert sorted(runner.blocks.allocate(runner.blocks.free_count)) == [
         *range(1, runner.blocks.block_count)
@@ -159,7 +161,9 @@ def test_a_result_does_not_depend_on_its_neighbours_or_on_being_set_back(name):
             for sentence, hypotheses in zip(job.sentences, job.results()):
                 assert [hypotheses] == search(engine, [sentence.request], job.options)
 
-    check()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformer.decoding.scheduler._SHARED_PREFILL_TOKENS", 5)
+        check()
     assert sum(set_back_counts) > 5
 
 
@@ -197,6 +201,40 @@ def test_a_short_job_joins_at_once_and_the_heavy_job_gets_only_a_share():
         heavy.cancel()
         assert scheduler.step() == [heavy] and len(engine.steps) == 4
         assert runner.blocks.free_count == runner.blocks.block_count - 1
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_between_the_steps_of_a_short_job():
+    engine = HashEngine("gpt", 4)
+    options = search_options(engine.spec, beam=1, max_length=3, min_length=3)
+    options = options.model_copy(update={"prompt_window": 2000})
+    long, short = (Job([SearchRequest(ids)], options) for ids in ([7] * 1001, [5]))
+    prefilled = []
+    with engine.scheduler() as scheduler:
+        scheduler.add(long)
+        scheduler.step()
+        scheduler.add(short)
+        while scheduler.jobs:
+            prefilled.append(engine.prefilled_tokens)
+            scheduler.step()
+    assert prefilled[:5] == [512, 576, 640, 704, 1000] and short.results()
+    (hypothesis,) = long.results()[0]
+    assert [hypothesis.log_prob] == pytest.approx(engine.score([[7] * 1001], [hypothesis.ids]))
+
+
+def test_long_int8_prompts_do_not_depend_on_sharing_their_beginning():
+    spec, weights = variant("gpt", max_positions=300)
+    engine = CpuEngine(spec, weights, 2, "int8")
+    prompts = [[*range(4, 124), ending] for ending in (5, 6, 7)]
+    alone = [search(engine, [prompt], search_options(spec))[0] for prompt in prompts]
+    assert search(engine, prompts, search_options(spec)) == alone
+
+
+def test_beams_that_were_set_back_need_room_only_for_their_distinct_tokens():
+    blocks = BlockManager(20, 2)
+    histories = [(1, 2, 3, 4, 5), (1, 2, 3, 4, 6), (1, 2, 3, 7, 8), (1, 2, 3, 4, 5)]
+    assert blocks.count_new_blocks(histories, None) == 6
+    blocks.allocate_prompt((1, 2, 9), NULL_BLOCK)
+    assert blocks.count_new_blocks(histories, NULL_BLOCK) == 5
 
 
 def test_the_cache_stays_within_its_limit_unless_one_sentence_needs_more(caplog):

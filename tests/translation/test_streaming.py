@@ -94,14 +94,18 @@ def test_a_model_that_gives_nan_raises_a_run_error(tmp_path):
         list(translator.stream("We meet"))
 
 
-@pytest.mark.parametrize("pieces_read", [0, 2])
-def test_closing_the_generator_frees_the_cache_for_the_next_call(random_model, pieces_read):
+def test_a_stream_that_is_not_read_yet_holds_no_cache(random_model):
+    streams = [random_model.stream("We meet") for _ in range(3)]
+    assert not random_model.searcher.busy_runners
+    assert ["".join(stream) for stream in streams] == random_model.translate(["We meet"] * 3)
+
+
+def test_closing_the_generator_frees_the_cache_for_the_next_call(random_model):
     engine = random_model.searcher
     pieces = random_model.stream("We meet", min_length=30, max_length=30, seed=1, temperature=9.0)
-    for _ in range(pieces_read):
-        next(pieces)
+    next(pieces)
     (runner,) = engine.busy_runners
-    assert (runner.blocks.free_count + 1 < runner.blocks.block_count) == bool(pieces_read)
+    assert runner.blocks.free_count + 1 < runner.blocks.block_count
     pieces.close()
     assert not engine.busy_runners
     with engine.runner() as next_runner:

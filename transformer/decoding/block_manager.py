@@ -5,7 +5,8 @@ The manager never touches keys or values. This module does not import MindSpore.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class BlockManager:
         # This is a stack. A freed block is used again first, so that little memory is touched.
         self._free_blocks = np.arange(block_count - 1, NULL_BLOCK, -1, dtype=np.int32)
         self._references = np.zeros(block_count, np.intp)
+        # For the blocks of a prompt, this tells whether any sequence has prefilled them yet.
+        self.is_unwritten = np.zeros(block_count, bool)
         self._blocks_by_prefix: dict[_PrefixKey, int] = {}
         self._prefixes_by_block: dict[int, _PrefixKey] = {}
 
@@ -43,27 +46,53 @@ class BlockManager:
         self._references[blocks] = 1
         return blocks
 
-    def allocate_prompt(self, tokens: Sequence[int], root: int) -> tuple[np.ndarray, int]:
-        """Return the blocks for `tokens`, and the number of tokens that they already hold.
+    def count_new_blocks(self, sequences: Iterable[tuple[int, ...]], root: int | None) -> int:
+        """Return the number of blocks that `allocate_prompt` needs for the distinct `sequences`.
+
+        `root` is None if it is a block that has not been allocated yet.
+        """
+        count = 0
+        previous: tuple[int, ...] = ()
+        for tokens in sorted(set(sequences)):  # This order puts a sequence after its nearest match.
+            pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(tokens, previous))
+            shared = len(list(pairs)) // self.block_size
+            if root is not None:
+                shared = max(shared, len(self._find_prefix(self._full_blocks(tokens), root)) - 1)
+            count += self.blocks_for(len(tokens)) - shared
+            previous = tokens
+        return count
+
+    def allocate_prompt(self, tokens: tuple[int, ...], root: int) -> np.ndarray:
+        """Return the blocks for `tokens`. Those that are new are marked in `is_unwritten`.
 
         Only sequences with the same `root` share blocks. For a sequence that attends to a source,
         it must be a block of that source. Otherwise it is the null block.
         """
+        contents = self._full_blocks(tokens)
+        chain = self._find_prefix(contents, root)
+        shared_count = len(chain) - 1
+        self._references[chain[1:]] += 1
+        new_blocks = self.allocate(self.blocks_for(len(tokens)) - shared_count)
+        self.is_unwritten[new_blocks] = True
+        chain += new_blocks.tolist()
+        for index in range(shared_count, len(contents)):
+            key = (chain[index], contents[index])
+            self._blocks_by_prefix[key] = chain[index + 1]
+            self._prefixes_by_block[chain[index + 1]] = key
+        return np.array(chain[1:], np.int32)
+
+    def _full_blocks(self, tokens: tuple[int, ...]) -> list[tuple[int, ...]]:
         size = self.block_size
-        contents = [tuple(tokens[end - size : end]) for end in range(size, len(tokens) + 1, size)]
+        return [tokens[end - size : end] for end in range(size, len(tokens) + 1, size)]
+
+    def _find_prefix(self, contents: Sequence[tuple[int, ...]], root: int) -> list[int]:
+        """Return `root`, and then the blocks that already exist for the first of `contents`."""
         chain = [root]
         for content in contents:
             if (block := self._blocks_by_prefix.get((chain[-1], content))) is None:
                 break
             chain.append(block)
-        shared_count = len(chain) - 1
-        self._references[chain[1:]] += 1
-        chain += self.allocate(self.blocks_for(len(tokens)) - shared_count).tolist()
-        for index in range(shared_count, len(contents)):
-            key = (chain[index], contents[index])
-            self._blocks_by_prefix[key] = chain[index + 1]
-            self._prefixes_by_block[chain[index + 1]] = key
-        return np.array(chain[1:], np.int32), shared_count * size
+        return chain
 
     def share(self, blocks: np.ndarray) -> None:
         """Add a reference to each of `blocks`. A block may be listed several times."""

@@ -30,7 +30,7 @@ class Job:
         self.running: list[SentenceSearch] = []
         self.error: Exception | None = None
         self.is_cancelled = False
-        self.next_admission_step = 0  # The job starts no sentence before this step.
+        self.next_turn = 0  # While other jobs run, this job prefills nothing before this step.
 
     @property
     def has_ended(self) -> bool:

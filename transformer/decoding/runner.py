@@ -21,6 +21,13 @@ class NewSentence(NamedTuple):
     batch_size: int
 
 
+class PrefillProgress(NamedTuple):
+    """The result of `Runner.queue_prefill`."""
+
+    tokens: int  # the number of tokens that were queued
+    is_complete: bool  # Whether the sentence can take part in a step after `Runner.prefill`.
+
+
 class Runner(ABC):
     """A model together with one KV cache. Only one thread at a time may use it.
 
@@ -42,13 +49,23 @@ class Runner(ABC):
     def grow(self) -> None:  # noqa: B027 (a cache without a limit has nothing to do)
         """Replace the cache, which must be empty, with a larger one."""
 
+    def shrink(self) -> None:  # noqa: B027 (a cache without a limit has nothing to do)
+        """Undo `grow`. The cache must be empty."""
+
     @abstractmethod
     def add(self, sentence: NewSentence) -> None:
-        """Reserve the cache for a sentence. `prefill` must be called before it is used or freed."""
+        """Reserve the cache for a sentence. It must be prefilled before its first step."""
+
+    def queue_prefill(self, rows: np.ndarray, budget: int) -> PrefillProgress:
+        """Queue about `budget` more tokens of the sentence with these rows for `prefill`.
+
+        A source cannot be split, so it may exceed the budget.
+        """
+        return PrefillProgress(0, is_complete=True)
 
     @abstractmethod
     def prefill(self) -> None:
-        """Run the model on the sources and histories that were added since the last call."""
+        """Run the model on the queued tokens. Call this before any sentence is freed."""
 
     @abstractmethod
     def step(

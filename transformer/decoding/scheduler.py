@@ -7,6 +7,7 @@ its result. This module does not import MindSpore.
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 
@@ -22,8 +23,9 @@ from transformer.decoding.search.sampling import advance_samples
 
 # A job that is alone runs `batch_size` sentences, but on average at most this many rows for each.
 _ROWS_PER_SENTENCE = 8
-_PREFILL_TOKENS = 4096  # A job that is alone starts about this many source tokens in one step.
-# A job that shares the scheduler gets this many rows, and on average this many source tokens, in
+# A job that is alone prefills about this many tokens in a step. The next job waits for that step.
+_PREFILL_TOKENS = 512
+# A job that shares the scheduler gets this many rows, and on average this many prefilled tokens, in
 # each step. It always gets at least one sentence.
 _SHARED_ROWS = 32
 _SHARED_PREFILL_TOKENS = 64
@@ -83,6 +85,7 @@ class ContinuousScheduler(Scheduler):
         super().__init__()
         self._runner = runner
         self._table = HypothesisTable()
+        self._prefilling: set[SentenceSearch] = set()  # These run, but cannot take a step yet.
         self._step_count = 0
         self.set_back_count = 0
 
@@ -94,12 +97,17 @@ class ContinuousScheduler(Scheduler):
         if self._runner.has_closed_batches:
             self._admit_closed_batch()
             shares = {job: len(job.running) for job in self.jobs}
+            budget = sys.maxsize
         else:
             shares = self._shares()
-            self._admit(shares)
-        self._runner.prefill()
+            budget = _SHARED_PREFILL_TOKENS if len(self.jobs) > 1 else _PREFILL_TOKENS
+            self._admit(shares, budget)
+        self._prefill(shares, budget)
         while batch := [
-            sentence for job, share in shares.items() for sentence in job.running[:share]
+            sentence
+            for job, share in shares.items()
+            for sentence in job.running[:share]
+            if sentence not in self._prefilling
         ]:
             processors = LogitsProcessors(self._table, batch)
             if self._runner.has_room_for_step(processors.rows):
@@ -108,10 +116,31 @@ class ContinuousScheduler(Scheduler):
             self._make_room_for_step()
         for job in shares:
             for sentence in [sentence for sentence in job.running if sentence.is_complete]:
-                job.running.remove(sentence)
-                self._runner.free(sentence.rows)
+                self._stop(job, sentence)
                 self._table.remove(sentence)
+                self._shrink_unused_cache()
         return len(batch)
+
+    def _prefill(self, shares: dict[Job, int], budget: int) -> None:
+        """Run the model on about `budget` tokens of the new sentences of each job."""
+        if not self._prefilling:
+            return
+        for job, share in shares.items():
+            if self._is_in_debt(job):
+                continue
+            tokens = 0
+            for sentence in job.running[:share]:
+                if sentence in self._prefilling and tokens < budget:
+                    progress = self._runner.queue_prefill(sentence.rows, budget - tokens)
+                    tokens += progress.tokens
+                    if progress.is_complete:
+                        self._prefilling.remove(sentence)
+            job.next_turn = max(job.next_turn, self._step_count + tokens // budget)
+        self._runner.prefill()
+
+    def _is_in_debt(self, job: Job) -> bool:
+        """Return whether the job must wait, because a long source took more than its share."""
+        return len(self.jobs) > 1 and self._step_count < job.next_turn
 
     def _search_one_token(self, batch: list[SentenceSearch], processors: LogitsProcessors) -> None:
         table, rows = self._table, processors.rows
@@ -156,16 +185,14 @@ class ContinuousScheduler(Scheduler):
         sentences = batch_size // len(jobs)
         return {job: max(1, min(sentences, rows // job.options.beam)) for job in jobs}
 
-    def _admit(self, shares: dict[Job, int]) -> None:
+    def _admit(self, shares: dict[Job, int], budget: int) -> None:
         """Start waiting sentences, within each job's share and within the room in the cache."""
-        is_shared = len(self.jobs) > 1
-        budget = _SHARED_PREFILL_TOKENS if is_shared else _PREFILL_TOKENS
         for job, share in shares.items():
             free = share - len(job.running)
             # The encoder is faster on several sentences, so a job with many waits for more places.
             if not job.waiting or free < max(1, min(share // 4, len(job.waiting))):
                 continue
-            if is_shared and self._step_count < job.next_admission_step:
+            if self._is_in_debt(job) or not self._prefilling.isdisjoint(job.running):
                 continue
             tokens = 0
             while job.waiting and len(job.running) < share and tokens < budget:
@@ -175,15 +202,14 @@ class ContinuousScheduler(Scheduler):
                         return  # Otherwise later jobs could keep this job waiting forever.
                     break
                 self._start(job, sentence)
-                tokens += len(sentence.source) + sum(map(len, set(sentence.histories.values())))
-            job.next_admission_step = self._step_count + tokens // budget
+                tokens += len(sentence.source)
 
     def _admit_closed_batch(self) -> None:
         """If no batch is running, start one with sentences from each job in turn."""
         if any(job.running for job in self.jobs):
             return
         # The job that has waited longest comes first.
-        jobs = sorted(self.jobs, key=lambda job: job.next_admission_step)
+        jobs = sorted(self.jobs, key=lambda job: job.next_turn)
         options = jobs[0].options
         jobs = [job for job in jobs if job.options.beam == options.beam]
         for job in take_turns(jobs, options.batch_size):
@@ -193,7 +219,7 @@ class ContinuousScheduler(Scheduler):
                     return
                 self._runner.grow()
             self._start(job, sentence)
-            job.next_admission_step = self._step_count
+            job.next_turn = self._step_count
 
     def _describe(self, sentence: SentenceSearch) -> NewSentence:
         """Return what the runner needs to start the sentence. The sentence gets its rows here."""
@@ -209,6 +235,16 @@ class ContinuousScheduler(Scheduler):
     def _start(self, job: Job, sentence: NewSentence) -> None:
         self._runner.add(sentence)
         job.running.append(job.waiting.popleft())
+        self._prefilling.add(job.running[-1])
+
+    def _stop(self, job: Job, sentence: SentenceSearch) -> None:
+        job.running.remove(sentence)
+        self._prefilling.discard(sentence)
+        self._runner.free(sentence.rows)
+
+    def _shrink_unused_cache(self) -> None:
+        if not any(job.running for job in self.jobs):
+            self._runner.shrink()
 
     def _find_room(self, job: Job, sentence: NewSentence) -> bool:
         """Return whether the sentence fits. The first one of a job may set back those of others."""
@@ -217,7 +253,6 @@ class ContinuousScheduler(Scheduler):
             if job.running or len(largest.running) == 1:
                 return False
             if largest.running:
-                self._runner.prefill()
                 self._set_back(largest)
             else:
                 self._runner.grow()
@@ -233,8 +268,8 @@ class ContinuousScheduler(Scheduler):
         return max(reversed(self.jobs), key=lambda job: len(job.running))
 
     def _set_back(self, job: Job) -> None:
-        sentence = job.running.pop()
-        self._runner.free(sentence.rows)
+        sentence = job.running[-1]
+        self._stop(job, sentence)
         if self._runner.has_closed_batches:  # Such a runner can only begin at the first token.
             self._table.remove(sentence)
             sentence.restart()
@@ -242,9 +277,11 @@ class ContinuousScheduler(Scheduler):
         self.set_back_count += 1
 
     def _release(self, job: Job) -> None:
-        for sentence in job.running:
-            self._runner.free(sentence.rows)
-        for sentence in (*job.running, *job.waiting):
-            self._table.remove(sentence)
-        job.running.clear()
+        sentences = [*job.running, *job.waiting]
         job.waiting.clear()
+        if job.running:
+            for sentence in list(job.running):
+                self._stop(job, sentence)
+            self._shrink_unused_cache()
+        for sentence in sentences:
+            self._table.remove(sentence)

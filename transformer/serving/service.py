@@ -146,6 +146,7 @@ class TranslationService:
         """Follow the workers' updates until every sentence has its answer."""
         tokenizer = self._translator.card.tokenizers.target
         decoders: dict[int, IncrementalDecoder] = defaultdict(lambda: IncrementalDecoder(tokenizer))
+        settled_ids: dict[int, list[int]] = defaultdict(list)
         answers = [EMPTY_ANSWER] * len(prepared.requests)
         remaining = sum(request is not None for request in prepared.requests)
         n_best = prepared.n_best or 1
@@ -161,10 +162,11 @@ class TranslationService:
                     raise submission.error
             pieces = []
             for _ in range(min(updates_per_turn, len(submission.updates))):
-                sentence, settled_ids = submission.updates.popleft()
+                sentence, new_ids = submission.updates.popleft()
                 index = sentence.request.line_number - 1
-                if settled_ids is not None:
-                    pieces.append((index, decoders[index].advance(settled_ids)))
+                if new_ids is not None:
+                    settled_ids[index] += new_ids
+                    pieces.append((index, decoders[index].advance(settled_ids[index])))
                     continue
                 answer = answers[index] = await self._rank(sentence, n_best)
                 remaining -= 1

@@ -28,7 +28,7 @@ class Update(NamedTuple):
     """The progress of one sentence."""
 
     sentence: SentenceSearch
-    settled_ids: list[int] | None  # None means that the sentence is complete.
+    new_ids: list[int] | None  # the ids that have become certain, or None if it is complete
 
 
 class Submission:
@@ -73,7 +73,7 @@ class _WorkerJob(Job):
         """Prepare the incomplete sentences for another scheduler."""
         self.waiting = deque(sentence for sentence in self.sentences if not sentence.is_complete)
         self.running = []
-        self.next_admission_step = 0
+        self.next_turn = 0
         for sentence in self.waiting:
             sentence.rows = NO_ROWS
             sentence.restart()
@@ -87,7 +87,7 @@ class _WorkerJob(Job):
             elif sentence.length > reported:
                 ids = scheduler.settled_ids(sentence)
                 if len(ids) > reported:
-                    updates.append(Update(sentence, ids))
+                    updates.append(Update(sentence, ids[reported:]))
                     self._reported[sentence] = len(ids)
         if updates:
             self.submission.updates += updates

@@ -24,15 +24,27 @@ def stream_translation(
 
     If the searcher refuses the request, this call raises the error, and not the first `next`.
     """
+    if request is not None:
+        # This job only asks whether the request is accepted. It holds no cache afterwards.
+        trial = Job([request], options)
+        with searcher.scheduler() as scheduler:
+            scheduler.add(trial)
+        trial.results()
 
     def generate() -> Generator[str, None, None]:
         if request is None:
-            yield ""
             on_answer(EMPTY_ANSWER)
             return
         job = Job([request], options)
         decoder = IncrementalDecoder(tokenizer)
-        yield from _search(searcher, job, decoder)
+        with searcher.scheduler() as scheduler:
+            scheduler.add(job)
+            try:
+                while not scheduler.step():
+                    if piece := decoder.advance(scheduler.settled_ids(job.sentences[0])):
+                        yield piece
+            except GeneratorExit:
+                return  # An engine reuses its cache only if the block ends without an exception.
         with explain_nan():
             (hypotheses,) = job.results()
         answer = rank_hypotheses(tokenizer, request, hypotheses, 1, options)
@@ -40,23 +52,4 @@ def stream_translation(
         if rest := decoder.finish(answer.translations[0].text):
             yield rest
 
-    pieces = generate()
-    next(pieces)  # The first piece is empty. It comes when the request has been accepted.
-    return pieces
-
-
-def _search(
-    searcher: Searcher, job: Job, decoder: IncrementalDecoder
-) -> Generator[str, None, None]:
-    """Yield an empty piece if the job is accepted, and then the text that each step settles."""
-    with searcher.scheduler() as scheduler:
-        scheduler.add(job)
-        try:
-            if job.error is None:
-                yield ""
-            while not scheduler.step():
-                if piece := decoder.advance(scheduler.settled_ids(job.sentences[0])):
-                    yield piece
-        except GeneratorExit:
-            # The block must end normally, because an engine reuses no cache after an exception.
-            job.cancel()
+    return generate()

@@ -5,6 +5,7 @@ import pytest
 
 from tests.helpers import mindseq
 from tests.kernels.cases import VARIANTS, search_options, sentences, variant
+from transformer import UserError
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.decoding.runner import NewSentence
@@ -68,6 +69,7 @@ def test_top_k_returns_the_most_likely_tokens_of_the_vocabulary(count, weight_ty
     with engine.runner() as runner:
         for row, source in enumerate(sentences(3)):
             runner.add(NewSentence(source, rows[row : row + 1], {row: ()}, 3))
+            runner.queue_prefill(rows[row : row + 1], budget=9999)
         runner.prefill()
         result = runner.step(rows, np.full(3, 2, np.int32), count, rows)
     np.testing.assert_allclose(np.exp(result.distributions).sum(1), 1, 1e-5)
@@ -94,3 +96,9 @@ def test_translating_does_not_load_mindspore(trained_run):
     assert (
         process.returncode == 0 and "numpy" in process.stderr and "mindspore" not in process.stderr
     )
+
+
+@pytest.mark.parametrize("name", ["plain", "gpt"])
+def test_a_source_without_tokens_is_refused(name):
+    with pytest.raises(UserError, match="no tokens"):
+        CpuEngine(*variant(name), 2).score([[], [5]], [[7, 8], [9]])

@@ -26,6 +26,7 @@ def first_step(engine, sources):
     with engine.runner() as runner:
         for row, source in enumerate(sources):
             runner.add(NewSentence(source, rows[row : row + 1], {row: ()}, len(rows)))
+            runner.queue_prefill(rows[row : row + 1], budget=9999)
         runner.prefill()
         result = runner.step(rows, np.full(len(rows), 2, np.int32), 5, rows[-2:])
         for row in rows:

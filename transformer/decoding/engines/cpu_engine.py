@@ -16,6 +16,7 @@ from transformer.model.positions import alibi_slopes, relative_bucket_indices, r
 from transformer.model.spec import ModelSpec
 from transformer.runtime import cpu_library
 from transformer.runtime.cpu_library import ABSENT, Program
+from transformer.utils.errors import UserError
 
 _SMALL_MODEL_PARAMETERS = 100_000_000
 _MAX_PARALLEL_BATCHES = 8  # More threads than this would wait for Python's global lock.
@@ -60,7 +61,7 @@ class CpuEngine(PagedEngine):
     ) -> None:
         super().__init__(spec, bos_id, block_size=1, bytes_per_value=4)
         self.weights = CpuWeights(spec, weights, weight_type)
-        self._model = CpuModel(spec, self.weights)
+        self._model = CpuModel(spec, self.weights, is_int8=weight_type == "int8")
         self._biases: dict[str, np.ndarray] = {}
         self._library = cpu_library.library()
         # The operators of a small model are too short to split over threads, and its caches are
@@ -102,6 +103,8 @@ class CpuEngine(PagedEngine):
         return result
 
     def token_log_probs(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[np.ndarray]:
+        if not all(map(len, sources)):
+            raise UserError("a source has no tokens, so the model cannot score a target for it.")
         results: list[np.ndarray] = []
         start = 0
         token_count = 0

@@ -76,11 +76,11 @@ class CpuModel:
         decode: Does the work of `run_decoder` and `predict`.
     """
 
-    def __init__(self, spec: ModelSpec, weights: CpuWeights) -> None:
+    def __init__(self, spec: ModelSpec, weights: CpuWeights, is_int8: bool) -> None:
         self._spec = spec
         self._weights = weights
         self._calls: list[Call] = []
-        self._heads = np.array(spec.attention_heads.options, np.float32)
+        self._is_int8 = is_int8
         self._sinusoids = fixed_positions(spec, spec.max_positions)
         if spec.has_encoder:
             self._stack("encoder")
@@ -149,7 +149,11 @@ class CpuModel:
         self._attend(block, Variable.QUERIES, cache, keys)
 
     def _attend(self, block: str, queries: int, cache: int, keys: tuple[_Operand, ...]) -> None:
-        inputs = (queries, cache, Variable.QUERY_STARTS, *keys, self._heads)
+        # int8 amplifies rounding errors. So the decoder must compute a token in the same way in a
+        # prefill of any length as in a step, or a result would depend on the other requests.
+        may_use_products = block.startswith("encoder") or not self._is_int8
+        options = np.array([*self._spec.attention_heads.options, may_use_products], np.float32)
+        inputs = (queries, cache, Variable.QUERY_STARTS, *keys, options)
         self._call("PagedAttention", *inputs, Variable.CONTEXT)
         self._add_to_residual(block, "output", Variable.CONTEXT)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from transformer.decoding.engines.base import Engine
 from transformer.decoding.paged_batch import NextTokens
-from transformer.decoding.runner import NewSentence, Runner
+from transformer.decoding.runner import NewSentence, PrefillProgress, Runner
 from transformer.decoding.search.requests import Ids
 
 
@@ -58,9 +58,19 @@ class _EnsembleRunner(Runner):
         for runner in self._runners:
             runner.grow()
 
+    def shrink(self) -> None:
+        for runner in self._runners:
+            runner.shrink()
+
     def add(self, sentence: NewSentence) -> None:
         for runner in self._runners:
             runner.add(sentence)
+
+    def queue_prefill(self, rows: np.ndarray, budget: int) -> PrefillProgress:
+        tokens, are_complete = zip(
+            *(runner.queue_prefill(rows, budget) for runner in self._runners)
+        )
+        return PrefillProgress(max(tokens), all(are_complete))
 
     def prefill(self) -> None:
         for runner in self._runners:

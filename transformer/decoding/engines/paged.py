@@ -9,6 +9,7 @@ import contextlib
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from transformer.decoding.paged_batch import (
     NextTokens,
     PagedBatch,
 )
-from transformer.decoding.runner import NewSentence, Runner
+from transformer.decoding.runner import NewSentence, PrefillProgress, Runner
 from transformer.decoding.search.hypotheses import with_rows
 from transformer.decoding.search.requests import Ids
 from transformer.model.spec import ModelSpec
@@ -95,7 +96,8 @@ class PagedEngine(Engine):
             yield runner
         finally:
             self.busy_runners.remove(runner)
-        if runner.blocks.free_count + 1 == runner.blocks.block_count == block_count:
+        is_reusable = runner.blocks.free_count + 1 == runner.blocks.block_count == block_count
+        if is_reusable and len(self._idle_runners) < self.parallel_batches:
             self._idle_runners.append(runner)
 
     def _block_count(self) -> int:
@@ -116,6 +118,14 @@ class _Pending(NamedTuple):
     row: int
 
 
+@dataclass
+class _Unqueued:
+    """The parts of a new sentence that are not queued for the prefill yet."""
+
+    source: Ids  # This is empty if there is nothing to encode.
+    histories: list[tuple[int, tuple[int, ...]]]  # a row and its tokens, for each distinct history
+
+
 class PagedRunner(Runner):
     """Keeps the block tables of the hypotheses, and turns each call into a `PagedBatch`."""
 
@@ -131,12 +141,19 @@ class PagedRunner(Runner):
         self._lengths = np.zeros(0, np.int32)  # the number of tokens in the cache, for each row
         self._source_lengths = np.zeros(0, np.int32)
         self._row_count = 0
+        self._usual_block_count = block_count
+        self._has_warned = False
+        # For each sentence, by its first row, what is not queued for the prefill yet.
+        self._unqueued: dict[int, _Unqueued] = {}
         self._pending_sources: list[_Pending] = []
         self._pending_histories: list[_Pending] = []
 
     def fits(self, sentence: NewSentence) -> bool:
         blocks = self.blocks
-        needed = sum(blocks.blocks_for(len(ids)) for ids in set(sentence.histories.values()))
+        if self._row_count and blocks.block_count > self._usual_block_count:
+            return False  # The cache has grown for one sentence, and shrinks when that has ended.
+        root = None if self._has_encoder else NULL_BLOCK
+        needed = blocks.count_new_blocks(sentence.histories.values(), root)
         if self._has_encoder:
             needed += blocks.blocks_for(len(sentence.source))
         spare = _SPARE_BLOCKS_PER_ROW * (self._row_count + len(sentence.rows))
@@ -151,12 +168,20 @@ class PagedRunner(Runner):
         return bool(self.blocks.needs_new_block(last_blocks).sum() <= self.blocks.free_count)
 
     def grow(self) -> None:
-        block_count = 2 * self.blocks.block_count
-        logger.warning(
-            "One sentence needs more than the whole KV cache, so the cache grows to %.1f MB for "
-            "now. Raise cache_megabytes (--cache-megabytes), or lower the beam or max_length.",
-            block_count * self._engine.bytes_per_block / 2**20,
-        )
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "One sentence needs more than the whole KV cache, so the cache grows until that "
+                "sentence ends. Raise cache_megabytes (--cache-megabytes), or lower the beam or "
+                "max_length."
+            )
+        self._replace_cache(2 * self.blocks.block_count)
+
+    def shrink(self) -> None:
+        if self.blocks.block_count > self._usual_block_count:
+            self._replace_cache(self._usual_block_count)
+
+    def _replace_cache(self, block_count: int) -> None:
         self.blocks = BlockManager(block_count, self.blocks.block_size)
         self.cache = None  # This frees the old cache first.
         self.cache = self._engine.new_cache(block_count)
@@ -165,13 +190,14 @@ class PagedRunner(Runner):
         rows = sentence.rows
         self._reserve_rows(int(rows.max()) + 1)
         self._row_count += len(rows)
+        unqueued = _Unqueued(sentence.source if self._has_encoder else (), [])
+        self._unqueued[rows.item(0)] = unqueued
         root = NULL_BLOCK
         if self._has_encoder:
             blocks = self.blocks.allocate(self.blocks.blocks_for(len(sentence.source)))
             self._source_tables = _with_columns(self._source_tables, len(blocks))
             self._source_tables[rows, : len(blocks)] = blocks
             self._source_lengths[rows] = len(sentence.source)
-            self._pending_sources.append(_Pending(sentence.source, 0, rows[0]))
             root = int(blocks[0])
         blocks_by_history: dict[tuple[int, ...], np.ndarray] = {}
         for row, history in sentence.histories.items():
@@ -181,13 +207,32 @@ class PagedRunner(Runner):
                 blocks = blocks_by_history[history]
                 self.blocks.share(blocks)
             else:
-                blocks, cached = self.blocks.allocate_prompt(history, root)
-                blocks_by_history[history] = blocks
-                if cached < len(history):
-                    self._pending_histories.append(_Pending(history[cached:], cached, row))
+                blocks = blocks_by_history[history] = self.blocks.allocate_prompt(history, root)
+                unqueued.histories.append((row, history))
             self._tables = _with_columns(self._tables, len(blocks))
             self._tables[row, : len(blocks)] = blocks
             self._lengths[row] = len(history)
+
+    def queue_prefill(self, rows: np.ndarray, budget: int) -> PrefillProgress:
+        unqueued = self._unqueued[rows.item(0)]
+        blocks, size = self.blocks, self.blocks.block_size
+        tokens = len(unqueued.source)
+        if tokens:
+            self._pending_sources.append(_Pending(unqueued.source, 0, rows[0]))
+            unqueued.source = ()
+        while unqueued.histories and tokens < budget:
+            row, history = unqueued.histories[0]
+            table = self._tables[row, : blocks.blocks_for(len(history))]
+            # Whichever sequence first reaches a shared block writes it.
+            first = len(table) - int(blocks.is_unwritten[table].sum())
+            last = first + blocks.blocks_for(budget - tokens)
+            if ids := history[first * size : last * size]:
+                blocks.is_unwritten[table[first:last]] = False
+                self._pending_histories.append(_Pending(ids, first * size, row))
+                tokens += len(ids)
+            if last >= len(table):
+                del unqueued.histories[0]
+        return PrefillProgress(tokens, is_complete=not unqueued.histories)
 
     def prefill(self) -> None:
         if self._pending_sources:
@@ -233,6 +278,7 @@ class PagedRunner(Runner):
         self._tables[rows] = self._source_tables[rows] = NULL_BLOCK
         self._lengths[rows] = 0
         self._row_count -= len(rows)
+        del self._unqueued[rows.item(0)]
 
     def _reserve_columns(self, positions: np.ndarray) -> int:
         """Make the block tables wide enough for `positions`, and return the needed width."""

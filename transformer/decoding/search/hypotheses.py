@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import secrets
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,12 +33,18 @@ class SentenceSearch:
         self.length = 0  # the number of output tokens in each live hypothesis
         self.finished: list[Hypothesis] = []  # best first
         self.is_complete = False
+        # Without a seed from the user, one is drawn here, so that a restart repeats the samples.
+        seed = options.seed
+        self._seed = (
+            [secrets.randbits(32), secrets.randbits(32)]
+            if seed is None and options.sample
+            else [seed or 0, request.line_number]
+        )
 
     @functools.cached_property
     def generator(self) -> np.random.RandomState:
         """The source of this sentence's random draws."""
-        seed = self.options.seed
-        return np.random.RandomState(None if seed is None else [seed, self.request.line_number])
+        return np.random.RandomState(self._seed)
 
     def restart(self) -> None:
         """Forget all progress."""

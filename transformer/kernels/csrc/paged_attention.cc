@@ -12,17 +12,20 @@ namespace {
 constexpr Size kMinQueriesForProducts = 96;
 constexpr Size kQueriesPerProduct = 64;
 
-// The sizes of the attention. Operators receive H, G, D and the scale as a tensor [4].
+// The sizes of the attention. Operators receive H, G, D, the scale and `may_use_products` as a
+// tensor [5].
 struct Heads {
   Size count, group_size, size, kv_width;
   float scale;
+  bool may_use_products;  // These are faster for a long sequence, but round differently.
 
   explicit Heads(const float* options)
       : count(options[0]),
         group_size(options[0] / options[1]),
         size(options[2]),
         kv_width(options[1] * options[2]),
-        scale(options[3]) {}
+        scale(options[3]),
+        may_use_products(options[4]) {}
 };
 
 // Turns dot products into attention weights in place, except for the division by their sum. Returns
@@ -188,7 +191,7 @@ OPERATOR(WriteCache) {
 //   positions [N]           int32.
 //   bias [H, 2 * L]         Optional. Column L + key position - query position is the position
 //                           bias. L must be at least 16 more than the longest sequence.
-//   options [4]             See `Heads`.
+//   options [5]             See `Heads`.
 // Output: context [N, H * D].
 OPERATOR(PagedAttention) {
   const PagedInputs inputs{arguments.next().matrix(), arguments.next().matrix(),
@@ -199,7 +202,8 @@ OPERATOR(PagedAttention) {
   const int32_t* starts = inputs.query_starts.ints();
   const Size sequences = inputs.block_tables.shape[0], width = inputs.block_tables.shape[1];
   const auto is_long = [&](Size sequence) {
-    return starts[sequence + 1] - starts[sequence] >= kMinQueriesForProducts;
+    return inputs.heads.may_use_products &&
+           starts[sequence + 1] - starts[sequence] >= kMinQueriesForProducts;
   };
   const auto attend_token = attend_for(inputs.heads.size);
   const Size parts = std::min(sequences, parts_for(context.rows * context.columns * width / 4));
