@@ -31,7 +31,7 @@ SOURCES, TARGETS = map(list, zip(*sample_pairs("test")[:30]))
 @pytest.fixture
 def run(trained_run, translator, monkeypatch, capsysbinary):
     """Return a function that runs a command in this process, with the shared translator."""
-    monkeypatch.setattr(Translator, "load", lambda *arguments: translator)
+    monkeypatch.setattr(Translator, "load", lambda *_, **__: translator)
 
     def run(command, *arguments, stdin=b"", model=("--model", trained_run)):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
