@@ -197,7 +197,7 @@ def test_a_short_job_joins_at_once_and_the_heavy_job_gets_only_a_share():
         scheduler.step()
         scheduler.add(short)
         assert [scheduler.step() for _ in range(3)] == [[], [], [short]]
-        assert engine.steps == [256, 33, 33, 33]
+        assert engine.steps == [160, 17, 1, 17]
         heavy.cancel()
         assert scheduler.step() == [heavy] and len(engine.steps) == 4
         assert runner.blocks.free_count == runner.blocks.block_count - 1

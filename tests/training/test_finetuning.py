@@ -88,7 +88,7 @@ def test_lora_with_a_prefix_resumes_without_its_origin_and_is_merged(tmp_path):
     settings = ["finetune={lora: {rank: 2}, freeze: [encoder]}", "data.source_prefix=We: "]
     settings += ["training={recompute: true, optimizer: {name: muon, learning_rate: 0.03}}"]
     train(config_from(start, tmp_path, *settings, "training.max_updates=4"))
-    with pytest.raises(UserError, match="not the model that it started from"):
+    with pytest.raises(UserError, match="not the model that the run started from"):
         train(config_from(tmp_path / "run/model", tmp_path, *settings))
     moved = start.rename(tmp_path / "moved")
     prepare_run(config_from(moved, tmp_path, *settings))  # which is no change

@@ -26,6 +26,7 @@ class Job:
     def __init__(self, requests: Sequence[SearchRequest], options: SearchOptions) -> None:
         self.options = options
         self.sentences = [SentenceSearch(request, options) for request in requests]
+        self.row_count = len(requests) * options.beam  # the hypotheses of all sentences
         self.waiting = deque(self.sentences)  # These hold no part of the cache.
         self.running: list[SentenceSearch] = []
         self.error: Exception | None = None

@@ -22,13 +22,16 @@ from transformer.decoding.search.logits_processors import LogitsProcessors
 from transformer.decoding.search.sampling import advance_samples
 
 # A job that is alone runs `batch_size` sentences, but on average at most this many rows for each.
-_ROWS_PER_SENTENCE = 8
+_ROWS_PER_SENTENCE = 5
 # A job that is alone prefills about this many tokens in a step. The next job waits for that step.
 _PREFILL_TOKENS = 512
 # A job that shares the scheduler gets this many rows, and on average this many prefilled tokens, in
 # each step. It always gets at least one sentence.
 _SHARED_ROWS = 32
 _SHARED_PREFILL_TOKENS = 64
+# While a job with at most this many rows in total runs, no other job gets more than that on
+# average. A sentence with more rows takes part only in some of the steps.
+_SHORT_JOB_ROWS = 8
 
 
 class Scheduler(ABC):
@@ -182,8 +185,15 @@ class ContinuousScheduler(Scheduler):
         batch_size = self.jobs[0].options.batch_size
         jobs = self.jobs[:batch_size]
         rows = _SHARED_ROWS if len(self.jobs) > 1 else _ROWS_PER_SENTENCE * batch_size
+        has_short_job = len(jobs) > 1 and min(job.row_count for job in jobs) <= _SHORT_JOB_ROWS
+        if has_short_job:
+            rows = _SHORT_JOB_ROWS
         sentences = batch_size // len(jobs)
-        return {job: max(1, min(sentences, rows // job.options.beam)) for job in jobs}
+        return {
+            job: max(1, min(sentences, rows // job.options.beam))
+            for job in jobs
+            if not has_short_job or self._step_count % math.ceil(job.options.beam / rows) == 0
+        }
 
     def _admit(self, shares: dict[Job, int], budget: int) -> None:
         """Start waiting sentences, within each job's share and within the room in the cache."""

@@ -65,7 +65,6 @@ class _WorkerJob(Job):
     ) -> None:
         super().__init__(requests, options)
         self.submission = submission
-        self.rows = len(requests) * options.beam
         # For each sentence that is not reported as complete, the number of ids that are reported.
         self._reported = dict.fromkeys(self.sentences, 0)
 
@@ -124,7 +123,7 @@ class _Worker:
         return self._submitted_rows - self._ended_rows
 
     def submit(self, job: _WorkerJob) -> None:
-        self._submitted_rows += job.rows
+        self._submitted_rows += job.row_count
         self._inbox.put(job)
 
     def close(self) -> None:
@@ -175,7 +174,7 @@ class _Worker:
 
     def _end(self, job: Job) -> None:
         ended = self._jobs.pop(job)
-        self._ended_rows += ended.rows
+        self._ended_rows += ended.row_count
         ended.report_end()
 
     def _fail_all_jobs(self, error: Exception) -> None:

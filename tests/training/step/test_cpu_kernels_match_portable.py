@@ -71,5 +71,5 @@ def test_training_with_bf16_products_is_close_to_fp32():
 
 
 def test_the_fused_cpu_kernels_are_refused_in_fp16():
-    with pytest.raises(UserError, match="for fp32 on a CPU"):
+    with pytest.raises(UserError, match="only in fp32 on a CPU"):
         training_backend(tiny_config("runtime.cpu_kernels=fused", "training.precision=fp16"))

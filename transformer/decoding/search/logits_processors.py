@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from transformer.decoding.options import SearchOptions
 from transformer.decoding.paged_batch import NextTokens
@@ -169,7 +168,9 @@ def _tokens_that_repeat_an_ngram(history: np.ndarray, ngram_size: int) -> np.nda
     """Return the next tokens that would complete an n-gram that is already in `history`."""
     if not 0 < ngram_size <= len(history):
         return _NO_IDS
-    ngrams = sliding_window_view(history, ngram_size)
-    last_tokens = history[len(history) - ngram_size + 1 :]
-    starts_with_last_tokens = (ngrams[:, :-1] == last_tokens).all(axis=1)
-    return np.unique(ngrams[starts_with_last_tokens, -1])
+    ends = np.arange(ngram_size - 1, len(history))  # the index of each n-gram's last token
+    for distance in range(1, ngram_size):
+        if not len(ends):
+            break
+        ends = ends[history[ends - distance] == history[-distance]]
+    return np.unique(history[ends])
