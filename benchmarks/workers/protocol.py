@@ -6,6 +6,7 @@ measurements as one line of JSON.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -43,7 +44,8 @@ class WorkerProcess:
 
     def run_round(self) -> None:
         self._process.send_signal(signal.SIGCONT)
-        print(file=self._process.stdin, flush=True)
+        with contextlib.suppress(BrokenPipeError):  # `_read_report` then shows the worker's log.
+            print(file=self._process.stdin, flush=True)
         self._read_report()
         self.rates.append(self.last_report["rate"])
 
@@ -54,7 +56,8 @@ class WorkerProcess:
     def _read_report(self) -> None:
         """Wait for the worker's next report, and then suspend the worker."""
         if not (line := self._process.stdout.readline()):
-            sys.exit(f"{self._process.args} failed:\n{self._log.read_text()[-3000:]}")
+            log = self._log.read_text()[-3000:]
+            sys.exit(f"{self._process.args} failed with status {self._process.wait()}:\n{log}")
         self.last_report = json.loads(line)
         self._process.send_signal(signal.SIGSTOP)
 

@@ -202,6 +202,7 @@ def run_int8_and_long_sequences():
     """Run the operators whose results may differ much between two BLAS libraries."""
     results = []
     for name, weight_type in itertools.product(("t5", "alibi gpt"), ("int8", "fp32")):
+        cpu_library.library().has_amx = name == "t5"  # oneDNN then gets the larger products.
         spec, weights = variant(name, 1201, max_positions=300)
         weights["decoder.norm.gamma"][3] = 30  # This is an outlier column.
         engine = CpuEngine(spec, weights, 2, weight_type)

@@ -108,6 +108,7 @@ class Library:
         self.path = path
         self._functions = ctypes.PyDLL(str(path))
         self.address = functools.cache(self._address)
+        self.has_amx = any("amx_int8" in line.split() for line in _processor_features())
         self.configure(blas, threads)
 
     def configure(self, blas: Blas, threads: int) -> None:

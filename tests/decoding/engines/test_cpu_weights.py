@@ -36,12 +36,13 @@ def stored(weight, weight_type):
     return torch.tensor(weight).to(dtype).float().numpy()
 
 
-@pytest.fixture(params=["packed", "plain"])
-def either_onednn_interface(request):
-    """Also test the interface that oneDNN has before version 3."""
+@pytest.fixture(params=["packed", "packed with AMX", "plain"])
+def each_int8_routine(request, monkeypatch):
+    """Also test the routines of a processor with AMX, and of oneDNN before version 3."""
     library = cpu_library.library()
     blas = cpu_library.find_blas()
-    library.configure(blas._replace(packs_int8=blas.packs_int8 and request.param == "packed"), 3)
+    monkeypatch.setattr(library, "has_amx", request.param == "packed with AMX")
+    library.configure(blas._replace(packs_int8=blas.packs_int8 and request.param != "plain"), 3)
 
 
 @pytest.mark.parametrize("weight_type", ["fp32", "bf16", "fp16", "unpacked"])
@@ -57,7 +58,7 @@ def test_every_fp16_number_is_widened_exactly():
     np.testing.assert_array_equal(linear(np.ones((1, 1), np.float32), numbers, "fp16"), numbers.T)
 
 
-@pytest.mark.usefixtures("either_onednn_interface")
+@pytest.mark.usefixtures("each_int8_routine")
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SIZES[1:])
 def test_an_int8_product_is_exact_for_inputs_on_its_grid(rows, inputs, outputs):
     rng = np.random.RandomState(0)
@@ -93,7 +94,7 @@ def test_outlier_columns_do_not_coarsen_the_other_columns():
     assert errors[0] < 0.3 and errors[1] > 3
 
 
-@pytest.mark.usefixtures("either_onednn_interface")
+@pytest.mark.usefixtures("each_int8_routine")
 @pytest.mark.parametrize("weight_type", ["fp32", "bf16", "fp16", "int8", "unpacked"])
 @pytest.mark.parametrize("shape", [(3, 5), (1100, 70), (300, 700)])
 def test_rows_are_looked_up_in_the_packed_table(shape, weight_type):

@@ -24,7 +24,9 @@ WEIGHT_TYPES = ("fp32", "bf16", "fp16", "int8", "unpacked")
 _PANEL_WIDTH = 64  # The number of outputs in a panel. An int8 panel has a multiple of this.
 _INT8_PANEL_BYTES = 2**17  # This is large enough to hide the cost of a call of oneDNN.
 _MAX_INT8_PANEL_WIDTH = 1024
-_MAX_VNNI_ROWS = 16  # With more rows, oneDNN is as fast, or much faster if it can use AMX.
+# `vnni.cc` takes products of up to this many rows if the processor has AMX, which only oneDNN uses.
+# Without AMX it takes all products, because oneDNN is no faster and compiles 60 MB of code.
+_MAX_VNNI_ROWS_WITH_AMX = 16
 
 
 def aligned_empty(*shape: int, dtype: Any = np.float32) -> np.ndarray:
@@ -64,7 +66,8 @@ class PackedMatrix:
         vnni_rows = 0
         if weight_type == "int8":
             self.offsets = _find_int8_offsets(self.width, inputs, cpu_library.library().packs_int8)
-            vnni_rows = _MAX_VNNI_ROWS if _suits_vnni(self.offsets, self.width) else 0
+            if _suits_vnni(self.offsets, self.width):
+                vnni_rows = _MAX_VNNI_ROWS_WITH_AMX if cpu_library.library().has_amx else 2**30
         elif is_table:
             steps = (inputs, 1) if weight_type == "unpacked" else (1, self.width)
             ranges = (np.arange(self.width) * steps[0], np.arange(inputs) * steps[1])
