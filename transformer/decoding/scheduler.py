@@ -117,11 +117,11 @@ class ContinuousScheduler(Scheduler):
                 self._search_one_token(batch, processors)
                 break
             self._make_room_for_step()
-        for job in shares:
-            for sentence in [sentence for sentence in job.running if sentence.is_complete]:
-                self._stop(job, sentence)
-                self._table.remove(sentence)
-                self._shrink_unused_cache()
+        complete = [(job, item) for job in shares for item in job.running if item.is_complete]
+        for job, sentence in complete:
+            self._stop(job, sentence)
+            self._table.remove(sentence)
+            self._shrink_unused_cache()
         return len(batch)
 
     def _prefill(self, shares: dict[Job, int], budget: int) -> None:
@@ -129,7 +129,7 @@ class ContinuousScheduler(Scheduler):
         if not self._prefilling:
             return
         for job, share in shares.items():
-            if self._is_in_debt(job):
+            if self._prefilling.isdisjoint(job.running) or self._is_in_debt(job):
                 continue
             tokens = 0
             for sentence in job.running[:share]:
@@ -185,22 +185,26 @@ class ContinuousScheduler(Scheduler):
         batch_size = self.jobs[0].options.batch_size
         jobs = self.jobs[:batch_size]
         rows = _SHARED_ROWS if len(self.jobs) > 1 else _ROWS_PER_SENTENCE * batch_size
-        has_short_job = len(jobs) > 1 and min(job.row_count for job in jobs) <= _SHORT_JOB_ROWS
+        has_short_job = len(jobs) > 1 and any(job.row_count <= _SHORT_JOB_ROWS for job in jobs)
         if has_short_job:
             rows = _SHORT_JOB_ROWS
         sentences = batch_size // len(jobs)
-        return {
-            job: max(1, min(sentences, rows // job.options.beam))
-            for job in jobs
-            if not has_short_job or self._step_count % math.ceil(job.options.beam / rows) == 0
-        }
+        shares = {}
+        for job in jobs:
+            beam = job.options.beam
+            if beam <= rows:
+                shares[job] = sentences if sentences * beam <= rows else rows // beam
+            elif not has_short_job or self._step_count % math.ceil(beam / rows) == 0:
+                shares[job] = 1
+        return shares
 
     def _admit(self, shares: dict[Job, int], budget: int) -> None:
         """Start waiting sentences, within each job's share and within the room in the cache."""
         for job, share in shares.items():
-            free = share - len(job.running)
+            if not job.waiting:
+                continue
             # The encoder is faster on several sentences, so a job with many waits for more places.
-            if not job.waiting or free < max(1, min(share // 4, len(job.waiting))):
+            if share - len(job.running) < max(1, min(share // 4, len(job.waiting))):
                 continue
             if self._is_in_debt(job) or not self._prefilling.isdisjoint(job.running):
                 continue

@@ -20,8 +20,9 @@ from transformer.serving.limits import EXIT_SECONDS, LISTEN_BACKLOG
 logger = logging.getLogger(__name__)
 
 # A thread that waits for Python's global lock gets it after this time. A worker gives up the lock
-# many times in a step, so with the default of 5 ms, a thread that runs MBR would stall each step.
-_SWITCH_INTERVAL_SECONDS = 0.0002
+# many times in a step, so with the default of 5 ms, a thread that tokenizes would stall each step.
+# A much shorter time makes the threads interrupt each other, which lowers the throughput.
+_SWITCH_INTERVAL_SECONDS = 0.002
 
 
 class HttpServer(uvicorn.Server):
