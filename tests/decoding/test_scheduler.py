@@ -239,6 +239,7 @@ def test_beams_that_were_set_back_need_room_only_for_their_distinct_tokens():
 
 def test_the_cache_stays_within_its_limit_unless_one_sentence_needs_more(caplog):
     engine = CpuEngine(*variant("plain"), 2)
+    engine.parallel_batches = 1
     sources, options = sentences(30), search_options(engine.spec)
     expected = search(engine, sources, options)
     engine.limit_cache(0.2)

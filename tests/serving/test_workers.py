@@ -69,7 +69,7 @@ def run(translator, scenario):
 
 
 def test_requests_with_other_options_join_at_the_next_step_and_leave_first(model):
-    options = [{"beam": 3}, {"seed": 1, "temperature": 2.0}, {"seed": 2, "top_k": 5, "mbr": True}]
+    options = [{"beam": 3}, {"seed": 1, "temperature": 2.0}, {"seed": 2, "samples": 4, "mbr": True}]
     expected = [model.translate(["at 7"], **fields) for fields in options]
 
     async def scenario(harness):

@@ -37,7 +37,7 @@ def stored(weight, weight_type):
 
 
 @pytest.fixture(params=["packed", "packed with AMX", "plain"])
-def each_int8_routine(request, monkeypatch):
+def each_int8_routine(request, monkeypatch, three_threads):
     """Also test the routines of a processor with AMX, and of oneDNN before version 3."""
     library = cpu_library.library()
     blas = cpu_library.find_blas()
