@@ -15,6 +15,9 @@ from transformer.decoding.options import SearchOptions
 from transformer.decoding.search.hypotheses import SentenceSearch
 from transformer.decoding.search.requests import Hypothesis, SearchRequest
 
+# With fewer sentences than this for each thread, all threads work on one batch instead.
+_MIN_SENTENCES_PER_THREAD = 4
+
 
 class Job:
     """The sentences of one caller, which are searched with the same options.
@@ -55,10 +58,11 @@ def take_turns(jobs: Sequence[Job], count: int) -> list[Job]:
     return list(itertools.islice(turns, count))
 
 
-def split_by_length(requests: Sequence[SearchRequest], parts: int) -> list[list[int]]:
-    """Split the indices of `requests` into parts of nearly equal work, each sorted longest first.
+def split_by_length(requests: Sequence[SearchRequest], threads: int) -> list[list[int]]:
+    """Split the indices of `requests` into at most `threads` parts of nearly equal work.
 
-    Short sentences come last, so that the batch is not kept open for one long sentence.
+    Each part is sorted longest first, so that its batch is not kept open for one long sentence.
     """
+    parts = max(1, min(threads, len(requests) // _MIN_SENTENCES_PER_THREAD))
     order = np.argsort([-len(request.source) for request in requests], kind="stable")
     return [order[part::parts].tolist() for part in range(min(parts, len(requests)))]

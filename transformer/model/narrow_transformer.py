@@ -40,7 +40,7 @@ class NarrowTransformer(Transformer):
         kind = self.weight_table[name].kind
         is_int8 = self.backend.quantization is not None
         if kind is WeightKind.TOKEN_TABLE:
-            is_output = name == ("target_embedding" if self.tie_output else "output_embedding")
+            is_output = name == self.spec.output_table_name
             padding = -len(array) % self.backend.vocabulary_multiple if is_output else 0
             if is_int8:  # A weight-only matmul takes its scales in the compute type.
                 return int8_matrix(name, array, self.backend.dtype, padding)

@@ -32,6 +32,11 @@ class ModelSpec(ModelConfig):
         return self.encoder_layers > 0
 
     @property
+    def output_table_name(self) -> str:
+        """The name of the weight that the output projection multiplies."""
+        return "target_embedding" if self.tie_output else "output_embedding"
+
+    @property
     def final_norm(self) -> str:
         """The name of the norm whose result the output projection reads."""
         if self.norm_position == "pre":

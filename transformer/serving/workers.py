@@ -16,7 +16,6 @@ from transformer.decoding.engines.base import Searcher
 from transformer.decoding.jobs import Job, split_by_length
 from transformer.decoding.options import SearchOptions
 from transformer.decoding.scheduler import Scheduler
-from transformer.decoding.search.batching import MIN_SENTENCES_PER_THREAD
 from transformer.decoding.search.hypotheses import NO_ROWS, SentenceSearch
 from transformer.decoding.search.requests import SearchRequest
 from transformer.utils.errors import RunError, UserError
@@ -200,9 +199,7 @@ class WorkerPool:
     ) -> None:
         """Give a few sentences to the worker with the least load, and split many over several."""
         workers = sorted(self._workers, key=lambda worker: worker.load)
-        part_count = min(len(workers), len(requests) // MIN_SENTENCES_PER_THREAD)
-        parts = [[0]] if len(requests) == 1 else split_by_length(requests, max(part_count, 1))
-        for worker, part in zip(workers, parts):
+        for worker, part in zip(workers, split_by_length(requests, len(workers))):
             job = _WorkerJob([requests[index] for index in part], options, submission)
             submission.jobs.append(job)
             worker.submit(job)

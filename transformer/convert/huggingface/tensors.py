@@ -169,7 +169,7 @@ def _embedding_layouts(family: Family, spec: ModelSpec) -> list[tuple[str, Weigh
             ("target_embedding", family.target_embedding_names[0]),
         ]
     if not is_tied:
-        output_weight = "target_embedding" if spec.tie_output else "output_embedding"
+        output_weight = spec.output_table_name
         copies.append((output_weight, OUTPUT_EMBEDDING_TENSOR))
     return [(weight_name, WeightLayout([tensor_name])) for weight_name, tensor_name in copies]
 

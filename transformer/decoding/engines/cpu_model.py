@@ -170,9 +170,7 @@ class CpuModel:
 
     def _next_tokens(self) -> None:
         spec = self._spec
-        table = self._weights.matrices[
-            "target_embedding" if spec.tie_output else "output_embedding"
-        ]
+        table = self._weights.matrices[spec.output_table_name]
         if spec.scale_output:
             factor = np.array([spec.hidden_size**-0.5], np.float32)
             self._call("Scale", factor, Variable.STATES)

@@ -152,6 +152,12 @@ def int8_weight_limit() -> int:
     Without VNNI it adds pairs of products in 16 bits, which overflows for weights beyond 63. The
     limit is found by trying, because DNNL_MAX_CPU_ISA can hide instructions from oneDNN.
     """
+    return _find_int8_weight_limit(cpu_library.library().packs_int8)
+
+
+@functools.cache
+def _find_int8_weight_limit(packs_int8: bool) -> int:
+    """Try a product of the largest values. `packs_int8` is only a key for the cache."""
     library = cpu_library.library()
     width = _PANEL_WIDTH
     panels = _pack_int8_panels(np.full((1, width, width), 127, np.int8))
@@ -174,7 +180,6 @@ class CpuWeights:
             for name, info in table.items()
             if not info.is_matmul_weight
         }
-        output_table = "target_embedding" if spec.tie_output else "output_embedding"
         outliers = outlier_columns(self.arrays[f"{spec.final_norm}.gamma"])
         self.matrices: dict[str, PackedMatrix] = {}
         # Read the largest weights first, while the most memory is free for their temporary copies.
@@ -184,7 +189,7 @@ class CpuWeights:
                     weights[name],
                     weight_type,
                     is_table=name in ("source_embedding", "target_embedding"),
-                    outliers=outliers if name == output_table else outliers[:0],
+                    outliers=outliers if name == spec.output_table_name else outliers[:0],
                 )
 
     def byte_count(self) -> int:

@@ -11,9 +11,6 @@ from transformer.decoding.jobs import Job, split_by_length
 from transformer.decoding.options import SearchOptions
 from transformer.decoding.search.requests import Hypothesis, Ids, SearchRequest
 
-# With fewer sentences than this for each thread, all threads work on one batch instead.
-MIN_SENTENCES_PER_THREAD = 4
-
 
 def search(
     searcher: Searcher, sources: Sequence[Ids | SearchRequest], options: SearchOptions
@@ -23,8 +20,7 @@ def search(
         source if isinstance(source, SearchRequest) else SearchRequest(source, line_number=index)
         for index, source in enumerate(sources)
     ]
-    thread_count = min(searcher.parallel_batches, len(requests) // MIN_SENTENCES_PER_THREAD)
-    parts = split_by_length(requests, max(thread_count, 1))
+    parts = split_by_length(requests, searcher.parallel_batches)
     jobs = [Job([requests[index] for index in part], options) for part in parts]
 
     def run(job: Job) -> list[list[Hypothesis]]:

@@ -206,7 +206,7 @@ class RecomputedGradients(nn.Cell):
                     indices.append(next(next_index))
             return claimed
 
-        table = "target_embedding" if model.tie_output else "output_embedding"
+        table = model.spec.output_table_name
         head_weights = ParameterTuple(claim_weights("decoder.norm.", "output_bias", table))
         self.head_has_weights = len(head_weights) > 0
         self.has_encoder = model.has_encoder
