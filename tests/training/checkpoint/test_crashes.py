@@ -95,8 +95,10 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(flags, unbroken,
 
 def test_ctrl_c_a_full_disk_and_a_damaged_checkpoint_lose_nothing(flags, unbroken, tmp_path):
     run = RunFolder(tmp_path / "run")
+    # The signal may arrive at any later update, and a resume would remove the oldest checkpoint.
+    flags = [*flags, "--set", f"training.keep_checkpoints={UPDATES}"]
     job = Job("train", *flags, "--run-dir", run.path)
-    job.wait_for_update(run.path, 7)
+    job.wait_for_update(run.path, 10)
     job.send_signal(signal.SIGINT)
     assert job.wait(60) in (130, 143)  # while a graph runs, MindSpore turns SIGINT into SIGTERM
     newest = run.checkpoints.updates()[-1]
