@@ -137,6 +137,19 @@ def free_port():
         return server.getsockname()[1]
 
 
+def run_on_ranks(ranks, script, *arguments, cwd):
+    """Run a Python script on `ranks` CPU ranks with `msrun`. The logs are written into `cwd`."""
+    msrun = [sys.executable, "-m", "mindspore.parallel.cluster.run"]
+    msrun += [f"--worker_num={ranks}", f"--local_worker_num={ranks}", "--master_addr=127.0.0.1"]
+    msrun += [f"--master_port={free_port()}", "--join=True", f"--tail_worker_log={ranks}"]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    process = subprocess.run(
+        [*msrun, script, *map(str, arguments)], cwd=cwd, env=environment(PATH=path), timeout=1500
+    )
+    logs = (Path(cwd, f"worker_{rank}.log").read_text()[-4000:] for rank in range(ranks))
+    assert process.returncode == 0, "\n".join(logs)
+
+
 def read_metrics(run, having="loss"):
     rows = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if having in row]

@@ -1,15 +1,12 @@
 """Tests of the training cells on two real ranks, run by the script `cells_on_ranks.py`."""
 
-import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.helpers import assert_same_weights, environment, free_port, random_pairs, tiny_config
+from tests.helpers import assert_same_weights, random_pairs, run_on_ranks, tiny_config
 from tests.reference import ReferenceTransformer
 from transformer import TransformerNetworkWithLoss
 
@@ -20,25 +17,7 @@ pytestmark = pytest.mark.slow
 def results_by_rank(tmp_path_factory):
     """Run the script with `msrun`, and return the results of each rank."""
     folder = tmp_path_factory.mktemp("ranks")
-    msrun = [
-        sys.executable,
-        "-m",
-        "mindspore.parallel.cluster.run",
-        "--worker_num=2",
-        "--local_worker_num=2",
-    ]
-    msrun += [
-        "--master_addr=127.0.0.1",
-        f"--master_port={free_port()}",
-        "--join=True",
-        "--tail_worker_log=2",
-    ]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    script = Path(__file__).with_name("cells_on_ranks.py")
-    process = subprocess.run(
-        [*msrun, script, folder], cwd=folder, env=environment(PATH=path), timeout=600
-    )
-    assert process.returncode == 0, (folder / "worker_0.log").read_text()
+    run_on_ranks(2, Path(__file__).with_name("cells_on_ranks.py"), folder, cwd=folder)
     return [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(2)]
 
 

@@ -54,7 +54,7 @@ def test_only_layer_matrices_and_token_tables_are_stored_in_fp16():
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("t5", "73673a14fb288cc0"), ("bart", "9eba2bcd20b49db4")]
+    ("name", "expected"), [("t5", "eda5a04f6287dd9b"), ("bart", "ccc64b775e5f2a56")]
 )
 def test_a_seed_always_gives_the_same_initial_weights_and_adapters(name, expected):
     model = Transformer(variant(name)[0], Backend(), seed=7)

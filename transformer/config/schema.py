@@ -1,4 +1,4 @@
-"""The schema of a whole config, with its `training` and `runtime` sections.
+"""The schema of a whole config, with its `training`, `parallel` and `runtime` sections.
 
 The other sections are in `sections/`. `scripts/config_reference.py` copies the docstring of each
 section and the comment on each field into `docs/reference.md`.
@@ -205,6 +205,21 @@ class RuntimeConfig(Section):
     profile: Optional[ProfileConfig] = None
 
 
+class ParallelConfig(Section):
+    """These keys split a model that is too large for one device over the ranks of a job.
+
+    They change the memory and the speed, but not the result, and may change at a resume.
+    """
+
+    # With `optimizer`, each data parallel rank keeps only its rows of the fp32 weights, the
+    # optimizer's state and the moving average. With `full`, it also holds a whole matrix only while
+    # that matrix is used.
+    sharding: Literal["none", "optimizer", "full"] = "none"
+    # This many ranks split the heads, the feed-forward channels and the vocabulary of each layer.
+    # The number must divide the ranks, the key and value heads, and `model.ffn_size`.
+    tensor: Count = 1
+
+
 class Config(Section):
     """These keys are written at the top level of a config file, without indentation."""
 
@@ -227,6 +242,8 @@ class Config(Section):
     finetune: FinetuneConfig = FinetuneConfig()
     # This section sets the batch size, the optimizer, the loss, and when the run is saved.
     training: TrainingConfig = TrainingConfig()
+    # This section splits a large model over the ranks of a job.
+    parallel: ParallelConfig = ParallelConfig()
     # This section sets how translations are generated. Its values are saved with the model as the
     # model's defaults.
     decoding: DecodingConfig = DecodingConfig()

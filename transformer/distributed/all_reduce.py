@@ -6,16 +6,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Tensor, nn, ops
 
-
-def data_parallel_position() -> tuple[int, int]:
-    """Return this rank and the number of ranks, or (0, 1) if the mode is not data parallel."""
-    if ms.get_auto_parallel_context("parallel_mode") != ms.ParallelMode.DATA_PARALLEL:
-        return 0, 1
-    from mindspore.communication import get_group_size, get_rank
-
-    return get_rank(), get_group_size()
+from transformer.distributed.collectives import group_name
+from transformer.runtime.rank_layout import RankGroup
 
 
 @contextlib.contextmanager
@@ -30,27 +24,29 @@ def without_data_parallel() -> Iterator[None]:
 
 
 class AllReduceSum(nn.Cell):
-    """Sum a tensor over all ranks. Every collective in this package goes through this cell."""
+    """Sum a tensor over the ranks of `group`, or over all ranks if it is None."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: RankGroup | None = None) -> None:
         super().__init__()
-        self.all_reduce = ops.AllReduce()
+        self.all_reduce = ops.AllReduce(group=group_name(group)) if group else ops.AllReduce()
 
     def construct(self, values: Tensor) -> Tensor:
         return self.all_reduce(values)
 
 
 class GradientReducer(nn.Cell):
-    """Sum the gradients over all ranks, with one all-reduce for each large bucket of gradients.
+    """Sum the gradients over `group`, with one all-reduce for each large bucket of gradients.
 
     This cell builds the buckets itself, because MindSpore's all-reduce fusion does not exist on a
     CPU. So NPUs run the same graph that the tests run on a CPU. The bucket of the last layer is
     sent first, because the backward pass computes those gradients first.
     """
 
-    def __init__(self, weights: Sequence[Parameter], bucket_megabytes: float) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], bucket_megabytes: float, group: RankGroup | None
+    ) -> None:
         super().__init__()
-        self.sum_over_ranks = AllReduceSum()
+        self.sum_over_ranks = AllReduceSum(group)
         self.sizes = tuple(int(weight.size) for weight in weights)
         buckets = []  # Each bucket is a range (start, stop) of weight indices.
         stop = len(weights)

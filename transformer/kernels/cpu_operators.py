@@ -48,12 +48,23 @@ def _operator_name(name: str, in_bf16: bool) -> str:
 @functools.cache
 def linear(in_bf16: bool = False) -> Any:
     """Return the operator for `x @ weight.T + bias`. `in_bf16` rounds `x` and `weight` to bf16."""
-    gradients = _operator(_operator_name("LinearGrad", in_bf16), _shapes_of_first_three_inputs, 3)
+    gradients = linear_gradients(in_bf16)
 
     def bprop(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
         return gradients(x, weight, bias, dout)
 
     return _operator(_operator_name("Linear", in_bf16), _linear_output_shape, bprop=bprop)
+
+
+def linear_gradients(in_bf16: bool = False) -> Any:
+    """Return the operator for the gradients of the input, the weight and the bias of `linear`."""
+    return _operator(_operator_name("LinearGrad", in_bf16), _shapes_of_first_three_inputs, 3)
+
+
+def linear_input_gradient(in_bf16: bool = False) -> Any:
+    """Return the operator for only the gradient of the input of `linear`."""
+    name = _operator_name("LinearInputGrad", in_bf16)
+    return _operator(name, lambda weight, dout: [dout[0], weight[1]])
 
 
 @functools.cache
@@ -62,9 +73,7 @@ def frozen_linear(in_bf16: bool = False) -> Any:
 
     Each gradient is a separate node of the graph, so an unused gradient is never computed.
     """
-    input_gradient = _operator(
-        _operator_name("LinearInputGrad", in_bf16), lambda weight, dout: [dout[0], weight[1]]
-    )
+    input_gradient = linear_input_gradient(in_bf16)
 
     def bprop(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
         return (

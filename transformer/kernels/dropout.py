@@ -18,6 +18,10 @@ ascend_dropout = mint.nn.Dropout
 BITS_PER_BYTE = 8
 _BITS_PER_PACKED_ROW = 128  # This gives the 16 output columns that an NPU's matmul works best on.
 
+# A place in the model where dropout is applied: its number, then the index and the count of the
+# parts into which tensor parallelism cuts its channels. A part gets the masks of the whole model.
+Site = tuple[int, int, int]
+
 
 class DropoutSeedGenerator(nn.Cell):
     """Gives every token a random int32, its dropout seed, from which its masks are computed.
@@ -126,7 +130,7 @@ class HashedDropout(_Dropout):
     and the token's dropout seed reaches a threshold.
     """
 
-    def __init__(self, rate: float, seed: int, site: int) -> None:
+    def __init__(self, rate: float, seed: int, site: Site) -> None:
         super().__init__()
         self.seed = seed
         self.site = site
@@ -156,7 +160,7 @@ class HashedDropout(_Dropout):
 class FusedDropout(HashedDropout):
     """The C++ dropout for [N, C]. It makes and applies the masks of `HashedDropout` in one pass."""
 
-    def __init__(self, rate: float, seed: int, site: int) -> None:
+    def __init__(self, rate: float, seed: int, site: Site) -> None:
         super().__init__(rate, seed, site)
         self.drop_and_add = cpu_operators.drop_and_add()
 
@@ -174,10 +178,10 @@ class FusedDropout(HashedDropout):
 class AclnnDropout(HashedDropout):
     """Applies the masks of `HashedDropout` on an NPU, in four calls forward and two backward."""
 
-    def __init__(self, rate: float, seed: int, site: int) -> None:
+    def __init__(self, rate: float, seed: int, site: Site) -> None:
         super().__init__(rate, seed, site)
         self.masked_add = _MaskedAdd(self.scale)
-        self.layer_sites: tuple[int, ...] = (site,)
+        self.layer_sites: tuple[Site, ...] = (site,)
         self.index_in_layer = 0
 
     def construct(self, x: Tensor, dropout_seed: Tensor | None) -> Tensor:
@@ -261,9 +265,12 @@ class DropoutSites:
         self._seed = seed
         self._sites = itertools.count()
 
-    def new(self, rate: float, is_fused: bool = False) -> nn.Cell:
-        """Return a dropout cell with the next site number. A rate of 0 also takes a number."""
-        site = next(self._sites)
+    def new(self, rate: float, is_fused: bool = False, part: tuple[int, int] = (0, 1)) -> nn.Cell:
+        """Return a dropout cell with the next site number. A rate of 0 also takes a number.
+
+        `part` is the index and the count of the parts into which ranks cut the channels or heads.
+        """
+        site = (next(self._sites), *part)
         if not rate:
             return NoDropout()
         if self._kernel == "native":
@@ -288,7 +295,7 @@ def _int32(value: int) -> Tensor:
 
 
 @ops.constexpr
-def _stacked_multipliers(seed: int, sites: tuple[int, ...], columns: int) -> Tensor:
+def _stacked_multipliers(seed: int, sites: tuple[Site, ...], columns: int) -> Tensor:
     return Tensor(np.stack([_random_odd_numbers(seed, site, columns)[None] for site in sites]))
 
 
@@ -312,7 +319,7 @@ def _place_values(shape: tuple[int, ...]) -> Tensor:
 
 @ops.constexpr
 def _hash_multipliers(
-    seed: int, site: int, shape: tuple[int, ...], seed_shape: tuple[int, ...]
+    seed: int, site: Site, shape: tuple[int, ...], seed_shape: tuple[int, ...]
 ) -> Tensor:
     """Return an odd number for each element on the axes along which the seed is broadcast."""
     multiplier_shape = [size if seed_size == 1 else 1 for size, seed_size in zip(shape, seed_shape)]
@@ -322,10 +329,12 @@ def _hash_multipliers(
 
 
 @ops.constexpr
-def _hash_keys(seed: int, site: int, columns: int, threshold: int) -> Tensor:
+def _hash_keys(seed: int, site: Site, columns: int, threshold: int) -> Tensor:
     return Tensor(np.append(_random_odd_numbers(seed, site, columns), np.int32(threshold)))
 
 
-def _random_odd_numbers(seed: int, site: int, count: int) -> np.ndarray:
-    numbers = np.random.RandomState([seed, site]).randint(-(2**31), 2**31, count)
-    return (numbers | 1).astype(np.int32)
+def _random_odd_numbers(seed: int, site: Site, count: int) -> np.ndarray:
+    """Return `count` numbers, which are this rank's part of the numbers of the whole site."""
+    number, part, parts = site
+    numbers = np.random.RandomState([seed, number]).randint(-(2**31), 2**31, (parts, count))
+    return np.asarray(numbers[part] | 1, np.int32)

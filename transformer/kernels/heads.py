@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,10 @@ class AttentionHeads:
     size: int
     scaled: bool = True  # True if scores are divided by the square root of `size`
     group: int = 1  # the number of adjacent query heads that share one key and value head
+
+    def split(self, ranks: int) -> AttentionHeads:
+        """Return the heads of one of `ranks` tensor parallel ranks."""
+        return replace(self, count=self.count // ranks)
 
     @property
     def kv_count(self) -> int:

@@ -38,7 +38,7 @@ class Objective(NamedTuple):
     r_drop: float = 0.0
 
 
-class _ChunkedLoss(nn.Cell):
+class ChunkedLoss(nn.Cell):
     """The base class of the loss kernels. It holds their settings and their helpers for R-Drop."""
 
     def __init__(self, objective: Objective, backend: Backend) -> None:
@@ -95,7 +95,7 @@ class _ChunkedLoss(nn.Cell):
         return ops.concat((second, first))
 
 
-class TokenLosses(_ChunkedLoss):
+class TokenLosses(ChunkedLoss):
     """Computes the loss of each token, [N, 1], from states [N, C], a table and labels [N, 1]."""
 
     def construct(
@@ -133,7 +133,7 @@ class TokenLosses(_ChunkedLoss):
         return reshape(mint.index_select(reshape(log_probs, (-1,)), 0, indices), (-1, 1))
 
 
-class PortableLoss(_ChunkedLoss):
+class PortableLoss(ChunkedLoss):
     """Computes the sum of the tokens' losses, each multiplied by its entry in `weights` [N, 1].
 
     The backward pass computes each chunk's logits again. It multiplies their gradient by the loss
@@ -214,7 +214,7 @@ class PortableLoss(_ChunkedLoss):
         )
 
 
-class FusedLoss(_ChunkedLoss):
+class FusedLoss(ChunkedLoss):
     """Computes the same loss as `PortableLoss` with the C++ operator."""
 
     def __init__(self, objective: Objective, backend: Backend) -> None:

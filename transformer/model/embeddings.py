@@ -9,6 +9,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
+from transformer.distributed.collectives import sum_values
 from transformer.kernels.basic_ops import cast, matmul, reshape, take_rows, transpose
 from transformer.kernels.int8.matrix import take_int8_rows
 from transformer.model.layer_factory import LayerFactory
@@ -30,9 +31,13 @@ class Embedding(nn.Cell):
     projection may share it.
     """
 
-    def __init__(self, factory: LayerFactory) -> None:
+    def __init__(self, factory: LayerFactory, vocab_size: int) -> None:
         super().__init__()
-        spec = factory.spec
+        spec, layout = factory.spec, factory.layout
+        self.is_split = layout.tensor > 1
+        self.table_rows = layout.tensor_share(vocab_size)
+        self.first_id = layout.tensor_rank * self.table_rows
+        self.sum_over_ranks = sum_values(layout.tensor_group)
         self.scale = spec.hidden_size**0.5 if spec.scale_embeddings else 1.0
         self.dtype = factory.backend.dtype
         self.uses_aclnn = factory.backend.uses_aclnn
@@ -55,7 +60,15 @@ class Embedding(nn.Cell):
         return self.from_vectors(self.look_up(table, ids), positions, dropout_seed)
 
     def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
-        """Return the rows of `table` for `ids`, [N, C]."""
+        """Return the rows of `table` for `ids`, [N, C]. The table may be split over ranks."""
+        if not self.is_split:
+            return self._take_rows(table, ids)
+        rows = ids - self.first_id
+        is_held = cast(ops.logical_and(rows >= 0, rows < self.table_rows), ms.int32)
+        vectors = cast(self._take_rows(table, rows * is_held), ms.float32)
+        return self.sum_over_ranks(vectors * cast(reshape(is_held, (-1, 1)), ms.float32))
+
+    def _take_rows(self, table: Tensor, ids: Tensor) -> Tensor:
         if self.is_int8:
             return take_int8_rows(table, ids)
         if self.uses_one_hot and self.uses_aclnn:
@@ -90,7 +103,7 @@ class RelativeBias(nn.Cell):
         spec = factory.spec
         self.uses_aclnn = factory.backend.uses_aclnn
         self.max_distance = spec.relative_distance
-        self.weight = factory.table("weight", spec.relative_buckets, spec.heads)
+        self.weight = factory.table("weight", spec.relative_buckets, factory.heads.count)
         buckets = relative_buckets(spec.relative_buckets, self.max_distance, causal)
         self.buckets = Tensor(buckets.astype(np.int32))
 
@@ -111,7 +124,9 @@ class AlibiBias(nn.Cell):
 
     def __init__(self, factory: LayerFactory, causal: bool) -> None:
         super().__init__()
-        self.slopes = Tensor(-alibi_slopes(factory.spec.heads).reshape(1, -1, 1, 1))
+        layout = factory.layout
+        slopes = alibi_slopes(factory.spec.heads).reshape(layout.tensor, -1)[layout.tensor_rank]
+        self.slopes = Tensor(-slopes.reshape(1, -1, 1, 1))
 
     def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
         offsets = cast(key_columns - ops.expand_dims(query_columns, 1), ms.float32)

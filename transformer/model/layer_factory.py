@@ -36,7 +36,11 @@ class LayerFactory:
         self.spec = spec
         self.backend = backend
         self.one_hot_embeddings = one_hot_embeddings
-        self.heads = spec.attention_heads
+        self.layout = backend.layout
+        # These are the shares of one tensor parallel rank.
+        self.heads = spec.attention_heads.split(self.layout.tensor)
+        self.ffn_size = spec.ffn_size // self.layout.tensor
+        self._part = (self.layout.tensor_rank, self.layout.tensor)
         self.has_wide_outputs = spec.wide_outputs and backend.precision == "fp16"
         self._dropout_sites = DropoutSites(backend.dropout, seed, backend.uses_aclnn)
 
@@ -45,15 +49,21 @@ class LayerFactory:
     ) -> Linear:
         """Return a linear layer. If `outputs` is a tuple, it stacks one matrix for each size.
 
-        `ends_block` marks the last layer of a block, to which `model.wide_outputs` applies.
+        `ends_block` marks the last layer of a block, which is row-parallel, and to which
+        `model.wide_outputs` applies.
         """
         blocks = outputs if isinstance(outputs, tuple) else (outputs,)
         weight = _empty_parameter("weight", (sum(blocks), inputs))
-        return Linear(weight, has_bias, blocks, self.backend, ends_block and self.has_wide_outputs)
+        is_wide = ends_block and self.has_wide_outputs
+        return Linear(weight, has_bias, blocks, self.backend, is_wide, is_row_parallel=ends_block)
 
     def table(self, name: str, rows: int, columns: int | None = None) -> Parameter:
         """Return an embedding table. The default number of columns is the hidden size."""
         return _empty_parameter(name, (rows, columns or self.spec.hidden_size))
+
+    def token_table(self, name: str, vocab_size: int) -> Parameter:
+        """Return this tensor parallel rank's rows of a table with one row for each token."""
+        return self.table(name, self.layout.tensor_share(vocab_size))
 
     def norm(self) -> Norm:
         spec = self.spec
@@ -81,6 +91,10 @@ class LayerFactory:
     def dropout(self, rate: float) -> nn.Cell:
         return self._dropout_sites.new(rate, self.backend.is_fused)
 
+    def inner_dropout(self, rate: float) -> nn.Cell:
+        """Return the dropout for the feed-forward channels, which tensor parallelism cuts."""
+        return self._dropout_sites.new(rate, self.backend.is_fused, self._part)
+
     def activation(self) -> nn.Cell:
         if self.backend.uses_aclnn:
             return AscendActivation(self.spec.activation)
@@ -88,7 +102,7 @@ class LayerFactory:
         return kernel(self.spec.activation)
 
     def attention(self) -> nn.Cell:
-        dropout = self._dropout_sites.new(self.spec.attention_dropout)
+        dropout = self._dropout_sites.new(self.spec.attention_dropout, part=self._part)
         if self.backend.attention == "flash":
             return FlashAttention(self.heads, dropout)
         if self.backend.attention == "fused":

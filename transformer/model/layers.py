@@ -8,6 +8,9 @@ Training, prefill and decoding all run the same layer. In the last two, each att
 a `cache`, which is the tuple (kernel, keys, values). The block calls `kernel(projection, keys,
 values, mask)` in place of its kernel for whole sequences. Only that kernel knows how the keys and
 values are stored.
+
+With tensor parallelism, every rank has the hidden states, and a share of each block's heads or
+channels. The ranks add up a block's outputs, and in the backward pass the gradients of its input.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn
 
+from transformer.distributed.collectives import sum_gradients
 from transformer.kernels.basic_ops import cast
 from transformer.kernels.dropout import NoDropout, hash_masks_together
 from transformer.model.layer_factory import LayerFactory
@@ -38,10 +42,11 @@ class _ResidualBlock(nn.Cell):
         self.dropout = factory.dropout(factory.spec.dropout)
         self.is_pre_norm = factory.spec.norm_position == "pre"
         self.fan_out = factory.fan_out(ms.float32 if self.is_pre_norm else factory.backend.dtype)
+        self.sum_gradients = sum_gradients(factory.layout.tensor_group)
 
     def pre_norm(self, states: Tensor) -> Tensor:
         """Return the block's input, which is normalized if the model is pre-norm."""
-        return self.norm(states) if self.is_pre_norm else states
+        return self.sum_gradients(self.norm(states) if self.is_pre_norm else states)
 
     def add_residual(self, states: Tensor, output: Tensor, dropout_seed: Tensor | None) -> Tensor:
         """Apply dropout to `output` and add `states`. A post-norm model then normalizes the sum."""
@@ -55,7 +60,7 @@ class FeedForward(_ResidualBlock):
     def __init__(self, factory: LayerFactory) -> None:
         super().__init__(factory)
         spec = factory.spec
-        width, inner = spec.hidden_size, spec.ffn_size
+        width, inner = spec.hidden_size, factory.ffn_size
         self.activation = factory.activation()
         self.is_gated = spec.gated_ffn
         self.up = factory.linear(width, inner, spec.ffn_bias)
@@ -64,9 +69,11 @@ class FeedForward(_ResidualBlock):
             self.gate_fan_out = factory.fan_out(factory.backend.dtype)
         self.down = factory.linear(inner, width, spec.ffn_bias, ends_block=True)
         self.inner_dtype = ms.float32 if factory.has_wide_outputs else factory.backend.dtype
-        # Each call of `factory.dropout` takes the next site number, on which the masks depend.
+        # Each dropout cell takes the next site number, on which the masks depend.
         # An extra call for a rate of 0 would change the masks of saved runs.
-        self.inner_dropout = factory.dropout(spec.ffn_dropout) if spec.ffn_dropout else NoDropout()
+        self.inner_dropout = (
+            factory.inner_dropout(spec.ffn_dropout) if spec.ffn_dropout else NoDropout()
+        )
 
     def construct(self, states: Tensor, dropout_seed: Tensor | None) -> Tensor:
         states, inputs = self.fan_out(states)

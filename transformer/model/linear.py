@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
+from transformer.distributed.collectives import sum_gradients, sum_values, unchanged
 from transformer.kernels import cpu_operators
 from transformer.kernels.basic_ops import cast, matmul_nt
 from transformer.kernels.int8.matrix import Int8Matmul
@@ -22,6 +23,9 @@ class Linear(nn.Cell):
     The matmul runs in the backend's compute type, or in int8. The weights are fp32, except in a
     `NarrowTransformer`. `blocks` holds the row counts of the matrices that the weight stacks, such
     as Q, K and V. `is_wide` means that the input or the output may be too large for fp16.
+
+    With tensor parallelism, a rank has some of the outputs, or, if `is_row_parallel`, some of the
+    inputs. The ranks of a row-parallel layer add up their products before the bias.
     """
 
     def __init__(
@@ -31,6 +35,7 @@ class Linear(nn.Cell):
         blocks: tuple[int, ...],
         backend: Backend,
         is_wide: bool,
+        is_row_parallel: bool = False,
     ) -> None:
         super().__init__()
         self.weight = weight
@@ -43,10 +48,18 @@ class Linear(nn.Cell):
         self.uses_aclnn = backend.uses_aclnn
         self.has_weight_copy = False
         self.is_int8 = backend.quantization is not None
+        self.gathers_weight = False
+        self.is_row_parallel = is_row_parallel
+        tensor_group = backend.layout.tensor_group
+        self.sum_over_ranks = sum_values(tensor_group) if is_row_parallel else unchanged
+        self.sum_adapter_gradient = sum_gradients(tensor_group)
         self.is_bias_in_matmul = (
-            has_bias and backend.uses_aclnn and not (self.needs_headroom or self.is_int8)
+            has_bias
+            and (backend.uses_aclnn or backend.is_fused)
+            and not (self.needs_headroom or self.is_int8)
+            and not (is_row_parallel and tensor_group.size > 1)
         )
-        if self.is_bias_in_matmul:
+        if self.is_bias_in_matmul and backend.uses_aclnn:
             self.bias_gradient = _BiasGradient()
         if backend.quantization:
             self.int8_matmul = Int8Matmul(backend.quantization, backend.int8_kernel, self.dtype)
@@ -75,10 +88,20 @@ class Linear(nn.Cell):
         values = Tensor(self.weight.asnumpy().copy())
         copy = Parameter(values, f"copy.{self.weight.name}", self.weight.requires_grad)
         copy.set_dtype(self.dtype)  # With NumPy 2, a bf16 parameter cannot be created directly.
+        self.compute_with(copy)
+        return copy
+
+    def compute_with(self, copy: Parameter) -> None:
+        """Compute with `copy`, which has the compute type, in place of the weight."""
         # This avoids `Cell.__setattr__`, which would list the copy among the model's weights.
         object.__setattr__(self, "weight_copy", copy)
         self.has_weight_copy = True
-        return copy
+
+    def gather_weight_with(self, gathered_matmul: nn.Cell) -> None:
+        """Treat the weight as a shard, from which `gathered_matmul` computes the product."""
+        self.gathered_matmul = gathered_matmul
+        self.gathers_weight = True
+        self.is_bias_in_matmul = False
 
     def skip_weight_gradient(self) -> None:
         """Avoid computing the gradient of a frozen weight.
@@ -89,32 +112,45 @@ class Linear(nn.Cell):
             self.fused_linear = cpu_operators.frozen_linear(self._in_bf16)
 
     def construct(self, x: Tensor) -> Tensor:
-        if self.is_fused:
-            bias = self.bias if self.has_bias else cpu_operators.ABSENT
-            y = self.fused_linear(x, self.weight, bias)
-            if self.lora_scale:
-                low_rank = self.fused_lora_linear(x, self.lora_a, cpu_operators.ABSENT)
-                low_rank = low_rank * self.lora_scale  # [N, rank]
-                y = y + self.fused_lora_linear(low_rank, self.lora_b, cpu_operators.ABSENT)
-            return y
-        x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
-        if self.is_int8:
-            y = self.int8_matmul(x, self.weight)
-        elif self.is_bias_in_matmul:
-            bias = ops.stop_gradient(cast(self.bias, self.dtype))
-            y = mint.nn.functional.linear(x, self._compute_weight(), bias)
-            y = self.bias_gradient(y, self.bias)
-        else:
-            y = matmul_nt(x, self._compute_weight())
+        if not self.is_fused:
+            x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
+        y = self._product(x)
         if self.lora_scale:
-            low_rank = matmul_nt(x, cast(self.lora_a, self.dtype)) * self.lora_scale  # [N, rank]
-            y = y + matmul_nt(low_rank, cast(self.lora_b, self.dtype))
+            y = y + self._adapter_product(x)
         if self.needs_headroom:
             y = cast(y, ms.float32) * _HEADROOM
+        y = self.sum_over_ranks(y)
         if self.is_bias_in_matmul or not self.has_bias:
             return y
         bias = cast(self.bias, y.dtype)
         return y + bias if self.uses_aclnn else self.add_bias(y, bias)
+
+    def _product(self, x: Tensor) -> Tensor:
+        """Return `x @ weight.T`, plus the bias if `is_bias_in_matmul`."""
+        if self.gathers_weight:
+            return self.gathered_matmul(x, self.weight)
+        if self.is_int8:
+            return self.int8_matmul(x, self.weight)
+        if self.is_fused:
+            bias = self.bias if self.is_bias_in_matmul else cpu_operators.ABSENT
+            return self.fused_linear(
+                x, self.weight_copy if self.has_weight_copy else self.weight, bias
+            )
+        if self.is_bias_in_matmul:
+            bias = ops.stop_gradient(cast(self.bias, self.dtype))
+            y = mint.nn.functional.linear(x, self._compute_weight(), bias)
+            return self.bias_gradient(y, self.bias)
+        return matmul_nt(x, self._compute_weight())
+
+    def _adapter_product(self, x: Tensor) -> Tensor:
+        # One matrix is whole on every tensor parallel rank, and each has a part of its gradient.
+        lora_a = self.lora_a if self.is_row_parallel else self.sum_adapter_gradient(self.lora_a)
+        lora_b = self.sum_adapter_gradient(self.lora_b) if self.is_row_parallel else self.lora_b
+        if self.is_fused:
+            low_rank = self.fused_lora_linear(x, lora_a, cpu_operators.ABSENT) * self.lora_scale
+            return self.fused_lora_linear(low_rank, lora_b, cpu_operators.ABSENT)
+        low_rank = matmul_nt(x, cast(lora_a, self.dtype)) * self.lora_scale  # [N, rank]
+        return matmul_nt(low_rank, cast(lora_b, self.dtype))
 
     def _compute_weight(self) -> Tensor:
         return self.weight_copy if self.has_weight_copy else cast(self.weight, self.dtype)

@@ -47,12 +47,14 @@ def plan_finetuning(spec: ModelSpec, finetune: FinetuneConfig) -> FinetunePlan:
 def describe_adapter(matrix: WeightInfo, rank: int) -> tuple[WeightInfo, WeightInfo]:
     """Return the weight table entries of `lora_a` and `lora_b` for a layer matrix.
 
-    `lora_b` starts as zeros, so a new adapter does not change the model's output.
+    `lora_b` starts as zeros, so a new adapter does not change the model's output. Tensor
+    parallelism cuts the one of the two that has the matrix's shard axis.
     """
     outputs, inputs = matrix.shape
+    a_axis, b_axis = (None, 0) if matrix.shard_axis == 0 else (1, None)
     return (
-        WeightInfo(WeightKind.LORA_A, (rank, inputs), blocks=(rank,)),
-        WeightInfo(WeightKind.LORA_B, (outputs, rank), blocks=(outputs,)),
+        WeightInfo(WeightKind.LORA_A, (rank, inputs), (rank,), a_axis),
+        WeightInfo(WeightKind.LORA_B, (outputs, rank), matrix.blocks, b_axis),
     )
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor
-from mindspore.common.initializer import initializer
+from mindspore import Parameter, ParameterTuple
 
 from transformer.kernels.int8.matrix import BLOCK_ROWS, Int8Matmul
 from transformer.model.linear import Linear
+from transformer.model.parameters import new_parameter
 from transformer.model.quantization import QuantizedMatrix, quantize_rows, to_fp16
 from transformer.model.transformer import Transformer
 from transformer.model.weight_table import WeightKind
@@ -32,7 +32,7 @@ class NarrowTransformer(Transformer):
         for name in sorted(table, key=lambda name: -np.prod(table[name].shape)):
             cell_name, _, attribute = name.rpartition(".")
             cell = cells[cell_name]
-            weight = self._convert(name, arrays[name], cell)
+            weight = self._convert(name, self.local_weight(arrays, name), cell)
             delattr(cell, attribute)  # MindSpore would not replace a parameter with a tuple.
             setattr(cell, attribute, weight)
 
@@ -72,15 +72,7 @@ def int8_matrix(name: str, array: np.ndarray, scale_dtype: Any, padding: int = 0
 
 
 def _parameter(name: str, array: np.ndarray, dtype: Any, padding: int = 0) -> Parameter:
-    if dtype == ms.float16:
-        array = to_fp16(array, name)
-    array = np.ascontiguousarray(_pad_rows(array, padding))
-    if dtype != ms.bfloat16:
-        return Parameter(Tensor.from_numpy(array), name, requires_grad=False)
-    # With NumPy 2, a parameter cannot be created from a bf16 tensor, but it can be given one.
-    parameter = Parameter(initializer("zeros", array.shape, ms.float32), name, requires_grad=False)
-    parameter.assign_value(Tensor(array, dtype))
-    return parameter
+    return new_parameter(name, _pad_rows(array, padding), dtype)
 
 
 def _pad_rows(array: np.ndarray, count: int) -> np.ndarray:

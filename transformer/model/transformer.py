@@ -14,6 +14,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.config.sections.model import FinetuneConfig
+from transformer.distributed.collectives import sum_gradients
 from transformer.kernels import segments
 from transformer.kernels.basic_ops import Copies, cast, reshape
 from transformer.model.embeddings import ATTENTION_POSITION_ENCODINGS, Embedding
@@ -21,7 +22,8 @@ from transformer.model.layer_factory import LayerFactory
 from transformer.model.layers import AttentionMetadata, TransformerLayer
 from transformer.model.lora import describe_adapter, plan_finetuning
 from transformer.model.spec import ModelSpec
-from transformer.model.weight_table import WeightKind
+from transformer.model.weight_slices import WeightSlice, tensor_slice
+from transformer.model.weight_table import WeightKind, initial_weights
 from transformer.runtime.backend import Backend
 
 _BIAS_COLUMNS = 16  # An NPU's matmul works best on sizes that are multiples of 16.
@@ -48,7 +50,9 @@ class Stack(nn.Cell):
         self.causal = causal
         self.uses_aclnn = factory.backend.uses_aclnn
         self.has_position_encoding = factory.spec.positions in ATTENTION_POSITION_ENCODINGS
-        self.embedding = Embedding(factory)
+        spec = factory.spec
+        source_vocab_size = None if causal or spec.share_embeddings else spec.source_vocab_size
+        self.embedding = Embedding(factory, source_vocab_size or spec.vocab_size)
         if self.has_position_encoding:
             # The attribute has this name for every kind, because it is part of T5's weight name.
             self.relative_bias = ATTENTION_POSITION_ENCODINGS[factory.spec.positions](
@@ -59,6 +63,7 @@ class Stack(nn.Cell):
             [TransformerLayer(factory, has_cross_attention) for _ in range(depth)]
         )
         self.norm = factory.norm() if factory.spec.norm_position == "pre" else nn.Identity()
+        self.sum_gradients = sum_gradients(factory.layout.tensor_group)
 
     def embed(
         self, table: Tensor, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
@@ -128,7 +133,14 @@ class Stack(nn.Cell):
         dropout_seed: Tensor | None,
     ) -> Tensor:
         """Run the layers and the final norm on whole sequences, [rows * length, C]."""
-        return self.norm(self.run_layers(states, metadata, memories, dropout_seed)[0][-1])
+        return self.finish(self.run_layers(states, metadata, memories, dropout_seed)[0][-1])
+
+    def finish(self, states: Tensor) -> Tensor:
+        """Turn the output of the last layer into the final states.
+
+        Each tensor parallel rank uses them for its part of a matrix, so their gradient is a sum.
+        """
+        return self.sum_gradients(self.norm(states))
 
 
 class Transformer(nn.Cell):
@@ -137,6 +149,8 @@ class Transformer(nn.Cell):
     Ids and masks are int32 [rows, length]. Dropout is applied only if a dropout seed is passed. If
     `weights` is None, the weights are initialized randomly from `seed`. A decoder-only model
     ignores the source, and expects the prompt at the start of the target.
+
+    With tensor parallelism in `backend.layout`, the model takes its slices of the whole `weights`.
     """
 
     def __init__(
@@ -161,25 +175,26 @@ class Transformer(nn.Cell):
         self.has_output_bias = spec.output_bias
         self.output_scale = spec.hidden_size**-0.5 if spec.scale_output else 0.0
         factory = LayerFactory(spec, backend, seed, one_hot_embeddings)
-        self.target_embedding = factory.table("target_embedding", spec.vocab_size)
+        self.heads = factory.heads  # the attention heads of this rank
+        self.target_embedding = factory.token_table("target_embedding", spec.vocab_size)
         if not spec.share_embeddings:
             source_vocab_size = spec.source_vocab_size or spec.vocab_size
-            self.source_embedding = factory.table("source_embedding", source_vocab_size)
+            self.source_embedding = factory.token_table("source_embedding", source_vocab_size)
         if not spec.tie_output:
-            self.output_embedding = factory.table("output_embedding", spec.vocab_size)
+            self.output_embedding = factory.token_table("output_embedding", spec.vocab_size)
         if spec.output_bias:
-            zeros = np.zeros(spec.vocab_size, np.float32)
+            zeros = np.zeros(backend.layout.tensor_share(spec.vocab_size), np.float32)
             self.output_bias = Parameter(Tensor(zeros), name="output_bias")
         if spec.has_encoder:
             self.encoder = Stack(factory, spec.encoder_layers, causal=False)
         self.decoder = Stack(factory, spec.decoder_layers, causal=True)
-        if weights is None:
-            self._initialize_weights(seed)
-        else:
-            self.load_weights(weights)
+        self.load_weights(initial_weights(self.weight_table, seed) if weights is None else weights)
 
     def source_table(self) -> Tensor:
         return self.target_embedding if self.share_embeddings else self.source_embedding
+
+    def target_table(self) -> Tensor:
+        return self.target_embedding
 
     def output_table(self) -> Tensor:
         return self.target_embedding if self.tie_output else self.output_embedding
@@ -225,7 +240,7 @@ class Transformer(nn.Cell):
     ) -> Tensor:
         """Return the decoder's final hidden states, fp32 [rows * length, C]."""
         decoder = self.decoder
-        table = self.target_embedding
+        table = self.target_table()
         if not self.has_encoder:
             states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
             return decoder(states, decoder.metadata(target_mask), None, target_dropout_seed)
@@ -254,15 +269,21 @@ class Transformer(nn.Cell):
             weights[name].requires_grad = False
             if self.weight_table[name].kind is WeightKind.LAYER_MATRIX:
                 cells[name.removesuffix(".weight")].skip_weight_gradient()
-        rng = np.random.RandomState(seed)
         lora = finetune.lora
         for layer in plan.adapted:
             assert lora.rank is not None
             lora_a, lora_b = describe_adapter(self.weight_table[f"{layer}.weight"], lora.rank)
             self.weight_table.update({f"{layer}.lora_a": lora_a, f"{layer}.lora_b": lora_b})
-            cells[layer].add_lora_adapter(
-                lora_a.initial_value(rng), lora_b.initial_value(rng), lora.scale
+            initial = initial_weights(self.weight_table, seed)
+            slices = (
+                self.weight_slice(name).take_from(initial, name)
+                for name in (f"{layer}.lora_a", f"{layer}.lora_b")
             )
+            cells[layer].add_lora_adapter(*slices, lora.scale)
+
+    def weight_slice(self, name: str) -> WeightSlice:
+        """Return the part of a weight that this rank's parameter holds."""
+        return tensor_slice(self.weight_table[name], self.backend.layout)
 
     def store_in_fp16(self) -> None:
         """Convert the layer matrices and token tables to fp16, which nearly halves the size."""
@@ -298,16 +319,15 @@ class Transformer(nn.Cell):
         # Reading an array needs temporary memory, so read the largest while the most is free.
         for name in sorted(weights, key=lambda name: -weights[name].size):
             info = self.weight_table[name]
-            array = arrays[name]
-            if array.shape != info.shape:
-                raise ValueError(f"the weight {name} has the shape {array.shape}, not {info.shape}")
+            array, shape = self.local_weight(arrays, name), self.weight_slice(name).shape
+            if array.shape != shape:
+                raise ValueError(f"the weight {name} has the shape {array.shape}, not {shape}")
             if isinstance(arrays, dict):
                 array = np.array(array, info.dtype, order="C")
             weights[name].set_data(Tensor.from_numpy(np.ascontiguousarray(array, info.dtype)))
 
-    def _initialize_weights(self, seed: int) -> None:
-        """Give each weight its initial value. Ranks with the same seed get the same values."""
-        rng = np.random.RandomState(seed)
-        # The values are drawn in the order in which the cells assign their weights and subcells.
-        for name, weight in self.named_weights().items():
-            weight.set_data(Tensor(self.weight_table[name].initial_value(rng)))
+    def local_weight(self, arrays: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+        """Read this rank's slice of a weight from `arrays`, which holds whole weights."""
+        if not self.backend.layout.is_split:
+            return arrays[name]
+        return self.weight_slice(name).take_from(arrays, name)

@@ -71,13 +71,13 @@ def read_weights(file: TensorFile, table: WeightTable, weight_type: WeightType) 
                 f"{weight_type}",
             )
 
-    def read(name: str) -> np.ndarray:
+    def read(name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         if weight_type == "int8" and name in narrow_names:
-            matrix = QuantizedMatrix(file.read_as_stored(name), file.read(name + _SCALES))
-            return matrix.dequantize()
-        return file.read(name)
+            values = file.read_as_stored(name, start, stop)
+            return QuantizedMatrix(values, file.read(name + _SCALES, start, stop)).dequantize()
+        return file.read(name, start, stop)
 
-    return LazyTensors(table, read)
+    return LazyTensors(table, read, read_rows=read)
 
 
 def _narrow_names(table: WeightTable, weight_type: WeightType) -> set[str]:

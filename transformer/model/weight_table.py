@@ -7,6 +7,7 @@ interpret their names. This module does not import MindSpore.
 from __future__ import annotations
 
 import enum
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from transformer.utils.tensor_files import LazyTensors, Shapes, write_tensor_fil
 
 STORED_DTYPE = np.dtype("<f4")  # Only `weight_files.py` stores weights in a narrower type.
 _MAX_PROBLEMS_SHOWN = 3
+_ROWS_PER_GENERATOR = 256
 
 
 class WeightKind(enum.Enum):
@@ -53,14 +55,15 @@ class WeightInfo(NamedTuple):
         """True for layer matrices and token tables, which make up nearly all of a model's size."""
         return self.kind in (WeightKind.LAYER_MATRIX, WeightKind.TOKEN_TABLE)
 
-    def initial_value(self, rng: np.random.RandomState) -> np.ndarray:
-        """Return the weight's value before training. A constant value does not use `rng`."""
+    def draw_rows(self, rows: int, rng: np.random.RandomState) -> np.ndarray:
+        """Return `rows` rows of the weight before training. A constant does not use `rng`."""
+        shape = (rows, *self.shape[1:])
         if self.kind in (WeightKind.LAYER_MATRIX, WeightKind.LORA_A):
             bound = self.shape[1] ** -0.5
-            return rng.uniform(-bound, bound, self.shape).astype(self.dtype)
+            return rng.uniform(-bound, bound, shape).astype(self.dtype)
         if self.kind in (WeightKind.TOKEN_TABLE, WeightKind.POSITION_TABLE):
-            return rng.normal(0.0, self.init_std, self.shape).astype(self.dtype)
-        return np.full(self.shape, 1 if self.kind is WeightKind.NORM_SCALE else 0, self.dtype)
+            return rng.normal(0.0, self.init_std, shape).astype(self.dtype)
+        return np.full(shape, 1 if self.kind is WeightKind.NORM_SCALE else 0, self.dtype)
 
 
 WeightTable = dict[str, WeightInfo]  # The keys are the names of the weights in a model file.
@@ -74,10 +77,7 @@ def build_weight_table(
     source_vocab_size: int,
     max_positions: int,
 ) -> WeightTable:
-    """Return the weight table of a `Transformer`. Call it through `ModelSpec.weight_table`.
-
-    Do not change the order of the entries: LoRA draws its random matrices in this order.
-    """
+    """Return the weight table of a `Transformer`. Call it through `ModelSpec.weight_table`."""
     table = {"target_embedding": _token_table(config, vocab_size)}
     if not config.share_embeddings:
         table["source_embedding"] = _token_table(config, source_vocab_size)
@@ -96,6 +96,27 @@ def build_weight_table(
         }
         table.update({f"{stack}.{name}": info for name, info in weights.items()})
     return table
+
+
+def initial_weights(table: WeightTable, seed: int) -> LazyTensors:
+    """Return the weights before training.
+
+    Each block of rows has its own random generator, so a rank can make just the rows that it holds.
+    """
+
+    def make_rows(name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        info = table[name]
+        stop = info.shape[0] if stop is None else stop
+        values = np.empty((stop - start, *info.shape[1:]), info.dtype)
+        for first in range(start - start % _ROWS_PER_GENERATOR, stop, _ROWS_PER_GENERATOR):
+            rng = np.random.RandomState([seed, zlib.crc32(name.encode()), first])
+            block = info.draw_rows(min(_ROWS_PER_GENERATOR, stop - first), rng)
+            values[max(first - start, 0) : first + len(block) - start] = block[
+                max(start - first, 0) :
+            ]
+        return values
+
+    return LazyTensors(table, make_rows, read_rows=make_rows)
 
 
 def _token_table(config: ModelConfig, vocab_size: int) -> WeightInfo:

@@ -10,16 +10,23 @@ from typing import Any
 import mindspore as ms
 
 from transformer.config.ignored_keys import check_optimizer_kernel
-from transformer.config.schema import Config
+from transformer.config.schema import Config, ParallelConfig
 from transformer.config.sections.model import ModelConfig
 from transformer.runtime import cpu_library
 from transformer.runtime.chips import CHIPS, Chip
-from transformer.runtime.device import current_chip
+from transformer.runtime.device import current_chip, job_position
+from transformer.runtime.rank_layout import (
+    RankLayout,
+    check_tensor_divides_model,
+    check_tensor_divides_ranks,
+)
 from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"fp32": ms.float32, "fp16": ms.float16, "bf16": ms.bfloat16}
+
+_SINGLE_RANK = RankLayout()
 
 FLASH_MAX_HEAD_SIZE = 512
 FLASH_MAX_HEADS = 256
@@ -52,6 +59,7 @@ class Backend:
     # `precision` is then the type of the activations between the matmuls.
     quantization: str | None = None
     int8_kernel: str = "portable"  # portable | ascend
+    layout: RankLayout = _SINGLE_RANK  # how the ranks split the model
 
     @property
     def dtype(self) -> Any:
@@ -122,7 +130,19 @@ def training_backend(config: Config) -> Backend:
         is_fused=is_fused,
         has_bf16_products=_should_use(config, "cpu_products", "bf16", _bf16_obstacle(is_fused)),
         uses_aclnn=chip.is_ascend and chip.name in CHIPS,
+        layout=_training_layout(config),
     )
+
+
+def _training_layout(config: Config) -> RankLayout:
+    """Return the layout that the `parallel` section asks for, on the ranks of this job."""
+    parallel = config.parallel
+    if parallel == ParallelConfig():  # A script may then build its model before it joins the job.
+        return _SINGLE_RANK
+    rank, ranks = job_position()
+    check_tensor_divides_ranks(parallel.tensor, ranks)
+    check_tensor_divides_model(parallel.tensor, config.model, "parallel.tensor")
+    return RankLayout(rank, ranks, parallel.tensor, parallel.sharding)
 
 
 def uses_cpu_kernels(config: Config) -> bool:
@@ -203,6 +223,8 @@ def _native_dropout_obstacle(config: Config, chip: Chip) -> str | None:
         return "training.recompute needs runtime.dropout: hashed"
     if config.training.r_drop:
         return "training.r_drop needs runtime.dropout: hashed"
+    if config.parallel.tensor > 1:
+        return "parallel.tensor needs runtime.dropout: hashed"
     if config.runtime.deterministic:
         return "runtime.deterministic needs runtime.dropout: hashed"
     return None if chip.is_ascend else "only an NPU has native dropout"

@@ -75,6 +75,22 @@ def current_chip() -> Chip:
     return chips.ascend_chip(MSContext.get_instance().get_ascend_soc_version())
 
 
+def job_position() -> tuple[int, int]:
+    """Return this rank and the number of ranks, or (0, 1) in MindSpore's stand-alone mode."""
+    mode = ms.get_auto_parallel_context("parallel_mode")
+    if mode == ms.ParallelMode.STAND_ALONE:
+        return 0, 1
+    if mode not in (ms.ParallelMode.DATA_PARALLEL, ms.ParallelMode.HYBRID_PARALLEL):
+        raise UserError(
+            f"MindSpore's parallel mode is {mode}, but mindseq calls its collectives itself and "
+            "cannot be split by MindSpore's planner. Use the mode data_parallel, and split the "
+            "model with the config keys parallel.sharding and parallel.tensor."
+        )
+    from mindspore.communication import get_group_size, get_rank
+
+    return get_rank(), get_group_size()
+
+
 @contextlib.contextmanager
 def assume_chip(name: str) -> Iterator[Chip]:
     """Make `current_chip` return the named chip, to check its graphs without the hardware."""

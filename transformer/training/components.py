@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from transformer.data.prepared import PreparedData
 from transformer.distributed.group import ProcessGroup
 from transformer.runtime import device
 from transformer.runtime.backend import max_rows_per_batch
+from transformer.runtime.rank_layout import RankLayout
 from transformer.training.batches import BatchSource
 from transformer.training.callbacks.build_callbacks import build_callbacks
 from transformer.training.callbacks.dispatcher import CallbackDispatcher
@@ -62,8 +64,9 @@ class TrainingComponents:
         self.config = resolve_config(config, self.data)
         self.has_finished = False
 
+        layout = RankLayout(group.rank, group.size, config.parallel.tensor)
         self.batches = BatchSource(
-            self.config, self.data, group.rank, group.size, max_rows_per_batch(config)
+            self.config, self.data, layout.data_rank, layout.data_ranks, max_rows_per_batch(config)
         )
         planned_updates = self.batches.planned_updates()
         self.train_step = train_step or self._build_train_step(planned_updates)
@@ -148,7 +151,8 @@ class TrainingComponents:
         self.run.write_config(self.config)
         self.metrics.open(self.config, self.progress)
         layout, model = self.batches.layout, self.train_step.model
-        weight_count = sum(weight.size for weight in model.trainable_weights().values())
+        shapes = (model.weight_table[name].shape for name in model.trainable_weights())
+        weight_count = sum(map(math.prod, shapes))
         products = " with matmuls in bf16" if model.backend.has_bf16_products else ""
         logger.info(
             "Training %s weights on %s in %s. An update is %d rows of %d tokens: %d rank(s) x %d "

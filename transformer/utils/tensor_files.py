@@ -7,6 +7,7 @@ instead.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import math
@@ -20,6 +21,7 @@ from transformer.utils.errors import UserError
 from transformer.utils.files import OpenFile, atomic_file
 
 Shapes = dict[str, tuple[int, ...]]
+RowReader = Callable[[int, int], np.ndarray]  # It returns the rows from a start up to a stop.
 
 _DTYPES = {
     "BOOL": np.dtype(bool),
@@ -48,11 +50,20 @@ class DamagedTensorFile(UserError):
 
 
 class LazyTensors(Mapping[str, np.ndarray]):
-    """A mapping that reads or computes each array on access, and does not keep it in memory."""
+    """A mapping that reads or computes each array on access, and does not keep it in memory.
 
-    def __init__(self, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
+    `read_rows(name, start, stop)` may be given if some rows cost less than the whole array.
+    """
+
+    def __init__(
+        self,
+        names: Iterable[str],
+        read: Callable[[str], np.ndarray],
+        read_rows: Callable[[str, int, int], np.ndarray] | None = None,
+    ) -> None:
         self._names = dict.fromkeys(names)
         self._read = read
+        self.read_rows = read_rows
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._names:
@@ -67,6 +78,14 @@ class LazyTensors(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def row_reader(tensors: Mapping[str, np.ndarray], name: str) -> RowReader:
+    """Return a function that gives rows of a tensor. It reads only those rows, where it can."""
+    if isinstance(tensors, LazyTensors) and tensors.read_rows:
+        return functools.partial(tensors.read_rows, name)
+    whole = tensors[name]
+    return lambda start, stop: whole[start:stop]
 
 
 class _Entry(NamedTuple):
@@ -99,24 +118,31 @@ class TensorFile:
         """Return the name that safetensors gives to a tensor's type, such as "BF16"."""
         return self._entries[name].dtype
 
-    def read(self, name: str) -> np.ndarray:
-        """Return a weight in fp32, whichever kind of float it is stored as."""
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return a weight, or its rows from `start` to `stop`, in fp32."""
         dtype = self._entries[name].dtype
         if dtype not in _FLOAT_TYPES:
             raise UserError(
                 f"{self.path}: the tensor {name} is {dtype}. Quantized weights are not supported. "
                 "Use the original, unquantized model."
             )
-        values = self.read_as_stored(name)
+        values = self.read_as_stored(name, start, stop)
         if dtype == "BF16":  # A bf16 number is the upper half of an fp32 number.
             return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)
 
-    def read_as_stored(self, name: str) -> np.ndarray:
-        """Return a tensor in its stored type. A bf16 tensor is returned as its uint16 bits."""
+    def read_as_stored(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return a tensor, or its rows from `start` to `stop`, in its stored type.
+
+        A bf16 tensor is returned as its uint16 bits.
+        """
         entry = self._entries[name]
-        values = np.empty(entry.shape, _READ_AS[entry.dtype])
-        self._file.read_into(values.reshape(-1).view(np.uint8).data, entry.start)
+        shape, dtype = entry.shape, _READ_AS[entry.dtype]
+        if shape:
+            shape = (len(range(shape[0])[start:stop]), *shape[1:])
+        values = np.empty(shape, dtype)
+        offset = start * math.prod(shape[1:]) * dtype.itemsize
+        self._file.read_into(values.reshape(-1).view(np.uint8).data, entry.start + offset)
         return values
 
     @property

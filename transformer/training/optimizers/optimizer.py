@@ -12,6 +12,7 @@ from transformer.config.registry import builder_of
 from transformer.config.sections.optimizers import AdamConfig, MuonConfig, OptimizerConfig
 from transformer.kernels.basic_ops import cast, reshape
 from transformer.model.transformer import Transformer
+from transformer.model.weight_slices import WeightSlice
 from transformer.model.weight_table import WeightKind
 from transformer.runtime.device import overwrite
 from transformer.runtime.graph_ops import graph_ops
@@ -150,6 +151,18 @@ class Optimizer(nn.Optimizer):
             state["average_age"] = self.average.age
         return state
 
+    def state_slices(self, model: Transformer) -> dict[str, WeightSlice]:
+        """Return this rank's slice of each tensor of `named_state` that the ranks divide.
+
+        Every rank holds the whole of the other tensors.
+        """
+        weights = {name: name.partition(".")[2] for name in self.named_state()}
+        return {
+            name: model.weight_slice(weight)
+            for name, weight in weights.items()
+            if weight in self.names
+        }
+
     def named_averages(self) -> dict[str, Parameter]:
         """Return the moving average of each weight, or an empty dict if no average is kept."""
         return dict(zip(self.names, self.average.averages)) if self.has_average else {}
@@ -194,5 +207,7 @@ def _block_rows_of_layer_matrices(model: Transformer) -> dict[str, tuple[int, ..
     kinds = (WeightKind.LAYER_MATRIX, WeightKind.LORA_A, WeightKind.LORA_B)
     table = model.weight_table
     return {
-        name: table[name].blocks for name in model.trainable_weights() if table[name].kind in kinds
+        name: table[name].blocks if table[name].kind is kinds[0] else table[name].shape[:1]
+        for name in model.trainable_weights()
+        if table[name].kind in kinds
     }

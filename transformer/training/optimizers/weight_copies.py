@@ -5,6 +5,7 @@ Without them, each micro-batch would cast every weight, and cast its gradient ba
 
 from __future__ import annotations
 
+import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn
 
 from transformer.model.linear import Linear
@@ -22,6 +23,7 @@ class WeightCopies(nn.Cell):
     def __init__(self, model: Transformer) -> None:
         super().__init__(auto_prefix=False)
         layers = [cell for _, cell in model.cells_and_names() if isinstance(cell, Linear)]
+        layers = [layer for layer in layers if layer.weight.dtype == ms.float32]
         pairs = [(layer.weight, layer.use_weight_copy()) for layer in layers]
         self._pairs = [(weight, copy) for weight, copy in pairs if copy is not None]
         trainable = [(weight, copy) for weight, copy in self._pairs if weight.requires_grad]

@@ -10,6 +10,7 @@ from mindspore import nn
 
 from transformer.training.optimizers.optimizer import Optimizer, OptimizerTraits
 from transformer.training.step.loss import NetworkTraits, TransformerNetworkWithLoss
+from transformer.utils.errors import UserError
 
 _DEFAULT_TRAITS = NetworkTraits(
     tokens_per_update=4096, recomputes=False, uses_cpu_operators=False, dropout_states=()
@@ -29,11 +30,18 @@ def network_traits(network: nn.Cell) -> NetworkTraits:
     ]
     if not declared:
         return _DEFAULT_TRAITS
+    if len(declared) > 1 and any(traits.layout for traits in declared):
+        raise UserError(
+            "the parallel section cannot split a network that holds several "
+            "TransformerNetworkWithLoss cells. Remove that section, or train one of them."
+        )
     return NetworkTraits(
         tokens_per_update=declared[0].tokens_per_update,
         recomputes=any(traits.recomputes for traits in declared),
         uses_cpu_operators=any(traits.uses_cpu_operators for traits in declared),
         dropout_states=tuple(state for traits in declared for state in traits.dropout_states),
+        layout=declared[0].layout,
+        split_model=declared[0].split_model,
     )
 
 

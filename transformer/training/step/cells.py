@@ -1,7 +1,8 @@
 """The public training cells, which have the names and arguments of the ModelZoo Transformer.
 
 Each cell takes the six inputs of `TransformerNetworkWithLoss`. It sums the gradients over the ranks
-when MindSpore's parallel mode is data parallel, and skips an update that overflowed on any rank.
+when MindSpore's parallel mode is data parallel or hybrid parallel, and skips an update that
+overflowed on any rank. Each also trains a network that the `parallel` section of its config splits.
 
 All three cells take these keywords:
 
@@ -16,7 +17,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic_ops import total
+from transformer.kernels.basic_ops import cast, total
 from transformer.runtime.device import overwrite
 from transformer.runtime.jit import jit
 from transformer.training.step.loss_scale import LossScalingCell
@@ -104,8 +105,9 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
 
     A call returns the mean loss, the overflow flag and the loss scale. The loss and the flag cover
     the micro-batches of the current update so far. Only the last call of an update communicates
-    with the other ranks, so only then do the loss and the flag cover all ranks. On an NPU
-    that does not saturate, the earlier calls report only an overflow of the loss.
+    with the other data parallel ranks, so only then do the loss and the flag cover all ranks. Full
+    sharding also exchanges weights and gradients in the earlier calls. On an NPU that does not
+    saturate, the earlier calls report only an overflow of the loss.
     """
 
     def __init__(
@@ -132,7 +134,7 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
         self.accumulation_steps = accumulation_steps
         self.accumulators = ms.ParameterTuple(
             state_parameter(f"accumulator.{index}", np.zeros(shape, np.float32))
-            for index, shape in enumerate(self.gradient_buffers.shapes)
+            for index, shape in enumerate(self.gradient_shapes)
         )
         self.step_stats = state_parameter("tally", [0.0] * 3)
         self.micro_step = state_parameter("micro_step", 0, ms.int32)
@@ -158,7 +160,7 @@ class TransformerTrainAccumulationAllReducePostWithLossScaleCell(LossScalingCell
         unscale = 1.0 / scale
         sums = tuple(
             [
-                self.accumulators[index] + gradients[index] * unscale
+                self.accumulators[index] + cast(gradients[index], ms.float32) * unscale
                 for index in range(len(gradients))
             ]
         )

@@ -18,6 +18,8 @@ from mindspore import Parameter, Tensor, mint, nn, ops
 from transformer.distributed.all_reduce import AllReduceSum, GradientReducer
 from transformer.kernels import cpu_operators
 from transformer.kernels.basic_ops import cast
+from transformer.runtime.graph_ops import graph_ops
+from transformer.runtime.rank_layout import RankGroup
 from transformer.training.step.clipping import Gradients, apply_factors, squared_norms
 
 
@@ -25,11 +27,15 @@ class SeparateGradients(nn.Cell):
     """Keeps one buffer for each weight. This suits a CPU, where stacking would only add copies."""
 
     def __init__(
-        self, weights: Sequence[Parameter], bucket_megabytes: float, uses_cpu_operators: bool
+        self,
+        weights: Sequence[Parameter],
+        bucket_megabytes: float,
+        uses_cpu_operators: bool,
+        group: RankGroup | None = None,
     ) -> None:
         super().__init__(auto_prefix=False)
         self.shapes = tuple(weight.shape for weight in weights)
-        self.reducer = GradientReducer(weights, bucket_megabytes)
+        self.reducer = GradientReducer(weights, bucket_megabytes, group)
         is_fp32 = all(weight.dtype == ms.float32 for weight in weights)
         use_fused = uses_cpu_operators and is_fp32
         self.norm_kernel = cpu_operators.squared_norms() if use_fused else squared_norms
@@ -61,7 +67,9 @@ class StackedGradients(nn.Cell):
     single weight is larger. The stacks are in the order in which the backward pass completes them.
     """
 
-    def __init__(self, weights: Sequence[Parameter], bucket_megabytes: float) -> None:
+    def __init__(
+        self, weights: Sequence[Parameter], bucket_megabytes: float, group: RankGroup | None = None
+    ) -> None:
         super().__init__(auto_prefix=False)
         shapes = [tuple(weight.shape) for weight in weights]
         self.members = plan_stacks(shapes, bucket_megabytes)  # The weight indices of each stack.
@@ -75,7 +83,7 @@ class StackedGradients(nn.Cell):
             for row, index in enumerate(indices)
         }
         self.locations = tuple(locations[index] for index in range(len(shapes)))
-        self.sum_over_ranks = AllReduceSum()
+        self.sum_over_ranks = AllReduceSum(group)
 
     def pack(self, gradients: Gradients) -> Gradients:
         return tuple(
@@ -117,6 +125,18 @@ class StackedGradients(nn.Cell):
             parts += (part,)
             start += shape[0]
         return parts
+
+
+def new_gradient_buffers(
+    weights: Sequence[Parameter],
+    bucket_megabytes: float,
+    uses_cpu_operators: bool,
+    group: RankGroup | None = None,
+) -> SeparateGradients | StackedGradients:
+    """Return the buffers that suit the current chip. The default `group` is all ranks."""
+    if graph_ops().uses_aclnn:
+        return StackedGradients(weights, bucket_megabytes, group)
+    return SeparateGradients(weights, bucket_megabytes, uses_cpu_operators, group)
 
 
 def plan_stacks(shapes: Sequence[tuple[int, ...]], megabytes: float) -> tuple[tuple[int, ...], ...]:

@@ -14,11 +14,15 @@ from transformer.kernels.basic_ops import cast, reshape, total
 from transformer.kernels.dropout import AclnnSeedGenerator, DropoutSeedGenerator, NoDropoutSeeds
 from transformer.kernels.losses import Objective, loss_kernel
 from transformer.kernels.segments import is_real
+from transformer.kernels.split_loss import SplitLoss
+from transformer.model.lora import plan_finetuning
 from transformer.model.spec import ModelSpec
+from transformer.model.split_transformer import SplitTransformer
 from transformer.model.transformer import Transformer
 from transformer.runtime.backend import training_backend
 from transformer.runtime.device import set_jit_level
 from transformer.runtime.jit import jit
+from transformer.runtime.rank_layout import RankLayout
 
 
 class TransformerTrainingLoss(nn.Cell):
@@ -42,10 +46,11 @@ class TransformerTrainingLoss(nn.Cell):
             training.r_drop,
         )
         backend = training_backend(config)
-        self.weighted_sum = loss_kernel(objective, backend)
+        kernel = SplitLoss if backend.layout.tensor > 1 else loss_kernel
+        self.weighted_sum = kernel(objective, backend)
         self.sum = mint.sum if backend.uses_aclnn else total
         self.allowed_passes = (1, 2) if training.r_drop else (1,)
-        self.vocab_size = objective.vocab_size
+        self.vocab_size = backend.layout.tensor_share(objective.vocab_size)
 
     @jit
     def construct(
@@ -86,6 +91,9 @@ class NetworkTraits:
     recomputes: bool  # True if the backward pass computes the activations again
     uses_cpu_operators: bool  # True if the network runs on the C++ operators
     dropout_states: tuple[Parameter, ...]  # the training cell sets these before each micro-batch
+    # If the `parallel` section is set, the layout that it gave when the network was built.
+    layout: RankLayout | None = None
+    split_model: SplitTransformer | None = None  # the model, if its parameters are slices
 
 
 class TransformerNetworkWithLoss(nn.Cell):
@@ -94,7 +102,7 @@ class TransformerNetworkWithLoss(nn.Cell):
     The inputs are int32 [rows, length]. A mask holds segment numbers: 0 is padding, and 1, 2, 3...
     are the pairs that are packed into the row. Dropout is on if `is_training` is true, until
     `set_train(False)` is called. If `finetune.model` is set, the network starts with the weights of
-    that model.
+    that model. If the `parallel` section splits the model, the parameters are this rank's slices.
     """
 
     def __init__(
@@ -107,16 +115,15 @@ class TransformerNetworkWithLoss(nn.Cell):
             start = open_starting_model(config)
             config = adopt_starting_model(config, start.card)
             weights = start.read_weights()
-        self.transformer = Transformer(
-            ModelSpec.from_config(config),
-            training_backend(config),
-            config.seed,
-            use_one_hot_embeddings,
-            weights,
-        )
+        spec, backend = ModelSpec.from_config(config), training_backend(config)
+        arguments = (spec, backend, config.seed, use_one_hot_embeddings, weights)
+        if backend.layout.is_split:
+            frozen = plan_finetuning(spec, config.finetune).frozen
+            self.transformer: Transformer = SplitTransformer(*arguments, frozen)
+        else:
+            self.transformer = Transformer(*arguments)
         self.transformer.adapt(config.finetune, config.seed)
         self.loss = TransformerTrainingLoss(config)
-        backend = self.transformer.backend
         if config.model.has_dropout and backend.dropout == "hashed":
             generator = AclnnSeedGenerator if backend.uses_aclnn else DropoutSeedGenerator
             self.dropout_seeds: nn.Cell = generator(config.seed)
@@ -131,11 +138,14 @@ class TransformerNetworkWithLoss(nn.Cell):
     def update_requirements(self) -> NetworkTraits:
         """Return what a training cell must know to update this network."""
         has_state = isinstance(self.dropout_seeds, DropoutSeedGenerator)
+        model, layout = self.transformer, self.transformer.backend.layout
         return NetworkTraits(
             tokens_per_update=self.tokens_per_update,
             recomputes=self.recomputes,
             uses_cpu_operators=self.transformer.backend.is_fused,
             dropout_states=(self.dropout_seeds.state,) if has_state else (),
+            layout=None if layout == RankLayout() else layout,
+            split_model=model if isinstance(model, SplitTransformer) else None,
         )
 
     @jit

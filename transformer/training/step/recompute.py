@@ -14,6 +14,7 @@ from typing import Any
 
 from mindspore import ParameterTuple, Tensor, nn, ops
 
+from transformer.model.split_transformer import SplitTransformer
 from transformer.training.step.loss import TransformerNetworkWithLoss
 
 
@@ -49,7 +50,7 @@ class _EmbeddingStage(nn.Cell):
         self, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
     ) -> tuple[Tensor, ...]:
         stack = self.model.encoder if self.is_encoder else self.model.decoder
-        table = self.model.source_table() if self.is_encoder else self.model.target_embedding
+        table = self.model.source_table() if self.is_encoder else self.model.target_table()
         states = stack.embed(table, ids, mask, dropout_seed)
         return (states, stack.position_encoding(mask)) if stack.has_position_encoding else (states,)
 
@@ -74,6 +75,17 @@ class _LayerStage(nn.Cell):
         return self.layer(states, metadata, memory, dropout_seed)[0]
 
 
+class _FinishStage(nn.Cell):
+    """The last stage of the encoder, which applies its final norm."""
+
+    def __init__(self, stack: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.stack = stack
+
+    def construct(self, states: Tensor) -> Tensor:
+        return self.stack.finish(states)
+
+
 class _LossStage(nn.Cell):
     """The last stage. It applies the decoder's final norm, and returns (scaled loss, loss)."""
 
@@ -83,7 +95,7 @@ class _LossStage(nn.Cell):
 
     def construct(self, states: Tensor, factor: Tensor, labels: Tensor, mask: Tensor) -> Any:
         model = self.network.transformer
-        states, table = model.logit_factors(model.decoder.norm(states))
+        states, table = model.logit_factors(model.decoder.finish(states))
         loss = self.network.loss(states, table, labels, mask)
         return loss * factor, ops.stop_gradient(loss)
 
@@ -192,6 +204,9 @@ class RecomputedGradients(nn.Cell):
         self.network = network
         model = network.transformer
         name_by_id = {id(weight): name for name, weight in model.named_weights().items()}
+        if isinstance(model, SplitTransformer):
+            for entry in model.shard_copies:
+                name_by_id[id(entry.copy)] = name_by_id[id(entry.shard)]
         names = [name_by_id[id(weight)] for weight in weights]
         # For each weight, this lists the indices of its gradients among those of all stages.
         gradient_indices: list[list[int]] = [[] for _ in weights]
@@ -213,7 +228,9 @@ class RecomputedGradients(nn.Cell):
         self.head = ops.value_and_grad(_LossStage(network), 0, head_weights or None, has_aux=True)
         self.decoder = _RecomputedStack(model, False, claim_weights)
         if self.has_encoder:
-            self.encoder_norm = _StageBackward(model.encoder.norm, claim_weights("encoder.norm."))
+            self.encoder_norm = _StageBackward(
+                _FinishStage(model.encoder), claim_weights("encoder.norm.")
+            )
             self.encoder = _RecomputedStack(model, True, claim_weights)
         self.gradient_indices = tuple(tuple(indices) for indices in gradient_indices)
 

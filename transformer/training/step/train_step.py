@@ -12,6 +12,7 @@ from mindspore import Parameter
 from transformer.config.lengths import Units
 from transformer.config.schema import Config
 from transformer.model.lora import merge_finetuned_weights
+from transformer.model.weight_slices import WeightSlice
 from transformer.runtime.backend import optimizer_kernel
 from transformer.runtime.device import overwrite, release_compiler_memory
 from transformer.training.checkpoint.folder import Arrays
@@ -50,7 +51,9 @@ class TrainStep:
             self.model, self.schedule, training.optimizer, kernel, config.runtime.bucket_megabytes
         )
         # With recomputation, memory matters most, and the copies would need two bytes a weight.
-        if self.model.backend.uses_aclnn and not training.recompute:
+        # Sharding makes its own copies, or gathers them when it needs them.
+        backend = self.model.backend
+        if backend.uses_aclnn and not (training.recompute or backend.layout.is_sharded):
             self.optimizer.add_weight_copies(self.model)
         if training.moving_average:
             self.optimizer.add_moving_average(training.moving_average, kernel)
@@ -81,6 +84,22 @@ class TrainStep:
         """
         return {part: _as_arrays(parameters) for part, parameters in self._parameters().items()}
 
+    def state_slices(self) -> dict[str, dict[str, WeightSlice]]:
+        """Return this rank's slices of the tensors in `state_dict`. Any other tensor is whole."""
+        weights = {name: self.model.weight_slice(name) for name in self.model.trainable_weights()}
+        return {
+            "model": weights,
+            "average": weights,
+            "optimizer": self.optimizer.state_slices(self.model),
+            "cell": {},
+        }
+
+    def refresh_copies(self) -> None:
+        """Update the copies of weights that changed outside the graph. Call it on all ranks."""
+        self.optimizer.refresh_weight_copies()
+        if self.cell.is_split and self.cell.split.has_copies:
+            self.cell.split.gatherer(self.cell.zero)
+
     def load_state_dict(self, state: Mapping[str, Arrays]) -> None:
         """Restore the tensors of a checkpoint. Raise a UserError if a tensor does not fit."""
         # If the checkpoint has no moving average, the average starts at the weights.
@@ -100,7 +119,7 @@ class TrainStep:
                     parameter.overwrite(array)
                 else:
                     overwrite(parameter, array)
-        self.optimizer.refresh_weight_copies()
+        self.refresh_copies()
 
     def evaluation_weights(self) -> Mapping[str, np.ndarray]:
         """Return all weights of the model for evaluation, with the LoRA adapters merged in.
@@ -129,11 +148,11 @@ class TrainStep:
             yield
             return
         with contextlib.ExitStack() as undo:
-            undo.callback(self.optimizer.refresh_weight_copies)
+            undo.callback(self.refresh_copies)
             for name in averages:
                 swap(name)
                 undo.callback(swap, name)
-            self.optimizer.refresh_weight_copies()
+            self.refresh_copies()
             self._holds_average = True
             undo.callback(setattr, self, "_holds_average", False)
             yield

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from transformer.distributed.all_reduce import AllReduceSum, data_parallel_position
+from transformer.distributed.all_reduce import AllReduceSum
 from transformer.kernels.basic_ops import cast, reshape
 from transformer.kernels.segments import is_real
-from transformer.runtime.device import overwrite
+from transformer.runtime.device import job_position, overwrite
 from transformer.runtime.graph_ops import graph_ops
 from transformer.runtime.overflow import overflow_monitor
 from transformer.training.step.capabilities import network_traits, optimizer_traits
 from transformer.training.step.clipping import GradientClipper
-from transformer.training.step.gradient_buffers import SeparateGradients, StackedGradients
+from transformer.training.step.gradient_buffers import new_gradient_buffers
 from transformer.training.step.loss import TransformerNetworkWithLoss
 from transformer.training.step.recompute import RecomputedGradients
+from transformer.training.step.split_update import SplitUpdate, checked_layout
 from transformer.training.step.state_parameter import state_parameter
 
 
@@ -71,13 +72,18 @@ class UpdateCell(nn.Cell):
         traits = network_traits(network)
         differentiated, self.optimizer_accepts_factors, stacks = optimizer_traits(optimizer)
         self.graph_ops = graph_ops()
+        layout = checked_layout(traits.layout, *job_position())
+        self.is_split = traits.split_model is not None
+        if traits.split_model is not None:
+            self.split = SplitUpdate(traits.split_model, optimizer, bucket_megabytes)
+            differentiated = self.split.in_place_of(differentiated)
 
         if not traits.recomputes:
             self.loss_and_gradients = ms.value_and_grad(
                 _ScaledLoss(network), None, differentiated, has_aux=True
             )
         elif isinstance(network, TransformerNetworkWithLoss):
-            self.loss_and_gradients = RecomputedGradients(network, self.weights)
+            self.loss_and_gradients = RecomputedGradients(network, differentiated)
         else:
             raise ValueError(
                 "training.recompute does not work when another cell wraps "
@@ -90,20 +96,24 @@ class UpdateCell(nn.Cell):
         self.optimizer_takes_stacks = stacks is not None
         if stacks is not None:
             self.gradient_buffers = stacks
-        elif self.graph_ops.uses_aclnn:
-            self.gradient_buffers = StackedGradients(self.weights, bucket_megabytes)
         else:
-            self.gradient_buffers = SeparateGradients(
+            self.gradient_buffers = new_gradient_buffers(
                 self.weights, bucket_megabytes, traits.uses_cpu_operators
             )
+        # These are the shapes of the gradients that `backward` returns.
+        self.gradient_shapes = self.gradient_buffers.shapes
+        if self.is_split:
+            self.gradient_shapes = tuple(weight.shape for weight in differentiated)
 
-        self.rank, self.ranks = data_parallel_position()
+        self.ranks = layout.ranks
+        self.data_rank = layout.data_rank
+        self.data_ranks = layout.data_ranks
         if self.ranks > 1:
             self.sum_over_ranks = AllReduceSum()
 
         self.nominal_tokens = float(traits.tokens_per_update)
         self.dropout_states = ms.ParameterTuple(traits.dropout_states)
-        self.global_micro_batches = Tensor(micro_batches * self.ranks, ms.int32)
+        self.global_micro_batches = Tensor(micro_batches * self.data_ranks, ms.int32)
 
         self.updates = state_parameter("updates", 0, ms.int32)
         # `skips` counts all skipped updates, and then the latest consecutive ones.
@@ -125,7 +135,8 @@ class UpdateCell(nn.Cell):
         their gradients can simply be added.
         """
         for dropout_state in self.dropout_states:
-            micro_batch_index = micro_step * self.ranks + self.rank  # It counts over all ranks.
+            # The index counts the micro-batches of all data parallel ranks.
+            micro_batch_index = micro_step * self.data_ranks + self.data_rank
             position = self.graph_ops.stack(
                 [self.updates * 1, micro_batch_index, self.global_micro_batches]
             )
@@ -136,6 +147,8 @@ class UpdateCell(nn.Cell):
         )  # batch[5] is target_eos_mask.
         factor = scale * (tokens / self.nominal_tokens)
         (_, loss), gradients = self.loss_and_gradients(factor, *batch)
+        if self.is_split:  # The buffers have the shapes of the shards, so `update` packs them.
+            return gradients, loss, tokens
         return self.gradient_buffers.pack(gradients), loss, tokens
 
     def update(
@@ -148,14 +161,19 @@ class UpdateCell(nn.Cell):
         passed to the optimizer. `scale` is only recorded for the report. Return the mean loss and
         the overflow flag, which are the same on every rank.
         """
-        if self.ranks > 1:
+        if self.is_split:
+            gradients = self.gradient_buffers.pack(self.split.reduce(gradients))
+        elif self.ranks > 1:
             gradients = self.gradient_buffers.all_reduce(gradients)
         squares = self.gradient_buffers.squared_norms(gradients)
         total_square = self.graph_ops.sum(squares)
         # This check comes after the all-reduce, because the sum over the ranks can overflow too.
         late_overflow = self.monitor.overflowed(total_square, (step_stats,))
         stats = ops.concat((step_stats, reshape(late_overflow, (1,)), self.stop_request))
-        if self.ranks > 1:
+        if self.is_split:
+            stats, squares = self.split.sum_over_ranks(stats, squares)
+            total_square = self.graph_ops.sum(squares)
+        elif self.ranks > 1:
             stats = self.sum_over_ranks(stats)
         stats = self.monitor.end(stats)
         tokens, loss_sum, early_overflows, late_overflows, stop_requests = self.graph_ops.unstack(
@@ -164,6 +182,8 @@ class UpdateCell(nn.Cell):
         overflow = ops.logical_or(
             early_overflows + late_overflows > 0, ops.logical_not(ops.isfinite(loss_sum))
         )
+        if self.is_split:  # The sum of the slices' finite norms can overflow too.
+            overflow = ops.logical_or(overflow, ops.logical_not(ops.isfinite(total_square)))
 
         nonzero_tokens = ops.maximum(tokens, 1.0)
         factor = self.nominal_tokens / nonzero_tokens / divisor
@@ -183,6 +203,8 @@ class UpdateCell(nn.Cell):
         gradients, factors = self.clipper(gradients, squares, factor)
         if ops.logical_and(ops.logical_not(overflow), tokens > 0):
             loss = ops.depend(loss, self._optimizer_step(gradients, factors))
+            if self.is_split:
+                loss = self.split.gather_copies(loss)
         return loss, overflow
 
     def _optimizer_step(self, buffers: tuple[Tensor, ...], factors: Tensor) -> Any:

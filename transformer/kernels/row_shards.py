@@ -1,0 +1,88 @@
+"""The kernels for a matrix whose rows are sharded over the data parallel ranks.
+
+A whole matrix exists only between its gather and its last use. MindSpore would start all gathers
+at once and keep their results, so each collective is tied to its neighbours with `ops.depend`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, mint, nn, ops
+
+from transformer.distributed.collectives import Collectives
+from transformer.kernels import cpu_operators
+from transformer.kernels.basic_ops import aclnn_slice, cast, matmul, matmul_nt, matmul_tn
+from transformer.runtime.backend import Backend
+
+
+class RowShards(nn.Cell):
+    """Gathers a matrix of `rows` rows in `dtype`, and reduce-scatters its gradient in fp32."""
+
+    def __init__(self, rows: int, dtype: Any, backend: Backend) -> None:
+        super().__init__()
+        self.rows = rows
+        self.dtype = dtype
+        self.padding = -rows % backend.layout.data_ranks
+        self.uses_aclnn = backend.uses_aclnn
+        self.collectives = Collectives(backend.layout.data_group)
+
+    def gather(self, shard: Tensor) -> Tensor:
+        matrix = self.collectives.gather(cast(shard, self.dtype))
+        if not self.padding:
+            return matrix
+        if self.uses_aclnn:
+            return aclnn_slice(matrix, 0, 0, self.rows, 1)
+        return ops.slice(matrix, (0, 0), (self.rows, matrix.shape[1]))
+
+    def reduce_scatter(self, gradient: Tensor) -> Tensor:
+        gradient = cast(gradient, ms.float32)
+        if self.padding:
+            parts = (gradient, ops.zeros((self.padding, gradient.shape[1]), ms.float32))
+            gradient = mint.cat(parts) if self.uses_aclnn else ops.concat(parts)
+        return self.collectives.reduce_scatter(gradient)
+
+
+class GatheredTable(RowShards):
+    """Returns the whole token table of a shard. It is fp32, so that its gradient is fp32 too."""
+
+    def construct(self, shard: Tensor) -> Tensor:
+        return cast(self.gather(shard), ms.float32)
+
+    def bprop(self, shard: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor]:
+        return (cast(self.reduce_scatter(dout), shard.dtype),)
+
+
+class GatheredMatmul(RowShards):
+    """Computes `x @ weight.T` from a shard of the weight, which each pass gathers for itself."""
+
+    def __init__(self, rows: int, dtype: Any, backend: Backend, is_frozen: bool) -> None:
+        super().__init__(rows, dtype, backend)
+        self.is_frozen = is_frozen
+        self.is_fused = backend.is_fused
+        if self.is_fused:
+            in_bf16 = backend.has_bf16_products
+            self.fused_linear = cpu_operators.linear(in_bf16)
+            self.fused_gradients = cpu_operators.linear_gradients(in_bf16)
+            self.fused_input_gradient = cpu_operators.linear_input_gradient(in_bf16)
+
+    def construct(self, x: Tensor, shard: Tensor) -> Tensor:
+        weight = self.gather(ops.depend(shard, x))
+        if self.is_fused:
+            return self.fused_linear(x, weight, cpu_operators.ABSENT)
+        return matmul_nt(x, weight)
+
+    def bprop(self, x: Tensor, shard: Tensor, out: Tensor, dout: Tensor) -> Any:
+        weight = self.gather(ops.depend(shard, dout))
+        if self.is_frozen:
+            dx = self.fused_input_gradient(weight, dout) if self.is_fused else matmul(dout, weight)
+            return dx, ops.zeros_like(shard)
+        if self.is_fused:
+            dx, dweight, _ = self.fused_gradients(x, weight, cpu_operators.ABSENT, dout)
+        else:
+            dx = matmul(dout, weight)
+            dweight = matmul_tn(dout, x)
+        dshard = self.reduce_scatter(dweight)
+        # The layer below waits until this layer's whole gradient has been freed.
+        return ops.depend(dx, dshard), dshard
