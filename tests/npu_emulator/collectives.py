@@ -17,7 +17,14 @@ from typing import NamedTuple
 import numpy as np
 
 _REDUCTIONS = (np.add, np.multiply, np.maximum, np.minimum)  # The index is an HcclReduceOp.
-_REDUCIBLE_DTYPES = ("int8", "int16", "int32", "int64", "float16", "float32", "bfloat16")
+_ALWAYS_REDUCIBLE = ("int8", "int32", "float16", "float32")
+# These are the types on CANN's page for HcclReduceScatter. An all-reduce is held to them too.
+_REDUCIBLE_DTYPES = {
+    "910a": (*_ALWAYS_REDUCIBLE, "int64"),
+    "a2": (*_ALWAYS_REDUCIBLE, "int16", "int64", "bfloat16"),
+    "a3": (*_ALWAYS_REDUCIBLE, "int16", "int64", "bfloat16"),
+    "310p": (*_ALWAYS_REDUCIBLE, "int16"),
+}
 _CHIPS_WITH_BFLOAT16 = ("a2", "a3")
 _TIMEOUT_SECONDS = 600
 
@@ -36,8 +43,8 @@ def check(chip, call, ranks):
     if call.dtype == "bfloat16" and chip not in _CHIPS_WITH_BFLOAT16:
         raise ValueError(f"The {chip} has no bfloat16.")
     if call.name in ("AllReduce", "ReduceScatter"):
-        if call.dtype not in _REDUCIBLE_DTYPES:
-            raise ValueError(f"HCCL cannot reduce {call.dtype}.")
+        if call.dtype not in _REDUCIBLE_DTYPES[chip]:
+            raise ValueError(f"HCCL cannot reduce {call.dtype} on the {chip}.")
         if not 0 <= call.option < len(_REDUCTIONS):
             raise ValueError(f"The HcclReduceOp {call.option} is unknown.")
     elif not 0 <= call.option < ranks:
@@ -71,7 +78,8 @@ class Group:
         self._host_socket = host_socket
         address = f"\0npu-emulator-{os.getuid()}-{name}"
         self._peers = self._accept_ranks(address) if rank == 0 else [self._connect(address)]
-        self.exchange(Call("Join", "", size, 0), np.empty(0))
+        rank_in_job = np.array(int(os.environ.get("RANK_ID", rank)))
+        self.members = [int(part) for part in self.exchange(Call("Join", "", size, 0), rank_in_job)]
 
     def exchange(self, call, values):
         """Return the values of all ranks. Raise ValueError if they made different calls."""

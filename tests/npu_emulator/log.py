@@ -7,7 +7,8 @@ Each line of the file is an event in JSON. Its `kind` says which other fields it
   `shape`, `strides`, and the `bytes` of device memory that it covers.
 - copy: `direction` (such as "host_to_device", or "fill"), `bytes` and `is_synchronous`.
 - wait: `target` ("stream", "device" or "event") and `stream`.
-- collective: `name`, `dtype`, `bytes`, `ranks` and `stream`.
+- collective: `name`, `dtype`, `bytes` (of the larger of its input and its output), the number of
+  `ranks` in its group, the `members` of that group, and `stream`.
 - allocation: the `bytes` that MindSpore's pool took from the card, and its `total_bytes`.
 - marker: `name`, and `peak_bytes`, the most that tensors have taken from that pool so far.
 """

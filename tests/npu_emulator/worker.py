@@ -130,9 +130,14 @@ class Device:
         source, target = parse_tensors(self.memory, [buffers["input"], buffers["output"]])
         call = collectives.Call(name, source.dtype, source.size, option)
         collectives.check(self.chip, call, size)
-        largest = max(source.device_bytes, target.device_bytes)
         self.log(
-            "collective", name=name, dtype=call.dtype, bytes=largest, ranks=size, stream=stream
+            "collective",
+            name=name,
+            dtype=call.dtype,
+            bytes=max(source.device_bytes, target.device_bytes),
+            ranks=size,
+            members=self.groups[group].members,
+            stream=stream,
         )
         if self._leaves_out(source, target):
             self.groups[group].exchange(call, np.empty(0))  # The ranks must still agree.
