@@ -16,7 +16,7 @@ from transformer.kernels.basic_ops import cast, reshape, row_sums
 from transformer.kernels.dropout import NoDropout
 from transformer.kernels.heads import AttentionHeads
 from transformer.kernels.losses import Objective, TokenLosses
-from transformer.kernels.projection import OutputProjection
+from transformer.kernels.projection import OutputProjection, whole_vocabulary_projection
 from transformer.model.transformer import Transformer
 
 
@@ -179,8 +179,12 @@ class ScoreGraph(nn.Cell):
     def __init__(self, model: Transformer) -> None:
         super().__init__(auto_prefix=False)
         self.model = model
+        spec = model.spec
         self.token_losses = TokenLosses(
-            Objective(model.spec.vocab_size, 0.0, *model.spec.logit_shape), model.backend
+            Objective(spec.vocab_size, 0.0, *spec.logit_shape), model.backend
+        )
+        self.token_losses.projection = whole_vocabulary_projection(
+            spec.vocab_size, model.backend, *spec.logit_shape
         )
 
     def construct(

@@ -13,7 +13,7 @@ from mindspore import Tensor, mint, nn, ops
 
 from transformer.kernels.basic_ops import cast, reshape, transpose
 from transformer.kernels.paged_attention import PagedSelfAttention, paged_attention_kernel
-from transformer.kernels.projection import OutputProjection
+from transformer.kernels.projection import whole_vocabulary_projection
 from transformer.model.transformer import Transformer
 from transformer.runtime.jit import jit
 
@@ -24,7 +24,7 @@ class PagedEncoderGraph(nn.Cell):
     def __init__(self, model: Transformer) -> None:
         super().__init__(auto_prefix=False)
         self.model = model
-        self.kernel = paged_attention_kernel(model.spec.attention_heads, model.backend)
+        self.kernel = paged_attention_kernel(model.heads, model.backend)
 
     @jit
     def construct(self, ids: Tensor, mask: Tensor, blocks: Tensor, *cache: Tensor) -> Tensor:
@@ -48,9 +48,9 @@ class PagedDecoderGraph(nn.Cell):
     def __init__(self, model: Transformer) -> None:
         super().__init__(auto_prefix=False)
         self.model = model
-        self.heads = model.spec.heads
+        self.heads = model.heads.count
         self.adds_bias = model.spec.biases_attention
-        self.kernel = paged_attention_kernel(model.spec.attention_heads, model.backend)
+        self.kernel = paged_attention_kernel(model.heads, model.backend)
         self.self_attention = PagedSelfAttention(self.kernel)
 
     @jit
@@ -82,7 +82,7 @@ class PagedDecoderGraph(nn.Cell):
             cross_mask = self.kernel.mask(source_block_tables, last_visible, None)
             cross_cache = (self.kernel, (None, None) * decoder.depth)
         hidden_states, _ = decoder.run_layers(
-            decoder.embedding(self.model.target_embedding, ids, positions, None),
+            decoder.embedding(self.model.target_table(), ids, positions, None),
             ((new_blocks, slot_sources, self_mask), position_encoding, cross_mask),
             None,
             None,
@@ -105,7 +105,7 @@ class NextTokenGraph(nn.Cell):
         self.top_k = top_k
         self.uses_aclnn = model.backend.uses_aclnn
         self.rounds_top_k = not model.backend.has_fp32_matmul  # Such chips compare in fp16.
-        self.projection = OutputProjection(
+        self.projection = whole_vocabulary_projection(
             model.spec.vocab_size, model.backend, *model.spec.logit_shape
         )
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from transformer.kernels.basic_ops import aclnn_slice, cast, matmul_nt
+from transformer.distributed.collectives import Collectives
+from transformer.kernels.basic_ops import aclnn_slice, cast, matmul_nt, reshape, transpose
 from transformer.kernels.int8.matrix import Int8Matmul
 from transformer.runtime.backend import Backend
 
@@ -83,3 +84,36 @@ class OutputProjection(nn.Cell):
 
     def _first_columns(self, matrix: Tensor, count: int) -> Tensor:
         return aclnn_slice(matrix, 1, 0, count, 1) if self.uses_aclnn else matrix[:, :count]
+
+
+class GatheredProjection(OutputProjection):
+    """Computes the logits of the whole vocabulary from this rank's rows of the table and the bias.
+
+    Each tensor parallel rank must call it with the same states. It has no gradient.
+    """
+
+    def __init__(self, vocab_size: int, backend: Backend, scale: float, cap: float) -> None:
+        super().__init__(vocab_size, backend, scale, cap)
+        self.ranks = backend.layout.tensor
+        self.share = backend.layout.tensor_share(vocab_size)
+        self.local_projection = OutputProjection(self.share, backend, scale, cap)
+        self.collectives = Collectives(backend.layout.tensor_group)
+
+    def prepare_table(self, table: Tensor) -> Tensor:
+        return self.local_projection.prepare_table(table)
+
+    def logits(self, states: Tensor, compute_table: Tensor, bias: Tensor | None = None) -> Tensor:
+        local_logits = self.local_projection.logits(states, compute_table, bias)  # [N, share]
+        logits = reshape(self.collectives.gather(local_logits), (self.ranks, -1, self.share))
+        logits = reshape(transpose(logits, (1, 0, 2)), (-1, self.ranks * self.share))
+        if self.ranks * self.share == self.vocab_size:
+            return logits
+        return self._first_columns(logits, self.vocab_size)
+
+
+def whole_vocabulary_projection(
+    vocab_size: int, backend: Backend, scale: float, cap: float
+) -> OutputProjection:
+    """Return the projection that gives all logits, also if the ranks split the output table."""
+    kernel = GatheredProjection if backend.layout.tensor > 1 else OutputProjection
+    return kernel(vocab_size, backend, scale, cap)

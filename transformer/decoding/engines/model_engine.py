@@ -36,13 +36,19 @@ class ModelEngine(PagedEngine):
 
     On a CPU, each graph is compiled once and accepts any shape. An NPU compiles a graph again for
     each new shape, so there the inputs are padded to a few fixed shapes.
+
+    If ranks split the model, they must all make the same calls in the same order. They then get the
+    same results, and each keeps the keys and values of its own heads.
     """
 
     def __init__(self, model: Transformer, bos_id: int) -> None:
         spec, backend, chip = model.spec, model.backend, current_chip()
-        super().__init__(spec, bos_id, BLOCK_SIZE, 4 if backend.precision == "fp32" else 2)
+        bytes_per_value = 4 if backend.precision == "fp32" else 2
+        super().__init__(spec, bos_id, BLOCK_SIZE, bytes_per_value, backend.layout.tensor)
+        self._heads = model.heads
         self._backend = backend
-        self._has_fixed_shapes = chip.needs_fixed_shapes
+        # The C++ operators of a model in training cannot be compiled for dynamic shapes.
+        self._has_fixed_shapes = chip.needs_fixed_shapes or backend.is_fused
         self._inputs = PagedInputs(BLOCK_SIZE, spec.max_positions, self._has_fixed_shapes)
         self._encoder_graph = PagedEncoderGraph(model)
         self._decoder_graph = PagedDecoderGraph(model)
@@ -57,7 +63,7 @@ class ModelEngine(PagedEngine):
 
     def new_cache(self, block_count: int) -> Cache:
         count = 2 * self.spec.decoder_layers
-        return new_pools(count, block_count, self.spec.attention_heads, self._backend.dtype)
+        return new_pools(count, block_count, self._heads, self._backend.dtype)
 
     def encode(self, cache: Cache, batch: PagedBatch) -> None:
         for inputs in self._inputs.for_encoder(batch):
@@ -100,17 +106,20 @@ class ModelEngine(PagedEngine):
         return NextTokens(tokens.astype(np.int32), values.copy(), logsumexp[:, 0], distributions)
 
     def warm_up(self, rows: int) -> None:
-        """Run every fixed shape on padding. With dynamic shapes, one run compiles a graph."""
         with self.runner() as runner:
-            has_encoder = self.spec.has_encoder
-            for encoder_inputs in self._inputs.encoder_shapes() if has_encoder else ():
-                self._run(self._encoder_graph, *encoder_inputs, *runner.cache)
-            for inputs in self._inputs.prefill_shapes(has_encoder):
-                self._run_decoder(runner.cache, inputs)
-            for inputs in self._inputs.decode_shapes(rows, has_encoder):
-                states = self._run_decoder(runner.cache, inputs)
-                for size in [size for size in self._next_token_graphs if size] or [0]:
-                    to_host(self._run(self._next_token_graphs[size], states)[1])
+            self.compile_graphs(runner.cache, rows)
+
+    def compile_graphs(self, cache: Cache, rows: int) -> None:
+        """Run every fixed shape on padding. With dynamic shapes, one run compiles a graph."""
+        has_encoder = self.spec.has_encoder
+        for encoder_inputs in self._inputs.encoder_shapes() if has_encoder else ():
+            self._run(self._encoder_graph, *encoder_inputs, *cache)
+        for inputs in self._inputs.prefill_shapes(has_encoder):
+            self._run_decoder(cache, inputs)
+        for inputs in self._inputs.decode_shapes(rows, has_encoder):
+            states = self._run_decoder(cache, inputs)
+            for size in [size for size in self._next_token_graphs if size] or [0]:
+                to_host(self._run(self._next_token_graphs[size], states)[1])
 
     def token_log_probs(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[np.ndarray]:
         """Score whole targets in one pass, packed into rows of one length as in training."""

@@ -40,14 +40,24 @@ class PagedEngine(Engine):
     """An engine whose KV cache is a pool of blocks, which the model writes in place.
 
     `paged_batch.py` describes the layout. A subclass implements `new_cache`, `encode`, `prefill`,
-    `decode` and `token_log_probs`.
+    `decode` and `token_log_probs`. If `tensor_ranks` ranks split the heads, `bytes_per_block` and
+    the limit of the cache are those of one rank.
     """
 
-    def __init__(self, spec: ModelSpec, bos_id: int, block_size: int, bytes_per_value: int) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        bos_id: int,
+        block_size: int,
+        bytes_per_value: int,
+        tensor_ranks: int = 1,
+    ) -> None:
         self.spec = spec
         self.bos_id = bos_id
         self.block_size = block_size
-        values_per_token = spec.decoder_layers * sum(spec.attention_heads.widths[1:])
+        values_per_token = spec.decoder_layers * sum(
+            spec.attention_heads.split(tensor_ranks).widths[1:]
+        )
         self.bytes_per_block = block_size * values_per_token * bytes_per_value
         self.busy_runners: set[PagedRunner] = set()
         self._idle_runners: list[PagedRunner] = []
@@ -78,6 +88,9 @@ class PagedEngine(Engine):
 
         The caller may change the arrays of the result.
         """
+
+    def compile_graphs(self, cache: Any, rows: int) -> None:
+        """Do the work of `warm_up` with `cache`, and write only its null block."""
 
     def limit_cache(self, megabytes: float) -> None:
         self._cache_megabytes = megabytes
