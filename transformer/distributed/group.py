@@ -5,6 +5,7 @@ This module imports MindSpore only in a process that `msrun` has started.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -22,6 +23,7 @@ class ProcessGroup:
 
     rank = 0
     size = 1
+    is_leading = False  # True on rank 0 of several, while the others wait in `run_on_leader`.
 
     @property
     def is_leader(self) -> bool:
@@ -34,10 +36,22 @@ class ProcessGroup:
     def run_on_leader(self, work: Callable[[], Any]) -> Any:
         """Call `work` on rank 0 only, and return its result or raise its error on every rank.
 
-        `work` runs on the calling thread and may use the device. No collective runs meanwhile, and
-        the other ranks wait for rank 0 without a time limit.
+        `work` runs on the calling thread and may use the device. The other ranks wait for rank 0
+        without a time limit, and run a collective only if `work` uses `call_everywhere`.
         """
         return work()
+
+    def offer(self, name: str, procedure: Callable[..., Any]) -> None:
+        """Let rank 0 run `procedure` on all ranks with `call_everywhere`. Every rank calls this."""
+        raise NotImplementedError
+
+    def call_everywhere(self, name: str, *arguments: Any) -> Any:
+        """Run an offered procedure on all ranks, and return the result of rank 0.
+
+        Only the `work` of `run_on_leader` can call this, because only then do the other ranks
+        wait for orders. The arguments must be JSON-serializable.
+        """
+        raise NotImplementedError
 
 
 class MultiProcessGroup(ProcessGroup):
@@ -50,24 +64,45 @@ class MultiProcessGroup(ProcessGroup):
         self.size = size
         self._all_gather = all_gather
         self._link = link
+        self._procedures: dict[str, Callable[..., Any]] = {}
 
     def gather(self, value: Any) -> list[Any]:
         return self._all_gather(value)
 
     def run_on_leader(self, work: Callable[[], Any]) -> Any:
-        outcome = None
-        if self.is_leader:
-            try:
-                outcome = _outcome_of(work)
-            finally:  # After an unexpected error, the timeout of the collective ends the wait.
-                self._link.release_ranks()
-        else:
-            self._link.wait_for_leader()
-        leader_outcome = self.gather(outcome)[0]
+        leader_outcome = self._lead(work) if self.is_leader else self._follow()
         if "error" in leader_outcome:
             error_class = UserError if leader_outcome["is_user_error"] else RunError
             raise error_class(leader_outcome["error"])
         return leader_outcome["result"]
+
+    def offer(self, name: str, procedure: Callable[..., Any]) -> None:
+        self._procedures[name] = procedure
+
+    def call_everywhere(self, name: str, *arguments: Any) -> Any:
+        assert self.is_leading
+        self._link.release_ranks()
+        self.gather({"call": name, "arguments": arguments})
+        return self._procedures[name](*arguments)
+
+    def _lead(self, work: Callable[[], Any]) -> Any:
+        self.is_leading = True
+        try:
+            outcome = _outcome_of(work)
+        finally:  # After an unexpected error, the timeout of the collective ends the wait.
+            self.is_leading = False
+            self._link.release_ranks()
+        return self.gather(outcome)[0]
+
+    def _follow(self) -> Any:
+        """Run the procedures that rank 0 calls, until it sends the outcome of its work."""
+        while True:
+            self._link.wait_for_leader()
+            message = self.gather(None)[0]
+            if "call" not in message:
+                return message
+            with contextlib.suppress(UserError, RunError):  # Rank 0 gets the same error.
+                self._procedures[message["call"]](*message["arguments"])
 
 
 def join_group(device: str, deterministic: bool) -> ProcessGroup:

@@ -32,7 +32,10 @@ _GREEDY: dict[str, Any] = {"beam": 1, "sample": False, "mbr": False}
 
 
 class Validator:
-    """Scores the model on the validation pairs. Each rank translates its share of them."""
+    """Scores the model on the validation pairs. Each rank translates its share of them.
+
+    The ranks that need each other to run a split model translate the same share, step by step.
+    """
 
     def __init__(
         self, train_step: TrainStep, card: ModelCard, examples: list[Example], group: ProcessGroup
@@ -43,11 +46,15 @@ class Validator:
         self.samples: tuple[list[Example], list[str]] = ([], [])
         self._train_step = train_step
         self._group = group
-        self._local_examples = examples[group.rank :: group.size]
+        model = train_step.model
+        layout = model.backend.layout
+        self._ranks_per_share = group.size if layout.is_fully_sharded else layout.tensor
+        share, shares = (count // self._ranks_per_share for count in (group.rank, group.size))
+        self._local_examples = examples[share::shares]
         self._bos_id = card.tokenizers.target.bos_id
         # The graphs read the weights where they are. The CPU engine is made anew each time.
-        model = train_step.model
-        self._graph_engine = None if model.backend.is_fused else ModelEngine(model, self._bos_id)
+        uses_cpu_engine = model.backend.is_fused and not layout.is_split
+        self.graph_engine = None if uses_cpu_engine else ModelEngine(model, self._bos_id)
         self._set_digest = _digest_validation_set(card, examples)
         # Early in training a model may never end a sentence, which would make validation slow.
         references = card.tokenizers.target.sentences([example[1] for example in examples])
@@ -57,14 +64,14 @@ class Validator:
     @contextlib.contextmanager
     def translator(self) -> Iterator[Translator]:
         """Yield a Translator with the current weights, or with their moving average."""
-        if self._graph_engine is None:
+        if self.graph_engine is None:
             spec, weights = self.card.spec, self._train_step.evaluation_weights()
             packs = sum(map(math.prod, spec.weight_shapes().values())) <= _MAX_COPIED_WEIGHTS
             engine = CpuEngine(spec, weights, self._bos_id, "fp32" if packs else "unpacked")
             yield Translator(engine, self.card)
         else:
             with self._train_step.averaged():
-                yield Translator(self._graph_engine, self.card)
+                yield Translator(self.graph_engine, self.card)
 
     def validate(self, update: int) -> dict[str, Any]:
         """Return the row for metrics.jsonl, which is the same on every rank."""
@@ -80,7 +87,8 @@ class Validator:
         stride = max(len(examples) // _SAMPLE_COUNT, 1)
         sampled = slice(0, stride * _SAMPLE_COUNT, stride)
         self.samples = (examples[sampled], outputs.hypotheses[sampled])
-        joined = ModelOutputs.join([ModelOutputs(*share) for share in self._group.gather(outputs)])
+        shares = self._group.gather(outputs)[:: self._ranks_per_share]
+        joined = ModelOutputs.join([ModelOutputs(*share) for share in shares])
         if not math.isfinite(joined.loss_sum):
             logger.warning("The model's output on the validation set is not a number (NaN).")
             return {"update": update, "valid_loss": None, "bleu": None}

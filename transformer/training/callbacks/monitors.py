@@ -12,6 +12,7 @@ import numpy as np
 
 from transformer.training.callbacks.base import Callback, PeriodicCallback, Row
 from transformer.training.optimizers.groups import assign_groups
+from transformer.utils.tensor_files import LazyTensors
 
 if TYPE_CHECKING:
     from transformer.training.callbacks.run_view import Run
@@ -126,21 +127,27 @@ class OptimizerMonitor(PeriodicCallback):
     def on_update(self, run: Run) -> None:
         next_update = run.update + 1
         will_be_logged = next_update % run.config.training.log_every == 0
-        if run.is_leader and will_be_logged and self.is_due(run, next_update):
-            self._weights_before[next_update] = run.trainable_weights()
+        if will_be_logged and self.is_due(run, next_update):
+            weights = run.weight_slices()
+            self._weights_before[next_update] = {name: weights[name].copy() for name in weights}
 
     def on_log(self, run: Run, row: Row) -> None:
-        if not (run.is_leader and self.claim_if_due(run)):
+        if not self.claim_if_due(run):
             return
-        weights_before = self._weights_before.pop(run.update, {})
-        gradient_norms = run.gradient_norms()
+        before = self._weights_before.pop(run.update, None)
         if not self.is_due(run, run.update + 1):
             self._weights_before.clear()
-        for name, weight in run.trainable_weights().items():
-            row[f"norm/weight/{name}"] = float(np.linalg.norm(weight))
-            row[f"norm/gradient/{name}"] = gradient_norms[name]
-            if weights_before:
-                row[f"norm/step/{name}"] = float(np.linalg.norm(weight - weights_before[name]))
+        weights = run.weight_slices()
+        weight_norms = run.whole_norms(weights)
+        step_norms = {}
+        if before is not None:
+            steps = LazyTensors(weights, lambda name: weights[name] - before[name])
+            step_norms = run.whole_norms(steps)
+        for name, gradient_norm in run.gradient_norms().items():
+            row[f"norm/weight/{name}"] = weight_norms[name]
+            row[f"norm/gradient/{name}"] = gradient_norm
+            if step_norms:
+                row[f"norm/step/{name}"] = step_norms[name]
 
 
 class DifferenceMonitor(Callback):

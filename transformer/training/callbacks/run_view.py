@@ -14,11 +14,13 @@ from transformer.config.schema import Config
 from transformer.data.corpus import Example
 from transformer.data.prepared import PreparedData
 from transformer.distributed.group import ProcessGroup
+from transformer.training.callbacks.whole_model import WholeModel
 from transformer.training.logging.metrics_writer import MetricsWriter
 from transformer.training.run_progress import RunProgress
 from transformer.training.step.train_step import TrainStep
 from transformer.training.validator import Validator
 from transformer.translation.translator import Translator
+from transformer.utils.tensor_files import LazyTensors
 
 _SAMPLED_PAIRS = 100_000  # About this many pairs are enough to estimate the cost of a token.
 
@@ -50,6 +52,9 @@ class Run:
         self._progress = progress
         self._metrics = metrics
         self._group = group
+        self._whole_model = (
+            WholeModel(train_step, validator, group) if train_step.cell.is_split else None
+        )
         # Each owner has a factor, and the names of the weights that it applies to, or None for all.
         self._rate_factors: dict[object, tuple[float, list[str] | None]] = {}
 
@@ -114,20 +119,42 @@ class Run:
         norms = self._train_step.cell.last_norms.asnumpy().tolist()
         return dict(zip(self._train_step.optimizer.names, norms))
 
-    def trainable_weights(self) -> dict[str, np.ndarray]:
-        """Return a copy of each trainable weight."""
+    def trainable_weights(self) -> Mapping[str, np.ndarray]:
+        """Return a copy of each trainable weight. A split model's are gathered on access."""
+        if self._whole_model:
+            return self._whole_model.trainable_weights()
         weights = self._train_step.model.trainable_weights()
         return {name: np.array(weight.asnumpy()) for name, weight in weights.items()}
 
     def weights(self) -> Mapping[str, np.ndarray]:
         """Return the weights that validation uses. Read them before the next update."""
+        if self._whole_model:
+            return self._whole_model.evaluation_weights()
         return self._train_step.evaluation_weights()
 
     @contextlib.contextmanager
     def translator(self) -> Iterator[Translator]:
         """Yield a Translator with the weights that validation uses. Use it only inside `with`."""
-        with self._validator.translator() as translator:
+        with (self._whole_model or self._validator).translator() as translator:
             yield translator
+
+    def weight_slices(self) -> Mapping[str, np.ndarray]:
+        """Return this rank's slices of the trainable weights, without those of an earlier rank."""
+        model = self._train_step.model
+        weights = model.trainable_weights()
+        if self._whole_model:
+            names = [name for name in weights if model.weight_slice(name).is_first_copy]
+        else:
+            names = list(weights) if self.is_leader else []
+        return LazyTensors(names, lambda name: weights[name].asnumpy())
+
+    def whole_norms(self, slices: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """Return the norm of each tensor whose slices the ranks pass. Every rank must call this."""
+        by_rank = self._group.gather({name: float(np.linalg.norm(slices[name])) for name in slices})
+        return {
+            name: math.hypot(*(norms.get(name, 0.0) for norms in by_rank))
+            for name in self._train_step.optimizer.names
+        }
 
     def operations_per_token(self) -> float:
         """Return the number of matmul FLOPs that training needs for one target token."""

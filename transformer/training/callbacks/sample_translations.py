@@ -23,8 +23,10 @@ class SampleTranslations(PeriodicCallback):
     """Translate a few sentences with the current weights, and log the translations."""
 
     def on_log(self, run: Run, row: Row) -> None:
-        if not (self.claim_if_due(run) and run.is_leader):
-            return
+        if self.claim_if_due(run):
+            run.on_leader(lambda: self._log_translations(run))
+
+    def _log_translations(self, run: Run) -> None:
         examples: Sequence[Example]
         if self.options.sources:
             examples = [(source,) for source in self.options.sources]

@@ -59,7 +59,7 @@ class TrainStep:
             self.optimizer.add_moving_average(training.moving_average, kernel)
         self.cell = self._build_cell(config, micro_batches)
         self._is_compiled = False
-        self._lora_scale = config.finetune.lora.scale
+        self.lora_scale = config.finetune.lora.scale
         # While this flag is true, the weights and their averages are swapped.
         self._holds_average = False
 
@@ -121,16 +121,20 @@ class TrainStep:
                     overwrite(parameter, array)
         self.refresh_copies()
 
+    def evaluation_parameters(self) -> dict[str, Parameter]:
+        """Return the model's parameters, with the moving averages in place of their weights."""
+        averages = {} if self._holds_average else self.optimizer.named_averages()
+        return {**self.model.named_weights(), **averages}
+
     def evaluation_weights(self) -> Mapping[str, np.ndarray]:
-        """Return all weights of the model for evaluation, with the LoRA adapters merged in.
+        """Return all weights of an unsplit model for evaluation, with the LoRA adapters merged in.
 
         If the run keeps a moving average, the averages replace the trainable weights. The arrays
         may share memory with the parameters.
         """
-        averages = {} if self._holds_average else self.optimizer.named_averages()
-        current = _as_arrays({**self.model.named_weights(), **averages})
+        current = _as_arrays(self.evaluation_parameters())
         base_weights = LazyTensors(self.model.spec.weight_shapes(), current.__getitem__)
-        return merge_finetuned_weights(base_weights, current, self._lora_scale)
+        return merge_finetuned_weights(base_weights, current, self.lora_scale)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
