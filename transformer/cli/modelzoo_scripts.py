@@ -18,7 +18,7 @@ from transformer.cli.main import run_command, run_with_error_handling
 from transformer.config.loading import load_config, read_flat_keys
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
 from transformer.convert.open_model import open_any_model
-from transformer.launch.plan import count_devices
+from transformer.distributed.child_processes import count_devices
 from transformer.launch.rank_table import read_rank_table
 from transformer.model.saved_model import save_model
 from transformer.utils.errors import UserError

@@ -9,8 +9,9 @@ import traceback
 from pathlib import Path
 
 from transformer.cli.main import run_command
+from transformer.distributed.child_processes import die_with_parent
 from transformer.launch.logs import LOGS_VARIABLE, JobLogs, Outcome
-from transformer.launch.processes import NODE_RANK_VARIABLE, die_with_parent
+from transformer.launch.processes import NODE_RANK_VARIABLE
 
 
 def main() -> None:

@@ -6,12 +6,11 @@ import logging
 import os
 import re
 import socket
-import subprocess
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformer.config.schema import parse_device
+from transformer.distributed.child_processes import VISIBLE_NPUS, count_devices
 from transformer.launch.cores import cores_of_ranks
 from transformer.launch.rank_table import read_rank_table
 from transformer.runtime import chips
@@ -19,7 +18,6 @@ from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
 _DEFAULT_CPU_RANKS = 2
 _MAX_RANKS_PER_NODE = 64
 _DEFAULT_PORT = 8118
@@ -90,42 +88,6 @@ def make_plan(request: LaunchRequest) -> Plan:
         rank_table=Path(request.rank_table).resolve() if request.rank_table else None,
         cores=None if request.bind_cores is None else cores_of_ranks(request.bind_cores, ranks),
     )
-
-
-def count_devices(kind: str, npus: list[int] | None = None) -> int:
-    """Return the number of usable devices of `kind`, among `npus` if that list is given.
-
-    A child process counts them, so that the launcher itself never occupies a device.
-    """
-    if kind == "ascend" and not chips.host_may_have_npu():
-        return 0
-    program = f"from transformer.runtime.device import device_count; print(device_count({kind!r}))"
-    visible = {VISIBLE_NPUS: ",".join(map(str, npus))} if npus else {}
-    process = subprocess.run(
-        [sys.executable, "-c", program],
-        env={**child_environment(), **visible},
-        capture_output=True,
-        text=True,
-    )
-    counts = re.findall(r"^[0-9]+$", process.stdout, re.MULTILINE)  # CANN may print other lines.
-    if not counts:
-        raise UserError(f"MindSpore failed to count the devices:\n{process.stderr[-2000:]}")
-    return int(counts[-1])
-
-
-def child_environment() -> dict[str, str]:
-    """Return the environment variables for a child Python process.
-
-    With them, the child imports this same copy of the package, and imports nothing from the working
-    folder.
-    """
-    environment = {**os.environ, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-    root = Path(__file__).resolve().parents[2]
-    if root.name not in ("site-packages", "dist-packages"):
-        environment["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [str(root), os.getenv("PYTHONPATH")])
-        )
-    return environment
 
 
 def _parse_devices(text: str) -> list[int]:

@@ -7,10 +7,8 @@ module therefore tracks each process separately.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import re
-import resource
 import shlex
 import signal
 import subprocess
@@ -20,28 +18,20 @@ from pathlib import Path
 
 import psutil
 
+from transformer.distributed.child_processes import (
+    TIMEOUT_VARIABLES,
+    VISIBLE_NPUS,
+    child_environment,
+    die_with_parent,
+    raise_open_file_limit,
+)
 from transformer.launch.cores import bind
 from transformer.launch.logs import LOGS_VARIABLE, JobLogs, tail
-from transformer.launch.plan import VISIBLE_NPUS, Plan, child_environment
+from transformer.launch.plan import Plan
 from transformer.runtime.chips import THREADS_VARIABLE, usable_cores
 
 NODE_RANK_VARIABLE = "MINDSEQ_NODE_RANK"
-_PR_SET_PDEATHSIG = 1
 _JOIN_SECONDS = 1800  # The launchers of all machines must be started within this time.
-
-# These timeouts are long, because each rank must wait for the slowest compile and validation. The
-# launcher does not rely on them to detect a dead rank.
-_TIMEOUT_VARIABLES = {
-    "HCCL_CONNECT_TIMEOUT": "7200",
-    "HCCL_EXEC_TIMEOUT": "7200",
-    "MS_CPU_COMM_OP_TIMEOUT": "7200",
-}
-
-
-def die_with_parent() -> None:
-    """Make Linux kill this process when its parent exits, even if the parent gets SIGKILL."""
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def msrun_command(plan: Plan, log_folder: Path, rank_arguments: Sequence[str]) -> list[str]:
@@ -72,7 +62,7 @@ def rank_environment(plan: Plan, log_folder: Path) -> dict[str, str]:
         cores_per_rank = min(cores_per_rank, *map(len, plan.cores))
     threads = os.environ.get(THREADS_VARIABLE) or str(cores_per_rank)
     environment = {
-        **_TIMEOUT_VARIABLES,
+        **TIMEOUT_VARIABLES,
         **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
         **child_environment(),  # The user's variables override the defaults above.
         THREADS_VARIABLE: threads,
@@ -172,9 +162,7 @@ def _is_alive(process: psutil.Process) -> bool:
 def _before_msrun() -> None:
     """Prepare the forked child process just before it executes `msrun`."""
     die_with_parent()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # HCCL needs more than the usual 1,024 files.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    raise_open_file_limit()
 
 
 def _python_folder(log_folder: Path) -> Path:
