@@ -1,4 +1,4 @@
-"""The training loop. Every rank runs it and takes the same steps, but only rank 0 writes files."""
+"""The training loop. Every rank runs it, and takes the same steps."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ def run_training(job: TrainingComponents, may_go_back: bool) -> None:
             if may_go_back and job.divergence.set_aside_diverged_checkpoints():
                 raise CheckpointDiverged from None
             raise
+        finally:
+            job.saver.cancel()  # No write may go on after the run folder is unlocked.
 
 
 def _train(job: TrainingComponents, stop_signal: StopSignal) -> None:
@@ -53,6 +55,8 @@ def _train(job: TrainingComponents, stop_signal: StopSignal) -> None:
                 signal_number = max(job.group.gather(stop_signal.received))
             is_ending = report.stop_requested and not signal_number
             job.update_logger.log(report, is_last=is_ending or job.timetable.is_out_of_data())
+            # An overflow may end the run, and the last checkpoint must count before that.
+            job.saver.finish(wait=report.skips_in_a_row > 0)
             job.divergence.check(report)
             if not report.skips_in_a_row:
                 job.saver.prune()
@@ -87,9 +91,11 @@ def _run_updates(job: TrainingComponents, batches: Iterator[UpdateBatches]) -> U
 
 
 def _save_and_validate_when_due(job: TrainingComponents) -> None:
+    is_validation_due = job.timetable.is_validation_due()
     if job.timetable.is_checkpoint_due(job.saver.saved_at):
-        job.saver.save()  # This comes first, so that a failure in validation loses nothing.
-    if job.timetable.is_validation_due():
+        job.saver.save(in_background=not is_validation_due)
+    if is_validation_due:
+        job.saver.finish(wait=True)  # A failure in validation then loses no checkpoint.
         row = job.validation.run()
         if row is job.progress.best or job.saver.saved_at == job.progress.update:
             job.saver.save_after_validation()
@@ -99,6 +105,7 @@ def _finish(job: TrainingComponents) -> None:
     """Save and validate for the last time, and write the final model."""
     progress, report = job.progress, job.train_step.cell.report()
     job.callbacks.view.is_ending = True
+    job.saver.finish(wait=True)
     if report.skipped == progress.update:
         cause = f"every update overflowed, even at a loss scale of {report.loss_scale:g}"
         raise job.divergence.error(cause)

@@ -106,6 +106,7 @@ class RunFolder:
                 lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             for folder in (self.path, self.data, self.model, self.start, self.checkpoints.folder):
                 remove_partial_files(folder)
+            self.checkpoints.remove_leftovers()
             if (self.model / MODEL_INDEX).exists():  # A crash may have left the previous model.
                 shutil.rmtree(self.model / PREVIOUS, ignore_errors=True)
             if not self._index.exists():

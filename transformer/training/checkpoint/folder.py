@@ -1,4 +1,10 @@
-"""The checkpoint files of a run. Each is one safetensors file with a checksum."""
+"""The checkpoint files of a run. Each is a safetensors file with a checksum.
+
+The file `update-N.safetensors` holds the state and all tensors. If the model is split over ranks,
+each rank writes its slices to `update-N.rank-R.safetensors`, and the first file is only an index,
+with the state and the checksums of the rank files. The index is written last and removed first, so
+a checkpoint exists exactly when `update-N.safetensors` does.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +13,17 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from transformer.training.checkpoint.rank_files import SPLIT_FORMAT_VERSION, RankFiles
 from transformer.utils.errors import RunError, UserError
-from transformer.utils.files import check_format_version, write_json
+from transformer.utils.files import check_format_version, exists_on_shared_storage, write_json
 from transformer.utils.tensor_files import (
     DamagedTensorFile,
     LazyTensors,
@@ -25,7 +33,9 @@ from transformer.utils.tensor_files import (
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # A checkpoint in one file keeps this version, so that older releases open it.
+_RANK_CHECKSUMS = "rank_checksums"  # the only tensor of an index: uint8 [ranks, 32]
+_WAIT_SECONDS = 60  # A network file system shows the files of other machines with a delay.
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -57,6 +67,9 @@ class CheckpointFolder:
     def path(self, update: int) -> Path:
         return self.folder / f"update-{update:08d}.safetensors"
 
+    def rank_path(self, update: int, rank: int) -> Path:
+        return self.folder / f"update-{update:08d}.rank-{rank:04d}.safetensors"
+
     def updates(self) -> list[int]:
         """Return the update numbers of the checkpoints, oldest first."""
         names = (path.name for path in self.folder.glob("update-*"))
@@ -64,13 +77,28 @@ class CheckpointFolder:
         return sorted(int(match[1]) for match in matches if match)
 
     def save(self, update: int, checkpoint: Checkpoint) -> None:
-        def read(full_name: str) -> np.ndarray:
-            part, name = full_name.split("/", 1)
-            return checkpoint.parts[part][name]
-
-        names = (f"{part}/{name}" for part, tensors in checkpoint.parts.items() for name in tensors)
+        """Write a checkpoint of whole tensors as one file."""
         metadata = {"format_version": str(FORMAT_VERSION), "state": json.dumps(checkpoint.state)}
-        write_tensor_file(self.path(update), LazyTensors(names, read), metadata, "state")
+        write_tensor_file(self.path(update), flattened(checkpoint.parts), metadata, "state")
+
+    def save_index(self, update: int, checksums: Sequence[str], state: dict[str, Any]) -> None:
+        """Make a checkpoint of the synced rank files, whose `checksums` are in the ranks' order."""
+        deadline = time.monotonic() + _WAIT_SECONDS
+        for rank in range(len(checksums)):
+            path = self.rank_path(update, rank)
+            while not exists_on_shared_storage(path) and time.monotonic() < deadline:
+                time.sleep(0.5)
+        try:  # Older checkpoints will be removed in favour of this one, so it must open.
+            with self._explaining_errors(update):
+                self._open_rank_files(update, checksums)
+        except DamagedCheckpoint as error:
+            raise RunError(
+                f"{error} right after it was written. Earlier checkpoints are not damaged. Check "
+                "the storage, then run the same command again."
+            ) from error
+        digests = np.array([list(bytes.fromhex(checksum)) for checksum in checksums], np.uint8)
+        metadata = {"format_version": str(SPLIT_FORMAT_VERSION), "state": json.dumps(state)}
+        write_tensor_file(self.path(update), {_RANK_CHECKSUMS: digests}, metadata, "state")
 
     def amend(self, update: int, state: dict[str, Any]) -> None:
         """Store a new state for the newest checkpoint, without rewriting the checkpoint file."""
@@ -79,13 +107,24 @@ class CheckpointFolder:
         text = json.dumps(state)
         write_json(self.amendment, {"sha256": _amendment_checksum(file, text), "state": text})
 
-    def load(self, update: int) -> Checkpoint:
-        """Verify a checkpoint. Its tensors are read later, one at a time, from the open file."""
+    def load(self, update: int, verify: bool = True) -> Checkpoint:
+        """Open a checkpoint. Its tensors are read later, whole or by rows, from the open files.
+
+        With `verify`, all of its bytes are first compared with their checksums.
+        """
         with self._explaining_errors(update):
             file = self._open(update)
-            file.verify("state")
-            parts = {name.partition("/")[0] for name in file.shapes}
-            return Checkpoint({part: _part_of(file, part) for part in parts}, self._state_of(file))
+            if verify:
+                file.verify("state")
+            tensors: TensorFile | RankFiles = file
+            if _RANK_CHECKSUMS in file.shapes:
+                digests = file.read_as_stored(_RANK_CHECKSUMS)
+                tensors = self._open_rank_files(update, [row.tobytes().hex() for row in digests])
+                if verify:
+                    tensors.verify()
+            names = {name.partition("/")[0] for name in tensors.shapes}
+            parts = {part: _part_of(tensors, part) for part in names}
+            return Checkpoint(parts, self._state_of(file))
 
     def read_state(self, update: int) -> dict[str, Any]:
         """Return a checkpoint's state without reading or verifying its tensors."""
@@ -111,17 +150,41 @@ class CheckpointFolder:
         """Give the checkpoints after `update` another suffix, so that a resume ignores them."""
         for later in self.updates():
             if later > update:
-                self.path(later).replace(self.path(later).with_suffix(suffix))
+                for path in self._files(later):
+                    path.replace(path.with_suffix(suffix))
 
     def prune(self, keep: int, best: int | None) -> None:
         """Keep the newest `keep` checkpoints and that of update `best`, and remove the others."""
         for update in self.updates()[:-keep]:
             if update != best:
-                self.path(update).unlink(missing_ok=True)
+                for path in self._files(update):
+                    path.unlink(missing_ok=True)
+
+    def remove_leftovers(self) -> None:
+        """Remove the rank files that have no index. Call this only while no rank is writing."""
+        updates = self.updates()
+        for path, update in self._rank_paths().items():
+            if update not in updates:
+                path.unlink(missing_ok=True)
+
+    def _files(self, update: int) -> list[Path]:
+        """Return the files of a checkpoint. The first is the one that makes it count."""
+        rank_paths = (path for path, owner in self._rank_paths().items() if owner == update)
+        return [self.path(update), *rank_paths]
+
+    def _rank_paths(self) -> dict[Path, int]:
+        """Map each rank file in the folder to its update."""
+        pattern = r"update-([0-9]{8,})\.rank-[0-9]{4,}\.safetensors"
+        matches = {path: re.fullmatch(pattern, path.name) for path in self.folder.glob("update-*")}
+        return {path: int(match[1]) for path, match in matches.items() if match}
+
+    def _open_rank_files(self, update: int, checksums: Sequence[str]) -> RankFiles:
+        paths = [self.rank_path(update, rank) for rank in range(len(checksums))]
+        return RankFiles(paths, checksums)
 
     def _open(self, update: int) -> TensorFile:
         file = TensorFile(self.path(update))
-        check_format_version(file.path, int(file.metadata["format_version"]), FORMAT_VERSION)
+        check_format_version(file.path, int(file.metadata["format_version"]), SPLIT_FORMAT_VERSION)
         return file
 
     def _state_of(self, file: TensorFile) -> dict[str, Any]:
@@ -138,7 +201,8 @@ class CheckpointFolder:
         try:
             yield
         except DamagedTensorFile as error:
-            raise DamagedCheckpoint(f"the checkpoint {path} is damaged ({error.reason})") from error
+            reason = error.reason if error.path == path else f"{error.path.name}: {error.reason}"
+            raise DamagedCheckpoint(f"the checkpoint {path} is damaged ({reason})") from error
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -149,10 +213,24 @@ class CheckpointFolder:
             ) from error
 
 
-def _part_of(file: TensorFile, part: str) -> Arrays:
+def flattened(parts: Mapping[str, Arrays]) -> Arrays:
+    """Return the tensors of all parts by the names that they have in a file, as in "model/NAME"."""
+
+    def read(full_name: str) -> np.ndarray:
+        part, name = full_name.split("/", 1)
+        return parts[part][name]
+
+    return LazyTensors((f"{part}/{name}" for part in parts for name in parts[part]), read)
+
+
+def _part_of(file: TensorFile | RankFiles, part: str) -> Arrays:
     prefix = f"{part}/"
     names = (name.removeprefix(prefix) for name in file.shapes if name.startswith(prefix))
-    return LazyTensors(names, lambda name: file.read_as_stored(prefix + name))
+
+    def read(name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return file.read_as_stored(prefix + name, start, stop)
+
+    return LazyTensors(names, read, read_rows=read)
 
 
 def _amendment_checksum(file: TensorFile, state: str) -> str:

@@ -28,7 +28,7 @@ from transformer.training.step.loss_scale import build_scale_update_cell
 from transformer.training.step.state_parameter import StackRow
 from transformer.training.step.update import UpdateCell
 from transformer.utils.errors import UserError
-from transformer.utils.tensor_files import LazyTensors
+from transformer.utils.tensor_files import LazyTensors, row_reader
 
 
 class TrainStep:
@@ -80,7 +80,7 @@ class TrainStep:
         """Return the tensors for a checkpoint, grouped into parts such as "model" and "optimizer".
 
         Each tensor is fetched from the device only when it is accessed, so the caller must read
-        the tensors before the next update.
+        the tensors before the next update. If the model is split, they are this rank's slices.
         """
         return {part: _as_arrays(parameters) for part, parameters in self._parameters().items()}
 
@@ -101,14 +101,18 @@ class TrainStep:
             self.cell.split.gatherer(self.cell.zero)
 
     def load_state_dict(self, state: Mapping[str, Arrays]) -> None:
-        """Restore the tensors of a checkpoint. Raise a UserError if a tensor does not fit."""
+        """Restore from whole tensors. Raise a UserError if a tensor does not fit.
+
+        If the model is split, every rank must call this, and reads only the rows that it keeps.
+        """
+        slices = self.state_slices() if self.model.backend.layout.is_split else {}
         # If the checkpoint has no moving average, the average starts at the weights.
         state = {"average": state["model"], **state}
         for part, parameters in self._parameters().items():
             for name, parameter in parameters.items():
                 if name.startswith(("loss_scale", "average_age")) and name not in state[part]:
                     continue  # These parameters are optional, and keep their initial values.
-                array = state[part].get(name)
+                array = _read_kept(state[part], name, slices.get(part, {}).get(name))
                 if array is None or array.size != parameter.size:
                     raise UserError(
                         f"cannot resume: the {part} tensor {name} is missing from the checkpoint, "
@@ -189,6 +193,18 @@ class TrainStep:
                 self.network, self.optimizer, scale_update_cell, **options
             )
         return TransformerTrainOneStepCell(self.network, self.optimizer, **options)
+
+
+def _read_kept(tensors: Arrays, name: str, kept: WeightSlice | None) -> np.ndarray | None:
+    """Return a tensor or its slice `kept`. Return None if it is missing or cannot be cut so."""
+    if kept is None or name not in tensors:
+        return tensors.get(name)
+    read_rows = row_reader(tensors, name)
+    rows, *other_axes = kept.whole_shape
+    # Exactly one row is found here only if the stored tensor has the expected number of rows.
+    if read_rows(rows - 1, rows + 1).shape != (1, *other_axes):
+        return None
+    return kept.read(read_rows)
 
 
 def _as_arrays(parameters: Mapping[str, Parameter]) -> Arrays:
