@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
@@ -12,11 +14,13 @@ from transformer.config.sections.optimizers import (
     ClipLionConfig,
     LionConfig,
 )
+from transformer.distributed.collectives import unchanged
 from transformer.kernels.basic_ops import cast, column_sums, reshape
+from transformer.model.weight_slices import WeightSlice
 from transformer.training.optimizers.update_rule import UpdateRule
 from transformer.training.step.clipping import Gradients, apply_factors, squared_norms
 
-_BLOCK_SIZE = 64  # In the 8-bit variant, this many values share one scale.
+BLOCK_SIZE = 64  # In the 8-bit variant, this many values share one scale.
 
 
 class _LionBase(UpdateRule):
@@ -27,10 +31,14 @@ class _LionBase(UpdateRule):
         self.beta1, self.beta2 = options.betas
 
     def step(self, index: int, gradient: Tensor, rate: Tensor, count: Tensor) -> Tensor:
+        return self.direction(index, gradient) * rate
+
+    def direction(self, index: int, gradient: Tensor) -> Tensor:
+        """Update the momentum of a weight, and return the signs of its step."""
         momentum = self.load_momentum(index)
         direction = ops.sign(momentum * self.beta1 + gradient * (1 - self.beta1))
         self.store_momentum(index, self.next_momentum(momentum, gradient))
-        return direction * rate
+        return direction
 
     def next_momentum(self, momentum: Tensor, gradient: Tensor) -> Tensor:
         return momentum * self.beta2 + gradient * (1 - self.beta2)
@@ -38,6 +46,8 @@ class _LionBase(UpdateRule):
 
 class Lion(_LionBase):
     """This variant of Lion stores its momentum in fp32."""
+
+    is_elementwise = True
 
     def __init__(self, weights: dict[str, Parameter], options: LionConfig) -> None:
         super().__init__(weights, options)
@@ -56,26 +66,55 @@ class Lion8Bit(_LionBase):
     The scale of a block is its largest absolute value divided by 127.
     """
 
-    def __init__(self, weights: dict[str, Parameter], options: LionConfig) -> None:
+    def __init__(
+        self,
+        weights: dict[str, Parameter],
+        options: LionConfig,
+        block_counts: list[int] | None = None,
+    ) -> None:
         super().__init__(weights, options)
-        self.quantized = self.new_state(
-            "momentum", lambda shape: (_block_count(shape), _BLOCK_SIZE), ms.int8
+        counts = block_counts or [block_count(weight.shape) for weight in self.weights]
+        self.quantized = self.new_state_with_shapes(
+            "momentum", [(count, BLOCK_SIZE) for count in counts], ms.int8
         )
-        self.scales = self.new_state("scale", lambda shape: (_block_count(shape), 1))
+        self.scales = self.new_state_with_shapes("scale", [(count, 1) for count in counts])
         self.reduce_max = ops.ReduceMax(keep_dims=True)
 
-    def load_momentum(self, index: int) -> Tensor:
+    def state_slices(self, slices: Mapping[str, WeightSlice]) -> dict[str, WeightSlice]:
+        state = {}
+        for name in self.names:
+            if name in slices:
+                blocks = self.slice_of_blocks(name, slices[name])
+                state[f"momentum.{name}"] = blocks
+                state[f"scale.{name}"] = replace(blocks, whole_shape=(blocks.whole_shape[0], 1))
+        return state
+
+    def slice_of_blocks(self, name: str, weight_slice: WeightSlice) -> WeightSlice:
+        """Return this rank's slice of a weight's momentum. Here a slice must have whole blocks."""
+        width = math.prod(weight_slice.whole_shape[1:])
+        ranges = tuple(
+            (start * width // BLOCK_SIZE, stop * width // BLOCK_SIZE)
+            for start, stop in weight_slice.row_ranges
+        )
+        return WeightSlice(
+            (block_count(weight_slice.whole_shape), BLOCK_SIZE),
+            ranges,
+            padding=block_count((weight_slice.padding, width)),
+            is_first_copy=weight_slice.is_first_copy,
+        )
+
+    def load_blocks(self, index: int) -> Tensor:
         quantized = self.quantized[index]  # [blocks, block size]
+        return cast(quantized, ms.float32) * ops.broadcast_to(self.scales[index], quantized.shape)
+
+    def load_momentum(self, index: int) -> Tensor:
         weight = self.weights[index]
-        values = cast(quantized, ms.float32) * ops.broadcast_to(self.scales[index], quantized.shape)
+        values = self.load_blocks(index)
         return reshape(ops.slice(reshape(values, (-1,)), (0,), (weight.size,)), weight.shape)
 
     def store_momentum(self, index: int, momentum: Tensor) -> Tensor:
-        flat = reshape(momentum, (-1,))
-        padding = -momentum.size % _BLOCK_SIZE
-        if padding:
-            flat = ops.concat((flat, ops.zeros((padding,), ms.float32)))
-        blocks = reshape(flat, (-1, _BLOCK_SIZE))
+        flat = pad_with_zeros(reshape(momentum, (-1,)), -momentum.size % BLOCK_SIZE)
+        blocks = reshape(flat, (-1, BLOCK_SIZE))
         scales = self.reduce_max(ops.abs(blocks), 1) / 127  # [blocks, 1]
         quantized = ops.round(blocks / ops.broadcast_to(ops.maximum(scales, 1e-30), blocks.shape))
         ops.assign(self.scales[index], scales)
@@ -83,10 +122,19 @@ class Lion8Bit(_LionBase):
 
 
 class _OutlierAwareLion(Lion):
-    """The base class of the variants that keep a history of norms to detect outliers."""
+    """The base class of the variants that keep a history of norms to detect outliers.
 
-    def __init__(self, weights: dict[str, Parameter], options: ClipLionConfig) -> None:
+    On a split model, `sum_over_slices` turns the squared norms of slices into those of weights.
+    """
+
+    def __init__(
+        self,
+        weights: dict[str, Parameter],
+        options: ClipLionConfig,
+        sum_over_slices: Callable[[Tensor], Tensor] = unchanged,
+    ) -> None:
         super().__init__(weights, options)
+        self.sum_over_slices = sum_over_slices
         self.threshold = options.outlier_threshold
         self.delay = options.delay
         self.history = self.new_tensor("norm_history", (2 * self.delay, len(weights)))
@@ -110,7 +158,7 @@ class ClipLion(_OutlierAwareLion):
     def construct(
         self, gradients: Gradients, factors: Tensor, rates: Tensor, decays: Tensor, count: Tensor
     ) -> Tensor:
-        norms = ops.sqrt(squared_norms(*gradients)) * factors
+        norms = ops.sqrt(self.sum_over_slices(squared_norms(*gradients))) * factors
         limits = self.outlier_limits(norms, count)
         factors = ops.select(norms > limits, factors * limits / ops.maximum(norms, 1e-30), factors)
         return self.step_each(apply_factors(gradients, factors), rates, decays, count)
@@ -122,8 +170,13 @@ class AdaptiveRateLion(_OutlierAwareLion):
     Each outlier multiplies the rate by `lr_penalty`, and expires after `timeout` further updates.
     """
 
-    def __init__(self, weights: dict[str, Parameter], options: AdaptiveRateLionConfig) -> None:
-        super().__init__(weights, options)
+    def __init__(
+        self,
+        weights: dict[str, Parameter],
+        options: AdaptiveRateLionConfig,
+        sum_over_slices: Callable[[Tensor], Tensor] = unchanged,
+    ) -> None:
+        super().__init__(weights, options, sum_over_slices)
         self.log_penalty = math.log(options.lr_penalty)
         self.min_scale = options.min_scale
         self.outliers = self.new_tensor("outliers", (options.timeout + 1, len(weights)))
@@ -136,16 +189,21 @@ class AdaptiveRateLion(_OutlierAwareLion):
             self.next_momentum(self.momenta[index], gradients[index])
             for index in range(len(gradients))
         ]
-        norms = ops.sqrt(squared_norms(*momenta))
+        norms = ops.sqrt(self.sum_over_slices(squared_norms(*momenta)))
         is_outlier = norms > self.outlier_limits(norms, count)
         outliers = _push_row(self.outliers, cast(is_outlier, ms.float32))
         scales = ops.maximum(ops.exp(column_sums(outliers) * self.log_penalty), self.min_scale)
         return self.step_each(gradients, rates * scales, decays, count)
 
 
-def _block_count(shape: tuple[int, ...]) -> int:
+def block_count(shape: tuple[int, ...]) -> int:
     """Return the number of blocks that a tensor of `shape` needs."""
-    return (math.prod(shape) + _BLOCK_SIZE - 1) // _BLOCK_SIZE
+    return (math.prod(shape) + BLOCK_SIZE - 1) // BLOCK_SIZE
+
+
+def pad_with_zeros(vector: Tensor, count: int) -> Tensor:
+    """Return `vector`, followed by `count` zeros."""
+    return ops.concat((vector, ops.zeros((count,), ms.float32))) if count else vector
 
 
 def _push_row(history: Parameter, new_row: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from typing import Any
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
@@ -94,9 +95,9 @@ class Muon(UpdateRule):
         group_results: Gradients = ()
         for shape, row_ranges in self.groups:
             parts = [_slice_rows(momenta, row_range) for row_range in row_ranges]
-            matrices = self._orthogonalise(reshape(ops.concat(parts), (-1, shape[0], shape[1])))
-            # With this factor, one learning rate suits both Muon and Adam.
-            group_results += (reshape(matrices * (0.2 * max(shape) ** 0.5), (-1, shape[1])),)
+            matrices = reshape(ops.concat(parts), (-1, shape[0], shape[1]))
+            matrices = orthogonalise(matrices, self.iterations, self.matmul_dtype)
+            group_results += (reshape(matrices * adam_scale(shape), (-1, shape[1])),)
         directions: Gradients = ()
         for weight_ranges in self.result_ranges:
             parts = [_slice_rows(group_results, row_range) for row_range in weight_ranges]
@@ -107,20 +108,27 @@ class Muon(UpdateRule):
         # Here `gradient` is the orthogonalised direction that `construct` has computed.
         return gradient * rate
 
-    def _orthogonalise(self, x: Tensor) -> Tensor:
-        """Push the singular values of each matrix in `x`, [count, rows, columns], towards 1."""
-        is_tall = x.shape[1] > x.shape[2]
-        if is_tall:  # The transpose of a tall matrix has the smaller Gram matrix.
-            x = transpose(x, (0, 2, 1))
-        flat = reshape(x, (x.shape[0], -1))
-        flat = flat * (1.0 / ops.maximum(ops.sqrt(row_sums(flat * flat)), 1e-7))
-        x = cast(reshape(flat, x.shape), self.matmul_dtype)
-        linear, cubic, quintic = _NEWTON_SCHULZ
-        for _ in range(self.iterations):
-            gram = batch_matmul_nt(x, x)
-            x = x * linear + batch_matmul(gram * cubic + batch_matmul(gram, gram) * quintic, x)
-        x = cast(x, ms.float32)
-        return transpose(x, (0, 2, 1)) if is_tall else x
+
+def orthogonalise(x: Tensor, iterations: int, matmul_dtype: Any) -> Tensor:
+    """Push the singular values of each matrix in `x`, [count, rows, columns], towards 1."""
+    is_tall = x.shape[1] > x.shape[2]
+    if is_tall:  # The transpose of a tall matrix has the smaller Gram matrix.
+        x = transpose(x, (0, 2, 1))
+    flat = reshape(x, (x.shape[0], -1))
+    flat = flat * (1.0 / ops.maximum(ops.sqrt(row_sums(flat * flat)), 1e-7))
+    x = cast(reshape(flat, x.shape), matmul_dtype)
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    for _ in range(iterations):
+        gram = batch_matmul_nt(x, x)
+        x = x * linear + batch_matmul(gram * cubic + batch_matmul(gram, gram) * quintic, x)
+    x = cast(x, ms.float32)
+    return transpose(x, (0, 2, 1)) if is_tall else x
+
+
+@ops.constexpr
+def adam_scale(shape: tuple[int, int]) -> float:
+    """Return the factor for an orthogonalised matrix with which Adam's learning rate suits it."""
+    return float(0.2 * max(shape) ** 0.5)
 
 
 def _slice_rows(matrices: tuple[Tensor, ...], row_range: RowRange) -> Tensor:

@@ -20,6 +20,9 @@ from transformer.training.optimizers.adam import Adam
 from transformer.training.optimizers.groups import assign_groups
 from transformer.training.optimizers.moving_average import MovingAverage
 from transformer.training.optimizers.muon import Muon
+from transformer.training.optimizers.split.divided_weights import divided_weights
+from transformer.training.optimizers.split.muon import SplitMuon
+from transformer.training.optimizers.split.rules import rules_for_slices, rules_for_two_sets
 from transformer.training.optimizers.stacked_adam import StackedAdam
 from transformer.training.optimizers.update_rule import UpdateRule
 from transformer.training.optimizers.weight_copies import WeightCopies
@@ -154,13 +157,14 @@ class Optimizer(nn.Optimizer):
     def state_slices(self, model: Transformer) -> dict[str, WeightSlice]:
         """Return this rank's slice of each tensor of `named_state` that the ranks divide.
 
-        Every rank holds the whole of the other tensors.
+        It is a slice of the tensor that a run on one rank stores under the same name. Every rank
+        holds the whole of the other tensors.
         """
-        weights = {name: name.partition(".")[2] for name in self.named_state()}
+        weights = {name: weight.local for name, weight in divided_weights(model).items()}
         return {
-            name: model.weight_slice(weight)
-            for name, weight in weights.items()
-            if weight in self.names
+            name: state_slice
+            for rule in self.rules
+            for name, state_slice in rule.state_slices(weights).items()
         }
 
     def named_averages(self) -> dict[str, Parameter]:
@@ -181,18 +185,24 @@ def build_optimizer(
     On an NPU, `StackedAdam` replaces the stock operator, with stacks of `bucket_megabytes`.
     """
     weights = model.trainable_weights()
+    divided = divided_weights(model)
     rule_class = builder_of(config)
     rules: list[UpdateRule] = []
     if isinstance(config, MuonConfig):
         # Muon updates the matrices of the layers, and Adam updates all other weights.
         block_rows = _block_rows_of_layer_matrices(model)
-        matrices = {name: weights.pop(name) for name in block_rows}
-        if matrices:
-            rules.append(Muon(matrices, config, kernel, list(block_rows.values())))
+        rules += rules_for_two_sets(
+            {name: weights.pop(name) for name in block_rows},
+            divided,
+            lambda whole: Muon(whole, config, kernel, [block_rows[name] for name in whole]),
+            lambda sliced: SplitMuon(sliced, config, block_rows, divided),
+        )
         rule_class = Adam
     if weights and rule_class is Adam and kernel == "stock" and graph_ops().uses_aclnn:
         assert isinstance(config, AdamConfig)
         rules.append(StackedAdam(weights, config, bucket_megabytes))
+    elif divided and rule_class is not Adam:
+        rules += rules_for_slices(rule_class, model, config, divided)
     elif weights:
         kernel_arguments = (kernel,) if rule_class is Adam else ()
         rules.append(rule_class(weights, config, *kernel_arguments))

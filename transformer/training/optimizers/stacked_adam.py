@@ -7,12 +7,14 @@ it depends on the skipped updates, so that operator would make the host wait in 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, mint, ops
 
 from transformer.config.sections.optimizers import AdamConfig
+from transformer.model.weight_slices import WeightSlice
 from transformer.training.optimizers.update_rule import UpdateRule
 from transformer.training.step.clipping import Gradients
 from transformer.training.step.gradient_buffers import StackedGradients
@@ -44,6 +46,14 @@ class StackedAdam(UpdateRule):
             f"{prefix}.{name}": StackRow(stacks[stack], row)
             for prefix, stacks in (("mean", self.means), ("square", self.squares))
             for name, (stack, row) in zip(self.names, self.stacks.locations)
+        }
+
+    def state_slices(self, slices: Mapping[str, WeightSlice]) -> dict[str, WeightSlice]:
+        return {
+            f"{prefix}.{name}": slices[name]
+            for prefix in ("mean", "square")
+            for name in self.names
+            if name in slices
         }
 
     def construct(

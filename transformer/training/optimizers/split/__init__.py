@@ -1,0 +1,1 @@
+"""The update rules that need more than one rank's slice of a weight."""
