@@ -10,6 +10,7 @@ from transformer.kernels.basic_ops import cast
 from transformer.model.split_transformer import CopyGatherer, SplitTransformer
 from transformer.runtime.graph_ops import graph_ops
 from transformer.runtime.rank_layout import RankLayout
+from transformer.training.step.capabilities import check_optimizer_fits_slices
 from transformer.training.step.clipping import Gradients
 from transformer.training.step.gradient_buffers import new_gradient_buffers
 from transformer.utils.errors import UserError
@@ -38,6 +39,7 @@ class SplitUpdate(nn.Cell):
         self, model: SplitTransformer, optimizer: nn.Optimizer, bucket_megabytes: float
     ) -> None:
         super().__init__(auto_prefix=False)
+        check_optimizer_fits_slices(optimizer, model)
         layout, weights = model.backend.layout, optimizer.parameters
         name_by_id = {id(weight): name for name, weight in model.named_weights().items()}
         names = [name_by_id.get(id(weight)) for weight in weights]  # A wrapper may add weights.
