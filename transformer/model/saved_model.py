@@ -97,6 +97,8 @@ class StoredModel:
     # The type of the matmul weights on disk. `read_weights` always gives fp32 arrays, which convert
     # back to this type without any loss. The files of other libraries count as fp32.
     weight_type: WeightType = "fp32"
+    # A model folder also offers `read_weights` without its checksum, which reads the whole file.
+    read_unverified_weights: Callable[[], Mapping[str, np.ndarray]] | None = None
 
     def with_prefix(self, prefix: str | None) -> StoredModel:
         card = replace(self.card, tokenizers=self.card.tokenizers.with_prefix(prefix))
@@ -162,12 +164,16 @@ def open_model(location: str | os.PathLike[str]) -> StoredModel:
     weight_type = snapshot.description.get("weight_type", "fp32")
 
     @functools.cache
-    def read_weights() -> LazyTensors:
-        file = TensorFile(snapshot.verified(folder / _WEIGHTS))
+    def read_weights(verify: bool = True) -> LazyTensors:
+        unverified = None if verify else snapshot.files.get(_WEIGHTS)
+        file = TensorFile(unverified or snapshot.verified(folder / _WEIGHTS))
         return weight_files.read_weights(file, card.spec.weight_table(), weight_type)
 
     is_export = index.name == EXPORT_INDEX
-    return StoredModel(folder, card, snapshot.description, is_export, read_weights, weight_type)
+    read_unverified = functools.partial(read_weights, verify=False)
+    return StoredModel(
+        folder, card, snapshot.description, is_export, read_weights, weight_type, read_unverified
+    )
 
 
 def _take_snapshot(path: Path) -> _Snapshot:

@@ -104,6 +104,8 @@ def plan_training(
         logger.info(_ALREADY_FINISHED, run.path, f" To continue this run, {how_to_continue}.")
         return None
     _check_configured_parts(config, model_card(run, config, data))
+    if start and start.folder == run.start:
+        start.read_weights()  # If the copy is damaged, all ranks get the error from here.
     report = data.report()
     logger.info("%s. `mindseq prepare` prints the whole report.", summarise(report))
     log_data_warnings(report)

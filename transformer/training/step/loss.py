@@ -110,12 +110,17 @@ class TransformerNetworkWithLoss(nn.Cell):
     ) -> None:
         super().__init__(auto_prefix=False)
         set_jit_level(config.runtime.jit_level)
-        weights = None
+        start = None
         if config.finetune.model:
             start = open_starting_model(config)
             config = adopt_starting_model(config, start.card)
-            weights = start.read_weights()
         spec, backend = ModelSpec.from_config(config), training_backend(config)
+        weights = None
+        if start:
+            # Rank 0 verifies the file, so that the others of a split model read only their slices.
+            skips_checksum = backend.layout.is_split and backend.layout.rank > 0
+            read_unverified = start.read_unverified_weights if skips_checksum else None
+            weights = (read_unverified or start.read_weights)()
         arguments = (spec, backend, config.seed, use_one_hot_embeddings, weights)
         if backend.layout.is_split:
             frozen = plan_finetuning(spec, config.finetune).frozen
