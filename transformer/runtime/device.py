@@ -166,6 +166,19 @@ def release_compiler_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def card_memory_bytes() -> int | None:
+    """Return the memory of this process's NPU, or None if there is none or it does not say."""
+    if not current_chip().is_ascend:
+        return None
+    # The public form of this function is deprecated, and has no successor.
+    with contextlib.suppress(ImportError, RuntimeError):
+        from mindspore._c_expression import ascend_get_device_properties
+
+        ms.runtime.synchronize()  # The memory is reported only after the device has started.
+        return int(ascend_get_device_properties(0).total_memory) or None
+    return None
+
+
 def peak_memory_megabytes() -> float | None:
     """Return the peak device memory used by tensors, or None if the device does not report it."""
     if not current_chip().is_ascend:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,19 +94,23 @@ def check_tensor_divides_ranks(tensor: int, ranks: int) -> None:
 
 def check_tensor_divides_model(tensor: int, model: ModelConfig, setting: str) -> None:
     """Raise a UserError that names `setting` unless `tensor` ranks can split each layer evenly."""
-    sizes = {
+    for what, size in _split_sizes(model).items():
+        if size % tensor:
+            raise UserError(
+                f"{setting} is {tensor}, which does not divide the model's {size} {what}. "
+                f"Choose from {', '.join(map(str, tensor_sizes(model)))}."
+            )
+
+
+def tensor_sizes(model: ModelConfig) -> list[int]:
+    """Return each number of tensor parallel ranks that can split the layers of `model` evenly."""
+    common = math.gcd(*_split_sizes(model).values())
+    return [count for count in range(1, common + 1) if common % count == 0]
+
+
+def _split_sizes(model: ModelConfig) -> dict[str, int]:
+    return {
         "attention heads": model.heads,
         "key and value heads": model.kv_heads or model.heads,
         "feed-forward channels": model.ffn_size,
     }
-    for what, size in sizes.items():
-        if size % tensor:
-            possible = [
-                str(count)
-                for count in range(1, model.heads + 1)
-                if not any(other % count for other in sizes.values())
-            ]
-            raise UserError(
-                f"{setting} is {tensor}, which does not divide the model's {size} {what}. "
-                f"Choose from {', '.join(possible)}."
-            )

@@ -12,7 +12,7 @@ from transformer.config.schema import Config
 from transformer.data.prepared import PreparedData
 from transformer.distributed.group import ProcessGroup
 from transformer.runtime import device
-from transformer.runtime.backend import max_rows_per_batch
+from transformer.runtime.backend import max_rows_per_batch, training_backend
 from transformer.runtime.rank_layout import RankLayout
 from transformer.training.batches import BatchSource
 from transformer.training.callbacks.build_callbacks import build_callbacks
@@ -26,6 +26,8 @@ from transformer.training.logging.profiler import UpdateProfiler
 from transformer.training.logging.progress_bar import TrainingProgressBar
 from transformer.training.logging.update_logger import UpdateLogger
 from transformer.training.logging.validation_logger import ValidationRunner
+from transformer.training.memory.capacity import rank_capacity
+from transformer.training.memory.check import MemoryCheck
 from transformer.training.resolved_config import model_card, resolve_config
 from transformer.training.run_folder import RunFolder
 from transformer.training.run_progress import Stopwatch
@@ -33,6 +35,7 @@ from transformer.training.step.train_step import TrainStep
 from transformer.training.timetable import Timetable
 from transformer.training.validator import Validator
 from transformer.utils.errors import UserError
+from transformer.utils.out_of_memory import explain_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -64,14 +67,25 @@ class TrainingComponents:
         self.config = resolve_config(config, self.data)
         self.has_finished = False
 
-        layout = RankLayout(group.rank, group.size, config.parallel.tensor)
+        parallel = config.parallel
+        self.layout = layout = RankLayout(
+            group.rank, group.size, parallel.tensor, parallel.sharding
+        )
         self.batches = BatchSource(
             self.config, self.data, layout.data_rank, layout.data_ranks, max_rows_per_batch(config)
         )
         planned_updates = self.batches.planned_updates()
-        self.train_step = train_step or self._build_train_step(planned_updates)
+        capacity = rank_capacity(self.chip, device.card_memory_bytes(), group)
+        self.memory = MemoryCheck(
+            self.config, self.chip, training_backend(self.config), group.size, capacity
+        )
+        if train_step is None:
+            group.run_on_leader(self.memory.report)
+            with explain_out_of_memory(self.memory.advice_after_failure):
+                train_step = self._build_train_step(planned_updates)
+        self.train_step = train_step
         if self.train_step.model.backend.dropout == "native":
-            device.seed_native_dropout(config.seed, group.rank, update)
+            device.seed_native_dropout(config.seed, layout.data_rank, update)
         callbacks = build_callbacks(self.config)
         identity = run_identity(config, self.data)
         resumed = restore_checkpoint(
@@ -155,14 +169,30 @@ class TrainingComponents:
         weight_count = sum(map(math.prod, shapes))
         products = " with matmuls in bf16" if model.backend.has_bf16_products else ""
         logger.info(
-            "Training %s weights on %s in %s. An update is %d rows of %d tokens: %d rank(s) x %d "
-            "micro-batch(es) x %d rows. The first update is slow: it compiles the graph.",
+            "Training %s weights on %s in %s. An update is %d rows of %d tokens: %d %s x %d "
+            "micro-batch(es) x %d rows.%s The first update is slow: it compiles the graph.",
             f"{weight_count:,}",
             self.chip.title,
             model.backend.precision + products,
             layout.rows,
             self.batches.row_length,
             layout.ranks,
+            "group(s) of ranks" if self.layout.tensor > 1 else "rank(s)",
             layout.micro_batches,
             layout.rows_per_batch,
+            _describe_split(self.layout),
         )
+
+
+def _describe_split(layout: RankLayout) -> str:
+    """Return the sentences that say how the ranks split the model, each after a space."""
+    text = ""
+    if layout.tensor > 1:
+        text += f" Each group splits the layers over {layout.tensor} tensor parallel ranks."
+    if layout.is_sharded:
+        state = "weights" if layout.is_fully_sharded else "fp32 weights"
+        text += (
+            f" The {state} and the optimizer state are sharded over {layout.data_ranks} data "
+            f"parallel ranks (parallel.sharding: {layout.sharding})."
+        )
+    return text

@@ -17,16 +17,13 @@ from transformer.config.schema import Config
 from transformer.data.prepared import PreparedData
 from transformer.distributed.group import ProcessGroup, join_group
 from transformer.runtime.chips import check_device_request
+from transformer.training.layout_checks import check_layout, warn_of_idle_sharding
+from transformer.training.memory.check import GENERAL_ADVICE
 from transformer.training.run_folder import RunFolder
 from transformer.training.shared_folder import check_folder_is_shared
 from transformer.training.start_or_resume import log_data_warnings, open_run, plan_training
 from transformer.utils.errors import UserError
 from transformer.utils.out_of_memory import explain_out_of_memory
-
-_MEMORY_ADVICE = (
-    "Lower training.tokens_per_batch, which changes the speed but not the result. If a batch is "
-    "already one row, set training.recompute: true, lower data.max_length, or use a smaller model."
-)
 
 
 def train(config: Config | str | os.PathLike[str]) -> Path:
@@ -42,6 +39,9 @@ def train(config: Config | str | os.PathLike[str]) -> Path:
     run = RunFolder(config.run_dir)
     # This comes before any write, because msrun also runs this code in its scheduler process.
     group = join_group(config.device, config.runtime.deterministic)
+    group.run_on_leader(functools.partial(check_layout, config, group.size))
+    if group.is_leader:
+        warn_of_idle_sharding(config, group.size)
     check_folder_is_shared(run, group)
     _plan_and_train(config, run, group, started)
     return run.model
@@ -59,13 +59,14 @@ def _plan_and_train(config: Config, run: RunFolder, group: ProcessGroup, started
             from transformer.training.loop import CheckpointDiverged, run_training
 
             planned, update = Config.model_validate(plan["config"]), plan["update"]
-            with explain_out_of_memory(_MEMORY_ADVICE), contextlib.suppress(CheckpointDiverged):
+            with explain_out_of_memory(GENERAL_ADVICE), contextlib.suppress(CheckpointDiverged):
                 # MindSpore never frees a compiled step, so a second one would need more memory.
                 # Only a start from update 0 builds a new one, to get the first weights again.
                 reused_step = compiled_step if update else None
                 job = TrainingComponents(planned, run, group, update, started, reused_step)
                 compiled_step = job.train_step
-                run_training(job, may_go_back)
+                with explain_out_of_memory(job.memory.advice_after_failure):
+                    run_training(job, may_go_back)
                 return
 
 

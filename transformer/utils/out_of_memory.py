@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from transformer.utils.errors import RunError
 
@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 @contextlib.contextmanager
-def explain_out_of_memory(advice: str) -> Iterator[None]:
+def explain_out_of_memory(advice: str | Callable[[], str]) -> Iterator[None]:
     """Raise a RunError with `advice` if the block runs out of memory, on the host or a device."""
     try:
         yield
@@ -29,4 +29,5 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
-        raise RunError(f"there is not enough memory. {advice}") from error
+        text = advice() if callable(advice) else advice
+        raise RunError(f"there is not enough memory. {text}") from error

@@ -13,6 +13,7 @@ from transformer.data.find_files import check_local_files
 from transformer.launch.plan import LaunchRequest, make_plan
 from transformer.launch.supervisor import run_job
 from transformer.runtime.chips import check_device_request
+from transformer.training.layout_checks import check_layout
 from transformer.training.run_folder import RunFolder
 from transformer.training.train import check_request
 
@@ -74,6 +75,7 @@ def run(options: argparse.Namespace) -> tuple[int, str]:
     check_request(config)
     plan = make_plan(launch_request(options, config.device))
     check_device_request(plan.device, config.training.precision)
+    check_layout(config, plan.total_ranks)
     folder = RunFolder(config.run_dir)
     folder.check_is_idle()
     if plan.node_rank == 0:  # The other machines never read the corpus.

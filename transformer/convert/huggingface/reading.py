@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from transformer.config.sections.model import ModelConfig
 from transformer.convert.huggingface.families import FAMILIES
 from transformer.convert.huggingface.families.base import ACTIVATIONS, Family
 from transformer.convert.huggingface.generation_config import to_decoding_config
@@ -35,6 +36,17 @@ def open_hub_model(name: str) -> StoredModel:
     # An unsupported architecture is refused before the long download of its weights.
     _find_family(read_json(hub.download(name, hub.SETTINGS) / CONFIG_FILE), name)
     return open_folder(hub.download(name, hub.SETTINGS + hub.WEIGHTS_AND_TOKENIZER), name)
+
+
+def read_hub_architecture(name: str) -> ModelConfig:
+    """Return the sizes of the layers of a model on the hub, without downloading its weights."""
+    config = read_json(hub.download(name, hub.SETTINGS) / CONFIG_FILE)
+    family = _find_family(config, name)
+    try:
+        fields = {**family.preset, **_read_fields(config, family, name)}
+        return ModelConfig(**{key: fields[key] for key in fields.keys() & ModelConfig.model_fields})
+    except (ValidationError, TypeError) as error:
+        raise UserError(f"{name}: its {CONFIG_FILE} cannot be used ({error}).") from None
 
 
 def open_folder(folder: Path, origin: str) -> StoredModel:

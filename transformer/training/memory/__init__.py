@@ -1,0 +1,1 @@
+"""The memory that training needs on a device, and the settings that make a run fit."""
