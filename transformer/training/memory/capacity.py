@@ -6,6 +6,7 @@ import collections
 import contextlib
 import os
 import socket
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,9 @@ def rank_capacity(chip: Chip, card_bytes: int | None, group: ProcessGroup) -> Ca
         smallest = min(group.gather(card_bytes or 0))
         return Capacity(smallest, smallest) if smallest else None
     launcher = f"{socket.gethostname()} {os.getppid()}"
-    hosts = group.gather((launcher, total_host_bytes(), psutil.swap_memory().total))
+    # Only Linux has a fixed amount of swap. Other systems add more when they need it.
+    swap_bytes = psutil.swap_memory().total if psutil.LINUX else sys.maxsize
+    hosts = group.gather((launcher, total_host_bytes(), swap_bytes))
     local_ranks = collections.Counter(name for name, _, _ in hosts)
     return min(
         Capacity(memory // local_ranks[name], (memory + swap) // local_ranks[name])
@@ -49,8 +52,8 @@ def total_host_bytes() -> int:
     limits = [int(psutil.virtual_memory().total)]
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controller, path = line.split(":", 2)
-        own = Path(path.lstrip("/"))
-        for folder in (own, *own.parents) if controller in _LIMIT_FILES else ():
+        cgroup = Path(path.lstrip("/"))
+        for folder in (cgroup, *cgroup.parents) if controller in _LIMIT_FILES else ():
             with contextlib.suppress(OSError, ValueError):  # The limit is missing, or is "max".
                 file = _CGROUP_ROOT / controller / folder / _LIMIT_FILES[controller]
                 limits.append(int(file.read_text()))
