@@ -66,8 +66,8 @@ def record_peaks(folder: Path) -> None:
     module._plan_and_train = measured
 
 
-def measure(job: str, overrides: list[str], resumes: bool) -> Job:
-    """Run a job such as "2:full" in a temporary folder."""
+def measure(job: str, overrides: list[str], stops: list[int]) -> Job:
+    """Run a job such as "2:full" in a temporary folder, up to each update in `stops`."""
     from transformer.data.sample_task import sample_pairs
 
     ranks, sharding = job.split(":")
@@ -85,7 +85,7 @@ def measure(job: str, overrides: list[str], resumes: bool) -> Job:
             settings.append(f"data.{split}.sample.tsv={folder / split}.tsv")
         command = [sys.executable, "-m", "transformer", "launch", "--device=cpu"]
         command += [f"--ranks={ranks}", f"--run-dir={folder / 'run'}", "--set", *settings]
-        for updates in (2, 3) if resumes else (2,):
+        for updates in stops:
             process = subprocess.run(
                 [*command, *overrides, f"training.max_updates={updates}"],
                 env={**os.environ, PEAKS_VARIABLE: str(folder / "peaks")},
@@ -113,7 +113,9 @@ def main() -> int:
     parser.add_argument(
         "--jobs", nargs="+", default=["2:none", *MAX_RATIOS], metavar="RANKS:SHARDING"
     )
-    parser.add_argument("--no-resume", action="store_true", help="leave out the second run")
+    parser.add_argument(
+        "--stops", nargs="+", type=int, default=[2, 3], help="the last update of each run"
+    )
     parser.add_argument(
         "--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", dest="overrides"
     )
@@ -121,7 +123,7 @@ def main() -> int:
     baseline = None
     meets_bounds = True
     for name in options.jobs:
-        job = measure(name, options.overrides, not options.no_resume)
+        job = measure(name, options.overrides, options.stops)
         baseline = baseline or job
         ratio, error = job.used / baseline.used, job.estimate / job.used - 1
         print(
