@@ -8,6 +8,9 @@ config `NAME.yaml`, except for `run`, which has `config.yaml`. Of `wide`, only a
 are those that release 0.1.0 gives for the same values in an fp32 folder.
 
 `format_3_exports` holds exports of the same model, with a stacked cache.
+
+`format_3_checkpoints` holds the checkpoint that two tensor parallel ranks wrote one update after the
+end of `format_1/joint`.
 """
 
 import hashlib
@@ -25,6 +28,7 @@ FORMAT_1 = FIXTURES / "format_1"
 # The SHA-256 of the names and contents of each fixture's files. Add entries, but change none.
 FIXTURE_DIGESTS = {
     "format_1": "ea88a9545716ab3f9eacb7bd2b29b76e2f1e7b6bacfcc5b270998efaf599e110",
+    "format_3_checkpoints": "324ac811fe60bd6dd0c5d6f233e1bb2df078ae4db0eec616247f937d36251488",
     "format_3_exports": "52e9f8b1a3d2763c5cc8c68a9436c9e6ab93b0b70a119c0d88024876c894a6c3",
     "format_3_weights": "bd7c6563cea7dca1754f72dc80df9c5c412411c0a48627072a9d18974cda755c",
 }
@@ -120,6 +124,18 @@ def test_a_stored_run_goes_on_as_it_would_have(name, last_update, copy):
     if name != "run":  # In `joint`, only validation sees the moving average of the weights.
         validation = read_metrics(copy / name, "valid_loss")[-1]
         assert validation["valid_loss"] == pytest.approx(expected["next_valid_loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_stored_checkpoint_of_a_split_model_resumes_on_one_rank(copy):
+    checkpoints = copy / "joint/checkpoints"
+    shutil.copytree(FIXTURES / "format_3_checkpoints", checkpoints, dirs_exist_ok=True)
+    before = read_metrics(copy / "joint")
+    train(load_config(copy / "joint.yaml", ["training={max_updates: 203, log_every: 1}"]))
+    rows = read_metrics(copy / "joint")[len(before) :]
+    assert [row["update"] for row in rows] == [202, 203]
+    expected = expected_results("joint")["next_losses"][1:]
+    assert [row["loss"] for row in rows] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", CONFIG_OF_RUN)
