@@ -13,6 +13,8 @@ from mindspore import Tensor, mint, nn, ops
 cast = ops.Cast()
 reshape = ops.Reshape()
 transpose = ops.Transpose()
+# With `ops.zeros_like` in a `bprop`, the compiler can fail on a null pointer.
+zeros_like = ops.ZerosLike()
 
 matmul = ops.MatMul()  # a @ b
 matmul_nt = ops.MatMul(transpose_b=True)  # a @ b.T

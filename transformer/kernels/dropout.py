@@ -11,7 +11,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
-from transformer.kernels.basic_ops import cast, matmul, reshape
+from transformer.kernels.basic_ops import cast, matmul, reshape, zeros_like
 
 ascend_dropout = mint.nn.Dropout
 
@@ -232,7 +232,7 @@ class _MaskedAdd(nn.Cell):
     def bprop(self, residual: Tensor, x: Tensor, mask: Tensor, out: Tensor, dout: Tensor) -> Any:
         zero = _zero(dout.dtype)
         x_grad = cast(self.addcmul(zero, dout, mask, self.scale), x.dtype)
-        return dout if residual.ndim else zero, x_grad, ops.zeros_like(mask)
+        return dout if residual.ndim else zero, x_grad, zeros_like(mask)
 
 
 class NativeDropout(_Dropout):

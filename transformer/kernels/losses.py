@@ -22,6 +22,7 @@ from transformer.kernels.basic_ops import (
     reshape,
     row_sums,
     total,
+    zeros_like,
 )
 from transformer.kernels.projection import OutputProjection
 from transformer.runtime.backend import Backend
@@ -186,7 +187,7 @@ class PortableLoss(ChunkedLoss):
         if self.padding:
             dtable = self.rows(dtable, 0, self.vocab_size)
         dstates += second_pass_dstates
-        return ops.concat(dstates), dtable, ops.zeros_like(labels), ops.zeros_like(weights)
+        return ops.concat(dstates), dtable, zeros_like(labels), zeros_like(weights)
 
     def _target_probs(self, labels: Tensor) -> Tensor:
         """Return the smoothed target distribution [N, V]."""

@@ -14,7 +14,7 @@ import numpy as np
 from mindspore import Tensor, mint, nn, ops
 
 from transformer.kernels import cpu_operators
-from transformer.kernels.basic_ops import cast, reshape
+from transformer.kernels.basic_ops import cast, reshape, zeros_like
 from transformer.kernels.heads import AttentionHeads
 
 
@@ -82,7 +82,7 @@ class _RotatePairs(nn.Cell):
         return self._rotate(x, cos, sin, 1.0)
 
     def bprop(self, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, dout: Tensor) -> Any:
-        return self._rotate(dout, cos, sin, -1.0), ops.zeros_like(cos), ops.zeros_like(sin)
+        return self._rotate(dout, cos, sin, -1.0), zeros_like(cos), zeros_like(sin)
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
         first, second = self.split(x, x.shape[3] // 2, 3)

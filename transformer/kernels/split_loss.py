@@ -22,6 +22,7 @@ from transformer.kernels.basic_ops import (
     reshape,
     total,
     transpose,
+    zeros_like,
 )
 from transformer.kernels.losses import ChunkedLoss, Objective
 from transformer.runtime.backend import Backend
@@ -67,7 +68,7 @@ class _LocalStatistics(ChunkedLoss):
                 columns, second = self.halves(columns)
                 second_pass += (second,)
             else:
-                zeros = ops.zeros_like(logit_sum)
+                zeros = zeros_like(logit_sum)
                 columns = ops.concat((logsumexp, label_logit, logit_sum, zeros), 1)
             first_pass += (columns,)
         return ops.concat(first_pass + second_pass)
@@ -101,7 +102,7 @@ class _LocalStatistics(ChunkedLoss):
             dtable = dtable + cast(matmul_tn(dlogits, cast(chunk, self.dtype)), ms.float32)
         if self.padding:
             dtable = self.rows(dtable, 0, self.vocab_size)
-        return ops.concat(dstates + second_pass_dstates), dtable, ops.zeros_like(labels)
+        return ops.concat(dstates + second_pass_dstates), dtable, zeros_like(labels)
 
     def _softmax(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the probabilities [N, V] among this rank's tokens, and their log-sum-exp."""
@@ -172,7 +173,7 @@ class _LossFromStatistics(ChunkedLoss):
         return self.sum(losses * weights), gradient
 
     def bprop(self, statistics: Tensor, weights: Tensor, out: Any, dout: Any) -> Any:
-        return out[1] * dout[0], ops.zeros_like(weights)
+        return out[1] * dout[0], zeros_like(weights)
 
 
 class SplitLoss(nn.Cell):
