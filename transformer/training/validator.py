@@ -17,8 +17,10 @@ from transformer.distributed.group import ProcessGroup
 from transformer.evaluation.directions import direction_metrics, non_default_bleu_tokenizers
 from transformer.evaluation.model_outputs import ModelOutputs, run_model
 from transformer.model.saved_model import ModelCard
-from transformer.runtime.device import release_compiler_memory
+from transformer.runtime.device import current_chip, release_compiler_memory
 from transformer.text.line_warnings import expecting_cut_outputs
+from transformer.training.memory.activations import compute_bytes
+from transformer.training.memory.validation_cache import has_small_cache, validation_cache_bytes
 from transformer.training.step.train_step import TrainStep
 from transformer.translation.translator import Translator
 from transformer.utils.errors import NotANumberError
@@ -55,6 +57,10 @@ class Validator:
         # The graphs read the weights where they are. The CPU engine is made anew each time.
         uses_cpu_engine = model.backend.is_fused and not layout.is_split
         self.graph_engine = None if uses_cpu_engine else ModelEngine(model, self._bos_id)
+        chip = current_chip()
+        if self.graph_engine and has_small_cache(chip, layout):
+            size = validation_cache_bytes(model.spec, chip, layout, compute_bytes(model.backend))
+            self.graph_engine.limit_cache(size / 2**20)
         self._set_digest = _digest_validation_set(card, examples)
         # Early in training a model may never end a sentence, which would make validation slow.
         references = card.tokenizers.target.sentences([example[1] for example in examples])

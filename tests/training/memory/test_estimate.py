@@ -13,10 +13,12 @@ from transformer.distributed.group import ProcessGroup
 from transformer.model.spec import ModelSpec
 from transformer.runtime.backend import Backend
 from transformer.runtime.chips import CHIPS
+from transformer.runtime.rank_layout import RankLayout
 from transformer.training.memory import capacity
 from transformer.training.memory.capacity import Capacity
 from transformer.training.memory.check import MemoryCheck
 from transformer.training.memory.estimate import estimate_memory
+from transformer.training.memory.validation_cache import validation_cache_bytes
 from transformer.training.step.train_step import TrainStep
 
 A2 = CHIPS["ascend910b"]
@@ -142,3 +144,12 @@ def test_cpu_ranks_share_the_limit_of_their_cgroup(monkeypatch, tmp_path, line, 
     assert capacity.rank_capacity(CHIPS["cpu"], None, ProcessGroup()).memory == 6000
     group = SimpleNamespace(gather=lambda own: [own, own, own, ("another machine", 5000, 0)])
     assert capacity.rank_capacity(CHIPS["cpu"], None, group).memory == 2000
+
+
+@pytest.mark.parametrize(
+    ("chip", "sharding", "size"),
+    [("cpu", "full", 2048 * 32 * 2 * 4096 * 2), ("ascend910b", "full", 2**31)],
+)
+def test_the_cache_of_validation_is_small_on_split_cpu_ranks(chip, sharding, size):
+    spec, layout = ModelSpec.from_config(large_config()), RankLayout(0, 2, 1, sharding)
+    assert validation_cache_bytes(spec, CHIPS[chip], layout, 2) == size

@@ -19,6 +19,7 @@ from transformer.model.weight_table import WeightInfo, WeightKind
 from transformer.runtime.chips import Chip
 from transformer.runtime.rank_layout import RankLayout
 from transformer.training.memory.activations import FP32, activation_bytes, compute_bytes
+from transformer.training.memory.validation_cache import validation_cache_bytes
 
 if TYPE_CHECKING:
     from transformer.runtime.backend import Backend
@@ -50,7 +51,7 @@ class MemoryEstimate(NamedTuple):
     optimizer_state: int  # with the moving average
     gradients: int  # with their sums over micro-batches
     activations: int
-    buffers: int  # gathered matrices and collectives, and on a CPU the compiled graph
+    buffers: int  # gathered matrices, collectives, validation's cache, and on a CPU the graph
     # The part of the total that is known exactly, and that the device holds between updates too.
     certain: int
 
@@ -172,6 +173,9 @@ def _buffers(
         buffers += 3 * FP32 * max(sharded)
     elif layout.data_ranks > 1:
         buffers += 3 * config.runtime.bucket_megabytes * 2**20
+    if layout.is_split or not backend.is_fused:  # Otherwise the CPU engine validates.
+        spec = ModelSpec.from_config(config)
+        buffers += validation_cache_bytes(spec, chip, layout, compute_bytes(backend))
     if chip.is_cpu:
         buffers += _GRAPH_BYTES + _GRAPH_BYTES_PER_WEIGHT * len(weights)
         buffers += _GRAPH_BYTES_PER_GATHER * len(sharded)
