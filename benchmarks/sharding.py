@@ -6,7 +6,7 @@
 Each job is a run of `mindseq launch` that trains, saves a checkpoint, validates and writes
 `model/`, followed by a second run that resumes it and does the same. A job's figure is the highest
 peak of resident memory of any rank in either run, minus that of an idle rank. The first job is the
-baseline. The default model has 400 million weights, and needs 15 GB of memory and 15 GB of disk.
+baseline. The default model has 400 million weights, and needs 16 GB of memory and 15 GB of disk.
 The exit status is 1 if a figure misses its bound.
 """
 

@@ -38,8 +38,8 @@ _STATE_BYTES = {
 }
 _GUESSED_STATE_BYTES = 8  # A user's own optimizer is assumed to keep as much as Adam.
 
-# MindSpore's compiler keeps this much host memory for a graph, and for each weight in it.
-_GRAPH_BYTES = 60e6
+# MindSpore keeps this much host memory for the graphs of a run, and for each weight in them.
+_GRAPH_BYTES = 200e6
 _GRAPH_BYTES_PER_WEIGHT = 2e6
 _GRAPH_BYTES_PER_GATHER = 8e6
 
