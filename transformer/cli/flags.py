@@ -72,13 +72,24 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_tensor_parallel_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tensor-parallel",
+        type=int,
+        default=1,
+        metavar="N",
+        help="Split the model and its KV cache over N cards of this machine, or over N processes "
+        "on a CPU. N must divide the attention heads.",
+    )
+
+
 def add_cache_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-megabytes",
         type=int,
         metavar="N",
         help="Limit the KV cache to this size. When it is full, sentences wait. The default is "
-        "at most 2048.",
+        "at most 2048. With --tensor-parallel, the limit applies to each rank.",
     )
 
 

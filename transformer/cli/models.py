@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
+import signal
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +20,7 @@ from transformer.decoding.options import search_options
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.training.run_folder import RunFolder
 from transformer.translation.translator import Translator
+from transformer.utils.errors import RunError
 
 
 def open_chosen_models(
@@ -66,5 +71,34 @@ def load_translator(
     device = options.device or (config.device if config else "auto")
     cache_megabytes = getattr(options, "cache_megabytes", None)  # `score` keeps no cache.
     return Translator.load(
-        models, device, options.precision or "auto", cache_megabytes=cache_megabytes
+        models,
+        device,
+        options.precision or "auto",
+        cache_megabytes=cache_megabytes,
+        tensor_parallel=options.tensor_parallel,
     )
+
+
+@contextlib.contextmanager
+def interrupt_on_failure(translator: Translator) -> Iterator[None]:
+    """Raise the error of a rank that fails, also while this block only waits for its input."""
+    failures: list[RunError] = []
+    is_in_block = True
+
+    def raise_failure(*_: object) -> None:
+        if failures and is_in_block:
+            raise failures[0]
+
+    def interrupt(error: RunError) -> None:
+        failures.append(error)
+        if is_in_block and len(failures) == 1:
+            signal.pthread_kill(main_thread, signal.SIGUSR1)
+
+    main_thread = threading.get_ident()
+    previous_handler = signal.signal(signal.SIGUSR1, raise_failure)
+    try:
+        translator.searcher.on_failure(interrupt)
+        yield
+    finally:
+        is_in_block = False
+        signal.signal(signal.SIGUSR1, previous_handler)

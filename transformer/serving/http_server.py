@@ -16,6 +16,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from transformer.serving.limits import EXIT_SECONDS, LISTEN_BACKLOG
+from transformer.utils.errors import RunError
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +36,9 @@ class HttpServer(uvicorn.Server):
         self._refuse_all = app.state.active_requests.refuse_all
         self._grace_seconds = grace_seconds
         self._stopping_loop: asyncio.AbstractEventLoop | None = None
+        self._error: RunError | None = None
         # The last second is for noticing the signal and for ending the process.
-        self._deadline = threading.Timer(grace_seconds + EXIT_SECONDS - 1, _exit_now)
+        self._deadline = threading.Timer(grace_seconds + EXIT_SECONDS - 1, self._exit_now)
         self._deadline.daemon = True
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
@@ -46,6 +48,13 @@ class HttpServer(uvicorn.Server):
             super().run(sockets)
         finally:
             self._deadline.cancel()
+        if self._error:
+            raise self._error
+
+    def stop_with_error(self, error: RunError) -> None:
+        """Begin to stop, because the model can no longer run. `run` then raises `error`."""
+        self._error = error
+        self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begin to stop. A second Ctrl-C ends the grace period."""
@@ -60,8 +69,9 @@ class HttpServer(uvicorn.Server):
         self._stopping_loop.call_later(self._grace_seconds, self._refuse_all)
         await super().shutdown(sockets)
 
-
-def _exit_now() -> None:
-    """End the process. Neither a step of the model nor a client that does not read can delay it."""
-    logger.warning("The server stops without waiting for a slow client or a step of the model.")
-    os._exit(0)
+    def _exit_now(self) -> None:
+        """End the process. Neither a step of the model nor a slow client can delay this."""
+        logger.warning("The server stops without waiting for a slow client or a step of the model.")
+        if self._error:
+            print(f"error: {self._error}", file=sys.stderr, flush=True)
+        os._exit(self._error.exit_status if self._error else 0)

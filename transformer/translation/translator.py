@@ -32,8 +32,10 @@ from transformer.translation.argument_checks import (
     check_option_types,
     check_text,
 )
+from transformer.translation.open_engine import shared_card
 from transformer.translation.reloading import LoadArguments, load_models, reload_models
 from transformer.translation.streaming import stream_translation
+from transformer.translation.tensor_parallel.engines import open_on_ranks
 from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -54,6 +56,7 @@ class Translator:
     """Translates and scores text. An option that is None takes the model's default."""
 
     _load_arguments: LoadArguments | None = None  # None if the weights did not come from files
+    _has_ranks = False
 
     def __init__(self, searcher: Searcher, card: ModelCard) -> None:
         self.searcher = searcher
@@ -86,6 +89,11 @@ class Translator:
         return engine
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._has_ranks:
+            raise UserError(
+                "a Translator with tensor_parallel cannot be sent to another process, because its "
+                "ranks belong to this process. Use it from several threads instead."
+            )
         if self._load_arguments is None:
             raise UserError(
                 "this Translator uses weights that are only in memory, such as those of a run in "
@@ -109,11 +117,15 @@ class Translator:
         *,
         source_prefix: str | None = None,
         cache_megabytes: int | None = None,
+        tensor_parallel: int = 1,
     ) -> Translator:
         """Load a model folder, a run folder, an export, or a Hugging Face folder or name.
 
         A list of models is loaded as an ensemble. `source_prefix` is put before each source, and
         replaces the prefix that is stored with the model. `cache_megabytes` limits the KV cache.
+
+        With `tensor_parallel` above 1, that many processes split the model and the KV cache. They
+        end when no Translator uses them any more.
         """
         members = as_models(model)
         check_text("device", device)
@@ -122,10 +134,18 @@ class Translator:
             check_text("source_prefix", source_prefix)
         if cache_megabytes is not None:
             cache_megabytes = as_integer("cache_megabytes", cache_megabytes, smallest=1)
+        tensor_parallel = as_integer("tensor_parallel", tensor_parallel, smallest=1)
         models = []
         for member in members:
             stored = member if isinstance(member, StoredModel) else open_any_model(member)
             models.append(stored.with_prefix(source_prefix))
+        if tensor_parallel > 1:
+            card = shared_card(models)
+            translator = cls(open_on_ranks(models, device, precision, tensor_parallel), card)
+            translator._has_ranks = True
+            if cache_megabytes is not None:
+                translator.searcher.limit_cache(cache_megabytes)
+            return translator
         loaded = load_models(models, device, precision, cache_megabytes)
         translator = cls(loaded.searcher, loaded.card)
         translator._load_arguments = loaded.arguments

@@ -31,6 +31,7 @@ from transformer.model.saved_model import StoredModel
 from transformer.text.tokenizers.modelzoo import NO_VOCABULARY
 from transformer.training.run_folder import RunFolder
 from transformer.translation.open_engine import shared_card
+from transformer.translation.tensor_parallel.engines import check_models_can_split
 from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -96,6 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Use this tokenizer for BLEU. Choose none for text that is already tokenized.",
     )
     flags.add_device_flags(parser)
+    flags.add_tensor_parallel_flag(parser)
     flags.add_cache_flag(parser)
     flags.add_decoding_flags(parser)
 
@@ -110,6 +112,8 @@ def run(options: argparse.Namespace) -> None:
         systems.append([open_with_overrides(options.baseline, options, config)])
     for system in systems:  # This loop raises a UserError for a bad decoding option.
         search_options(shared_card(system), **flags.decoding_options(options))
+        if options.tensor_parallel > 1:
+            check_models_can_split(system, options.tensor_parallel)
     if suite_config and (
         options.suite or (suite_config.evaluation.tasks and not corpus_from_flags(options))
     ):

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_text_flags(parser)
     flags.add_device_flags(parser)
+    flags.add_tensor_parallel_flag(parser)
 
 
 def run(options: argparse.Namespace) -> None:

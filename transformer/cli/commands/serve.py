@@ -73,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help_text = f"{summary} The default is {getattr(ServerLimits(), name):,}."
         group.add_argument(flags.flag_name(f"max_{name}"), type=int, metavar="N", help=help_text)
     flags.add_device_flags(parser)
+    flags.add_tensor_parallel_flag(parser)
     flags.add_cache_flag(parser)
     flags.add_decoding_flags(parser)
 
@@ -99,6 +100,7 @@ def run(options: argparse.Namespace) -> None:
         with expecting_cut_outputs():  # This translation only warms up the model.
             translator.translate(["0"])
         server = HttpServer(make_app(translator, limits, api_key), options.grace_seconds)
+        translator.searcher.on_failure(server.stop_with_error)
         # Uvicorn handles both signals only while it runs. These handlers cover the time around it.
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signal_number, server.handle_exit)

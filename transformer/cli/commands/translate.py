@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from transformer.cli import flags
 from transformer.cli.line_input import LineInput
 from transformer.cli.models import (
+    interrupt_on_failure,
     load_translator,
     open_chosen_models,
 )
@@ -57,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_text_flags(parser)
     flags.add_device_flags(parser)
+    flags.add_tensor_parallel_flag(parser)
     flags.add_cache_flag(parser)
     flags.add_decoding_flags(parser)
 
@@ -70,8 +73,13 @@ def run(options: argparse.Namespace) -> None:
     source = LineInput(options.input, flags.text_encoding(options), options.shard)
     prefixes = _TargetPrefixes(options, source.total_line_count)
     format_line = _as_json if options.jsonl or options.n_best > 1 else _as_plain_text
-    with open_output(options.output, options.input, options.target_prefixes) as output:
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(
+            open_output(options.output, options.input, options.target_prefixes)
+        )
         translator = load_translator(options, models)
+        if options.tensor_parallel > 1:
+            stack.enter_context(interrupt_on_failure(translator))
         # In a terminal, the printed translations already show the progress.
         show_progress = not (output.isatty() or source.is_terminal)
         line_count = source.shard_line_count

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -16,7 +16,7 @@ from transformer.decoding.options import SearchOptions
 from transformer.decoding.runner import Runner
 from transformer.decoding.scheduler import ContinuousScheduler, Scheduler
 from transformer.decoding.search.requests import Ids
-from transformer.utils.errors import UserError
+from transformer.utils.errors import RunError, UserError
 
 
 class Searcher(ABC):
@@ -42,6 +42,12 @@ class Searcher(ABC):
 
     def warm_up(self, rows: int) -> None:  # noqa: B027 (most searchers compile nothing)
         """Compile whatever steps of up to `rows` hypotheses need."""
+
+    def on_failure(self, callback: Callable[[RunError], None]) -> None:  # noqa: B027 (most cannot)
+        """Call `callback`, from another thread, if the processes that run the model fail.
+
+        Every later step raises the same error.
+        """
 
     def limit_cache(self, megabytes: float) -> None:
         """Set the size of the KV cache."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from transformer.decoding.engines.base import Engine
 from transformer.decoding.paged_batch import NextTokens
 from transformer.decoding.runner import NewSentence, PrefillProgress, Runner
 from transformer.decoding.search.requests import Ids
+from transformer.utils.errors import RunError
 
 
 class Ensemble(Engine):
@@ -35,6 +36,10 @@ class Ensemble(Engine):
     def warm_up(self, rows: int) -> None:
         for engine in self._engines:
             engine.warm_up(rows)
+
+    def on_failure(self, callback: Callable[[RunError], None]) -> None:
+        for engine in self._engines:
+            engine.on_failure(callback)
 
     def limit_cache(self, megabytes: float) -> None:
         for engine in self._engines:

@@ -1,0 +1,1 @@
+"""Inference with a model that several ranks on this machine split among themselves."""
