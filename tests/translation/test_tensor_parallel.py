@@ -276,7 +276,7 @@ def test_a_pretrained_model_translates_and_is_served_as_on_one_rank(name, prefix
     sources = [prefix + source for source in SOURCES]
     whole = Translator.load(name)
     expected = whole.translate(sources, beam=2, max_length=20)
-    flags = (*TWO_RANKS, "--beam", 2, "--max-length", 20)
+    flags = (*TWO_RANKS, "--beam", 2, "--max-length", 20, "--cache-megabytes", 64)
     stdin = "".join(f"{source}\n" for source in sources).encode()
     done = mindseq("translate", "--model", name, "--jsonl", *flags, stdin=stdin)
     assert done.returncode == 0, done.stderr
