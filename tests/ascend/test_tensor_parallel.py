@@ -11,14 +11,12 @@ from transformer import Translator
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.exhaustive,
     pytest.mark.skipif(bool(unavailable_reason()), reason=unavailable_reason() or ""),
 ]
 
 
-@pytest.mark.parametrize(
-    ("precision", "weight_type"),
-    [("fp16", "fp32"), pytest.param("int8", "int8", marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.parametrize(("precision", "weight_type"), [("fp16", "fp32"), ("int8", "int8")])
 def test_two_cards_translate_as_the_cpu_does(precision, weight_type, tmp_path):
     model = save_random_model(
         tmp_path / "model", weight_type=weight_type, encoder_layers=1, hidden_size=64, ffn_size=64

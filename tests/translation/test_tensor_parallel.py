@@ -84,6 +84,7 @@ def assert_same_results(split, whole, tolerance=1e-4, sources=SOURCES, targets=T
 
 
 @slow
+@exhaustive
 def test_two_ranks_give_the_results_of_one_until_a_rank_dies(model, tmp_path):
     split = Translator.load(model, tensor_parallel=2, cache_megabytes=1)
     whole = Translator.load(model)
