@@ -140,6 +140,7 @@ def test_the_doctor_passes(chip, ranks, tmp_path):
     assert {"CANN's Python packages", "hashed dropout", "updates", "overflow"} <= passed
     assert ({"weight-only int8 matmul", "W8A8 int8 matmul"} <= passed) == (chip == "a2")
     assert ("data parallel updates" in passed) == bool(ranks)
+    assert ("all-gather and reduce-scatter" in passed) == bool(ranks)
 
 
 BEFORE_THE_EXAMPLE = """

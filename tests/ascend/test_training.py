@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from tests.ascend import updates
-from tests.helpers import free_port
 from tests.kernels.cases import VARIANTS
 from tests.npu_emulator import read_log, run_on_emulator, unavailable_reason
+from tests.npu_emulator.environment import on_ranks
 from tests.npu_emulator.log import tensors_in
 
 pytestmark = [
@@ -36,10 +36,7 @@ def run_cases(chip, cases, folder, ranks=1, **options):
     program = ["python", "-m", "tests.ascend.updates"]
     (folder / "cases.json").write_text(json.dumps(cases))
     if ranks > 1:
-        msrun = ["python", "-m", "mindspore.parallel.cluster.run", "--join=True"]
-        sizes = [f"--worker_num={ranks}", f"--local_worker_num={ranks}"]
-        address = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
-        program = [*msrun, *sizes, *address, *program]
+        program = on_ranks(ranks, *program)
     done = run_on_emulator(chip, *program, cwd=folder, log=folder / "log", timeout=1500, **options)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]

@@ -70,6 +70,7 @@ def test_the_doctor_passes_on_two_cpu_ranks(tmp_path):
         "weight-only int8 matmul",
         "W8A8 int8 matmul",
         "top-k",
+        "collectives in sub-groups",
     }
     assert json.loads(process.stdout)["environment"]["ranks"] == 2
 

@@ -142,3 +142,13 @@ class Group:
         # host has ended, and this worker must then end too.
         if source not in wait([source, self._host_socket], _TIMEOUT_SECONDS):
             raise TimeoutError("Another rank did not come to this collective.")
+
+
+class ImitatedGroup:
+    """A group whose other ranks only joined it. Each is taken to send what this rank sends."""
+
+    def __init__(self, group):
+        self.members = group.members
+
+    def exchange(self, call, values):
+        return [values] * len(self.members)

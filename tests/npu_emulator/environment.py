@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -50,11 +51,20 @@ def unavailable_reason():
 
 
 def emulator_environment(
-    chip, *, compute=True, log=None, cores=DEFAULT_CORES, cards=DEFAULT_CARDS, variables=None
+    chip,
+    *,
+    compute=True,
+    log=None,
+    cores=DEFAULT_CORES,
+    cards=DEFAULT_CARDS,
+    variables=None,
+    imitates_ranks=False,
 ):
     """Build the emulator if necessary, and return the environment of a process that runs over it.
 
     The result includes this process's environment and `variables`. This empties the file `log`.
+    If `imitates_ranks` is true, a collective does not wait for the other ranks, so one rank of a
+    job can run while the others are idle.
     """
     card = CARDS[chip]
     home = build.cann_home()
@@ -81,6 +91,7 @@ def emulator_environment(
         "PYTHONPATH": os.pathsep.join(
             [prepend("PYTHONPATH", CHECKOUT), str(home / build.PYTHON_PACKAGES)]
         ),
+        "NPU_EMULATOR_IMITATES_RANKS": "1" if imitates_ranks else "",
         "NPU_EMULATOR_CARDS": str(cards),
         "NPU_EMULATOR_CHECKOUT": str(CHECKOUT),
         "NPU_EMULATOR_CHIP": chip,
@@ -98,6 +109,15 @@ def resolve_command(command):
     program, *arguments = map(str, command)
     programs = {"python": [sys.executable], "mindseq": [sys.executable, "-m", "transformer"]}
     return [*programs.get(program, [program]), *arguments]
+
+
+def on_ranks(ranks, *command):
+    """Return the command that starts `command` on each of `ranks` ranks with msrun."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    msrun = ["python", "-m", "mindspore.parallel.cluster.run", "--join=True"]
+    sizes = [f"--worker_num={ranks}", f"--local_worker_num={ranks}"]
+    return [*msrun, *sizes, "--master_addr=127.0.0.1", f"--master_port={port}", *command]
 
 
 def run_on_emulator(chip, *command, cwd=None, stdin="", timeout=600, **options):

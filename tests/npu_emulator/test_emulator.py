@@ -1,7 +1,6 @@
 """The emulator gives true values, refuses what it does not know, and logs what it is asked."""
 
 import json
-import socket
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 
 from tests.helpers import ROOT
 from tests.npu_emulator import Log, read_log, run_on_emulator, unavailable_reason
+from tests.npu_emulator.environment import on_ranks
 
 pytestmark = pytest.mark.skipif(bool(unavailable_reason()), reason=unavailable_reason() or "")
 
@@ -211,11 +211,8 @@ def test_no_compute_leaves_out_only_the_large_tensors(
 @pytest.mark.exhaustive
 def test_two_ranks_under_msrun_get_the_results_of_each_collective(tmp_path):
     (tmp_path / "collectives.py").write_text(COLLECTIVES)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["python", "-m", "mindspore.parallel.cluster.run", "--join=True", "--worker_num=2"]
-    command += ["--local_worker_num=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
-    done = run_on_emulator("a2", *command, "collectives.py", cwd=tmp_path, log=tmp_path / "log")
+    command = on_ranks(2, "collectives.py")
+    done = run_on_emulator("a2", *command, cwd=tmp_path, log=tmp_path / "log")
     assert done.returncode == 0, done.stdout + done.stderr
     for rank in range(2):
         expected = [11, 22, 10, 20, 1, 20, 10, 2, [11, 22][rank], 10, 2]

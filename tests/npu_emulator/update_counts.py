@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.npu_emulator import Log, mark, read_log, run_on_emulator
+from tests.npu_emulator.environment import on_ranks
 from tests.npu_emulator.log import launch_bytes
 from transformer.config.loading import load_config, recipes_folder
+from transformer.runtime.rank_layout import RankLayout
 
 TRAINING_CHIPS = ("910a", "a2", "a3")
 
@@ -34,20 +37,30 @@ class UpdateCounts(NamedTuple):
     loss_log: Log  # The launches that `loss_bytes` counts.
 
 
-def count_update(chip, overrides=(), *, recipe="wmt14_base", rows=32, length=256, micro_batches=1):
+def count_update(
+    chip, overrides=(), *, recipe="wmt14_base", rows=32, length=256, micro_batches=1, ranks=1
+):
     """Return the counts for the second update of a recipe, because the first one also sets up.
 
     `overrides` has the form of `mindseq train --set`. Reading the update's report is not counted.
+    With several `ranks`, only rank 0 trains, and the emulator imitates the others.
     """
     _load_config(recipe, overrides)  # This reports a wrong override before the emulator starts.
     arguments = json.dumps([recipe, list(overrides), rows, length, micro_batches])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log")
         command = ("python", "-m", "tests.npu_emulator.update_counts", arguments)
-        done = run_on_emulator(chip, *command, compute=False, log=path, cwd=folder, timeout=3600)
+        options = {}
+        if ranks > 1:
+            command = on_ranks(ranks, *command)
+            options = {"cards": ranks, "imitates_ranks": True}
+        done = run_on_emulator(
+            chip, *command, compute=False, log=path, cwd=folder, timeout=3600, **options
+        )
         if done.returncode:
-            raise RuntimeError(f"The update failed on the {chip}:\n{done.stderr[-6000:]}")
-        whole_log = read_log(path)
+            output = Path(folder, "worker_0.log").read_text() if ranks > 1 else done.stderr
+            raise RuntimeError(f"The update failed on the {chip}:\n{output[-6000:]}")
+        whole_log = read_log(path, 0 if ranks > 1 else None)
     log = whole_log.between("start", "end")
     loss_log = whole_log.between("loss start", "loss end")
     return UpdateCounts(
@@ -75,6 +88,8 @@ def _run_updates(recipe, overrides, rows, length, micro_batches):
 
     config = _load_config(recipe, overrides)
     device.start_device("ascend", config.runtime.deterministic)
+    if "MS_ROLE" in os.environ and _join_job(config) != 0:
+        return
     from transformer.training.step.train_step import TrainStep
 
     step = TrainStep(config, micro_batches, planned_updates=100)
@@ -89,9 +104,22 @@ def _run_updates(recipe, overrides, rows, length, micro_batches):
     update()
     mark("end")
     report = step.cell.report()
-    if report.skipped or report.tokens != rows * length * micro_batches:
+    if report.skipped or report.tokens != rows * length * micro_batches * step.cell.data_ranks:
         sys.exit(f"The counts are not those of a whole update. See no_compute.py. {report}")
     _run_loss_alone(step, device.to_device(arrays[0]), device.to_device(arrays[1]))
+
+
+def _join_job(config):
+    """Join every group that the model will use, and return this rank."""
+    from transformer.distributed.collectives import group_name
+    from transformer.distributed.host_collectives import init_communication
+
+    rank, ranks = init_communication("ascend", config.runtime.deterministic)
+    layout = RankLayout(rank, ranks, config.parallel.tensor)
+    for group in (layout.tensor_group, layout.data_group):
+        if group.size > 1:
+            group_name(group)
+    return rank
 
 
 def _run_loss_alone(step, labels, mask):
@@ -100,15 +128,15 @@ def _run_loss_alone(step, labels, mask):
 
     from transformer.runtime.jit import jit
 
-    table = step.model.output_table()
-    states = ms.Tensor(np.zeros((labels.size, table.shape[1]), np.float32))
+    table_shape = (step.network.loss.vocab_size, step.model.spec.hidden_size)
+    states = ms.Tensor(np.zeros((labels.size, table_shape[1]), np.float32))
     gradients_of = ms.value_and_grad(step.network.loss, (0, 1))
 
     def loss_and_gradients(*inputs):
         return gradients_of(*inputs)
 
     graph = jit(loss_and_gradients)
-    inputs = (states, ms.Tensor(np.zeros(table.shape, np.float32)), labels, mask)
+    inputs = (states, ms.Tensor(np.zeros(table_shape, np.float32)), labels, mask)
     graph(*inputs)
     mark("loss start")
     graph(*inputs)

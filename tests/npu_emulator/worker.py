@@ -125,6 +125,8 @@ class Device:
 
     def join_group(self, group, rank, size):
         self.groups[group] = collectives.Group(group, rank, size, host_socket=_SOCKET)
+        if os.environ["NPU_EMULATOR_IMITATES_RANKS"]:
+            self.groups[group] = collectives.ImitatedGroup(self.groups[group])
 
     def run_collective(self, name, group, rank, size, option, stream, **buffers):
         source, target = parse_tensors(self.memory, [buffers["input"], buffers["output"]])

@@ -20,6 +20,7 @@ from transformer.config.schema import Config
 from transformer.distributed.all_reduce import without_data_parallel
 from transformer.distributed.group import ProcessGroup
 from transformer.doctor import (
+    collective_checks,
     decoding_checks,
     dropout_checks,
     host_checks,
@@ -36,6 +37,8 @@ from transformer.runtime.cpu_library import KERNELS_VARIABLE
 logger = logging.getLogger(__name__)
 
 _WITHOUT_HCCL = "--ranks 1; docs/ascend.md explains how to set up HCCL"
+_WITHOUT_SPLITTING = "train with parallel.sharding: none and parallel.tensor: 1"
+_WITHOUT_SUB_GROUPS = "train with parallel.tensor set to 1 or to the number of ranks"
 _SET_UP_AGAIN = "source CANN's set_env.sh, run `bash scripts/setup.sh`, and use .venv/bin/mindseq"
 _VARIABLE_PREFIXES = ("ASCEND_RT_", "MS_ASCEND_", "MS_DEV_", "HCCL_")
 
@@ -67,6 +70,10 @@ def run_all_checks(config: Config, group: ProcessGroup, environment: dict[str, A
     all_passed = not Report(environment, results).failures
     data_parallel = partial(model_checks.check_data_parallel_updates, config, group, all_passed)
     run_on_all_ranks("data parallel updates", _Check(data_parallel, _WITHOUT_HCCL))
+    split = partial(collective_checks.check_split_collectives, config, group)
+    run_on_all_ranks("all-gather and reduce-scatter", _Check(split, _WITHOUT_SPLITTING))
+    sub_groups = partial(collective_checks.check_sub_groups, config, group)
+    run_on_all_ranks("collectives in sub-groups", _Check(sub_groups, _WITHOUT_SUB_GROUPS))
     return Report(environment, results)
 
 

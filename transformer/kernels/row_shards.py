@@ -13,7 +13,14 @@ from mindspore import Tensor, mint, nn, ops
 
 from transformer.distributed.collectives import Collectives
 from transformer.kernels import cpu_operators
-from transformer.kernels.basic_ops import aclnn_slice, cast, matmul, matmul_nt, matmul_tn
+from transformer.kernels.basic_ops import (
+    aclnn_slice,
+    cast,
+    matmul,
+    matmul_nt,
+    matmul_tn,
+    zeros_like,
+)
 from transformer.runtime.backend import Backend
 
 
@@ -44,17 +51,60 @@ class RowShards(nn.Cell):
         return self.collectives.reduce_scatter(gradient)
 
 
-class GatheredTable(RowShards):
-    """Returns the whole token table of a shard. It is fp32, so that its gradient is fp32 too."""
+class _GatheredMatrix(RowShards):
+    """Returns the whole matrix of a shard, as `result_dtype`, which its gradient has too."""
+
+    def __init__(self, rows: int, dtype: Any, backend: Backend, result_dtype: Any) -> None:
+        super().__init__(rows, dtype, backend)
+        self.result_dtype = result_dtype
 
     def construct(self, shard: Tensor) -> Tensor:
-        return cast(self.gather(shard), ms.float32)
+        return cast(self.gather(shard), self.result_dtype)
 
     def bprop(self, shard: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor]:
         return (cast(self.reduce_scatter(dout), shard.dtype),)
 
 
-class GatheredMatmul(RowShards):
+class GatheredTable(nn.Cell):
+    """Returns the whole token table of a shard. It is fp32, so that its gradient is fp32 too."""
+
+    def __init__(self, rows: int, dtype: Any, backend: Backend) -> None:
+        super().__init__()
+        self.gathered_matrix = _GatheredMatrix(rows, dtype, backend, ms.float32)
+
+    def construct(self, shard: Tensor) -> Tensor:
+        return self.gathered_matrix(value_of(shard))
+
+
+class GatheredMatmul(nn.Cell):
+    """Computes `x @ weight.T` from a shard of the weight.
+
+    The backward pass gathers the weight again. With recomputation, it uses the weight that the
+    recomputed forward pass has just gathered, so one layer's weights are whole at a time.
+    """
+
+    def __init__(self, rows: int, dtype: Any, backend: Backend, is_frozen: bool) -> None:
+        super().__init__()
+        self.keeps_weight = backend.recomputes_layers
+        self.is_fused = backend.is_fused
+        if not self.keeps_weight:
+            self.regathering_matmul = _RegatheringMatmul(rows, dtype, backend, is_frozen)
+            return
+        self.gathered_matrix = _GatheredMatrix(rows, dtype, backend, dtype)
+        if self.is_fused:
+            linear = cpu_operators.frozen_linear if is_frozen else cpu_operators.linear
+            self.fused_linear = linear(backend.has_bf16_products)
+
+    def construct(self, x: Tensor, shard: Tensor) -> Tensor:
+        if not self.keeps_weight:
+            return self.regathering_matmul(x, value_of(shard))
+        weight = self.gathered_matrix(ops.depend(value_of(shard), ops.stop_gradient(x)))
+        if self.is_fused:
+            return self.fused_linear(x, weight, cpu_operators.ABSENT)
+        return matmul_nt(x, weight)
+
+
+class _RegatheringMatmul(RowShards):
     """Computes `x @ weight.T` from a shard of the weight, which each pass gathers for itself."""
 
     def __init__(self, rows: int, dtype: Any, backend: Backend, is_frozen: bool) -> None:
@@ -77,7 +127,7 @@ class GatheredMatmul(RowShards):
         weight = self.gather(ops.depend(shard, dout))
         if self.is_frozen:
             dx = self.fused_input_gradient(weight, dout) if self.is_fused else matmul(dout, weight)
-            return dx, ops.zeros_like(shard)
+            return dx, zeros_like(shard)
         if self.is_fused:
             dx, dweight, _ = self.fused_gradients(x, weight, cpu_operators.ABSENT, dout)
         else:
@@ -86,3 +136,8 @@ class GatheredMatmul(RowShards):
         dshard = self.reduce_scatter(dweight)
         # The layer below waits until this layer's whole gradient has been freed.
         return ops.depend(dx, dshard), dshard
+
+
+def value_of(shard: Tensor) -> Tensor:
+    """Read a parameter. MindSpore copies one that reaches `ops.depend` or a `bprop` unread."""
+    return cast(shard, shard.dtype)

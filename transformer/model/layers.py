@@ -42,11 +42,15 @@ class _ResidualBlock(nn.Cell):
         self.dropout = factory.dropout(factory.spec.dropout)
         self.is_pre_norm = factory.spec.norm_position == "pre"
         self.fan_out = factory.fan_out(ms.float32 if self.is_pre_norm else factory.backend.dtype)
+        self.is_split = factory.layout.tensor > 1
+        self.compute_dtype = factory.backend.dtype
         self.sum_gradients = sum_gradients(factory.layout.tensor_group)
 
     def pre_norm(self, states: Tensor) -> Tensor:
         """Return the block's input, which is normalized if the model is pre-norm."""
-        return self.sum_gradients(self.norm(states) if self.is_pre_norm else states)
+        inputs = self.norm(states) if self.is_pre_norm else states
+        # Casting first makes the ranks send the gradient in the compute type.
+        return self.sum_gradients(cast(inputs, self.compute_dtype)) if self.is_split else inputs
 
     def add_residual(self, states: Tensor, output: Tensor, dropout_seed: Tensor | None) -> Tensor:
         """Apply dropout to `output` and add `states`. A post-norm model then normalizes the sum."""

@@ -203,14 +203,18 @@ class Transformer(nn.Cell):
         """Divide the states by the square root of the hidden size if `scale_output` is set."""
         return states * self.output_scale if self.output_scale else states
 
-    def logit_factors(self, states: Tensor) -> tuple[Tensor, Tensor]:
+    def logit_factors(
+        self, states: Tensor, target_table: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return two matrices such that `states @ table.T` gives the logits.
 
         An output bias becomes an extra column of the table, which is multiplied by an extra column
-        of ones in the states.
+        of ones in the states. `target_table` is the same as for `construct`.
         """
         states = self.scale_final_states(states)
-        table = self.output_table()
+        table = (
+            target_table if self.tie_output and target_table is not None else self.output_table()
+        )
         if not self.has_output_bias:
             return states, table
         ones = ops.ones((states.shape[0], _BIAS_COLUMNS), ms.float32)
@@ -237,10 +241,15 @@ class Transformer(nn.Cell):
         target_mask: Tensor,
         source_dropout_seed: Tensor | None = None,
         target_dropout_seed: Tensor | None = None,
+        target_table: Tensor | None = None,
     ) -> Tensor:
-        """Return the decoder's final hidden states, fp32 [rows * length, C]."""
+        """Return the decoder's final hidden states, fp32 [rows * length, C].
+
+        A caller that has the result of `target_table()` passes it, so that a sharded table is
+        gathered only once.
+        """
         decoder = self.decoder
-        table = self.target_table()
+        table = self.target_table() if target_table is None else target_table
         if not self.has_encoder:
             states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
             return decoder(states, decoder.metadata(target_mask), None, target_dropout_seed)
@@ -249,13 +258,12 @@ class Transformer(nn.Cell):
             vectors = decoder.embedding.look_up(table, mint.cat(ids))
             source, target = mint.split(vectors, (source_ids.size, target_ids.size))
             memory = self.encoder.embed_vectors(source, source_mask, source_dropout_seed)
-            memory = self.encoder(
-                memory, self.encoder.metadata(source_mask), None, source_dropout_seed
-            )
             states = decoder.embed_vectors(target, target_mask, target_dropout_seed)
         else:
-            memory = self.encode(source_ids, source_mask, source_dropout_seed)
+            source_table = table if self.share_embeddings else self.source_table()
+            memory = self.encoder.embed(source_table, source_ids, source_mask, source_dropout_seed)
             states = decoder.embed(table, target_ids, target_mask, target_dropout_seed)
+        memory = self.encoder(memory, self.encoder.metadata(source_mask), None, source_dropout_seed)
         memories = self.memory_copies(memory) if self.uses_aclnn else (memory,) * decoder.depth
         metadata = decoder.metadata(target_mask, source_mask)
         return decoder(states, metadata, memories, target_dropout_seed)

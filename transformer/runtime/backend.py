@@ -48,6 +48,7 @@ class Backend:
     loss: str = "portable"  # portable | fused
     loss_chunk: int = 512  # the number of tokens whose logits are in memory at a time
     vocabulary_multiple: int = 1  # The output table is padded to a multiple of this many rows.
+    recomputes_layers: bool = False  # True if the backward pass runs each layer again
     recomputes_dropout: bool = True  # If False, `training.recompute` keeps the dropout masks.
     has_fp32_matmul: bool = True
     is_fused: bool = False  # True if matmuls, activations and dropout use the C++ operators
@@ -123,6 +124,7 @@ def training_backend(config: Config) -> Backend:
         loss="fused" if is_fused else "portable",
         loss_chunk=config.runtime.loss_chunk or _default_loss_chunk(config, chip),
         vocabulary_multiple=_alignment(chip),
+        recomputes_layers=config.training.recompute,
         # MindSpore's CPU operators keep 16 bytes per element each time that a mask is hashed.
         # Keeping the mask of the forward pass takes only 4 bytes, so it is cheaper there.
         recomputes_dropout=is_fused or not chip.is_cpu,
