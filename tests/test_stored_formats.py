@@ -9,8 +9,8 @@ are those that release 0.1.0 gives for the same values in an fp32 folder.
 
 `format_3_exports` holds exports of the same model, with a stacked cache.
 
-`format_3_checkpoints` holds the checkpoint that two tensor parallel ranks wrote one update after the
-end of `format_1/joint`.
+`format_3_checkpoints` holds the checkpoint that two tensor parallel ranks wrote one update after
+the end of `format_1/joint`.
 """
 
 import hashlib
