@@ -227,7 +227,7 @@ FC1 = "model.decoder.layers.1.fc1.weight"
             edit_tensors(lambda tensors: tensors.update({FC1: tensors[FC1][:3]})),
             r"fc1\.weight has the shape",
         ),
-        (edit_config(model_type="llama", architectures=["LlamaForCausalLM"]), "LlamaForCausalLM"),
+        (edit_config(model_type="mamba", architectures=["MambaForCausalLM"]), "MambaForCausalLM"),
         (edit_config(architectures=["BartForSequenceClassification"]), "SequenceClassification"),
         (edit_config(decoder_ffn_dim=64), "decoder_ffn_dim is 64"),
         (edit_config(activation_function="mish"), "mish"),

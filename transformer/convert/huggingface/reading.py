@@ -27,7 +27,7 @@ from transformer.utils import hub
 from transformer.utils.errors import UserError
 
 # A model without a head, such as BartModel, can generate too: its embedding is its output layer.
-_GENERATING_ARCHITECTURE = "(Model|ForConditionalGeneration)$"
+_GENERATING_ARCHITECTURE = "(Model|ForConditionalGeneration|ForCausalLM)$"
 _SPECIAL_ID_KEY = "(bos|eos|pad|decoder_start)_token_id"
 
 

@@ -134,7 +134,7 @@ def write_weights(
             weight = weights[weight_name]
         else:
             weight = np.zeros(weight_shapes[weight_name], np.float32)
-        tensor = np.split(weight, len(layout.tensor_names))[index]
+        tensor = np.split(weight, np.cumsum(layout.block_rows(len(weight))))[index]
         if layout.is_transposed:
             return tensor.T
         unused_rows = np.zeros((layout.unused_rows, *tensor.shape[1:]), np.float32)
@@ -177,12 +177,13 @@ def _embedding_layouts(family: Family, spec: ModelSpec) -> list[tuple[str, Weigh
 def _tensor_shapes(layout: WeightLayout, weight_shape: tuple[int, ...]) -> Shapes:
     """Return the name and the shape of each tensor in which a weight is stored."""
     rows, *other_axes = weight_shape
-    shape = (rows // len(layout.tensor_names) + layout.unused_rows, *other_axes)
-    if layout.is_transposed:
-        shape = shape[::-1]
-    if layout.tensor_names == [OUTPUT_BIAS_TENSOR]:
-        shape = (1, *shape)
-    return dict.fromkeys(layout.tensor_names, shape)
+    shapes = {}
+    for name, block_rows in zip(layout.tensor_names, layout.block_rows(rows)):
+        shape = (block_rows + layout.unused_rows, *other_axes)
+        if layout.is_transposed:
+            shape = shape[::-1]
+        shapes[name] = (1, *shape) if name == OUTPUT_BIAS_TENSOR else shape
+    return shapes
 
 
 def _find_tensor_files(folder: Path, origin: str) -> list[Path]:

@@ -121,7 +121,7 @@ def _mismatches(family: Family, card: ModelCard) -> list[str]:
         reasons.append("model.encoder_layers is 0")
     if spec.scale_output and not spec.tie_output:
         reasons.append("model.tie_output is false while model.scale_output is true")
-    if spec.attention_heads.group > 1:
+    if spec.attention_heads.group > 1 and not family.allows_grouped_heads:
         reasons.append("model.kv_heads is less than model.heads")
     if spec.logit_shape != (1, 0):
         reasons.append("model.logit_scale or logit_soft_cap is set")

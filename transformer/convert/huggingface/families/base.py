@@ -65,6 +65,12 @@ class WeightLayout(NamedTuple):
     tensor_names: list[str]  # Several tensors, such as Q, K and V, are stacked into the weight.
     is_transposed: bool = False
     unused_rows: int = 0  # The tensor starts with this many rows that the model never reads.
+    # These are the row counts of the stacked tensors. By default they are equal.
+    blocks: tuple[int, ...] = ()
+
+    def block_rows(self, rows: int) -> tuple[int, ...]:
+        """Return how many of the weight's `rows` each of the tensors holds."""
+        return self.blocks or (rows // len(self.tensor_names),) * len(self.tensor_names)
 
 
 class ExtraTensor(NamedTuple):
@@ -104,6 +110,8 @@ class Family:
     ignored_tensors: ClassVar[str]
     # This says whether an export can store different embeddings for the source and the target.
     allows_separate_embeddings: ClassVar[bool] = False
+    # This says whether the family can have fewer key and value heads than query heads.
+    allows_grouped_heads: ClassVar[bool] = False
 
     # A family sets these if it has a special tokenizer that is not stored as tokenizer.json.
     # A model is then exported as this family if and only if it has that tokenizer.
@@ -144,11 +152,13 @@ class Family:
     def weight_layouts(self, spec: ModelSpec) -> dict[str, WeightLayout]:
         """Return the layout of every weight except the embeddings and the output bias."""
         layouts = {}
-        for name in spec.weight_shapes():
+        for name, info in spec.weight_table().items():
             if "." in name:  # Only the embeddings and the output bias have no dot in their names.
                 # A family may name the up projection differently when it is gated.
                 renamed = name.replace(".up.", ".gated_up.") if spec.gated_ffn else name
-                layouts[name] = self.weight_layout(renamed)
+                layout = self.weight_layout(renamed)
+                is_stacked = len(layout.tensor_names) > 1
+                layouts[name] = layout._replace(blocks=info.blocks) if is_stacked else layout
         return layouts
 
     def shared_embedding_names(self, is_tied: bool) -> list[str]:
