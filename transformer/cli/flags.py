@@ -37,7 +37,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_flag(parser: argparse.ArgumentParser, required: bool, ensemble: bool = True) -> None:
-    """Add `--model` and `--source-prefix`. With `ensemble`, `--model` takes several values."""
+    """Add `--model`, `--source-prefix` and the languages. An ensemble has several models."""
     help_text = "Use this model, run, export or Hugging Face folder, or this Hugging Face name."
     if ensemble:
         help_text += " Several models form an ensemble."
@@ -50,6 +50,21 @@ def add_model_flag(parser: argparse.ArgumentParser, required: bool, ensemble: bo
         help=help_text,
     )
     add_prefix_flag(parser)
+    add_language_flags(parser)
+
+
+def add_language_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--source-language",
+        metavar="L",
+        help="Tell a multilingual model the language of the sources, such as en or eng_Latn.",
+    )
+    parser.add_argument(
+        "--target-language",
+        metavar="L",
+        help="Tell a multilingual model to write this language, such as de or deu_Latn. In eval, "
+        "it also chooses BLEU's tokenizer, for any model.",
+    )
 
 
 def add_prefix_flag(parser: argparse.ArgumentParser) -> None:

@@ -24,11 +24,15 @@ from transformer.utils.errors import RunError
 
 
 def open_chosen_models(
-    options: argparse.Namespace, config: Config | None = None
+    options: argparse.Namespace, config: Config | None = None, sets_languages: bool = True
 ) -> list[StoredModel]:
     """Open each model that `--model` names, or else the model of the config's run."""
     locations = options.model or [RunFolder(config.run_dir if config else None).path]
-    return [open_with_overrides(location, options, config) for location in locations]
+    models = [open_with_overrides(location, options, config) for location in locations]
+    if not sets_languages:
+        return models
+    languages = options.source_language, options.target_language
+    return [stored.with_languages(*languages) for stored in models]
 
 
 def open_with_overrides(

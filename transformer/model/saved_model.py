@@ -24,6 +24,7 @@ from transformer.model import weight_files
 from transformer.model.spec import ModelSpec
 from transformer.model.weight_files import WeightType
 from transformer.model.weight_table import write_tensors
+from transformer.text.language_codes import english_name, is_same_language
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.utils.errors import RunError, UserError
 from transformer.utils.files import (
@@ -58,6 +59,62 @@ class ModelCard:
     tags: tuple[str, ...] = ()  # The tags that stood before the sources in training.
     bleu_tokenizer: BleuTokenizer | None = None  # It replaces the language's usual one.
     strips_text: bool = False  # Whether training removed the white space around each sentence.
+    source_language: str | None = None
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        """The codes of the languages for which the model has a token. Most models have none."""
+        return tuple(self.tokenizers.target.language_ids)
+
+    def takes_language(self, side: str) -> bool:
+        """Return whether the model is told the language of the "source" or the "target"."""
+        return bool(getattr(self.tokenizers, side).language_ids)
+
+    def with_languages(self, source: str | None, target: str | None) -> ModelCard:
+        """Return the card for other languages. None keeps the current language.
+
+        Raise a UserError if the model does not know a language, or cannot be told one.
+        """
+        changes: dict[str, Any] = {}
+        tokenizers = self.tokenizers.with_languages(source, target)
+        for side, tokenizer, language in zip(SIDES, tokenizers, (source, target)):
+            if language is None:
+                continue
+            if not self.takes_language(side):
+                self._check_fixed_language(side, language)
+                continue
+            if not tokenizer.language_ids:
+                english_name(language)  # This raises a UserError for an unknown language.
+            changes[f"{side}_language"] = tokenizer.language or language
+        if target is not None and self.languages:
+            forced_id = tokenizers.target.opening[0]
+            changes["decoding"] = self.decoding.model_copy(update={"forced_first_id": forced_id})
+        return replace(self, tokenizers=tokenizers, **changes)
+
+    def check_languages_are_set(self) -> None:
+        """Raise a UserError if the model must be told a language that has not been given."""
+        for side in SIDES:
+            if self.takes_language(side) and not getattr(self, f"{side}_language"):
+                raise UserError(
+                    f"this model translates between many languages, so it needs the {side} "
+                    f"language. Give --{side}-language, or {side}_language in Python, in a "
+                    "request or in a config. A code such as de is enough."
+                )
+
+    def _check_fixed_language(self, side: str, language: str) -> None:
+        """Accept only the one language that the model was trained with."""
+        trained = getattr(self, f"{side}_language")
+        if trained and not self.tags and is_same_language(language, trained):
+            return
+        advice = f"Leave out the {side} language."
+        if self.tags:
+            advice += f" Choose one of its tags instead: {', '.join(self.tags)}."
+        elif trained:
+            advice += f" The model's {side} language is always {trained}."
+        raise UserError(
+            f"this model cannot be told its {side} language, so {language[:60]!r} would have no "
+            f"effect. {advice}"
+        )
 
     def save(self, index: Path, **details: Any) -> None:
         """Write the tokenizers, and then the JSON file `index`, which makes the folder valid."""
@@ -77,6 +134,7 @@ class ModelCard:
             "tokenizers": self.tokenizers.describe(),
             "decoding": self.decoding.model_dump(),
             "target_language": self.target_language,
+            **({"source_language": self.source_language} if self.source_language else {}),
             "tags": list(self.tags),
             "bleu_tokenizer": self.bleu_tokenizer,
             "strips_text": self.strips_text,
@@ -104,6 +162,9 @@ class StoredModel:
         card = replace(self.card, tokenizers=self.card.tokenizers.with_prefix(prefix))
         return replace(self, card=card)
 
+    def with_languages(self, source: str | None, target: str | None) -> StoredModel:
+        return replace(self, card=self.card.with_languages(source, target))
+
 
 class _Description(BaseModel):
     """The fields of `model.json` and `export.json` that describe the model itself."""
@@ -112,6 +173,7 @@ class _Description(BaseModel):
     decoding: DecodingConfig
     tokenizers: dict[str, dict[str, Any]]
     target_language: Optional[str] = None  # noqa: UP045 (pydantic evaluates these on Python 3.9)
+    source_language: Optional[str] = None  # noqa: UP045
     tags: Optional[list[str]] = None  # noqa: UP045
     bleu_tokenizer: Optional[BleuTokenizer] = None  # noqa: UP045
     strips_text: StrictBool = False
@@ -322,6 +384,7 @@ def _read_card(
         tuple(fields.tags or ()),
         fields.bleu_tokenizer,
         fields.strips_text,
+        source_language=fields.source_language,
     )
 
 

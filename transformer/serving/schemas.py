@@ -28,6 +28,13 @@ class TranslationInput(BaseModel):
         None,
         description="Put this tag before each text. The model must have been trained with the tag.",
     )
+    source_language: Optional[str] = Field(
+        None,
+        description="Tell a multilingual model the language of the texts, such as en or eng_Latn.",
+    )
+    target_language: Optional[str] = Field(
+        None, description="Tell a multilingual model to write this language, such as de."
+    )
     target_prefix: Union[str, list[str], None] = Field(
         None,
         description="Start each translation with this text. A list gives a prefix for each text.",

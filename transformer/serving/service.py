@@ -60,6 +60,9 @@ class TranslationService:
         self._cached_options = functools.lru_cache(
             lambda **overrides: search_options(translator.card, **overrides)
         )
+        self._for_languages = functools.lru_cache(
+            lambda source, target: translator.for_languages(source, target)
+        )
         # More threads for MBR would take processor time from the workers.
         self._mbr_thread = ThreadPoolExecutor(1, "mbr")
 
@@ -83,14 +86,15 @@ class TranslationService:
                 f"the request has {len(body.texts):,} texts, but the server's limit is "
                 f"{self._limits.texts:,}. Split the texts over several requests."
             )
-        options = self._options(body)
+        translator = self._for_languages(body.source_language, body.target_language)
+        options = self._options(body, translator.card.decoding.forced_first_id)
         arguments = (body.texts, body.tag, body.target_prefix, options)
         prefix = body.target_prefix or ()
         prefixes = [prefix] * len(body.texts) if isinstance(prefix, str) else prefix
         if sum(map(len, [*body.texts, *prefixes])) < _THREAD_MIN_CHARACTERS:
-            requests = self._translator.requests(*arguments)
+            requests = translator.requests(*arguments)
         else:
-            requests = await asyncio.to_thread(self._translator.requests, *arguments)
+            requests = await asyncio.to_thread(translator.requests, *arguments)
         return PreparedRequest(requests, options, body.n_best, bool(body.stream))
 
     async def translate(
@@ -111,11 +115,14 @@ class TranslationService:
             self._submissions.remove(submission)
         return _response_body(prepared, answers)
 
-    def _options(self, body: TranslationInput) -> SearchOptions:
+    def _options(self, body: TranslationInput, forced_first_id: int | None) -> SearchOptions:
         values = (
             (name, getattr(body, name)) for name in sorted(body.model_fields_set - _TEXT_FIELDS)
         )
-        options = self._resolve({name: value for name, value in values if value is not None})
+        overrides = {name: value for name, value in values if value is not None}
+        if body.target_language:  # A multilingual model is forced to start with that language.
+            overrides["forced_first_id"] = forced_first_id
+        options = self._resolve(overrides)
         if options.beam > self._limits.beam:
             raise UserError(
                 f"the request needs a beam of {options.beam}, but the server's limit is "

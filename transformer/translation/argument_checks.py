@@ -121,3 +121,11 @@ def _check_token_ids(name: str, value: Any) -> None:
 def _check_number(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Number):
         raise wrong_type(name, "a number", value)
+
+
+def as_languages(source: Any, target: Any) -> tuple[str | None, str | None]:
+    """Return the source and target language. Raise a UserError unless each is text or None."""
+    for name, language in (("source_language", source), ("target_language", target)):
+        if language is not None:
+            check_text(name, language)
+    return source, target

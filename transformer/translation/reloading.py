@@ -43,6 +43,7 @@ class ModelReference(NamedTuple):
     path: Path  # This is absolute, because another process may have another working directory.
     source_prefix: str
     fingerprint: str
+    languages: tuple[str | None, str | None] = (None, None)
 
 
 class LoadArguments(NamedTuple):
@@ -79,7 +80,11 @@ class _Fingerprinter:
         graphs = self._stored.description if self._stored.is_export else None
         content = json.dumps([card.describe(), tokenizers, graphs, self._checksums], sort_keys=True)
         fingerprint = hashlib.sha256(content.encode()).hexdigest()
-        return ModelReference(self._path, card.tokenizers.source.prefix, fingerprint)
+        languages = (
+            card.source_language if card.takes_language("source") else None,
+            card.target_language if card.takes_language("target") else None,
+        )
+        return ModelReference(self._path, card.tokenizers.source.prefix, fingerprint, languages)
 
     def _read_weights(self) -> Mapping[str, np.ndarray]:
         weights = self._stored.read_weights()
@@ -118,7 +123,12 @@ def load_models(
 def reload_models(arguments: LoadArguments) -> LoadedModels:
     """Load the models that `arguments` names. Raise a UserError if their files have changed."""
     try:
-        models = [open_any_model(path).with_prefix(prefix) for path, prefix, _ in arguments.models]
+        models = [
+            open_any_model(model.path)
+            .with_prefix(model.source_prefix)
+            .with_languages(*model.languages)
+            for model in arguments.models
+        ]
     except UserError as error:
         raise UserError(
             f"a Translator from another process cannot open its model again: {error}"

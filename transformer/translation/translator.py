@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
 import os
@@ -27,6 +28,7 @@ from transformer.translation.answers import (
 )
 from transformer.translation.argument_checks import (
     as_integer,
+    as_languages,
     as_models,
     as_texts,
     check_option_types,
@@ -116,6 +118,8 @@ class Translator:
         precision: str = "auto",
         *,
         source_prefix: str | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         cache_megabytes: int | None = None,
         tensor_parallel: int = 1,
     ) -> Translator:
@@ -123,6 +127,7 @@ class Translator:
 
         A list of models is loaded as an ensemble. `source_prefix` is put before each source, and
         replaces the prefix that is stored with the model. `cache_megabytes` limits the KV cache.
+        The languages are the defaults for a multilingual model. Each call may give other ones.
 
         With `tensor_parallel` above 1, that many processes split the model and the KV cache. They
         end when no Translator uses them any more.
@@ -135,10 +140,11 @@ class Translator:
         if cache_megabytes is not None:
             cache_megabytes = as_integer("cache_megabytes", cache_megabytes, smallest=1)
         tensor_parallel = as_integer("tensor_parallel", tensor_parallel, smallest=1)
+        languages = as_languages(source_language, target_language)
         models = []
         for member in members:
             stored = member if isinstance(member, StoredModel) else open_any_model(member)
-            models.append(stored.with_prefix(source_prefix))
+            models.append(stored.with_prefix(source_prefix).with_languages(*languages))
         if tensor_parallel > 1:
             card = shared_card(models)
             translator = cls(open_on_ranks(models, device, precision, tensor_parallel), card)
@@ -149,6 +155,19 @@ class Translator:
         loaded = load_models(models, device, precision, cache_megabytes)
         translator = cls(loaded.searcher, loaded.card)
         translator._load_arguments = loaded.arguments
+        return translator
+
+    def for_languages(self, source: str | None, target: str | None) -> Translator:
+        """Return a Translator for other languages that shares the loaded model.
+
+        None keeps the current language. Only the original can be sent to another process.
+        """
+        if source is None and target is None:
+            return self
+        translator = copy.copy(self)
+        translator.searcher = self.searcher
+        translator.card = self.card.with_languages(*as_languages(source, target))
+        translator._load_arguments = None
         return translator
 
     def translate(
@@ -182,6 +201,8 @@ class Translator:
         *,
         tag: str | None = None,
         target_prefix: str | Iterable[str] | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         first_line_number: int = 1,
         **options: Any,
     ) -> list[list[Translation]]:
@@ -198,7 +219,8 @@ class Translator:
         options.update(
             beam=beam, batch_size=batch_size, max_length=max_length, length_penalty=length_penalty
         )
-        call = self._prepare(sources, n_best, tag, target_prefix, first_line_number, options)
+        translator = self.for_languages(source_language, target_language)
+        call = translator._prepare(sources, n_best, tag, target_prefix, first_line_number, options)
         with explain_nan():
             results = iter(search(self.searcher, list(filter(None, call.requests)), call.options))
         tokenizer = self.card.tokenizers.target
@@ -222,7 +244,10 @@ class Translator:
             raise UserError("stream takes no n_best. Call translate_n_best instead.")
         tag, target_prefix = options.pop("tag", None), options.pop("target_prefix", None)
         line_number = options.pop("first_line_number", 1)
-        call = self._prepare([source], 1, tag, target_prefix, line_number, options)
+        languages = options.pop("source_language", None), options.pop("target_language", None)
+        call = self.for_languages(*languages)._prepare(
+            [source], 1, tag, target_prefix, line_number, options
+        )
         return stream_translation(
             self.searcher,
             self.card.tokenizers.target,
@@ -232,12 +257,19 @@ class Translator:
         )
 
     def score(
-        self, sources: Iterable[str], targets: Iterable[str], *, tag: str | None = None
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        tag: str | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
     ) -> list[float]:
         """Return the natural log-probability of each target and its end token, given its source."""
         self._check_tag(tag)
-        source_ids = [self.encode(text, tag=tag) for text in as_texts("sources", sources)]
-        target_ids = [self.encode(text, "target") for text in as_texts("targets", targets)]
+        encode = self.for_languages(source_language, target_language).encode
+        source_ids = [encode(text, tag=tag) for text in as_texts("sources", sources)]
+        target_ids = [encode(text, "target") for text in as_texts("targets", targets)]
         if len(source_ids) != len(target_ids):
             raise UserError(f"there are {len(source_ids)} sources but {len(target_ids)} targets.")
         limit = self.card.spec.max_positions
@@ -252,6 +284,7 @@ class Translator:
 
     def encode(self, text: str, side: str = "source", tag: str | None = None) -> list[int]:
         """Return the ids that the model sees for `text`, with the prefix, tag and special ids."""
+        self.card.check_languages_are_set()
         tokenizer: Tokenizer = getattr(self.card.tokenizers, side)
         text = tagged(*self._split_tag(tag, text)) if side == "source" else self._trim(text)
         return tokenizer.sentences([text])[0]
@@ -266,6 +299,7 @@ class Translator:
     ) -> list[SearchRequest | None]:
         """Return a search request for each line, or None for a line with nothing to translate."""
         self._check_tag(tag)
+        self.card.check_languages_are_set()
         texts = as_texts("sources", sources, first_line_number)
         if target_prefix is None:
             prefixes = [""] * len(texts)

@@ -87,11 +87,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="Print the scores as JSON.")
     parser.add_argument(
-        "--target-language",
-        metavar="L",
-        help="Choose BLEU's tokenizer for this language, such as zh.",
-    )
-    parser.add_argument(
         "--bleu-tokenizer",
         choices=get_args(BleuTokenizer),
         help="Use this tokenizer for BLEU. Choose none for text that is already tokenized.",
@@ -107,9 +102,10 @@ def run(options: argparse.Namespace) -> None:
     # The suite is loaded before the models, because a model may need the suite's plugins.
     suite_config = load_config(options.suite) if options.suite else config
     # A system is a model or an ensemble. The second system, if there is one, is the baseline.
-    systems = [open_chosen_models(options, config)]
+    systems = [open_chosen_models(options, config, sets_languages=False)]
     if options.baseline:
         systems.append([open_with_overrides(options.baseline, options, config)])
+    systems = [[_with_language_flags(model, options) for model in system] for system in systems]
     for system in systems:  # This loop raises a UserError for a bad decoding option.
         search_options(shared_card(system), **flags.decoding_options(options))
         if options.tensor_parallel > 1:
@@ -120,6 +116,14 @@ def run(options: argparse.Namespace) -> None:
         _run_suite(options, config, suite_config, systems)
     else:
         _run_test_sets(options, config, systems)
+
+
+def _with_language_flags(stored: StoredModel, options: argparse.Namespace) -> StoredModel:
+    """Tell the model the languages. The target language also has a use for any other model."""
+    takes_target = stored.card.takes_language("target")
+    return stored.with_languages(
+        options.source_language, options.target_language if takes_target else None
+    )
 
 
 def _run_suite(

@@ -35,7 +35,9 @@ def run(options: argparse.Namespace) -> None:
     files = [Path(options.source), Path(options.target)]
     pairs = list(iter_parallel(files, [flags.text_encoding(options)] * 2, logger.warning))
     models = open_chosen_models(options)
-    shared_card(models).check_tag(options.tag)
+    card = shared_card(models)
+    card.check_tag(options.tag)
+    card.check_languages_are_set()
     sources = [source for source, _ in pairs]
     targets = [target for _, target in pairs]
     log_probs = load_translator(options, models).score(sources, targets, tag=options.tag)

@@ -21,6 +21,7 @@ from transformer.decoding.options import search_options
 from transformer.serving.limits import EXIT_SECONDS, GRACE_SECONDS, LISTEN_BACKLOG, ServerLimits
 from transformer.text.line_warnings import expecting_cut_outputs
 from transformer.translation.open_engine import shared_card
+from transformer.translation.translator import Translator
 from transformer.utils.errors import UserError
 from transformer.utils.extras import import_extra
 
@@ -98,7 +99,7 @@ def run(options: argparse.Namespace) -> None:
         translator = load_translator(options, models)
         translator.searcher.warm_up(defaults.batch_size * defaults.beam)
         with expecting_cut_outputs():  # This translation only warms up the model.
-            translator.translate(["0"])
+            _with_any_languages(translator).translate(["0"])
         server = HttpServer(make_app(translator, limits, api_key), options.grace_seconds)
         translator.searcher.on_failure(server.stop_with_error)
         # Uvicorn handles both signals only while it runs. These handlers cover the time around it.
@@ -115,6 +116,16 @@ def run(options: argparse.Namespace) -> None:
             )
         logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         server.run([listener])
+
+
+def _with_any_languages(translator: Translator) -> Translator:
+    """Fill in the languages that the server leaves to each request."""
+    card = translator.card
+    language = next(iter(card.languages), "en")
+    return translator.for_languages(
+        language if card.takes_language("source") and not card.source_language else None,
+        language if card.takes_language("target") and not card.target_language else None,
+    )
 
 
 def _api_key(options: argparse.Namespace) -> str | None:

@@ -70,6 +70,7 @@ def run(options: argparse.Namespace) -> None:
     card = shared_card(models)
     batch_size = search_options(card, options.n_best, **decoding).batch_size
     card.check_tag(options.tag)
+    card.check_languages_are_set()
     source = LineInput(options.input, flags.text_encoding(options), options.shard)
     prefixes = _TargetPrefixes(options, source.total_line_count)
     format_line = _as_json if options.jsonl or options.n_best > 1 else _as_plain_text

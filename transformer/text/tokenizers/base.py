@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,6 +32,9 @@ class Tokenizer(abc.ABC):
     eos_id: int
     opening: Sequence[int] = ()  # These ids come before each sentence.
     closing: Sequence[int]  # These ids come after each sentence.
+    # A multilingual model starts each sentence with the id of its language. This maps the model's
+    # language codes to those ids.
+    language_ids: Mapping[str, int] = {}
     has_text = True  # This is False if there is no vocabulary, so that the "text" is decimal ids.
 
     def __init__(self, serialized: bytes, simplify_chinese: bool = False, prefix: str = "") -> None:
@@ -81,6 +84,18 @@ class Tokenizer(abc.ABC):
         tokenizer = copy.copy(self)
         tokenizer.prefix = prefix
         return tokenizer
+
+    def with_language(self, code: str) -> Tokenizer:
+        """Return a copy of this tokenizer that starts each sentence with a language's id."""
+        tokenizer = copy.copy(self)
+        tokenizer.opening = [self.language_ids[code]]
+        return tokenizer
+
+    @property
+    def language(self) -> str | None:
+        """The code of the language whose id starts each sentence, if there is one."""
+        codes = (code for code, token in self.language_ids.items() if token in self.opening)
+        return next(codes, None)
 
     def normalise_reference(self, text: str) -> str:
         """Convert a reference to the form that `decode` returns, so that both can be compared."""

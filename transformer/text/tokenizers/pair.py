@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from transformer.config import registry
 from transformer.config.sections import tokenizers  # noqa: F401 (registers the built-in kinds)
+from transformer.text.language_codes import match_language
 from transformer.text.tokenizers.base import Tokenizer
 from transformer.text.tokenizers.huggingface import (
     ChosenHubTokenizer,
@@ -48,6 +49,18 @@ class Tokenizers(NamedTuple):
     def with_prefix(self, prefix: str | None) -> Tokenizers:
         """Return the tokenizers with a new source prefix. None keeps the current prefix."""
         return self if prefix is None else self._replace(source=self.source.with_prefix(prefix))
+
+    def with_languages(self, source: str | None, target: str | None) -> Tokenizers:
+        """Return the tokenizers for other languages. None keeps the current language.
+
+        A tokenizer without language ids is not changed.
+        """
+        changed = list(self)
+        for index, (side, tokenizer, language) in enumerate(zip(SIDES, self, (source, target))):
+            if language is not None and tokenizer.language_ids:
+                code = match_language(language, tokenizer.language_ids, f"the {side} language")
+                changed[index] = tokenizer.with_language(code)
+        return Tokenizers(*changed)
 
     def describe(self) -> dict[str, Any]:
         """Return the JSON description that `load` needs in addition to the files."""
