@@ -234,7 +234,7 @@ FC1 = "model.decoder.layers.1.fc1.weight"
         (edit_config(d_model="wide"), "d_model"),
         (
             lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
-            "save_pretrained",
+            r"pytorch_model\.bin is missing or damaged",
         ),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"\x09" + bytes(99)), "damaged"),
         (lambda folder: (folder / "merges.txt").unlink(), "no tokenizer.json"),

@@ -8,12 +8,17 @@ from pathlib import Path
 from transformer.utils.errors import UserError
 from transformer.utils.extras import import_extra
 
-SETTINGS = ("config.json", "generation_config.json")
+SETTINGS = ("config.json", "generation_config.json", "adapter_config.json")
 WEIGHTS_AND_TOKENIZER = (
     *("model.safetensors", "model.safetensors.index.json", "model-*.safetensors"),
+    *("adapter_model.safetensors", "mindseq.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "spiece.model"),
     *("vocab.json", "merges.txt", "target_vocab.json", "source.spm", "target.spm"),
     "added_tokens.json",
+)
+PICKLED_WEIGHTS = (
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"),
+    "adapter_model.bin",
 )
 
 

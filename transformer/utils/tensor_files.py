@@ -7,6 +7,7 @@ instead.
 
 from __future__ import annotations
 
+import abc
 import functools
 import hashlib
 import json
@@ -30,7 +31,7 @@ _DTYPES = {
     **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_READ_AS = {**_DTYPES, "BF16": np.dtype("<u2")}  # NumPy has no bf16, so its bits are read.
+READ_AS = {**_DTYPES, "BF16": np.dtype("<u2")}  # NumPy has no bf16, so its bits are read.
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _MAX_HEADER_BYTES = 100_000_000  # The format sets this limit.
 _ENTRY_BYTES = 160  # This is enough for one tensor's type, shape and offsets in the header.
@@ -38,7 +39,7 @@ _CHECKSUM_KEY = "sha256"
 
 
 class DamagedTensorFile(UserError):
-    """A safetensors file is missing, is truncated, or does not match its checksum."""
+    """A file of tensors is missing, is truncated, or does not match its checksum."""
 
     def __init__(self, path: Path, reason: object) -> None:
         super().__init__(f"{path} is missing or damaged ({reason}). Restore it from a copy.")
@@ -97,7 +98,38 @@ class _Entry(NamedTuple):
     end: int
 
 
-class TensorFile:
+class TensorSource(abc.ABC):
+    """Named tensors in any file format, which are read one at a time."""
+
+    path: Path
+    shapes: Shapes
+
+    @abc.abstractmethod
+    def stored_type(self, name: str) -> str:
+        """Return the name that safetensors gives to a tensor's type, such as "BF16"."""
+
+    @abc.abstractmethod
+    def read_as_stored(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return a tensor, or its rows from `start` to `stop`, in its stored type.
+
+        A bf16 tensor is returned as its uint16 bits.
+        """
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return a weight, or its rows from `start` to `stop`, in fp32."""
+        dtype = self.stored_type(name)
+        if dtype not in _FLOAT_TYPES:
+            raise UserError(
+                f"{self.path}: the tensor {name} is {dtype}. Quantized weights are not supported. "
+                "Use the original, unquantized model."
+            )
+        values = self.read_as_stored(name, start, stop)
+        if dtype == "BF16":  # A bf16 number is the upper half of an fp32 number.
+            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False)
+
+
+class TensorFile(TensorSource):
     """An open safetensors file, whose tensors are read one at a time.
 
     It still reads the original content after another file is renamed to the same path.
@@ -112,32 +144,14 @@ class TensorFile:
             raise DamagedTensorFile(self.path, error.strerror) from error
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedTensorFile(self.path, error) from error
-        self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
+        self.shapes = {name: entry.shape for name, entry in self._entries.items()}
 
     def stored_type(self, name: str) -> str:
-        """Return the name that safetensors gives to a tensor's type, such as "BF16"."""
         return self._entries[name].dtype
 
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Return a weight, or its rows from `start` to `stop`, in fp32."""
-        dtype = self._entries[name].dtype
-        if dtype not in _FLOAT_TYPES:
-            raise UserError(
-                f"{self.path}: the tensor {name} is {dtype}. Quantized weights are not supported. "
-                "Use the original, unquantized model."
-            )
-        values = self.read_as_stored(name, start, stop)
-        if dtype == "BF16":  # A bf16 number is the upper half of an fp32 number.
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return values.astype(np.float32, copy=False)
-
     def read_as_stored(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Return a tensor, or its rows from `start` to `stop`, in its stored type.
-
-        A bf16 tensor is returned as its uint16 bits.
-        """
         entry = self._entries[name]
-        shape, dtype = entry.shape, _READ_AS[entry.dtype]
+        shape, dtype = entry.shape, READ_AS[entry.dtype]
         if shape:
             shape = (len(range(shape[0])[start:stop]), *shape[1:])
         values = np.empty(shape, dtype)
@@ -156,7 +170,7 @@ class TensorFile:
         """
         digest = hashlib.sha256(self.metadata.get(checksum_with, "").encode())
         for name, entry in sorted(self._entries.items()):
-            digest.update(_label(name, _READ_AS.get(entry.dtype, np.dtype("V1")), entry.shape))
+            digest.update(_label(name, READ_AS.get(entry.dtype, np.dtype("V1")), entry.shape))
             for block in self._file.blocks(entry.start, entry.end):
                 digest.update(block)
         if digest.hexdigest() != self.checksum:
@@ -230,8 +244,8 @@ def _read_header(file: OpenFile) -> tuple[dict[str, str], dict[str, _Entry]]:
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].end)):
         numbers = (*entry.shape, entry.start, entry.end)
         is_valid = all(type(number) is int and number >= 0 for number in numbers)
-        if is_valid and entry.dtype in _READ_AS:
-            size = math.prod(entry.shape) * _READ_AS[entry.dtype].itemsize
+        if is_valid and entry.dtype in READ_AS:
+            size = math.prod(entry.shape) * READ_AS[entry.dtype].itemsize
             is_valid = entry.end - entry.start == size
         if not is_valid or entry.start != position:
             raise ValueError(f"its header has a wrong entry for the tensor {name}")

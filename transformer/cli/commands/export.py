@@ -1,4 +1,4 @@
-"""`mindseq export` writes a model as a MINDIR, ONNX or Hugging Face folder."""
+"""`mindseq export` writes a model as a MINDIR, ONNX, Hugging Face or PEFT folder."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from transformer.cli.models import (
 )
 from transformer.config.loading import RUN_INDEX
 from transformer.config.paths import is_hub_name
+from transformer.convert.huggingface.adapters.writing import export_adapter, holds_adapter_export
 from transformer.convert.huggingface.writing import export_huggingface, holds_huggingface_export
 from transformer.decoding.fixed_shapes import FixedShapes
 from transformer.decoding.options import search_options
@@ -22,6 +23,7 @@ from transformer.export import lite
 from transformer.export.folder import holds_export
 from transformer.model.saved_model import ModelCard, StoredModel, open_model
 from transformer.runtime.chips import check_device_request
+from transformer.training.checkpoint.adapters import read_trained_adapter
 from transformer.training.run_folder import RunFolder
 from transformer.utils.errors import UserError
 from transformer.utils.extras import import_extra
@@ -34,9 +36,16 @@ _FOLDER_NAMES = {
     "search": "export-search",
     "onnx": "export-onnx",
     "hf": "export-hf",
+    "peft": "export-peft",
 }
-_WEIGHT_TYPES = {"mindir": ("fp32", "fp16"), "onnx": ("fp32", "int8"), "hf": ("fp32",)}
-_PRECISIONS = {"onnx": ("fp32", "int8"), "hf": ("fp32",)}  # MINDIR takes every precision.
+_WEIGHT_TYPES = {
+    "mindir": ("fp32", "fp16"),
+    "onnx": ("fp32", "int8"),
+    "hf": ("fp32",),
+    "peft": ("fp32",),
+}
+# MINDIR takes every precision.
+_PRECISIONS = {"onnx": ("fp32", "int8"), "hf": ("fp32",), "peft": ("fp32",)}
 # generation_config.json has no key for these decoding options.
 _OPTIONS_NOT_IN_HF = {"mbr", "samples", "seed", "batch_size"}
 
@@ -53,7 +62,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=list(_WEIGHT_TYPES),
         default="mindir",
-        help="Write this format. hf is a Hugging Face folder. The default is mindir.",
+        help=(
+            "Write this format. hf is a Hugging Face folder, and peft is the adapter of a LoRA "
+            "run. The default is mindir."
+        ),
     )
     parser.add_argument(
         "--weights",
@@ -107,6 +119,9 @@ def run(options: argparse.Namespace) -> None:
             "Exported as %s. The weights and the tokenizer were read back and match the model.",
             architecture,
         )
+    elif options.format == "peft":
+        base_name = export_adapter(card, read_trained_adapter(stored), folder)
+        logger.info("Exported the LoRA adapter. Its base model is %s", base_name)
     else:
         difference = _export_graphs(options, stored, card, shapes, folder)
         logger.info(
@@ -135,11 +150,12 @@ def _check_flags(options: argparse.Namespace) -> None:
                 f"--precision {' or '.join(precisions)}."
             )
     _check_weights_flag(options)
-    if options.format == "hf":
+    if options.format in ("hf", "peft"):
         for key, value in flags.decoding_options(options).items():
             if key in _OPTIONS_NOT_IN_HF and value is not False:
                 raise UserError(
-                    f"--format hf cannot store {flags.flag_name(key)}. Remove that flag."
+                    f"--format {options.format} cannot store {flags.flag_name(key)}. Remove that "
+                    "flag."
                 )
     if bool(options.batch_sizes) != bool(options.lengths):
         raise UserError("--batch-sizes and --lengths go together. Give both, or neither.")
@@ -273,6 +289,8 @@ def _output_folder(options: argparse.Namespace, stored: StoredModel) -> Path:
         folder = model_path.with_name(f"{model_path.name.removesuffix('.safetensors')}-{name}")
     if options.format == "hf":
         is_an_export = holds_huggingface_export(folder)
+    elif options.format == "peft":
+        is_an_export = holds_adapter_export(folder)
     else:
         is_an_export = holds_export(folder, options.format)
     if is_occupied(folder) and not is_an_export:

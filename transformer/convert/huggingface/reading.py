@@ -7,7 +7,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from transformer.config.paths import is_hub_name
 from transformer.config.sections.model import ModelConfig
+from transformer.convert.huggingface.adapters import ADAPTER_CONFIG, MINDSEQ_FILE
+from transformer.convert.huggingface.adapters.config import MERGE_ADVICE, read_adapter_config
 from transformer.convert.huggingface.families import FAMILIES
 from transformer.convert.huggingface.families.base import ACTIVATIONS, Family
 from transformer.convert.huggingface.generation_config import to_decoding_config
@@ -18,8 +21,17 @@ from transformer.convert.huggingface.json_files import (
     Settings,
     read_json,
 )
+from transformer.convert.huggingface.tensor_sources import (
+    ADAPTER_FILES,
+    MODEL_FILES,
+    find_weight_file,
+)
 from transformer.convert.huggingface.tensors import TensorReader
-from transformer.convert.huggingface.tokenizer_files import TOKENIZER_CONFIG, TokenizerFolder
+from transformer.convert.huggingface.tokenizer_files import (
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
+    TokenizerFolder,
+)
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.model.spec import ModelSpec
 from transformer.text.tokenizers.pair import Tokenizers
@@ -33,14 +45,16 @@ _SPECIAL_ID_KEY = "(bos|eos|pad|decoder_start)_token_id"
 
 def open_hub_model(name: str) -> StoredModel:
     """Download a model from the Hugging Face hub, or find it in the cache, and open it."""
-    # An unsupported architecture is refused before the long download of its weights.
-    _find_family(read_json(hub.download(name, hub.SETTINGS) / CONFIG_FILE), name)
-    return open_folder(hub.download(name, hub.SETTINGS + hub.WEIGHTS_AND_TOKENIZER), name)
+    return open_folder(_download(name), name)
 
 
 def read_hub_architecture(name: str) -> ModelConfig:
     """Return the sizes of the layers of a model on the hub, without downloading its weights."""
-    config = read_json(hub.download(name, hub.SETTINGS) / CONFIG_FILE)
+    folder = hub.download(name, hub.SETTINGS)
+    if _holds_only_adapter(folder):
+        base = _find_base_model(folder, name)
+        folder = base if isinstance(base, Path) else hub.download(base, hub.SETTINGS)
+    config = read_json(folder / CONFIG_FILE)
     family = _find_family(config, name)
     try:
         fields = {**family.preset, **_read_fields(config, family, name)}
@@ -50,14 +64,27 @@ def read_hub_architecture(name: str) -> ModelConfig:
 
 
 def open_folder(folder: Path, origin: str) -> StoredModel:
-    """Open a Hugging Face folder. `origin` is the name that error messages use for it."""
-    config = read_json(folder / CONFIG_FILE)
+    """Open a Hugging Face folder. `origin` is the name that error messages use for it.
+
+    If the folder holds a PEFT adapter, it is merged into the model beside it or its base model.
+    """
+    adapter = folder if (folder / ADAPTER_CONFIG).exists() else None
+    base = _open_base_folder(folder, origin) if _holds_only_adapter(folder) else folder
+    config = read_json(base / CONFIG_FILE)
     family = _find_family(config, origin)
-    generation_settings = _read_generation_settings(folder, config)
-    tensors = TensorReader(folder, family, origin)
+    has_generation_config = (folder / GENERATION_CONFIG_FILE).exists()
+    generation_settings = _read_generation_settings(
+        folder if has_generation_config else base, config
+    )
+    # An adapter may come with a tokenizer that has more tokens than that of its base model.
+    has_tokenizer = any((folder / name).exists() for name in (TOKENIZER_CONFIG, TOKENIZER_JSON))
+    tokenizer_folder = folder if has_tokenizer else base
+    tensors = TensorReader(base, family, origin, adapter)
     try:
         fields = _read_fields(config, family, origin)
         spec = ModelSpec(**{**tensors.embedding_fields(config), **family.preset, **fields})
+        if adapter:
+            spec = _with_adapted_embeddings(spec, tensors, config, origin)
         decoding = to_decoding_config(generation_settings, spec, origin)
     except ValidationError as error:
         problem = error.errors()[0]
@@ -69,8 +96,9 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
             f"{origin}: a setting in its JSON files has the wrong type ({error})."
         ) from None
     weights = tensors.as_weights(spec)
-    mindseq_settings = config.get(MINDSEQ_KEY) or {}
-    tokenizers = _read_tokenizers(folder, family, spec, generation_settings, origin)
+    mindseq_settings = read_json(folder / MINDSEQ_FILE, required=False) if adapter else {}
+    mindseq_settings = mindseq_settings or config.get(MINDSEQ_KEY) or {}
+    tokenizers = _read_tokenizers(tokenizer_folder, family, spec, generation_settings, origin)
     card = ModelCard(
         spec,
         tokenizers.with_prefix(mindseq_settings.get("prefix")),
@@ -81,6 +109,82 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
         mindseq_settings.get("strips_text") is True,
     )
     return StoredModel(folder, card, {}, False, lambda: weights)
+
+
+def _download(name: str) -> Path:
+    """Download what mindseq reads of a model or an adapter, and return its folder."""
+    folder = hub.download(name, hub.SETTINGS)
+    # What mindseq cannot run is refused before the long download of its weights.
+    needed_files = []
+    if (folder / ADAPTER_CONFIG).exists():
+        read_adapter_config(folder)
+        needed_files.append(ADAPTER_FILES)
+    if not _holds_only_adapter(folder):
+        _find_family(read_json(folder / CONFIG_FILE), name)
+        needed_files.append(MODEL_FILES)
+    patterns = hub.SETTINGS + hub.WEIGHTS_AND_TOKENIZER
+    folder = hub.download(name, patterns)
+    # Most repositories have both forms, so the pickles are downloaded only if they are needed.
+    if not all(find_weight_file(folder, file_names[:1]) for file_names in needed_files):
+        folder = hub.download(name, patterns + hub.PICKLED_WEIGHTS)
+    return folder
+
+
+def _holds_only_adapter(folder: Path) -> bool:
+    if not (folder / ADAPTER_CONFIG).exists():
+        return False
+    if not (folder / CONFIG_FILE).exists():
+        return True
+    # Some trainers save a copy of the base model's config.json beside an adapter.
+    has_adapter_weights = find_weight_file(folder, ADAPTER_FILES) is not None
+    return has_adapter_weights and find_weight_file(folder, MODEL_FILES) is None
+
+
+def _find_base_model(adapter: Path, origin: str) -> Path | str:
+    """Return the folder or the hub name of an adapter's base model."""
+    config = read_adapter_config(adapter)
+    name = config.base_model_name_or_path or ""
+    # A relative path counts from the current folder, as in PEFT. The other places find a base
+    # model that was moved together with its adapter.
+    path = Path(name).expanduser()
+    for folder in (path, adapter / path, adapter.parent / path, adapter / path.name):
+        if name and (folder / CONFIG_FILE).is_file():
+            return folder
+    if is_hub_name(name, Path.cwd()):
+        return f"{name}@{config.revision}" if config.revision else name
+    problem = (
+        f"its base model {name} is not a Hugging Face folder" if name else "it names no base model"
+    )
+    raise UserError(
+        f"{origin} holds only a PEFT adapter, and {problem}. Set base_model_name_or_path in its "
+        f"{ADAPTER_CONFIG} to the name or the folder of the model that it was trained on."
+    )
+
+
+def _open_base_folder(adapter: Path, origin: str) -> Path:
+    base = _find_base_model(adapter, origin)
+    try:
+        folder = base if isinstance(base, Path) else _download(base)
+    except UserError as error:
+        raise UserError(f"the base model of the adapter {origin}: {error}") from error
+    if (folder / ADAPTER_CONFIG).exists() and folder.resolve() != adapter.resolve():
+        raise UserError(
+            f"the base model {base} of the adapter {origin} has an adapter itself, and mindseq "
+            f"does not stack adapters. {MERGE_ADVICE}"
+        )
+    return folder
+
+
+def _with_adapted_embeddings(
+    spec: ModelSpec, tensors: TensorReader, config: Settings, origin: str
+) -> ModelSpec:
+    """Return `spec` for the embeddings after an adapter, which may have grown or untied them."""
+    if spec.share_embeddings and not tensors.embedding_fields(config)["share_embeddings"]:
+        raise UserError(
+            f"the adapter {origin} gives the encoder and the decoder different embeddings, which "
+            "mindseq does not implement for this family."
+        )
+    return spec.model_copy(update={"vocab_size": tensors.vocab_size or spec.vocab_size})
 
 
 def _find_family(config: Settings, origin: str) -> Family:

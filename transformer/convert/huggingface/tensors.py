@@ -1,4 +1,4 @@
-"""Reads Hugging Face safetensors files as mindseq weights, and writes weights in that form."""
+"""Reads a Hugging Face folder's tensors as mindseq weights, and writes weights in that form."""
 
 from __future__ import annotations
 
@@ -9,34 +9,38 @@ from pathlib import Path
 
 import numpy as np
 
+from transformer.convert.huggingface.adapters.merging import Adapter
 from transformer.convert.huggingface.families.base import (
     OUTPUT_BIAS_TENSOR,
     OUTPUT_EMBEDDING_TENSOR,
     Family,
     WeightLayout,
 )
-from transformer.convert.huggingface.json_files import Settings, read_json
+from transformer.convert.huggingface.json_files import CONFIG_FILE, Settings, read_json
+from transformer.convert.huggingface.tensor_sources import MODEL_FILES, locate_tensors
 from transformer.model.spec import ModelSpec
 from transformer.model.weight_table import check_shapes, write_tensors
-from transformer.utils.errors import UserError
-from transformer.utils.tensor_files import LazyTensors, Shapes, TensorFile
+from transformer.utils.tensor_files import LazyTensors, Shapes
 
-_WEIGHTS_FILE = "model.safetensors"
 _OUTPUT_TENSORS = (OUTPUT_EMBEDDING_TENSOR, OUTPUT_BIAS_TENSOR)
 
 
 class TensorReader:
     """Reads the tensors of a Hugging Face folder, which may be sharded, one tensor at a time."""
 
-    def __init__(self, folder: Path, family: Family, origin: str) -> None:
+    def __init__(
+        self, folder: Path, family: Family, origin: str, adapter: Path | None = None
+    ) -> None:
         self._family = family
         self._origin = origin
         # This maps each name without the family's prefix to the file and the name in that file.
         self._locations = {
-            stored_name.removeprefix(family.tensor_prefix): (file, stored_name)
-            for file in map(TensorFile, _find_tensor_files(folder, origin))
-            for stored_name in file.shapes
+            name.removeprefix(family.tensor_prefix): location
+            for name, location in locate_tensors(folder, MODEL_FILES, origin).items()
         }
+        self._find_table_stored_as_output(folder)
+        if adapter:
+            self._locations = Adapter(adapter, family).apply(self._locations)
         # A tied embedding may be stored under any or all of its names.
         self._source_embedding = self._first_stored(family.source_embedding_names)
         self._target_embedding = self._first_stored(family.target_embedding_names)
@@ -92,6 +96,25 @@ class TensorReader:
 
         return LazyTensors(weight_shapes, read_weight)
 
+    @property
+    def vocab_size(self) -> int | None:
+        """The number of rows of the target embedding, if it is stored."""
+        if self._target_embedding not in self._locations:
+            return None
+        file, stored_name = self._locations[self._target_embedding]
+        return next(iter(file.shapes[stored_name]), None)
+
+    def _find_table_stored_as_output(self, folder: Path) -> None:
+        """Give a tied embedding its usual name, if it is stored only as the output layer."""
+        config = read_json(folder / CONFIG_FILE)
+        names = self._family.target_embedding_names
+        # Separate tables for the two sides leave only the decoder's table tied to the output.
+        tied_names = names[:1] if config.get("share_encoder_decoder_embeddings") is False else names
+        is_missing = self._locations.keys().isdisjoint(tied_names)
+        may_be_tied = config.get("tie_word_embeddings") is not False
+        if is_missing and may_be_tied and OUTPUT_EMBEDDING_TENSOR in self._locations:
+            self._locations[names[0]] = self._locations[OUTPUT_EMBEDDING_TENSOR]
+
     def _first_stored(self, names: list[str]) -> str:
         """Return the first of the names that is in the files, or else the first name."""
         return next((name for name in names if name in self._locations), names[0])
@@ -117,6 +140,8 @@ class TensorReader:
             return True
         if name not in self._locations or other_name not in self._locations:
             return False
+        if self._locations[name] == self._locations[other_name]:
+            return True
         return bool(np.array_equal(self._read(name), self._read(other_name)))
 
 
@@ -155,7 +180,7 @@ def write_weights(
             add(name, shape, functools.partial(make_tensor, weight_name, layout, index))
     for name, tensor in family.extra_tensors(spec, weights).items():
         add(name, tensor.shape, tensor.make)
-    write_tensors(folder / _WEIGHTS_FILE, shapes, LazyTensors(shapes, lambda name: makers[name]()))
+    write_tensors(folder / MODEL_FILES[0], shapes, LazyTensors(shapes, lambda name: makers[name]()))
 
 
 def _embedding_layouts(family: Family, spec: ModelSpec) -> list[tuple[str, WeightLayout]]:
@@ -184,23 +209,3 @@ def _tensor_shapes(layout: WeightLayout, weight_shape: tuple[int, ...]) -> Shape
             shape = shape[::-1]
         shapes[name] = (1, *shape) if name == OUTPUT_BIAS_TENSOR else shape
     return shapes
-
-
-def _find_tensor_files(folder: Path, origin: str) -> list[Path]:
-    """Return the path of model.safetensors, or the paths of its shards."""
-    if (folder / _WEIGHTS_FILE).exists():
-        return [folder / _WEIGHTS_FILE]
-    index_file = folder / f"{_WEIGHTS_FILE}.index.json"
-    if index_file.exists():
-        weight_map = read_json(index_file).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise UserError(f"{index_file} has no weight_map. Download the model again.")
-        shard_names = {Path(str(shard)).name for shard in weight_map.values()}
-        return [folder / name for name in sorted(shard_names)]
-    raise UserError(
-        f"{origin} has no {_WEIGHTS_FILE}. mindseq does not read pickled weights such as "
-        "pytorch_model.bin, because they can run code. If you trust the weights, convert them with "
-        "transformers and PyTorch, and then use the new folder: "
-        "AutoModelForSeq2SeqLM.from_pretrained(MODEL).save_pretrained(FOLDER). Do the same with "
-        "AutoTokenizer. For a model with no encoder, such as GPT-2, use AutoModelForCausalLM."
-    )

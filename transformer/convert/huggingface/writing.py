@@ -23,6 +23,7 @@ from transformer.convert.huggingface.reading import open_folder
 from transformer.convert.huggingface.tensors import write_weights
 from transformer.convert.huggingface.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from transformer.model.saved_model import ModelCard
+from transformer.model.spec import ModelSpec
 from transformer.text.tokenizers.huggingface import HubTokenizer
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.sentence_piece import SentencePiece
@@ -42,7 +43,22 @@ def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folde
     The new files are read back and compared with the model before anything in `folder` changes.
     """
     family = choose_family(card)
-    spec = card.spec.model_copy(update={field: family.preset[field] for field in _BIAS_FIELDS})
+    spec = _spec_with_biases(card, family)
+    with staged_folder(folder, CONFIG_FILE) as staging:
+        write_weights(staging, family, spec, weights)
+        write_settings(staging, family, card)
+        _check_reads_back(staging, card, weights, folder)
+        stale_files = [name for name in tokenizer_file_names() if not (staging / name).exists()]
+    # The tokenizer of an earlier export of another family could be read instead of the new one.
+    for name in stale_files:
+        (folder / name).unlink(missing_ok=True)
+    family.warn_about_export(card, weights)
+    return family.architecture
+
+
+def write_settings(folder: Path, family: Family, card: ModelCard) -> None:
+    """Write every file of a Hugging Face folder except the weights."""
+    spec = _spec_with_biases(card, family)
     source_prefix = card.tokenizers.source.prefix
     special_ids = _special_ids(card, family)
     config = {
@@ -62,24 +78,19 @@ def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folde
         },
     }
     generation_config = {**special_ids, **to_generation_settings(card)}
-    with staged_folder(folder, CONFIG_FILE) as staging:
-        write_weights(staging, family, spec, weights)
-        _write_tokenizers(staging, family, card)
-        write_json(staging / GENERATION_CONFIG_FILE, generation_config)
-        write_json(staging / CONFIG_FILE, config)
-        _check_reads_back(staging, card, weights, folder)
-        stale_files = [name for name in _tokenizer_file_names() if not (staging / name).exists()]
-    # The tokenizer of an earlier export of another family could be read instead of the new one.
-    for name in stale_files:
-        (folder / name).unlink(missing_ok=True)
-    family.warn_about_export(card, weights)
+    _write_tokenizers(folder, family, card)
+    write_json(folder / GENERATION_CONFIG_FILE, generation_config)
+    write_json(folder / CONFIG_FILE, config)
     if source_prefix:
         logger.warning(
             "transformers does not add the source prefix. When you use this export in "
             "transformers, put %r before each source.",
             source_prefix,
         )
-    return family.architecture
+
+
+def _spec_with_biases(card: ModelCard, family: Family) -> ModelSpec:
+    return card.spec.model_copy(update={field: family.preset[field] for field in _BIAS_FIELDS})
 
 
 def holds_huggingface_export(folder: Path) -> bool:
@@ -164,7 +175,7 @@ def _write_tokenizers(folder: Path, family: Family, card: ModelCard) -> None:
     write_json(folder / TOKENIZER_CONFIG, tokenizer_config)
 
 
-def _tokenizer_file_names() -> list[str]:
+def tokenizer_file_names() -> list[str]:
     """Return the name of every tokenizer file that an export of any family may write."""
     names = [name for family in FAMILIES.values() for name in family.special_tokenizer_files]
     return [TOKENIZER_JSON, *names]
