@@ -25,6 +25,7 @@ from transformer.config.paths import (
     anchor_paths,
     as_dict,
     is_path,
+    suite_path,
     with_final_paths,
 )
 from transformer.config.plugins import import_plugin
@@ -49,6 +50,7 @@ _SUITE_KEYS = {
     "icl_tasks": "tasks",
     "gauntlet": "gauntlet",
     "eval_gauntlet": "gauntlet",
+    "icl_subset_num_batches": "subset_batches",
 }
 _DEFAULT_NAMES = {
     "clip": "global_norm",
@@ -274,6 +276,7 @@ def _read_layers(
             f"See {DEFAULT_CONFIG} for an example."
         )
     layer = anchor_paths(_normalize_layer(_copy_yaml_aliases(content or {})), file.parent)
+    _include_suite_files(layer, file.parent)
     parent = layer.pop("extends", None)
     if parent is None:
         return [(str(file), layer)]
@@ -314,7 +317,27 @@ def _parse_overrides(overrides: Sequence[str], warnings: list[str]) -> Tree:
         for name in reversed(names):
             value = {name: value}
         layer = _merge(layer, _normalize_layer(value), among_overrides=True)
-    return anchor_paths(layer, Path.cwd())
+    _include_suite_files(anchor_paths(layer, Path.cwd()), Path.cwd())
+    return layer
+
+
+def _include_suite_files(layer: Tree, folder: Path) -> None:
+    """If the `tasks` or the `gauntlet` of `layer` is a path, replace it with that file's value."""
+    suite = as_dict(layer.get("evaluation"))
+    for key, foundry_key in (("tasks", "icl_tasks"), ("gauntlet", "eval_gauntlet")):
+        if not isinstance(suite.get(key), str):
+            continue
+        file = Path(suite_path(suite[key], folder))
+        content = as_dict(_copy_yaml_aliases(next(iter(read_yaml(file)), None)))
+        included = anchor_paths(_normalize_layer(content), file.parent)
+        value = as_dict(included.pop("evaluation", None)).get(key)
+        if not isinstance(value, (dict, list)):
+            raise UserError(
+                f"{file} should define the {key} of a suite, under '{key}' or '{foundry_key}'."
+            )
+        if key == "gauntlet" and isinstance(value, dict):
+            value = {"skip_missing": True, **value}  # One such file serves many task files.
+        suite[key] = _Replacement(value) if isinstance(value, dict) else value
 
 
 def _normalize_layer(layer: Tree) -> Tree:

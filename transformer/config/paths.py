@@ -51,10 +51,21 @@ def is_url(location: str) -> bool:
 def with_final_paths(merged: Tree) -> Tree:
     """Make the corpus paths in `merged` absolute, unless it sets `data.root`. Return `merged`."""
     has_root = as_dict(merged.get("data")).get("root")
-    for corpus, key in _corpus_paths(merged):
+    for corpus, key, is_task in _corpus_paths(merged):
         path = corpus[key]
-        corpus[key] = str(path) if has_root else absolute(path, path.folder)
+        locate = suite_path if is_task else absolute
+        corpus[key] = str(path) if has_root else locate(path, path.folder)
     return merged
+
+
+def suite_path(location: str, folder: Path) -> str:
+    """Return the absolute path of a file that a suite in `folder` names.
+
+    In LLM Foundry such a path starts from the working directory. That file is used if it exists
+    and `folder` has none.
+    """
+    paths = [absolute(location, start) for start in (folder, Path.cwd())]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def anchor_paths(layer: Tree, folder: Path) -> Tree:
@@ -77,23 +88,27 @@ def anchor_paths(layer: Tree, folder: Path) -> Tree:
             absolute(plugin, folder) if str(plugin).endswith(".py") else plugin
             for plugin in as_list(plugins)
         ]
-    for corpus, path_key in _corpus_paths(layer):
+    for corpus, path_key, _ in _corpus_paths(layer):
         corpus[path_key] = _CorpusPath(corpus[path_key])
         corpus[path_key].folder = folder
     return layer
 
 
-def _corpus_paths(tree: Tree) -> Iterator[tuple[Any, Any]]:
-    """Yield (container, key) for each corpus path, so that `container[key]` is the path."""
+def _corpus_paths(tree: Tree) -> Iterator[tuple[Any, Any, bool]]:
+    """Yield (container, key, is_task) for each corpus path. `container[key]` is the path."""
     parents = [as_dict(tree.get("data")).get(split) for split in SPLITS]
-    for parent in [*parents, as_dict(tree.get("evaluation")).get("tasks")]:
+    tasks = as_dict(tree.get("evaluation")).get("tasks")
+    for parent in [*parents, tasks]:
+        is_task = parent is tasks
         for corpus in as_dict(parent).values():
             for key in (*PATH_KEYS, "dataset_uri"):
                 value = as_dict(corpus).get(key)
                 if isinstance(value, list):
-                    yield from ((value, index) for index, item in enumerate(value) if is_path(item))
+                    yield from (
+                        (value, index, is_task) for index, item in enumerate(value) if is_path(item)
+                    )
                 elif is_path(value):
-                    yield corpus, key
+                    yield corpus, key, is_task
 
 
 def as_dict(value: Any) -> Tree:

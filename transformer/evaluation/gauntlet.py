@@ -5,11 +5,41 @@ LLM Foundry calls this summary the gauntlet. This module does not import MindSpo
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 
-from transformer.config.sections.evaluation import Benchmark, GauntletConfig
+from transformer.config.sections.evaluation import Benchmark, GauntletConfig, Tasks
 from transformer.evaluation.task import TaskResult
+
+logger = logging.getLogger(__name__)
+
+
+def runnable_gauntlet(config: GauntletConfig, tasks: Tasks) -> GauntletConfig | None:
+    """Return the gauntlet without the categories that need a result which `tasks` do not give.
+
+    As in LLM Foundry, an average then covers the categories that are left.
+    """
+    categories = []
+    for category in config.categories:
+        if missing := [entry.name for entry in category.benchmarks if not entry.is_among(tasks)]:
+            logger.warning(
+                "The gauntlet leaves out the category %s, because the suite does not run these "
+                "benchmarks with the num_fewshot that it needs: %s.",
+                category.name,
+                ", ".join(missing),
+            )
+        else:
+            categories.append(category)
+    names = {category.name for category in categories}
+    averages = {}
+    for name, members in config.averages.items():
+        if missing := [member for member in members if member not in names]:
+            logger.warning("The average %s lacks the categories %s.", name, ", ".join(missing))
+        if present := [member for member in members if member in names]:
+            averages[name] = present
+    remaining = config.model_copy(update={"categories": categories, "averages": averages})
+    return remaining if categories else None
 
 
 def gauntlet_scores(

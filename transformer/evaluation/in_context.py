@@ -6,6 +6,7 @@ module does not import MindSpore.
 
 from __future__ import annotations
 
+import copy
 import logging
 import random
 import re
@@ -18,6 +19,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from transformer.config.sections.data import Corpus, DataConfig
+from transformer.config.sections.evaluation import InContextConfig
 from transformer.data.find_files import find_shards
 from transformer.decoding.options import SearchOptions
 from transformer.decoding.search.batching import search
@@ -37,16 +39,18 @@ _EXTRA_REASONING_TOKENS = 10
 EncodedPair = tuple[list[int], list[int]]  # These are the ids of a prompt and of its continuation.
 
 
-class _Prompter:
+class Prompter:
     """Encodes prompts for a model, and scores or generates their continuations."""
 
-    def __init__(self, translator: Translator, label: str, batch_size: int) -> None:
+    def __init__(self, translator: Translator, label: str, options: InContextConfig) -> None:
         self._translator = translator
         self._spec = translator.card.spec
         self._source, self.target = translator.card.tokenizers
         self._tags = translator.card.tags
         self._label = label
-        self._batch_size = batch_size
+        self._batch_size = options.batch_size
+        model_positions = self._spec.max_positions
+        self.max_positions = min(options.max_seq_len or model_positions, model_positions)
         self.truncated_count = 0
         # A tokenizer like GPT-2's treats the space before a word as part of that word, and adds no
         # space itself. With such a tokenizer, a continuation must start with a space.
@@ -63,13 +67,14 @@ class _Prompter:
         Truncation removes the start of the text, where the few-shot examples are. It keeps the
         start token, the model's prefix and a tag.
         """
-        limit = self._spec.max_positions
+        limit = self.max_positions
         overhead = self._source.overhead(tag_of(text, self._tags))
         max_length = limit if self._spec.has_encoder else limit + 1 - continuation_length
         if continuation_length > limit or max_length <= overhead:
             raise UserError(
                 f"evaluation.tasks.{self._label}: an answer has {continuation_length} tokens, "
                 f"which is too long for a model that takes at most {limit} tokens."
+                + (" Raise max_seq_len." if limit < self._spec.max_positions else "")
             )
         ids = self._source.sentences([text])[0]
         if len(ids) <= max_length:
@@ -95,21 +100,39 @@ class _Prompter:
 
     def generate_greedy(self, prompts: Sequence[list[int]], length: int) -> list[list[int]]:
         """Generate up to `length` ids for each prompt. The model's decoding options are ignored."""
-        window = None if self._spec.has_encoder else self._spec.max_positions
+        return [best for (best,) in self.generate(prompts, length, 1)]
+
+    def generate(
+        self, prompts: Sequence[list[int]], length: int, count: int, **sampling: Any
+    ) -> list[list[list[int]]]:
+        """Generate `count` outputs for each prompt. `sampling` has keys of `DecodingConfig`."""
+        window = None if self._spec.has_encoder else self.max_positions
         options = SearchOptions(
-            beam=1,
-            max_length=length,
+            beam=count,
+            max_length=min(length, self.max_positions),
             length_penalty=0.0,
             batch_size=self._batch_size,
             bos_id=self.target.bos_id,
             eos_id=self.target.eos_id,
             early_stopping=True,
             prompt_window=window,
+            **sampling,
         )
-        return [best.ids for (best,) in search(self._translator.searcher, prompts, options)]
+        return [
+            [hypothesis.ids for hypothesis in hypotheses]
+            for hypotheses in search(self._translator.searcher, prompts, options)
+        ]
+
+    def decode_verbatim(self, prompt: list[int], output: list[int]) -> str:
+        """Return the text of `output` with all of its spaces, which matter in code."""
+        tokenizer: Any = copy.copy(self.target)
+        tokenizer.tidies_spaces = False
+        # Some tokenizers drop the first space of a text, so the output is decoded after its prompt.
+        context = [] if self._spec.has_encoder else prompt
+        return str(tokenizer.decode([*context, *output])[len(tokenizer.decode(context)) :])
 
 
-class _InContextTask:
+class InContextTask:
     """The base class of the in-context tasks. It builds few-shot prompts and averages results."""
 
     record_class: ClassVar[type[task_files.Record]]
@@ -119,13 +142,21 @@ class _InContextTask:
         self.options = options
         shards = find_shards(Corpus(jsonl=options.jsonl), data.root, f"evaluation.tasks.{label}.")
         self.files = [file for (file,) in shards]
-        self._records = task_files.read_records(
+        self._all_records = task_files.read_records(
             self.files, self.record_class, options.has_categories
         )
         self._indices_by_category: dict[str, list[int]] = defaultdict(list)
-        for index, record in enumerate(self._records):
+        for index, record in enumerate(self._all_records):
             category = record.category if options.has_categories else ""
             self._indices_by_category[category].append(index)
+        # Only these records are asked. The few-shot examples come from all records.
+        subset_size = options.subset_batches and options.subset_batches * options.batch_size
+        self._asked_indices = sorted(
+            index
+            for indices in self._indices_by_category.values()
+            for index in indices[:subset_size]
+        )
+        self._records = [self._all_records[index] for index in self._asked_indices]
         available_shots = min(map(len, self._indices_by_category.values())) - 1
         if available_shots < max(options.shots):
             logger.warning(
@@ -139,7 +170,7 @@ class _InContextTask:
         """Return the question of a record and its correct answer, for use as a few-shot example."""
         raise NotImplementedError
 
-    def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
+    def evaluate(self, prompter: Prompter, preambles: list[str]) -> list[dict[str, Any]]:
         """Return a result for each record, with `correct` and the model's output or scores.
 
         `preambles[n]` is the text that comes before the question of record n.
@@ -150,16 +181,21 @@ class _InContextTask:
         """Return the probability that a random guess answers the record correctly."""
         return 0.0
 
+    def metric_of(self, example: dict[str, Any], metric: str) -> float:
+        """Return the value of a metric for one result of `evaluate`."""
+        return float(example["correct"])
+
     def run(self, shots: int, model: Translator, baseline: Translator | None) -> TaskResult:
         examples = self._evaluate_model(model, shots)
         scores = self._scores(examples)
-        accuracies = [scores["accuracy"]]
+        main_metric = self.options.metrics[0]
+        main_scores = [scores[main_metric]]
         if baseline:
             scores["baseline"] = self._scores(self._evaluate_model(baseline, shots))
-            accuracies.append(scores["baseline"]["accuracy"])
+            main_scores.append(scores["baseline"][main_metric])
         random_baselines = [self.random_baseline(record) for record in self._records]
         random_baseline = fmean(self._mean_by_category(random_baselines).values())
-        return TaskResult(scores, accuracies, random_baseline, examples)
+        return TaskResult(scores, main_scores, random_baseline, examples)
 
     def format_prompt(self, preamble: str, question: str) -> str:
         """Append `question` to `preamble`, with the delimiters of the task."""
@@ -168,7 +204,7 @@ class _InContextTask:
         return f"{before}{options.question_prelimiter}{question}{options.continuation_delimiter}"
 
     def _evaluate_model(self, model: Translator, shots: int) -> list[dict[str, Any]]:
-        prompter = _Prompter(model, self._label, self.options.batch_size)
+        prompter = Prompter(model, self._label, self.options)
         try:
             examples = self.evaluate(prompter, self._preambles(shots))
         except FloatingPointError as error:
@@ -186,7 +222,7 @@ class _InContextTask:
     def _preambles(self, shots: int) -> list[str]:
         """Return the text before each question: `prompt_string` and the few-shot examples."""
         rng = random.Random(self.options.fewshot_random_seed)
-        preambles = [""] * len(self._records)
+        preambles = [""] * len(self._all_records)
         for indices in self._indices_by_category.values():
             other_count = len(indices) - 1
             for position, index in enumerate(indices):
@@ -194,24 +230,35 @@ class _InContextTask:
                 for drawn in rng.sample(range(other_count), min(shots, other_count)):
                     # Skip the record itself, so that a prompt never shows the answer.
                     shot_index = indices[drawn if drawn < position else drawn + 1]
-                    question, answer = self.question_and_answer(self._records[shot_index])
+                    question, answer = self.question_and_answer(self._all_records[shot_index])
                     text = self.format_prompt(text, question) + answer
                 preambles[index] = text
-        return preambles
+        return [preambles[index] for index in self._asked_indices]
 
     def _mean_by_category(self, values: Sequence[float]) -> dict[str, float]:
+        value_by_index = dict(zip(self._asked_indices, values))
         return {
-            name: fmean(values[index] for index in indices)
+            name: fmean(value_by_index[index] for index in indices if index in value_by_index)
             for name, indices in self._indices_by_category.items()
         }
 
     def _scores(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
-        accuracies = self._mean_by_category([example["correct"] for example in examples])
-        scores = {"accuracy": fmean(accuracies.values()), "examples": len(examples)}
-        return {**scores, "categories": accuracies} if self.options.has_categories else scores
+        by_category = {
+            metric: self._mean_by_category(
+                [self.metric_of(example, metric) for example in examples]
+            )
+            for metric in self.options.metrics
+        }
+        scores: dict[str, Any] = {
+            metric: fmean(means.values()) for metric, means in by_category.items()
+        }
+        scores["examples"] = len(examples)
+        if self.options.has_categories:
+            scores["categories"] = by_category[self.options.metrics[0]]
+        return scores
 
 
-class LanguageModelling(_InContextTask):
+class LanguageModelling(InContextTask):
     """An example is correct if the model's greedy output starts with the continuation."""
 
     record_class = task_files.Continuation
@@ -219,7 +266,7 @@ class LanguageModelling(_InContextTask):
     def question_and_answer(self, record: Any) -> tuple[str, str]:
         return record.context, record.continuation
 
-    def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
+    def evaluate(self, prompter: Prompter, preambles: list[str]) -> list[dict[str, Any]]:
         texts = [
             self.format_prompt(preamble, record.context).rstrip()
             for preamble, record in zip(preambles, self._records)
@@ -239,7 +286,7 @@ class LanguageModelling(_InContextTask):
         ]
 
 
-class MultipleChoice(_InContextTask):
+class MultipleChoice(InContextTask):
     """The model chooses the answer with the highest mean log-probability per token."""
 
     record_class: ClassVar[type[task_files.Record]] = task_files.MultipleChoiceQuestion
@@ -254,7 +301,7 @@ class MultipleChoice(_InContextTask):
     def random_baseline(self, record: Any) -> float:
         return 1 / len(self.candidates(record))
 
-    def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
+    def evaluate(self, prompter: Prompter, preambles: list[str]) -> list[dict[str, Any]]:
         texts_by_record = [
             [
                 (self.format_prompt(preamble, question).rstrip(), answer)
@@ -287,7 +334,7 @@ class Schema(MultipleChoice):
         return [(context, record.continuation) for context in record.context_options]
 
 
-class QuestionAnswering(_InContextTask):
+class QuestionAnswering(InContextTask):
     """An example is correct if the model's greedy output starts with the answer or an alias."""
 
     record_class = task_files.OpenQuestion
@@ -295,7 +342,7 @@ class QuestionAnswering(_InContextTask):
     def question_and_answer(self, record: Any) -> tuple[str, str]:
         return record.context, self._with_chain_of_thought(record, record.answer)
 
-    def evaluate(self, prompter: _Prompter, preambles: list[str]) -> list[dict[str, Any]]:
+    def evaluate(self, prompter: Prompter, preambles: list[str]) -> list[dict[str, Any]]:
         options = self.options
         records = self._records
         answers = (

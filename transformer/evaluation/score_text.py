@@ -38,13 +38,15 @@ def describe_suite(results: dict[str, Any]) -> str:
     """Format the scores of each task of a suite, followed by the category and overall scores."""
     lines = []
     for name, scores in results["tasks"].items():
-        if "accuracy" not in scores:
+        if "examples" not in scores:
             lines.append(describe_translation(name, scores))
             continue
-        line = f"{name}: accuracy {scores['accuracy']:.3f}"
-        if "baseline" in scores:
-            line += f"  baseline {scores['baseline']['accuracy']:.3f}"
-        lines.append(f"{line}  ({scores['examples']} examples)")
+        line = f"{name}:"
+        for metric in (key for key in scores if key == "accuracy" or key.startswith("pass@")):
+            line += f" {metric} {scores[metric]:.3f} "
+            if "baseline" in scores:
+                line += f" baseline {scores['baseline'][metric]:.3f} "
+        lines.append(f"{line} ({scores['examples']} examples)")
         for category, accuracy in scores.get("categories", {}).items():
             lines.append(f"  {category!r}: {accuracy:.3f}")
     for name, score in results.get("gauntlet", {}).items():

@@ -8,6 +8,10 @@ from typing import Any, NamedTuple, Protocol
 from transformer.translation.translator import Translator
 
 
+class UnsupportedTask(Exception):
+    """A task is valid in LLM Foundry, but cannot run here. The suite goes on without it."""
+
+
 class TaskResult(NamedTuple):
     """The result of running a task with one number of few-shot examples."""
 

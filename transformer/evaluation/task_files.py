@@ -6,6 +6,7 @@ This module does not import MindSpore.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -79,6 +80,34 @@ class OpenQuestion(Record):
     answer: Answer
     aliases: list[Text] = Field(default=[])
     chain_of_thought: Text = ""
+
+
+class CodeProblem(Record):
+    """A record of a `code_evaluation` task: the start of a function, and the tests of it."""
+
+    task_id: Text = ""
+    prompt: Annotated[str, StringConstraints(min_length=1)]
+    entry_point: Answer
+    canonical_solution: str = ""
+    test: str = ""
+    test_inputs: list[str] = Field(default=[])
+    test_outputs: list[str] = Field(default=[])
+    language: Annotated[Text, StringConstraints(to_lower=True)] = "python"
+
+    @property
+    def has_check(self) -> bool:
+        """Whether `test` defines the function `check`, which takes the function to test."""
+        return bool(re.search(r"^def check\(", self.test, re.MULTILINE))
+
+    @model_validator(mode="after")
+    def _has_tests(self) -> CodeProblem:
+        has_cases = len(self.test_inputs) == len(self.test_outputs) > 0
+        if self.language == "python" and not (self.has_check or has_cases):
+            raise ValueError(
+                "needs a test that defines check(candidate), or the same number of test_inputs "
+                "and test_outputs"
+            )
+        return self
 
 
 def read_records(

@@ -46,12 +46,13 @@ CALLBACKS = """callbacks:
   memory_monitor: {}
   optimizer_monitor: {every: 4}
   runtime_estimator: {}
-  fdiff_metrics: {diff_train_metrics: true}
+  fdiff: {diff_train_metrics: true}
   generate_callback: {prompts: ["<script>one</script>"], interval: 6ba, max_length: 5}
   global_lr_scaling: {lr_scale: 0.5}
   layer_freezing: {layer_names: [encoder.*.up], start: 4, end: 50%}
   scheduled_gc: {batch_interval: 5}
   single_file_model: {keep: 3}
+  mono_ckpt_saver: {save_folder: whole, batch_interval: 7}
   huggingface_folder: {keep: 1}
   recorder: {}
 loggers: {tensorboard: {}, mlflow: {}, wandb: {mode: offline}, in_memory: {}, faulty: {}}
@@ -211,6 +212,9 @@ class TestARunWithAllCallbacksAndLoggers:
             "update-00000016-hf",
         ]
         assert sorted(path.name for path in (run / "snapshots").iterdir()) == sorted(names)
+        assert sorted(path.name for path in (run / "whole").iterdir()) == [
+            f"update-{update:08d}.safetensors" for update in (7, 14)
+        ]
         averages = {1: Recorder.weights[1]}
         for update in range(2, 17):
             averages[update] = {
@@ -338,6 +342,7 @@ def test_an_early_stopped_run_resumes_only_if_the_callback_is_changed(tmp_path, 
         (["callbacks=[hf_checkpointer]", "model.positions=alibi"], "single_file_model"),
         (["training.optimizer.groups=[{match: '*'}, {match: bias}]"], "earlier groups"),
         (["tasks=[{label: a, name: schema, jsonl: missing.jsonl}]"], "missing.jsonl"),
+        (["tasks=[{label: a, name: code_evaluation, jsonl: a.jsonl}]"], "training never does"),
     ],
 )
 def test_a_part_that_cannot_work_is_refused_before_training(tmp_path, settings, message):

@@ -70,6 +70,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite", metavar="F", help="Run the tasks in this YAML file instead of the test sets."
     )
     parser.add_argument(
+        "--gauntlet", metavar="F", help="Combine the scores of --suite as this YAML file says."
+    )
+    parser.add_argument(
+        "--allow-code-execution",
+        action="store_true",
+        help="Run the code that the model writes in the code_evaluation tasks of a suite.",
+    )
+    parser.add_argument(
         "--confidence", action="store_true", help="Also report TER and 95%% confidence intervals."
     )
     parser.add_argument(
@@ -100,7 +108,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = flags.config_unless_model(options)
     # The suite is loaded before the models, because a model may need the suite's plugins.
-    suite_config = load_config(options.suite) if options.suite else config
+    if options.gauntlet and not options.suite:
+        raise UserError("--gauntlet combines the scores of a suite. Name the tasks with --suite.")
+    gauntlet = (
+        [f"gauntlet={json.dumps(options.gauntlet, ensure_ascii=False)}"] if options.gauntlet else []
+    )
+    suite_config = load_config(options.suite, gauntlet) if options.suite else config
     # A system is a model or an ensemble. The second system, if there is one, is the baseline.
     systems = [open_chosen_models(options, config, sets_languages=False)]
     if options.baseline:
@@ -157,10 +170,10 @@ def _run_suite(
         dropped_keys = SAMPLING_KEYS if options.sample is False else ()
         kept = {key: value for key, value in task.decoding.items() if key not in dropped_keys}
         task.decoding = {**kept, **overrides}
-    suite = Suite(suite_config, shared_card(systems[0]))
+    suite = Suite(suite_config, shared_card(systems[0]), options.allow_code_execution)
     with contextlib.ExitStack() as stack:
         output = options.output and stack.enter_context(
-            open_output(options.output, options.suite, *suite.files)
+            open_output(options.output, options.suite, options.gauntlet, *suite.files)
         )
         translators = [load_translator(options, system, config) for system in systems]
         result = suite.run(*translators)

@@ -8,7 +8,7 @@ from transformer.config.fields import Count, Fraction, Integer, Names, Positive,
 from transformer.config.lengths import PositiveLength
 from transformer.config.registry import PartConfig, built_by, kind, several_of
 from transformer.config.sections.data import BleuTokenizer, Corpus, as_list
-from transformer.config.sections.decoding import DecodingConfig
+from transformer.config.sections.decoding import MAX_BEAM, DecodingConfig
 
 Metric = Literal["bleu", "chrf", "ter"]
 
@@ -62,6 +62,7 @@ class InContextConfig(TaskConfig):
     """The keys that all in-context learning tasks share."""
 
     spellings: ClassVar = {**TaskConfig.spellings, "prelimiter": "question_prelimiter"}
+    foundry_metrics: ClassVar[tuple[str, ...]]
 
     jsonl: str  # This JSON Lines file holds the examples, in the format of LLM Foundry.
     # The prompt shows this many solved examples before the question. The task runs once for each
@@ -79,6 +80,29 @@ class InContextConfig(TaskConfig):
     # This seed chooses the solved examples, which are drawn from the same file as the questions.
     fewshot_random_seed: Integer = 1234
     batch_size: Count = 8  # The model processes this many examples at a time.
+    # Only the first `subset_batches` × `batch_size` examples of each category are scored. The
+    # default is `evaluation.subset_batches`.
+    subset_batches: Optional[Count] = None
+    # A prompt and its answer have at most this many tokens together, or each if the model has an
+    # encoder. The model's own limit always applies too.
+    max_seq_len: Optional[Count] = None
+    # This key names the task's metric as LLM Foundry does. Any other metric is an error.
+    metric_names: Optional[Names] = None
+
+    @field_validator("metric_names")
+    @classmethod
+    def _check_metric_names(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if name not in cls.foundry_metrics:
+                raise ValueError(
+                    f"has {name!r}, but this kind of task computes only {cls.foundry_metrics[0]}"
+                )
+        return names
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names of the task's scores. The gauntlet uses the first one."""
+        return ["accuracy"]
 
     @property
     def shots(self) -> list[int]:
@@ -93,6 +117,8 @@ class LanguageModellingConfig(InContextConfig):
     of the continuation is the model's most likely token.
     """
 
+    foundry_metrics: ClassVar = ("InContextLearningLMAccuracy",)
+
     name: str = "language_modeling"
 
 
@@ -103,6 +129,8 @@ class MultipleChoiceConfig(InContextConfig):
     Each example has the fields `query`, `choices` and `gold`. The model's answer is the choice with
     the highest mean log-probability per token.
     """
+
+    foundry_metrics: ClassVar = ("InContextLearningMultipleChoiceAccuracy",)
 
     name: str = "multiple_choice"
 
@@ -115,6 +143,8 @@ class SchemaConfig(InContextConfig):
     the context after which the continuation is most likely.
     """
 
+    foundry_metrics: ClassVar = MultipleChoiceConfig.foundry_metrics
+
     name: str = "schema"
 
 
@@ -126,6 +156,11 @@ class QuestionAnsweringConfig(InContextConfig):
     output starts with the answer or with one of the aliases.
     """
 
+    foundry_metrics: ClassVar = (
+        "InContextLearningGenerationExactMatchAccuracy",
+        "InContextLearningQAAccuracy",
+    )
+
     name: str = "question_answering"
     # If true, the comparison of answers ignores case, punctuation and English articles.
     do_normalization: bool = True
@@ -135,6 +170,54 @@ class QuestionAnsweringConfig(InContextConfig):
     early_stopping_criteria: Optional[Names] = None
     # The model generates at most this many tokens. The default is enough for the longest answer.
     max_length: Optional[Count] = None
+
+
+@built_by("evaluation.code_evaluation.task:CodeEvaluation")
+class CodeEvaluationConfig(InContextConfig):
+    """This task completes Python functions, runs their tests, and reports pass@k.
+
+    Each example has the fields `prompt` and `entry_point`, and either `test` or `test_inputs` and
+    `test_outputs`. The task needs `eval --allow-code-execution`.
+    """
+
+    spellings: ClassVar = {**InContextConfig.spellings, "num_beams": "generations_per_sample"}
+    foundry_metrics: ClassVar = ("InContextLearningCodeEvalAccuracy",)
+
+    name: str = "code_evaluation"
+    continuation_delimiter: str = ""  # This text is put between a prompt and its completion.
+    # The model writes this many completions of each problem. One completion is greedy, and several
+    # are sampled.
+    generations_per_sample: Annotated[Count, Field(le=MAX_BEAM)] = 1
+    # The task reports pass@k for each of these values of k. The gauntlet uses the first one.
+    pass_at_k: Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)] = Field(
+        default=[1]
+    )
+    # The logits are divided by this value before sampling.
+    temperature: Annotated[Positive, Field(ge=1e-3, le=1e3)] = 0.2
+    # Samples come from the most likely tokens whose probabilities add up to this value.
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    seed: Integer = 1234  # This seed determines the samples.
+    max_length: Count = 512  # A completion has at most this many tokens.
+    # A program and its tests may use this many seconds of CPU time.
+    timeout: Annotated[Positive, Field(ge=0.01, le=3600)] = 10.0
+    # A program and its tests may use this many megabytes of address space.
+    memory_megabytes: Annotated[Count, Field(ge=64)] = 1024
+
+    @property
+    def metrics(self) -> list[str]:
+        return [f"pass@{k}" for k in self.pass_at_k]
+
+    @model_validator(mode="after")
+    def _check_generations(self) -> "CodeEvaluationConfig":
+        if (k := max(self.pass_at_k)) > self.generations_per_sample:
+            raise ValueError(f"needs a generations_per_sample of at least {k} for pass@{k}")
+        for key in ("temperature", "top_p", "seed"):
+            is_changed = getattr(self, key) != CodeEvaluationConfig.model_fields[key].default
+            if is_changed and self.generations_per_sample == 1:
+                raise ValueError(
+                    f"sets {key}, but a single generation is greedy. Raise generations_per_sample"
+                )
+        return self
 
 
 if TYPE_CHECKING:
@@ -158,6 +241,11 @@ class Benchmark(Section):
     # The task has this weight in its category. It is multiplied by the weight that the gauntlet's
     # `weighting` gives.
     weight: Positive = 1.0
+
+    def is_among(self, tasks: dict[str, TaskConfig]) -> bool:
+        """Return whether one of `tasks` gives the result that this benchmark uses."""
+        shots = tasks[self.name].shots if self.name in tasks else []
+        return len(shots) == 1 if self.num_fewshot is None else self.num_fewshot in shots
 
 
 class Category(Section):
@@ -189,6 +277,9 @@ class GauntletConfig(Section):
     # Each entry of this map adds a score. Its key is the name of the score, and its value lists the
     # categories to average.
     averages: dict[str, Names] = Field(default={})
+    # If true, a category whose tasks the suite lacks is left out with a warning, instead of being
+    # an error. For a gauntlet in a file of its own, the default is true.
+    skip_missing: bool = False
 
     @model_validator(mode="after")
     def _check_score_names(self) -> "GauntletConfig":
@@ -198,9 +289,8 @@ class GauntletConfig(Section):
                 "needs a different name for each category and each average, and the name "
                 "'overall' is reserved"
             )
-        for unknown in {name for members in self.averages.values() for name in members} - set(
-            names
-        ):
+        averaged = {name for members in self.averages.values() for name in members}
+        for unknown in () if self.skip_missing else averaged - set(names):
             raise ValueError(f"has no category {unknown!r}. Its categories are: {', '.join(names)}")
         return self
 
@@ -208,31 +298,38 @@ class GauntletConfig(Section):
 class EvaluationConfig(Section):
     """These keys define a suite of tasks. Both `mindseq eval` and validation run the suite."""
 
-    spellings: ClassVar = {"icl_tasks": "tasks", "eval_gauntlet": "gauntlet"}
+    spellings: ClassVar = {
+        "icl_tasks": "tasks",
+        "eval_gauntlet": "gauntlet",
+        "icl_subset_num_batches": "subset_batches",
+    }
 
     # The suite runs these tasks. Write them as a map from labels to tasks, or as a list in which
-    # each task has a `label`.
+    # each task has a `label`, or give the path of a YAML file that has this key.
     tasks: Tasks = Field(default={})
-    # This section combines the scores of the tasks into summary scores.
+    # This section combines the scores of the tasks into summary scores. It can also be the path of
+    # a YAML file that has this key.
     gauntlet: Optional[GauntletConfig] = None
+    # Each in-context or code task scores only this many batches of its examples.
+    subset_batches: Optional[Count] = None
     # During training, the suite runs at this interval, as part of the next validation. It also runs
     # in the last validation. By default it runs in every validation.
     every: Optional[PositiveLength] = None
 
     @model_validator(mode="after")
     def _check_benchmarks(self) -> "EvaluationConfig":
-        for category in self.gauntlet.categories if self.gauntlet else ():
+        if not self.gauntlet or self.gauntlet.skip_missing:
+            return self
+        for category in self.gauntlet.categories:
             for benchmark in category.benchmarks:
                 if benchmark.name not in self.tasks:
                     labels = ", ".join(self.tasks) or "none"
                     raise ValueError(
                         f"has no task {benchmark.name!r} for its gauntlet. Its tasks are: {labels}"
                     )
-                shots = self.tasks[benchmark.name].shots
-                uses_only_result = benchmark.num_fewshot is None and len(shots) == 1
-                if not uses_only_result and benchmark.num_fewshot not in shots:
+                if not benchmark.is_among(self.tasks):
                     raise ValueError(
                         f"needs a num_fewshot for the benchmark {benchmark.name} in its gauntlet. "
-                        f"Choose one of {shots}"
+                        f"Choose one of {self.tasks[benchmark.name].shots}"
                     )
         return self

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, Optional, Union
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from transformer.config.fields import Count, Names, Number, Positive
 from transformer.config.lengths import Length, PositiveLength, parse_length
@@ -80,7 +80,7 @@ class TimeLeftConfig(CallbackConfig):
     name: str = "time_left"
 
 
-@built_by("training.callbacks.monitors:DifferenceMonitor", "fdiff_metrics")
+@built_by("training.callbacks.monitors:DifferenceMonitor", "fdiff_metrics", "fdiff")
 class DifferencesConfig(CallbackConfig):
     """This callback logs how much each metric changed since its last value, as `<metric>_fdiff`."""
 
@@ -168,16 +168,32 @@ class ScheduledCollectionConfig(CallbackConfig):
     every: PositiveLength = 1000  # The garbage collector runs at this interval.
 
 
-@built_by("training.callbacks.snapshots:SingleFileSnapshots", "mono_checkpoint_saver")
+@built_by(
+    "training.callbacks.snapshots:SingleFileSnapshots", "mono_checkpoint_saver", "mono_ckpt_saver"
+)
 class SingleFileConfig(CallbackConfig):
     """This callback writes `snapshots/update-N.safetensors` at each checkpoint.
 
     The file holds a complete model, which you can pass to `--model`.
     """
 
+    spellings: ClassVar = {"batch_interval": "every", "save_folder": "folder"}
+
     name: str = "single_file_model"
+    # A snapshot is written at this interval, instead of at each checkpoint.
+    every: Optional[PositiveLength] = None
+    # The snapshots are written to this local folder instead of `snapshots`. A relative path starts
+    # from the run folder.
+    folder: Optional[str] = None
     # Only this many of the newest snapshots are kept. By default all snapshots are kept.
     keep: Optional[Count] = None
+
+    @field_validator("folder")
+    @classmethod
+    def _refuse_url(cls, folder: str) -> str:
+        if "://" in folder:
+            raise ValueError("should be a local folder, because snapshots are not uploaded")
+        return folder
 
 
 @built_by("training.callbacks.snapshots:HuggingFaceSnapshots", "hf_checkpointer")

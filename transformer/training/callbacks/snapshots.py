@@ -22,8 +22,16 @@ class SingleFileSnapshots(Callback):
 
     suffix = ".safetensors"
 
+    def on_update(self, run: Run) -> None:
+        if self.options.every and run.update % max(run.updates_in(self.options.every), 1) == 0:
+            run.on_leader(lambda: self._save(run))
+
     def on_checkpoint(self, run: Run) -> None:
-        folder = run.folder / "snapshots"
+        if not self.options.every:
+            self._save(run)
+
+    def _save(self, run: Run) -> None:
+        folder = run.folder / Path(self.options.folder or "snapshots").expanduser()
         remove_partial_files(folder)
         self.write_snapshot(run, folder / f"update-{run.update:08d}{self.suffix}")
         if self.options.keep:

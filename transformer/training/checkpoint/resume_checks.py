@@ -112,7 +112,12 @@ def log_changes(config: Config, identity: dict[str, Any]) -> None:
 
 def has_same_callbacks(config: Config, identity: dict[str, Any]) -> bool:
     def callback_keys(flat_config: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in flat_config.items() if key.startswith("callbacks.")}
+        # A key that a later release added is None, and that is no change.
+        return {
+            key: value
+            for key, value in flat_config.items()
+            if key.startswith("callbacks.") and value is not None
+        }
 
     return callback_keys(flatten(config.model_dump(mode="json"))) == callback_keys(
         identity["config"]
