@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_CONFIG = "config/base.yaml"
 RUN_INDEX = "run.json"  # This file marks a folder as a run folder.
 RUN_CONFIG = "config.yaml"
+RUN_START = "start"  # This folder of a run holds a copy of the model that fine-tuning starts from.
 _MAX_EXTENDS_FILES = 20  # A chain of `extends` may have this many files.
 # In fine-tuning, these sections come from the starting model and not from `base.yaml`.
 _PRETRAINED_SECTIONS = ("model", "tokenizer", "decoding")

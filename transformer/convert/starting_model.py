@@ -5,10 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from transformer.config.loading import RUN_START
 from transformer.config.schema import Config
 from transformer.config.sections.model import FREE_MODEL_KEYS, ModelConfig
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
 from transformer.convert.open_model import open_any_model
+from transformer.convert.resizing import with_added_tokens, with_layers
 from transformer.model.lora import plan_finetuning
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.utils.errors import UserError
@@ -18,8 +20,16 @@ _NEW_TOKENIZER_KEYS = ("algorithm", "byte_fallback", "model", "source_model", "s
 
 
 def open_starting_model(config: Config, location: str | Path | None = None) -> StoredModel:
-    """Open `finetune.model`, or the copy of that model at `location`."""
-    location = location or config.finetune.model or ""
+    """Open `finetune.model` with its new tokens and chosen layers, or else `location` as it is."""
+    if location:
+        return _open(config, location)
+    stored = _open(config, config.finetune.model or "")
+    if stored.folder.resolve() == Path(config.run_dir or "", RUN_START).resolve():
+        return stored  # The run's own copy already has those tokens and layers.
+    return with_added_tokens(with_layers(stored, config.finetune.layers), config)
+
+
+def _open(config: Config, location: str | Path) -> StoredModel:
     try:
         if str(location).endswith(".ckpt"):
             stored = open_checkpoint(Path(location), config)

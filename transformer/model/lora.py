@@ -29,16 +29,25 @@ class FinetunePlan(NamedTuple):
 
 
 def plan_finetuning(spec: ModelSpec, finetune: FinetuneConfig) -> FinetunePlan:
-    """Decide what to freeze and to adapt. With LoRA, all of the original weights are frozen."""
+    """Decide what to freeze and to adapt.
+
+    With LoRA, all of the original weights are frozen, except for those of a vocabulary that grew.
+    """
     table = spec.weight_table()
     names = list(table)
     frozen = matching(names, finetune.freeze, "finetune.freeze")
+    grown = spec.token_weight_names if finetune.add_tokens else []
+    if frozen_tables := [name for name in grown if name in frozen]:
+        raise UserError(
+            f"finetune.freeze matches {frozen_tables[0]}, so the tokens of finetune.add_tokens "
+            "could not be learned. Remove that pattern."
+        )
     adapted = []
     if finetune.lora.rank:
         matrices = [name for name in names if table[name].kind is WeightKind.LAYER_MATRIX]
         targets = matching(matrices, finetune.lora.targets, "finetune.lora.targets")
         adapted = [name.removesuffix(".weight") for name in targets if name not in frozen]
-        frozen = names
+        frozen = [name for name in names if name not in grown]
     if len(frozen) == len(names) and not adapted:
         raise UserError("finetune.freeze leaves nothing to train. Remove one of its patterns.")
     return FinetunePlan(frozen, adapted)

@@ -37,6 +37,17 @@ class ModelSpec(ModelConfig):
         return "target_embedding" if self.tie_output else "output_embedding"
 
     @property
+    def token_weight_names(self) -> list[str]:
+        """The names of the weights that have one row for each token."""
+        is_present = {
+            "target_embedding": True,
+            "source_embedding": not self.share_embeddings,
+            "output_embedding": not self.tie_output,
+            "output_bias": self.output_bias,
+        }
+        return [name for name, present in is_present.items() if present]
+
+    @property
     def final_norm(self) -> str:
         """The name of the norm whose result the output projection reads."""
         if self.norm_position == "pre":

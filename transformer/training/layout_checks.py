@@ -49,5 +49,5 @@ def _model_to_train(config: Config) -> ModelConfig | None:
             return open_starting_model(config, run.start).card.spec
         if is_hub_name(config.finetune.model, Path.cwd()):
             return read_hub_architecture(config.finetune.model)
-        return open_starting_model(config).card.spec
+        return open_starting_model(config, config.finetune.model).card.spec
     return None

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from transformer.config.loading import RUN_CONFIG, RUN_INDEX
+from transformer.config.loading import RUN_CONFIG, RUN_INDEX, RUN_START
 from transformer.config.schema import Config
 from transformer.config.yaml_files import dump_yaml
 from transformer.model.saved_model import MODEL_INDEX
@@ -47,7 +47,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.data = self.path / "data"
         self.model = self.path / "model"
-        self.start = self.path / "start"  # A copy of the model that fine-tuning starts from.
+        self.start = self.path / RUN_START
         self.logs = self.path / "logs"
         self.checkpoints = CheckpointFolder(self.path / "checkpoints", self.path / "progress.json")
         self._index = self.path / RUN_INDEX

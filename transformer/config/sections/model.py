@@ -1,8 +1,8 @@
 """The `model` and `finetune` sections of a config."""
 
-from typing import Annotated, Any, Literal, Optional
+from typing import Annotated, Any, Literal, Optional, Union
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from transformer.config.fields import Count, Fraction, Integer, Positive, Section
 from transformer.config.sections.data import MAX_LENGTH
@@ -189,7 +189,7 @@ class LoraConfig(Section):
     """LoRA trains small low-rank adapters, and leaves the original weights unchanged."""
 
     # Setting this key turns LoRA on. The adapters have this rank, and only the adapters are
-    # trained.
+    # trained, apart from the embeddings if `finetune.add_tokens` is set.
     rank: Optional[Annotated[Count, Field(le=1024)]] = None
     # The output of each adapter is multiplied by `alpha` / `rank`. The default is twice the rank.
     alpha: Optional[Positive] = None
@@ -209,6 +209,18 @@ class LoraConfig(Section):
         return self.alpha / self.rank if self.alpha and self.rank else 2.0
 
 
+LayerIndices = Annotated[list[Integer], Field(min_length=1, max_length=_MAX_LAYERS)]
+
+
+class LayerChoice(Section):
+    """These keys choose layers of the starting model. The layers are counted from 0."""
+
+    # The encoder starts from these layers, in this order. The default is all layers.
+    encoder: Optional[LayerIndices] = None
+    # The decoder starts from these layers, in this order. The default is all layers.
+    decoder: Optional[LayerIndices] = None
+
+
 class FinetuneConfig(Section):
     """These keys start training from an existing model instead of from random weights."""
 
@@ -221,9 +233,32 @@ class FinetuneConfig(Section):
     freeze: list[str] = Field(default=[])
     # This section trains low-rank adapters (LoRA) instead of the whole model.
     lora: LoraConfig = LoraConfig()
+    # These tokens are added to the vocabulary. `auto` adds each character of `data.train` that
+    # would become the unknown token. The embeddings are then trained, also with LoRA.
+    add_tokens: Union[Literal["auto"], list[str]] = Field(default=[])
+    # This section keeps only some of the starting model's layers.
+    layers: LayerChoice = LayerChoice()
+
+    @field_validator("add_tokens", mode="before")
+    @classmethod
+    def _check_tokens(cls, tokens: Any) -> Any:
+        if tokens == "auto":
+            return tokens
+        if not isinstance(tokens, list):
+            raise ValueError("should be auto, or a list of tokens in brackets")
+        for token in tokens:
+            if not (
+                isinstance(token, str) and token and token == token.strip() and token.isprintable()
+            ):
+                raise ValueError(
+                    f"has {token!r}. Write each token as printable text in quotes, with no "
+                    "white space at its ends"
+                )
+        return tokens
 
     @model_validator(mode="after")
     def _require_model(self) -> "FinetuneConfig":
-        if not self.model and (self.freeze or self.lora.rank):
+        changes_model = self.add_tokens or self.layers.encoder or self.layers.decoder
+        if not self.model and (self.freeze or self.lora.rank or changes_model):
             raise ValueError("needs a model to start from. Set finetune.model")
         return self
