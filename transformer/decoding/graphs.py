@@ -31,6 +31,9 @@ class _PaddedAttention(nn.Cell):
 class _PromptAttention(_PaddedAttention):
     """Self-attention over whole prompts. It returns their keys and values [B, H, S, D]."""
 
+    def add_bias(self, mask: Tensor, bias: Tensor) -> Tensor:
+        return mask + bias
+
     def construct(self, qkv: Tensor, keys: None, values: None, mask: Tensor) -> Any:
         query, key, value = self.attention.split_qkv(qkv, mask.shape[0])
         context = self.attention.attend_grouped(query, key, value, mask, None)
@@ -43,6 +46,9 @@ class _StepSelfAttention(_PaddedAttention):
     `mask` holds the values to add to the scores, the `parents` of the rows, and `slot_sources` [T].
     The last gives the source of each updated slot: the same slot, or T for the new token.
     """
+
+    def add_bias(self, mask: Any, bias: Tensor) -> Any:
+        return mask[0] + bias, mask[1], mask[2]
 
     def construct(self, qkv: Tensor, keys: Tensor, values: Tensor, mask: Any) -> Any:
         penalties, parents, slot_sources = mask
@@ -77,7 +83,7 @@ class EncoderGraph(nn.Cell):
         self.model = model
         self.attention = PortableAttention(model.spec.attention_heads, NoDropout())
         self.prompt_attention = _PromptAttention(model.spec.attention_heads)
-        self.adds_bias = model.spec.biases_attention
+        self.adds_bias = model.spec.biases_attention and not model.spec.has_layer_biases
 
     def construct(self, source_ids: Tensor, source_mask: Tensor) -> tuple[Tensor, ...]:
         decoder = self.model.decoder
@@ -119,7 +125,7 @@ class StepGraph(nn.Cell):
         self.projection = OutputProjection(
             model.spec.vocab_size, model.backend, *model.spec.logit_shape
         )
-        self.adds_bias = model.spec.biases_attention
+        self.adds_bias = model.spec.biases_attention and not model.spec.has_layer_biases
 
     def construct(
         self,

@@ -18,7 +18,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.kernels.attention import AclnnAttention, PortableAttention
-from transformer.kernels.basic_ops import cast, reshape
+from transformer.kernels.basic_ops import cast, reshape, transpose
 from transformer.kernels.dropout import NoDropout
 from transformer.kernels.heads import AttentionHeads
 from transformer.runtime.backend import FLASH_MAX_HEAD_SIZE, FLASH_MAX_HEADS, Backend
@@ -56,6 +56,10 @@ class PortablePagedAttention(nn.Cell):
         visible = cast(self.key_positions(block_tables) <= last_visible, ms.float32)
         penalties = self.attention.prepare(visible)
         return reshape(block_tables, (-1,)), penalties if bias is None else penalties + bias
+
+    def add_bias(self, mask: Any, bias: Tensor) -> Any:
+        """Add one layer's bias [R, H, T, S] to a mask that was made without a bias."""
+        return mask[0], mask[1] + bias
 
     def construct(self, query: Tensor, keys: Tensor, values: Tensor, mask: Any) -> Tensor:
         """Return the context [R * T, H * D] for a query of the same shape."""
@@ -99,6 +103,9 @@ class AclnnPagedAttention(PortablePagedAttention):
     def mask(self, block_tables: Tensor, last_visible: Tensor, bias: Tensor | None) -> Any:
         hidden = self.key_positions(block_tables) > last_visible  # [R, T or 1, S]
         return block_tables, ops.expand_dims(hidden, 1), bias
+
+    def add_bias(self, mask: Any, bias: Tensor) -> Any:
+        return mask[0], mask[1], bias
 
     def construct(self, query: Tensor, keys: Tensor, values: Tensor, mask: Any) -> Tensor:
         return self.attend_gathered(query, keys, values, mask)
@@ -206,6 +213,13 @@ class PagedSelfAttention(nn.Cell):
         super().__init__()
         self.kernel = kernel
         self.key_width = kernel.widths[1]
+
+    def add_bias(self, mask: Any, bias: Tensor) -> Any:
+        """Add one layer's position bias [1, H, R * T, S] to the mask."""
+        new_blocks, slot_sources, attention_mask = mask
+        bias = reshape(bias, (bias.shape[1], new_blocks.shape[0], -1, bias.shape[3]))
+        bias = transpose(bias, (1, 0, 2, 3))
+        return new_blocks, slot_sources, self.kernel.add_bias(attention_mask, bias)
 
     def construct(self, qkv: Tensor, keys: Any, values: Any, mask: Any) -> Any:
         new_blocks, slot_sources, attention_mask = mask

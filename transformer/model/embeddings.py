@@ -91,11 +91,11 @@ class Embedding(nn.Cell):
         return self.dropout(self.norm(states), dropout_seed)  # [N, C]
 
 
-class RelativeBias(nn.Cell):
-    """T5's relative position bias: a learned score for each head and each query-key distance.
+class RelativeBuckets(nn.Cell):
+    """Returns T5's bucket [T, S] for the distance between each query and each key.
 
-    All layers of a stack add the same bias. Packing does not change the distance between two tokens
-    of a sentence, so the columns of a packed row can be used as positions.
+    Packing does not change the distance between two tokens of a sentence, so the columns of a
+    packed row can be used as positions.
     """
 
     def __init__(self, factory: LayerFactory, causal: bool) -> None:
@@ -103,20 +103,51 @@ class RelativeBias(nn.Cell):
         spec = factory.spec
         self.uses_aclnn = factory.backend.uses_aclnn
         self.max_distance = spec.relative_distance
-        self.weight = factory.table("weight", spec.relative_buckets, factory.heads.count)
         buckets = relative_buckets(spec.relative_buckets, self.max_distance, causal)
         self.buckets = Tensor(buckets.astype(np.int32))
 
     def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
+        return self.find_buckets(query_columns, key_columns)
+
+    def find_buckets(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
         offsets = key_columns - ops.expand_dims(query_columns, 1) + self.max_distance  # [T, S]
         offsets = ops.minimum(ops.maximum(offsets, 0), 2 * self.max_distance)
         if self.uses_aclnn:
             buckets = mint.index_select(self.buckets, 0, reshape(offsets, (-1,)))
-            buckets = reshape(buckets, offsets.shape)
-        else:
-            buckets = ops.gather(self.buckets, offsets, 0)
-        bias = take_rows(self.weight, buckets, self.uses_aclnn)
-        return ops.expand_dims(transpose(bias, (2, 0, 1)), 0)  # [1, H, T, S]
+            return reshape(buckets, offsets.shape)
+        return ops.gather(self.buckets, offsets, 0)
+
+
+class RelativeBias(RelativeBuckets):
+    """T5's relative position bias: a learned score for each head and each query-key distance.
+
+    All layers of a stack add the same bias.
+    """
+
+    def __init__(self, factory: LayerFactory, causal: bool) -> None:
+        super().__init__(factory, causal)
+        self.weight = factory.table("weight", factory.spec.relative_buckets, factory.heads.count)
+
+    def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
+        buckets = self.find_buckets(query_columns, key_columns)
+        return _bias_of_buckets(self.weight, buckets, self.uses_aclnn)
+
+
+class LayerBias(nn.Cell):
+    """UMT5's relative position bias of one layer. It takes the result of `RelativeBuckets`."""
+
+    def __init__(self, factory: LayerFactory) -> None:
+        super().__init__()
+        self.uses_aclnn = factory.backend.uses_aclnn
+        self.weight = factory.table("weight", factory.spec.relative_buckets, factory.heads.count)
+
+    def construct(self, buckets: Tensor) -> Tensor:
+        return _bias_of_buckets(self.weight, buckets, self.uses_aclnn)
+
+
+def _bias_of_buckets(weight: Tensor, buckets: Tensor, uses_aclnn: bool) -> Tensor:
+    bias = take_rows(weight, buckets, uses_aclnn)
+    return ops.expand_dims(transpose(bias, (2, 0, 1)), 0)  # [1, H, T, S]
 
 
 class AlibiBias(nn.Cell):
@@ -146,9 +177,10 @@ class RotaryCosSin(nn.Cell):
 
 
 # These kinds of position act inside self-attention. Each cell computes the `position_encoding`
-# that all layers of a stack receive: a bias for the scores, or rotary cosines and sines.
+# that all layers of a stack receive: a score bias, its buckets, or rotary cosines and sines.
 ATTENTION_POSITION_ENCODINGS: dict[str, type[nn.Cell]] = {
     "relative": RelativeBias,
+    "relative_per_layer": RelativeBuckets,
     "alibi": AlibiBias,
     "rotary": RotaryCosSin,
 }

@@ -23,12 +23,13 @@ from mindspore import Tensor, nn
 from transformer.distributed.collectives import sum_gradients
 from transformer.kernels.basic_ops import cast
 from transformer.kernels.dropout import NoDropout, hash_masks_together
+from transformer.model.embeddings import LayerBias
 from transformer.model.layer_factory import LayerFactory
 
 # What all layers of a stack need to know about a batch. MindSpore cannot compile a NamedTuple.
 # 1. The self-attention mask, in the form that the kernel takes. The mask of a kernel for a KV cache
-#    also locates the keys in the cache, and includes any position bias.
-# 2. The position encoding: rotary cosines and sines, or a bias for the scores, or None.
+#    also locates the keys in the cache, and includes a position bias that all layers share.
+# 2. The position encoding: rotary cosines and sines, a bias for the scores, its buckets, or None.
 # 3. The cross-attention mask, or None.
 AttentionMetadata = tuple[Any, Any, Any]
 
@@ -122,6 +123,9 @@ class SelfAttention(_AttentionBlock):
         self.is_rotary = factory.spec.positions == "rotary"
         if self.is_rotary:
             self.rotation = factory.rotation()
+        self.has_layer_bias = factory.spec.has_layer_biases
+        if self.has_layer_bias:
+            self.relative_bias = LayerBias(factory)
 
     def construct(
         self,
@@ -135,12 +139,16 @@ class SelfAttention(_AttentionBlock):
         qkv = self.qkv(self.pre_norm(inputs))
         if self.is_rotary:
             qkv = self.rotation(qkv, position_encoding)
+        if self.has_layer_bias:
+            position_encoding = self.relative_bias(position_encoding)
         if cache is None:
             bias = None if self.is_rotary else position_encoding
             context = self.attention.attend_self(qkv, mask, bias, dropout_seed)
             new_kv = ()
         else:
             kernel, keys, values = cache
+            if self.has_layer_bias:
+                mask = kernel.add_bias(mask, position_encoding)
             context, new_kv = kernel(qkv, keys, values, mask)
         return self.add_residual(states, self.output(context), dropout_seed), new_kv
 

@@ -14,6 +14,8 @@ def fixed_positions(spec: ModelSpec, length: int) -> np.ndarray | None:
     """Return the sinusoids to add to the embeddings, or None for other kinds of position."""
     if not spec.positions.startswith("sinusoidal"):
         return None
+    if spec.positions == "sinusoidal_fairseq":  # fairseq counts from its padding id plus 1.
+        return sinusoids(length + 2, spec.hidden_size, is_inclusive=True)[2:]
     return sinusoids(length, spec.hidden_size, spec.positions == "sinusoidal_inclusive")
 
 

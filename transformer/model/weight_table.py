@@ -92,7 +92,7 @@ def build_weight_table(
         weights = {
             **_linear_weights(config, heads, depth, has_cross_attention),
             **_norm_weights(config, depth, has_cross_attention),
-            **_position_weights(config, max_positions),
+            **_position_weights(config, depth, max_positions),
         }
         table.update({f"{stack}.{name}": info for name, info in weights.items()})
     return table
@@ -189,16 +189,20 @@ def _norm_weights(config: ModelConfig, depth: int, has_cross_attention: bool) ->
     return table
 
 
-def _position_weights(config: ModelConfig, max_positions: int) -> WeightTable:
+def _position_weights(config: ModelConfig, depth: int, max_positions: int) -> WeightTable:
     """Return the position table of an encoder or a decoder, if the positions are learned."""
     kind = WeightKind.POSITION_TABLE
     std = config.hidden_size**-0.5
     if config.positions == "learned":
         shape = (max_positions, config.hidden_size)
         return {"embedding.positions": WeightInfo(kind, shape, init_std=std)}
+    bias = WeightInfo(kind, (config.relative_buckets, config.heads), shard_axis=1, init_std=std)
     if config.positions == "relative":
-        shape = (config.relative_buckets, config.heads)
-        return {"relative_bias.weight": WeightInfo(kind, shape, shard_axis=1, init_std=std)}
+        return {"relative_bias.weight": bias}
+    if config.has_layer_biases:
+        return {
+            f"layers.{index}.self_attention.relative_bias.weight": bias for index in range(depth)
+        }
     return {}
 
 

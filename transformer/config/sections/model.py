@@ -85,9 +85,18 @@ class ModelConfig(Section):
     gated_ffn: bool = False
     # This key chooses the position encoding. `relative` is the position bias of T5.
     # `sinusoidal_inclusive` is ModelZoo's variant, whose longest wavelength is exactly 10,000 · 2π.
-    # `alibi`, `rotary` and `relative` apply only in self-attention.
+    # `sinusoidal_fairseq` is the same from position 2 on, as in NLLB. `relative_per_layer` gives
+    # each layer its own bias, as in UMT5. `alibi`, `rotary` and the relative biases apply only in
+    # self-attention.
     positions: Literal[
-        "sinusoidal", "sinusoidal_inclusive", "learned", "relative", "alibi", "rotary"
+        "sinusoidal",
+        "sinusoidal_inclusive",
+        "sinusoidal_fairseq",
+        "learned",
+        "relative",
+        "relative_per_layer",
+        "alibi",
+        "rotary",
     ] = "sinusoidal"
     # The model accepts sequences of at most this many tokens. The default is `data.max_length`.
     max_positions: Optional[Size] = None
@@ -153,9 +162,10 @@ class ModelConfig(Section):
         for key in ("rotary_base", "relative_buckets", "relative_distance"):
             required_positions = key.partition("_")[0]
             default = ModelConfig.model_fields[key].default
-            if self.positions != required_positions and getattr(self, key) != default:
+            if not self.positions.startswith(required_positions) and getattr(self, key) != default:
                 raise ValueError(f"model.{key} needs model.positions: {required_positions}")
-        if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
+        is_relative = self.positions.startswith("relative")
+        if is_relative and self.relative_distance <= self.relative_buckets // 2:
             raise ValueError(
                 "model.relative_distance must be greater than half of model.relative_buckets"
             )
@@ -182,7 +192,12 @@ class ModelConfig(Section):
     @property
     def biases_attention(self) -> bool:
         """Whether the position encoding adds a bias to the attention scores."""
-        return self.positions in ("relative", "alibi")
+        return self.positions in ("relative", "relative_per_layer", "alibi")
+
+    @property
+    def has_layer_biases(self) -> bool:
+        """Whether each layer looks up a position bias of its own."""
+        return self.positions == "relative_per_layer"
 
 
 class LoraConfig(Section):

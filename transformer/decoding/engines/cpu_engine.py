@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from transformer.decoding.engines.cpu_model import CpuModel, activation_widths
+from transformer.decoding.engines.cpu_model import CpuModel, Variable, activation_widths
 from transformer.decoding.engines.cpu_weights import CpuWeights, aligned_empty
 from transformer.decoding.engines.paged import PagedEngine
 from transformer.decoding.paged_batch import BlockCopies, NextTokens, PagedBatch
@@ -150,6 +150,8 @@ class CpuEngine(PagedEngine):
         # If other batches keep most of the cores busy, this batch uses only its own thread.
         on_one_thread = 2 * len(self.busy_runners) > self._library.threads
         variables = (*inputs, *prediction, *activations, *cache.layer_caches)
+        if self.spec.has_layer_biases:
+            variables += tuple(inputs[Variable.POSITION_ENCODING])
         program.run(variables, on_one_thread)
         return activations[0]
 
@@ -182,15 +184,24 @@ class CpuEngine(PagedEngine):
             return ABSENT
         reach = batch.block_tables.shape[1] + _BIAS_MARGIN
         bias = self._biases.get(stack)
-        if bias is None or bias.shape[1] < 2 * reach:
+        if bias is None or bias.shape[-1] < 2 * reach:
             offsets = np.arange(-2 * reach, 2 * reach)
             if spec.positions == "alibi":
                 values = -alibi_slopes(spec.heads)[:, None] * np.abs(offsets)
             else:
                 buckets = relative_bucket_indices(spec, offsets, stack == "decoder")
-                values = self.weights.arrays[f"{stack}.relative_bias.weight"].T[:, buckets]
+                values = self._bias_tables(stack).swapaxes(-1, -2)[..., buckets]
             bias = self._biases[stack] = np.ascontiguousarray(values, np.float32)
         return bias
+
+    def _bias_tables(self, stack: str) -> np.ndarray:
+        """Return the relative position bias [buckets, H], or [layers, buckets, H]."""
+        arrays = self.weights.arrays
+        if not self.spec.has_layer_biases:
+            return arrays[f"{stack}.relative_bias.weight"]
+        layers = range(getattr(self.spec, f"{stack}_layers"))
+        name = "self_attention.relative_bias.weight"
+        return np.stack([arrays[f"{stack}.layers.{layer}.{name}"] for layer in layers])
 
 
 def _consecutive_batch(sequences: Sequence[Ids], first_slot: int = 0) -> PagedBatch:

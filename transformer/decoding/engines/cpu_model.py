@@ -56,7 +56,9 @@ class Variable(enum.IntEnum):
     CONTEXT = enum.auto()
     INNER = enum.auto()
     GATED = enum.auto()
-    CACHE = enum.auto()  # the cache of the first decoder layer. Those of the others follow.
+    # The cache of the first decoder layer. Those of the others follow, and then the position bias
+    # of each layer, if the layers do not share one.
+    CACHE = enum.auto()
 
 
 def activation_widths(spec: ModelSpec) -> list[int]:
@@ -104,7 +106,7 @@ class CpuModel:
         self._embed(stack)
         for layer in range(getattr(self._spec, f"{stack}_layers")):
             cache = Variable.CACHE + layer if stack == "decoder" else None
-            self._self_attention(f"{stack}.layers.{layer}.self_attention", cache)
+            self._self_attention(f"{stack}.layers.{layer}.self_attention", cache, layer)
             if cache is not None and self._spec.has_encoder:
                 self._cross_attention(f"{stack}.layers.{layer}.cross_attention", cache)
             self._feed_forward(f"{stack}.layers.{layer}.feed_forward")
@@ -125,7 +127,7 @@ class CpuModel:
         if spec.embedding_norm:
             self._norm(f"{stack}.embedding", Variable.STATES)
 
-    def _self_attention(self, block: str, cache: int | None) -> None:
+    def _self_attention(self, block: str, cache: int | None, layer: int) -> None:
         """Add a self-attention block. Without a cache, it reads the keys and values of `QKV`."""
         spec = self._spec
         self._linear(f"{block}.qkv", self._block_input(block), Variable.QKV)
@@ -134,7 +136,9 @@ class CpuModel:
             self._call("Rotate", Variable.QKV, Variable.POSITION_ENCODING, options, Variable.QKV)
         if cache is not None:
             self._call("WriteCache", Variable.QKV, Variable.SLOT_MAPPING, cache)
-        bias = Variable.POSITION_ENCODING if spec.biases_attention else ABSENT
+        bias: _Operand = Variable.POSITION_ENCODING if spec.biases_attention else ABSENT
+        if spec.has_layer_biases:
+            bias = Variable.CACHE + spec.decoder_layers + layer
         keys = (Variable.BLOCK_TABLES, Variable.KEY_COUNTS, Variable.POSITIONS, bias)
         self._attend(block, Variable.QKV, Variable.QKV if cache is None else cache, keys)
 

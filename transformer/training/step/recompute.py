@@ -38,6 +38,11 @@ class _StageBackward(nn.Cell):
         return self.gradient(self.stage)(*inputs_and_gradient), ()
 
 
+def _has_position_gradient(model: nn.Cell) -> bool:
+    """Return False if the layers get no position encoding, or only the buckets of their biases."""
+    return bool(model.decoder.has_position_encoding and not model.spec.has_layer_biases)
+
+
 class _EmbeddingStage(nn.Cell):
     """The first stage of a stack. It returns the embeddings, and the position encoding if any."""
 
@@ -45,6 +50,7 @@ class _EmbeddingStage(nn.Cell):
         super().__init__(auto_prefix=False)
         self.model = model
         self.is_encoder = is_encoder
+        self.returns_position_encoding = _has_position_gradient(model)
 
     def construct(
         self, ids: Tensor, mask: Tensor, dropout_seed: Tensor | None
@@ -52,7 +58,9 @@ class _EmbeddingStage(nn.Cell):
         stack = self.model.encoder if self.is_encoder else self.model.decoder
         table = self.model.source_table() if self.is_encoder else self.model.target_table()
         states = stack.embed(table, ids, mask, dropout_seed)
-        return (states, stack.position_encoding(mask)) if stack.has_position_encoding else (states,)
+        return (
+            (states, stack.position_encoding(mask)) if self.returns_position_encoding else (states,)
+        )
 
 
 class _LayerStage(nn.Cell):
@@ -114,7 +122,9 @@ class _RecomputedStack(nn.Cell):
         name = "encoder" if is_encoder else "decoder"
         table_side = "source" if is_encoder and not model.share_embeddings else "target"
         self.stack = getattr(model, name)
-        self.has_position_encoding = self.stack.has_position_encoding
+        self.has_position_gradient = _has_position_gradient(model)
+        # A position encoding that is None has no entry in the gradients of a layer's inputs.
+        self.memory_index = 2 + self.stack.has_position_encoding
         self.depth = len(self.stack.layers)
         self.recomputes_dropout = model.backend.recomputes_dropout
         self.embedding_stage = _EmbeddingStage(model, is_encoder)
@@ -159,7 +169,7 @@ class _RecomputedStack(nn.Cell):
         self_mask, position_encoding, cross_mask = metadata
         weight_grads: tuple[Tensor, ...] = ()
         position_grads: Any = (
-            (ops.zeros_like(position_encoding),) if self.has_position_encoding else ()
+            (ops.zeros_like(position_encoding),) if self.has_position_gradient else ()
         )
         memory_grad = None
         for index in range(self.depth):
@@ -178,11 +188,10 @@ class _RecomputedStack(nn.Cell):
                 gradient,
             )
             weight_grads += layer_grads
-            if self.has_position_encoding:
+            if self.has_position_gradient:
                 position_grads = (position_grads[0] + input_grads[2],)
             if memory is not None:
-                # A position encoding that is None has no entry in `input_grads`.
-                addend = input_grads[2 + len(position_grads)]
+                addend = input_grads[self.memory_index]
                 memory_grad = addend if memory_grad is None else memory_grad + addend
             # The next layer waits until this layer has finished and has freed its activations.
             results = layer_grads + position_grads + (() if memory is None else (memory_grad,))
