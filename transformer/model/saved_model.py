@@ -373,7 +373,7 @@ def _read_card(
             token for token in (tokenizer.pad_id, tokenizer.unk_id) if token is not None
         ]
         ends = (tokenizer.bos_id, tokenizer.eos_id, *tokenizer.opening, *tokenizer.closing)
-        for token in (*ends, *optional_ids):
+        for token in (*ends, *optional_ids, *tokenizer.language_ids.values()):
             if not (isinstance(token, int) and 0 <= token < size):
                 raise _damage_error(index, f"the special id {token} is outside 0 to {size - 1}")
     return ModelCard(

@@ -124,7 +124,7 @@ def _parse(name: str) -> _Language | None:
     code = _ALIASES.get(code, code)
     region = match[3] and match[3].upper()
     script = match[2].title() if match[2] else region and _likely_script(f"{code}_{region}")
-    return _Language(code, script, region)
+    return _Language(code, "Kore" if script == "Hang" else script, region)  # NLLB writes kor_Hang.
 
 
 def _likely_script(code: str) -> str | None:

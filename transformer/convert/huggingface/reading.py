@@ -21,6 +21,7 @@ from transformer.convert.huggingface.json_files import (
     Settings,
     read_json,
 )
+from transformer.convert.huggingface.language_tokenizers import with_stored_languages
 from transformer.convert.huggingface.tensor_sources import (
     ADAPTER_FILES,
     MODEL_FILES,
@@ -108,7 +109,7 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
         mindseq_settings.get("bleu_tokenizer"),
         mindseq_settings.get("strips_text") is True,
     )
-    return StoredModel(folder, card, {}, False, lambda: weights)
+    return StoredModel(folder, with_stored_languages(card), {}, False, lambda: weights)
 
 
 def _download(name: str) -> Path:

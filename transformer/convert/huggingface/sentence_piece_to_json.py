@@ -24,7 +24,7 @@ def from_sentence_piece(tokenizer: SentencePiece, add_start_token: bool = True) 
     proto = schema.ModelProto.FromString(tokenizer.serialized)
     piece_types = schema.ModelProto.SentencePiece
 
-    backend = library.Tokenizer(_subword_model(library, proto))
+    backend = library.Tokenizer(subword_model(library, proto))
     backend.normalizer = _normalizer(library, proto.normalizer_spec)
     backend.decoder = _decoder(library, proto.normalizer_spec)
 
@@ -63,7 +63,7 @@ def from_sentence_piece(tokenizer: SentencePiece, add_start_token: bool = True) 
     return json.dumps(content, ensure_ascii=False).encode()
 
 
-def _subword_model(library: Any, proto: Any) -> Any:
+def subword_model(library: Any, proto: Any) -> Any:
     """Return the BPE or unigram model of the `tokenizers` library for a SentencePiece model."""
     trainer = proto.trainer_spec
     if trainer.model_type == trainer.UNIGRAM:

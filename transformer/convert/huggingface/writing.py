@@ -24,9 +24,7 @@ from transformer.convert.huggingface.tensors import write_weights
 from transformer.convert.huggingface.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from transformer.model.saved_model import ModelCard
 from transformer.model.spec import ModelSpec
-from transformer.text.tokenizers.huggingface import HubTokenizer
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
-from transformer.text.tokenizers.sentence_piece import SentencePiece
 from transformer.utils.errors import RunError, UserError
 from transformer.utils.files import staged_folder, write_json
 
@@ -146,7 +144,7 @@ def _mismatches(family: Family, card: ModelCard) -> list[str]:
         reasons.append("tokenizer.simplify_chinese is true")
     if isinstance(tokenizer, ModelZooTokenizer):
         reasons.append("tokenizer.vocab is a ModelZoo vocabulary")
-    elif not isinstance(tokenizer, family.special_tokenizer or (SentencePiece, HubTokenizer)):
+    elif not isinstance(tokenizer, family.special_tokenizer or family.tokenizer_types):
         reasons.append(f"tokenizer.name is {tokenizer.kind}")
     return reasons
 
@@ -154,10 +152,11 @@ def _mismatches(family: Family, card: ModelCard) -> list[str]:
 def _special_ids(card: ModelCard, family: Family) -> Settings:
     """Return the special ids, which both config.json and generation_config.json contain."""
     target = card.tokenizers.target
+    has_start_token = target.opening and not target.language_ids
     special_ids = {
         "eos_token_id": target.eos_id,
         "pad_token_id": family.pad_id(target),
-        "bos_token_id": target.opening[0] if target.opening else target.bos_id,
+        "bos_token_id": target.opening[0] if has_start_token else target.bos_id,
     }
     if card.spec.has_encoder:
         special_ids["decoder_start_token_id"] = target.bos_id

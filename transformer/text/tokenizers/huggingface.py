@@ -44,6 +44,7 @@ class _PretrainedTokenizer(Tokenizer):
         opening: Sequence[int],
         closing: Sequence[int],
         tidies_spaces: bool,
+        language_ids: dict[str, int] | None = None,
     ) -> None:
         super().__init__(serialized, simplify_chinese, prefix)
         self.vocab_size = size
@@ -51,6 +52,7 @@ class _PretrainedTokenizer(Tokenizer):
         self.pad_id, self.unk_id = special_ids["pad_id"], special_ids["unk_id"]
         self.bos_id, self.eos_id = special_ids["bos_id"], special_ids["eos_id"]
         self.tidies_spaces = tidies_spaces
+        self.language_ids = language_ids or {}
         self._special_ids = special_ids
         self._load_backend()
 
@@ -69,6 +71,7 @@ class _PretrainedTokenizer(Tokenizer):
             "opening": self.opening,
             "closing": self.closing,
             "tidies_spaces": self.tidies_spaces,
+            **({"language_ids": self.language_ids} if self.language_ids else {}),
         }
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -15,6 +15,7 @@ from transformer.text.tokenizers.huggingface import (
     HubTokenizer,
     MarianTokenizer,
 )
+from transformer.text.tokenizers.m2m100 import M2M100Tokenizer
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.sentence_piece import SentencePiece
 from transformer.utils.errors import UserError
@@ -29,6 +30,7 @@ _CLASS_BY_KIND: dict[str, Any] = {
         HubTokenizer,
         ChosenHubTokenizer,
         MarianTokenizer,
+        M2M100Tokenizer,
         ModelZooTokenizer,
     )
 }

@@ -22,7 +22,9 @@ from transformer.convert.weight_names import rename_weight
 from transformer.model.saved_model import ModelCard
 from transformer.model.spec import ModelSpec
 from transformer.text.tokenizers.base import Tokenizer
+from transformer.text.tokenizers.huggingface import HubTokenizer
 from transformer.text.tokenizers.pair import Tokenizers
+from transformer.text.tokenizers.sentence_piece import SentencePiece
 
 # These two tensor names never have the family's `tensor_prefix`.
 OUTPUT_EMBEDDING_TENSOR = "lm_head.weight"
@@ -113,6 +115,8 @@ class Family:
     # This says whether the family can have fewer key and value heads than query heads.
     allows_grouped_heads: ClassVar[bool] = False
 
+    # An export of this family can store these tokenizers.
+    tokenizer_types: ClassVar[tuple[type[Tokenizer], ...]] = (SentencePiece, HubTokenizer)
     # A family sets these if it has a special tokenizer that is not stored as tokenizer.json.
     # A model is then exported as this family if and only if it has that tokenizer.
     special_tokenizer: ClassVar[type[Tokenizer] | None] = None
