@@ -41,6 +41,7 @@ FAMILIES = {
     "plain": {"encoder_layers": 1},
     "rotary": {"encoder_layers": 1},  # This one and the next have grouped heads.
     "rotary gpt": {},
+    "qwen": {},
     "t5": {"encoder_layers": 1},
     "alibi gpt": {},
 }
@@ -96,6 +97,8 @@ def search_family(family):
         ("a2", "rotary"),
         exhaustive("a2", "t5"),
         exhaustive("a3", "rotary gpt"),
+        exhaustive("a2", "qwen"),
+        exhaustive("910a", "qwen"),
         exhaustive("910a", "t5"),
         exhaustive("910a", "rotary gpt"),
         exhaustive("310p", "rotary"),

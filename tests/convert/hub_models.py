@@ -135,7 +135,7 @@ class TransformersReference:
 
     def ids(self, source, target):
         """Return the source ids and the target ids of a pair of texts."""
-        labels = self.tokenizer(text_target=target).input_ids
+        labels = self.tokenizer(text_target=target, add_special_tokens=self.has_encoder).input_ids
         end = [] if self.has_encoder else [self.tokenizer.eos_token_id]
         return self.tokenizer(source).input_ids, labels + end
 

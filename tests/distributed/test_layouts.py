@@ -33,6 +33,10 @@ MODELS = {
         "model={norm_position: post, logit_scale: 0.5}",
         "runtime.cpu_kernels=portable",
     ],
+    "qwen-like": [
+        "model={encoder_layers: 0, heads: 4, kv_heads: 2, positions: rotary, norm: rms}",
+        "model={qk_norm: true, qkv_bias: true, rotary_scaling: {name: linear, factor: 2}}",
+    ],
     "lora": [
         "finetune={lora: {rank: 2}}",
         f"finetune.model={ROOT / 'tests/fixtures/format_1/joint/model'}",
@@ -57,6 +61,7 @@ LAUNCHES = {
             ("lora", "optimizer", 1),
         ],
     ),
+    "two, Q and K norms": (2, [("qwen-like", "none", 2), ("qwen-like", "full", 1)]),
     "three": (3, [("t5-like", "optimizer", 1), ("t5-like", "full", 1)]),
     "two by two": (
         4,

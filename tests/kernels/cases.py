@@ -71,6 +71,24 @@ VARIANTS = {
         "logit_scale": 1.5,
     },
     "rotary gpt": {"encoder_layers": 0, "positions": "rotary", "rotary_base": 100, "kv_heads": 1},
+    "qwen": {
+        "encoder_layers": 0,
+        "positions": "rotary",
+        "rotary_scaling": {
+            "name": "yarn",
+            "factor": 4,
+            "original_positions": 32,
+            "attention_factor": 1.2,
+        },
+        "heads": 4,
+        "kv_heads": 2,
+        "attention_size": 64,
+        "norm": "rms",
+        "qk_norm": True,
+        "qkv_bias": True,
+        "activation": "swiglu",
+        "ffn_bias": False,
+    },
     "alibi gpt": {"encoder_layers": 0, "positions": "alibi", "activation": "geglu"},
 }
 

@@ -30,8 +30,20 @@ class SearchOptions(DecodingConfig):
     max_length: int  # Here the limit is always known. It includes the end token.
     bos_id: int
     eos_id: int
+    other_eos_ids: tuple[int, ...] = ()  # These also end an output. Only `eos_id` is ever forced.
     # For a decoder-only model, the number of positions that the prompt and the output share.
     prompt_window: Optional[int] = None
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        return (self.eos_id, *self.other_eos_ids)
+
+    def is_eos(self, tokens: Any) -> Any:
+        """Return whether each id of an array ends an output."""
+        result = tokens == self.eos_id
+        for eos_id in self.other_eos_ids:
+            result |= tokens == eos_id
+        return result
 
     def apply_length_penalty(self, log_prob: Any, length: Any) -> Any:
         """Return the score of an output. The arguments may be numbers or arrays."""
@@ -47,7 +59,7 @@ class SearchOptions(DecodingConfig):
     def is_cut(self, source: Ids, output: Ids) -> bool:
         """Return whether the length limit ended `output`. A forced end token also gives True."""
         reached_limit = len(output) >= self.output_limit(source)
-        return reached_limit and (self.forced_end or output[-1] != self.eos_id)
+        return reached_limit and (self.forced_end or output[-1] not in self.eos_ids)
 
 
 def search_options(
@@ -92,6 +104,7 @@ def search_options(
         ),
         bos_id=tokenizer.bos_id,
         eos_id=tokenizer.eos_id,
+        other_eos_ids=tokenizer.other_eos_ids,
         prompt_window=None if card.spec.has_encoder else max_positions,
     )
 

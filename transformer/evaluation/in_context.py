@@ -114,6 +114,7 @@ class Prompter:
             batch_size=self._batch_size,
             bos_id=self.target.bos_id,
             eos_id=self.target.eos_id,
+            other_eos_ids=self.target.other_eos_ids,
             early_stopping=True,
             prompt_window=window,
             **sampling,

@@ -52,7 +52,7 @@ class _LogitsProcessors(nn.Cell):
             return np.isin(np.arange(vocab_size), ids).astype(np.float32)
 
         self.bans = Tensor(mask_of(*options.banned_ids) * _IMPOSSIBLE)
-        self.end_ban = Tensor(mask_of(options.eos_id) * _IMPOSSIBLE)
+        self.end_ban = Tensor(mask_of(*options.eos_ids) * _IMPOSSIBLE)
         self.only_first = Tensor((1 - mask_of(options.forced_first_id)) * _IMPOSSIBLE)
         self.only_end = Tensor((1 - mask_of(options.eos_id)) * _IMPOSSIBLE)
 
@@ -125,6 +125,8 @@ class SearchGraph(nn.Cell):
         self.max_length = options.max_length
         self.bos_id = options.bos_id
         self.eos_id = options.eos_id
+        self.other_eos_ids = options.other_eos_ids
+        self.eos_count = len(options.eos_ids)
         self.prompt_window = options.prompt_window or 0
         self.early_stopping = options.early_stopping
         self.beam_indices = Tensor(np.arange(self.beam), ms.int32)
@@ -188,6 +190,8 @@ class SearchGraph(nn.Cell):
 
             # Record the extensions that end here, and keep the best finished hypothesis.
             is_eos = next_tokens == self.eos_id
+            for eos_id in self.other_eos_ids:
+                is_eos = ops.logical_or(is_eos, next_tokens == eos_id)
             ends = ops.logical_and(
                 ops.logical_or(is_eos, reached_limit),
                 ops.logical_and(totals > _POSSIBLE_ABOVE, is_unfinished > 0),
@@ -230,14 +234,18 @@ class SearchGraph(nn.Cell):
         )
 
     def _best_extensions(self, live: Tensor, log_probs: Tensor, sentences: Tensor) -> Any:
-        """Return the best extensions' log-probabilities, tokens and parents, each [B, 2 * K]."""
-        values, tokens = self.top_k(log_probs, self.beam + 1)
-        width = self.beam * (self.beam + 1)
+        """Return the best extensions' log-probabilities, tokens and parents.
+
+        Each result is [B, (1 + number of end tokens) * K], so K extensions can stay live.
+        """
+        choices = self.beam + self.eos_count
+        values, tokens = self.top_k(log_probs, choices)
+        width = self.beam * choices
         totals, indices = self.top_k(
-            reshape(values + reshape(live, (-1, 1)), (-1, width)), 2 * self.beam
+            reshape(values + reshape(live, (-1, 1)), (-1, width)), (1 + self.eos_count) * self.beam
         )
         tokens = ops.gather_elements(reshape(tokens, (-1, width)), 1, indices)
-        return totals, tokens, sentences * self.beam + indices // (self.beam + 1)
+        return totals, tokens, sentences * self.beam + indices // choices
 
     def _append_tokens(
         self, outputs: Tensor, parents: Tensor, tokens: Tensor, length: Tensor

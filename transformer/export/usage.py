@@ -7,7 +7,8 @@ from transformer.model.spec import ModelSpec
 _TOKENIZING = (
     "Put the tokenizer's prefix before each source, and tokenize it. If the tokenizer's options "
     "have opening and closing, put those ids before and after the tokens. Otherwise append eos_id. "
-    "Pad the sources to one length, and set source_mask to 0 at the padding."
+    "Pad the sources to one length, and set source_mask to 0 at the padding. An output ends at "
+    "eos_id, or at any of the other_eos_ids that the tokenizer's special_ids may list."
 )
 _STEPS = (
     "Run the encoder graph. Then call decoder_step with the encoder's output as memory, tokens = "
@@ -28,7 +29,7 @@ _DECODER_ONLY_STEPS = (
 _WHOLE_SEARCH = (
     "Pad on the right, or on the left if model.encoder_layers is 0. The graph runs the whole "
     "search. Row n of ids holds lengths[n] tokens, and the rest of the row is -1. The last token "
-    "is eos_id, unless the length limit cut the output."
+    "is an end token, unless the length limit cut the output."
 )
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, mint, nn, ops
 
+from transformer.distributed.collectives import unchanged
 from transformer.kernels import cpu_operators
 from transformer.kernels.basic_ops import cast, row_sums
 
@@ -126,7 +128,7 @@ class Norm(nn.Cell):
 
     The weights are named gamma and beta, because MindSpore's optimizers apply no weight decay to
     those names. If `dtype` is fp16 or bf16, the input, the weights and the output are rounded to
-    it.
+    it. The kernel gets `share_gamma(gamma)`, with which ranks can add up the gradient of gamma.
     """
 
     def __init__(
@@ -137,8 +139,10 @@ class Norm(nn.Cell):
         kernel: str,
         dtype: Any = ms.float32,
         uses_aclnn: bool = False,
+        share_gamma: Callable[[Tensor], Tensor] = unchanged,
     ) -> None:
         super().__init__()
+        self.share_gamma = share_gamma
         self.dtype = dtype
         # Ascend kernels take fp16 or bf16 inputs and sum them in fp32. The other kernels get fp32
         # inputs that have been rounded to `dtype`.
@@ -152,7 +156,8 @@ class Norm(nn.Cell):
             self.beta = Parameter(Tensor(np.zeros(width, np.float32)), name="beta")
 
     def construct(self, x: Tensor) -> Tensor:
-        inputs = (x, self.gamma, self.beta) if self.has_beta else (x, self.gamma)
+        gamma = self.share_gamma(self.gamma)
+        inputs = (x, gamma, self.beta) if self.has_beta else (x, gamma)
         if self.dtype == ms.float32:
             return self.kernel(*inputs)
         rounded = [cast(cast(tensor, self.dtype), self.kernel_dtype) for tensor in inputs]

@@ -170,10 +170,12 @@ class RotaryCosSin(nn.Cell):
     def __init__(self, factory: LayerFactory, causal: bool) -> None:
         super().__init__()
         self.frequencies = Tensor(rotary_frequencies(factory.spec))
+        self.factor = factory.spec.rotary_scaling.attention_factor
 
     def construct(self, query_columns: Tensor, key_columns: Tensor) -> Tensor:
         angles = cast(ops.expand_dims(query_columns, 1), ms.float32) * self.frequencies
-        return ops.concat((ops.cos(angles), ops.sin(angles)), 1)
+        cos_sin = ops.concat((ops.cos(angles), ops.sin(angles)), 1)
+        return cos_sin if self.factor == 1 else cos_sin * self.factor
 
 
 # These kinds of position act inside self-attention. Each cell computes the `position_encoding`

@@ -8,6 +8,7 @@ import mindspore as ms
 from mindspore import Parameter, nn
 from mindspore.common.initializer import initializer
 
+from transformer.distributed.collectives import sum_gradients
 from transformer.kernels.activation import AscendActivation, FusedActivation, PortableActivation
 from transformer.kernels.attention import (
     AclnnAttention,
@@ -75,6 +76,18 @@ class LayerFactory:
             self.backend.norm,
             dtype,
             self.backend.uses_aclnn,
+        )
+
+    def head_norm(self) -> Norm:
+        """Return the RMS norm that all query heads or all key heads of a layer share."""
+        return Norm(
+            self.heads.size,
+            "rms",
+            self.spec.norm_epsilon,
+            self.backend.norm,
+            uses_aclnn=self.backend.uses_aclnn,
+            # Each tensor parallel rank has the gradient of only its own heads.
+            share_gamma=sum_gradients(self.layout.tensor_group),
         )
 
     def rotation(self) -> nn.Cell:

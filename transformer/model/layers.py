@@ -18,10 +18,10 @@ from __future__ import annotations
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn
+from mindspore import Tensor, mint, nn, ops
 
 from transformer.distributed.collectives import sum_gradients
-from transformer.kernels.basic_ops import cast
+from transformer.kernels.basic_ops import cast, reshape
 from transformer.kernels.dropout import NoDropout, hash_masks_together
 from transformer.model.embeddings import LayerBias
 from transformer.model.layer_factory import LayerFactory
@@ -107,7 +107,7 @@ class _AttentionBlock(_ResidualBlock):
 
     def input_projection(self, factory: LayerFactory, *widths: int) -> nn.Cell:
         """Return one linear layer that stacks a projection of the hidden states for each width."""
-        return factory.linear(factory.spec.hidden_size, widths, factory.spec.attention_bias)
+        return factory.linear(factory.spec.hidden_size, widths, factory.spec.has_qkv_bias)
 
 
 class SelfAttention(_AttentionBlock):
@@ -126,6 +126,13 @@ class SelfAttention(_AttentionBlock):
         self.has_layer_bias = factory.spec.has_layer_biases
         if self.has_layer_bias:
             self.relative_bias = LayerBias(factory)
+        self.has_qk_norm = factory.spec.qk_norm
+        if self.has_qk_norm:
+            self.query_norm = factory.head_norm()
+            self.key_norm = factory.head_norm()
+            self.widths = factory.heads.widths
+            self.head_size = factory.heads.size
+            self.uses_aclnn = factory.backend.uses_aclnn
 
     def construct(
         self,
@@ -137,6 +144,8 @@ class SelfAttention(_AttentionBlock):
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         states, inputs = self.fan_out(states)
         qkv = self.qkv(self.pre_norm(inputs))
+        if self.has_qk_norm:
+            qkv = self._normalize_queries_and_keys(qkv)
         if self.is_rotary:
             qkv = self.rotation(qkv, position_encoding)
         if self.has_layer_bias:
@@ -151,6 +160,21 @@ class SelfAttention(_AttentionBlock):
                 mask = kernel.add_bias(mask, position_encoding)
             context, new_kv = kernel(qkv, keys, values, mask)
         return self.add_residual(states, self.output(context), dropout_seed), new_kv
+
+    def _normalize_queries_and_keys(self, qkv: Tensor) -> Tensor:
+        if self.uses_aclnn:
+            query, key, value = mint.split(qkv, self.widths, 1)
+        else:
+            key_start, value_start = self.widths[0], self.widths[0] + self.widths[1]
+            query, key = qkv[:, :key_start], qkv[:, key_start:value_start]
+            value = qkv[:, value_start:]
+        query = self._normalize_heads(self.query_norm, query, self.widths[0])
+        key = self._normalize_heads(self.key_norm, key, self.widths[1])
+        return ops.concat((query, key, value), 1)
+
+    def _normalize_heads(self, norm: nn.Cell, x: Tensor, width: int) -> Tensor:
+        heads = reshape(cast(x, ms.float32), (-1, self.head_size))  # [B * T * H, D]
+        return cast(reshape(norm(heads), (-1, width)), x.dtype)
 
 
 class CrossAttention(_AttentionBlock):

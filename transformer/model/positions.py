@@ -35,7 +35,27 @@ def alibi_slopes(heads: int) -> np.ndarray:
 def rotary_frequencies(spec: ModelSpec) -> np.ndarray:
     """Return the angle per position of each pair of rotary channels, [head size / 2]."""
     half = spec.head_size // 2
-    return np.asarray(spec.rotary_base ** (-np.arange(half) / half), np.float32)
+    frequencies = spec.rotary_base ** (-np.arange(half) / half)
+    slowed = _slowed_shares(spec, frequencies)
+    scales = 1 - slowed + slowed / spec.rotary_scaling.factor
+    return np.asarray(frequencies * scales, np.float32)
+
+
+def _slowed_shares(spec: ModelSpec, frequencies: np.ndarray) -> np.ndarray:
+    """Return how far `rotary_scaling` applies to each frequency, from 0 (not at all) to 1."""
+    scaling = spec.rotary_scaling
+    if not scaling.original_positions:
+        return np.ones_like(frequencies)
+    rotations = scaling.original_positions * frequencies / (2 * np.pi)
+    limits = np.array([scaling.fast_rotations, scaling.slow_rotations])
+    if scaling.name == "llama3":  # The blend is linear in the number of rotations.
+        return np.asarray(np.interp(rotations, limits[::-1], [1, 0]))
+    # YaRN's blend is linear in the channel's index. These two indices have the limits' rotations.
+    first, last = len(frequencies) * np.log(rotations[0] / limits) / np.log(spec.rotary_base)
+    if scaling.truncate:
+        first, last = np.floor(first), np.ceil(last)
+    first, last = max(first, 0), min(last, spec.head_size - 1)
+    return np.asarray(np.clip((np.arange(len(frequencies)) - first) / (last - first or 1e-3), 0, 1))
 
 
 def relative_bucket_indices(spec: ModelSpec, offsets: np.ndarray, causal: bool) -> np.ndarray:

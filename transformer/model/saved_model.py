@@ -41,6 +41,8 @@ from transformer.utils.tensor_files import LazyTensors, TensorFile
 # A model gets the lowest version that can describe it, so that older releases open it if they can.
 FORMAT_VERSION = 1
 NEWEST_FORMAT_VERSION = 3  # This version added `weight_type`.
+# Release 0.1.0 refuses these fields of a model, so they are stored only if they are used.
+_VERSION_3_FIELDS = {"rotary_scaling", "sliding_window", "qk_norm", "qkv_bias", "family"}
 MODEL_INDEX = "model.json"
 EXPORT_INDEX = "export.json"
 _WEIGHTS = "model.safetensors"
@@ -128,9 +130,13 @@ class ModelCard:
 
     def describe(self, **details: Any) -> dict[str, Any]:
         """Return the content of `model.json`, with `details` as further fields."""
+        unused_fields = _VERSION_3_FIELDS - self.spec.model_dump(exclude_defaults=True).keys()
+        is_version_1 = (
+            unused_fields == _VERSION_3_FIELDS and not self.tokenizers.target.other_eos_ids
+        )
         return {
-            "format_version": FORMAT_VERSION,
-            "model": self.spec.model_dump(),
+            "format_version": FORMAT_VERSION if is_version_1 else NEWEST_FORMAT_VERSION,
+            "model": self.spec.model_dump(exclude=unused_fields),
             "tokenizers": self.tokenizers.describe(),
             "decoding": self.decoding.model_dump(),
             "target_language": self.target_language,
@@ -153,7 +159,7 @@ class StoredModel:
     # This verifies the file. The mapping that it returns reads each weight when it is asked for.
     read_weights: Callable[[], Mapping[str, np.ndarray]]
     # The type of the matmul weights on disk. `read_weights` always gives fp32 arrays, which convert
-    # back to this type without any loss. The files of other libraries count as fp32.
+    # back to this type without any loss. Other libraries' files may count as fp32.
     weight_type: WeightType = "fp32"
     # A model folder also offers `read_weights` without its checksum, which reads the whole file.
     read_unverified_weights: Callable[[], Mapping[str, np.ndarray]] | None = None
@@ -372,7 +378,7 @@ def _read_card(
         optional_ids = [
             token for token in (tokenizer.pad_id, tokenizer.unk_id) if token is not None
         ]
-        ends = (tokenizer.bos_id, tokenizer.eos_id, *tokenizer.opening, *tokenizer.closing)
+        ends = (tokenizer.bos_id, *tokenizer.eos_ids, *tokenizer.opening, *tokenizer.closing)
         for token in (*ends, *optional_ids, *tokenizer.language_ids.values()):
             if not (isinstance(token, int) and 0 <= token < size):
                 raise _damage_error(index, f"the special id {token} is outside 0 to {size - 1}")

@@ -59,6 +59,13 @@ class ModelSpec(ModelConfig):
         group = self.heads // (self.kv_heads or self.heads)
         return AttentionHeads(self.heads, self.head_size, self.scale_attention, group)
 
+    @property
+    def length_limit_reason(self) -> str:
+        """A sentence, after a space, that explains `max_positions`. It is empty for most models."""
+        if self.sliding_window != self.max_positions:
+            return ""
+        return " mindseq does not implement attention beyond the model's sliding_window."
+
     def positions_needed(self, source_length: int, target_length: int) -> int:
         """Return how many positions a pair needs. The model has `max_positions` of them."""
         if self.has_encoder:

@@ -26,7 +26,7 @@ from transformer.utils.tensor_files import (
 WeightType = Literal["fp32", "fp16", "bf16", "int8"]
 
 _SCALES = ".scales"
-_SAFETENSORS_TYPES = {"fp16": "F16", "bf16": "BF16", "int8": "I8"}
+SAFETENSORS_TYPES = {"fp16": "F16", "bf16": "BF16", "int8": "I8"}
 
 
 def write_weights(
@@ -49,13 +49,16 @@ def write_weights(
             return fp32_weight(name)
         if weight_type == "int8":
             return quantized(name).values
-        if weight_type == "bf16":
-            return to_bf16_bits(fp32_weight(name))
-        return to_fp16(fp32_weight(name), name)
+        return to_16_bits(fp32_weight(name), name, weight_type)
 
     tensors = LazyTensors(_tensor_shapes(table, weight_type), tensor)
     bf16_names = narrow_names if weight_type == "bf16" else ()
     write_tensor_file(path, tensors, {"format": "pt"}, bf16_names=bf16_names)
+
+
+def to_16_bits(matrix: np.ndarray, name: str, weight_type: WeightType) -> np.ndarray:
+    """Round a matrix to bf16 or fp16, in the form that `write_tensor_file` takes."""
+    return to_bf16_bits(matrix) if weight_type == "bf16" else to_fp16(matrix, name)
 
 
 def read_weights(file: TensorFile, table: WeightTable, weight_type: WeightType) -> LazyTensors:
@@ -64,7 +67,7 @@ def read_weights(file: TensorFile, table: WeightTable, weight_type: WeightType) 
     check_shapes(file.path, file.shapes, shapes, "Restore the model from a copy.")
     narrow_names = _narrow_names(table, weight_type)
     for name in sorted(narrow_names):
-        if file.stored_type(name) != _SAFETENSORS_TYPES[weight_type]:
+        if file.stored_type(name) != SAFETENSORS_TYPES[weight_type]:
             raise DamagedTensorFile(
                 file.path,
                 f"the tensor {name} is {file.stored_type(name)}, but the model's description says "

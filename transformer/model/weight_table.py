@@ -7,6 +7,7 @@ interpret their names. This module does not import MindSpore.
 from __future__ import annotations
 
 import enum
+import itertools
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -160,7 +161,8 @@ def _linear_weights(
     for matrices, has_bias in ((attention, config.attention_bias), (feed_forward, config.ffn_bias)):
         for name, matrix in matrices.items():
             layer[f"{name}.weight"] = matrix
-            if has_bias:
+            is_qkv = name in attention and matrix.shard_axis == 0
+            if has_bias or (is_qkv and config.qkv_bias):
                 shard_axis = 0 if matrix.shard_axis == 0 else None
                 layer[f"{name}.bias"] = WeightInfo(
                     WeightKind.BIAS, matrix.shape[:1], matrix.blocks, shard_axis
@@ -186,6 +188,10 @@ def _norm_weights(config: ModelConfig, depth: int, has_cross_attention: bool) ->
     table = {f"{norm}.gamma": WeightInfo(WeightKind.NORM_SCALE, shape) for norm in norms}
     if config.norm == "layer":
         table.update({f"{norm}.beta": WeightInfo(WeightKind.BIAS, shape) for norm in norms})
+    if config.qk_norm:
+        head_gamma = WeightInfo(WeightKind.NORM_SCALE, (config.head_size,))
+        for index, kind in itertools.product(range(depth), ("query", "key")):
+            table[f"layers.{index}.self_attention.{kind}_norm.gamma"] = head_gamma
     return table
 
 

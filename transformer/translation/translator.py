@@ -277,8 +277,8 @@ class Translator:
             length = self.card.spec.positions_needed(len(source), len(target))
             if length > limit:
                 raise UserError(
-                    f"line {line_number} has {length} tokens, but the model takes at most {limit}. "
-                    "Shorten or remove that pair."
+                    f"line {line_number} has {length} tokens, but the model takes at most {limit}."
+                    f"{self.card.spec.length_limit_reason} Shorten or remove that pair."
                 )
         return self.scoring_engine().score(source_ids, target_ids)
 
@@ -409,7 +409,7 @@ class Translator:
             # The forced token replaces the first opening token, as it does without a prefix.
             prefix = [options.forced_first_id, *target.opening[1:], *prefix]
         limit = options.output_limit(ids)
-        if len(prefix) >= limit or target.eos_id in prefix:
+        if len(prefix) >= limit or not set(target.eos_ids).isdisjoint(prefix):
             raise UserError(
                 f"the target prefix of line {line_number} has {len(prefix)} tokens. It must have "
                 f"fewer than {limit} tokens and must not contain the end token. Shorten the "
@@ -427,6 +427,11 @@ class Translator:
         and the tag are always kept.
         """
         spec = self.card.spec
+        if spec.length_limit_reason:
+            raise UserError(
+                f"line {line_number} has {len(ids)} tokens, but the model takes at most "
+                f"{spec.max_positions}.{spec.length_limit_reason} Shorten that line."
+            )
         tokenizer = self.card.tokenizers.source
         kept_length = spec.max_positions
         if not spec.has_encoder:
@@ -449,7 +454,7 @@ class Translator:
         if not self.card.spec.has_encoder:
             longest += 1 - len(request.source)
         if limit == longest:
-            advice = "This is the model's length limit."
+            advice = f"This is the model's length limit.{self.card.spec.length_limit_reason}"
         else:
             advice = self.searcher.max_length_advice
         return f"the output of line {request.line_number} is cut at {limit} tokens. {advice}"

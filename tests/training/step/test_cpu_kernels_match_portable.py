@@ -40,6 +40,7 @@ def train(kernels, settings):
         ("t5", "muon"),
         ("bart", "adamw"),
         pytest.param("rotary", "muon", marks=pytest.mark.exhaustive),
+        pytest.param("qwen", "adamw", marks=pytest.mark.exhaustive),
     ],
 )
 def test_fused_matches_portable_and_a_seeded_run_repeats(name, optimizer, three_threads):

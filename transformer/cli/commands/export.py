@@ -114,7 +114,8 @@ def run(options: argparse.Namespace) -> None:
     card, shapes = _card_and_shapes(options, stored.card)
     folder = _output_folder(options, stored)
     if options.format == "hf":
-        architecture = export_huggingface(card, stored.read_weights(), folder)
+        weight_type = options.weights or stored.weight_type
+        architecture = export_huggingface(card, stored.read_weights(), folder, weight_type)
         logger.info(
             "Exported as %s. The weights and the tokenizer were read back and match the model.",
             architecture,

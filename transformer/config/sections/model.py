@@ -19,7 +19,16 @@ FREE_MODEL_KEYS = (
     "ffn_dropout",
     "wide_outputs",
     "low_precision_norm",
+    "family",
 )
+
+_BLENDING_KEYS = ("factor", "original_positions", "slow_rotations", "fast_rotations")
+_ROTARY_SCALING_KEYS = {
+    "none": (),
+    "linear": ("factor",),
+    "llama3": _BLENDING_KEYS,
+    "yarn": (*_BLENDING_KEYS, "truncate", "attention_factor"),
+}
 
 # This maps a key and a shorthand value, such as `activation: swiglu`, to the keys that it sets.
 _SHORTHANDS: dict[tuple[str, str], dict[str, Any]] = {
@@ -40,6 +49,33 @@ _SHORTHANDS: dict[tuple[str, str], dict[str, Any]] = {
     ("positions", "rope"): {"positions": "rotary"},
     ("logit_scale", "inv_sqrt_d_model"): {"logit_scale": 1.0, "scale_output": True},
 }
+
+
+class RotaryScaling(Section):
+    """These keys slow down rotary positions, so that a model can read longer texts."""
+
+    # `linear` slows down all channels. `llama3` and `yarn` slow down only the channels with long
+    # wavelengths, and they differ in how they blend the two kinds.
+    name: Literal["none", "linear", "llama3", "yarn"] = "none"
+    factor: Positive = 1.0  # The frequency of a slowed channel is divided by this factor.
+    # `llama3` and `yarn` count the rotations of each channel over this many positions.
+    original_positions: Optional[Size] = None
+    slow_rotations: Positive = 1.0  # A channel with fewer rotations is slowed down fully.
+    fast_rotations: Positive = 32.0  # A channel with more rotations keeps its frequency.
+    # If true, `yarn` rounds the two ends of the blended range outwards to whole channels.
+    truncate: bool = True
+    attention_factor: Positive = 1.0  # `yarn` multiplies the queries and keys by this factor.
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> "RotaryScaling":
+        used_keys = _ROTARY_SCALING_KEYS[self.name]
+        for key in sorted(self.model_dump(exclude_defaults=True).keys() - {"name", *used_keys}):
+            raise ValueError(f"{key} has no effect with the name {self.name}")
+        if "original_positions" in used_keys and not self.original_positions:
+            raise ValueError(f"the name {self.name} needs original_positions")
+        if self.fast_rotations <= self.slow_rotations:
+            raise ValueError("fast_rotations must be greater than slow_rotations")
+        return self
 
 
 class ModelConfig(Section):
@@ -106,7 +142,18 @@ class ModelConfig(Section):
     relative_distance: Annotated[Count, Field(le=MAX_LENGTH)] = 128
     # With `positions: rotary`, the wavelengths are computed from this base (RoPE's θ).
     rotary_base: Annotated[Positive, Field(gt=1)] = 10000.0
+    # With `positions: rotary`, this section stretches the wavelengths.
+    rotary_scaling: RotaryScaling = RotaryScaling()
+    # A pretrained model attends only to this many of the latest tokens. mindseq does not slide the
+    # window, so it refuses longer inputs, and `max_positions` must not be larger.
+    sliding_window: Optional[Size] = None
+    # If true, an RMSNorm is applied to each head's query and key in self-attention, as in Qwen3.
+    # This needs `norm: rms`.
+    qk_norm: bool = False
     attention_bias: bool = False  # If true, the linear layers of attention have a bias.
+    # If true, the projections of the queries, keys and values have a bias even without
+    # `attention_bias`, as in Qwen2.
+    qkv_bias: bool = False
     ffn_bias: bool = True  # If true, the linear layers of the feed-forward blocks have a bias.
     # If true, the output projection, which computes the logits, has a bias.
     output_bias: bool = False
@@ -129,6 +176,9 @@ class ModelConfig(Section):
     share_embeddings: bool = True
     # If true, the output projection uses the weights of the target embedding table.
     tie_output: bool = True
+    # If several Hugging Face families fit the model, `export --format hf` chooses the one with this
+    # `model_type`.
+    family: Optional[Literal["llama", "mistral", "qwen2", "qwen3"]] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -159,7 +209,7 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.positions is rotary, which needs an even head size, not {self.head_size}"
             )
-        for key in ("rotary_base", "relative_buckets", "relative_distance"):
+        for key in ("rotary_base", "rotary_scaling", "relative_buckets", "relative_distance"):
             required_positions = key.partition("_")[0]
             default = ModelConfig.model_fields[key].default
             if not self.positions.startswith(required_positions) and getattr(self, key) != default:
@@ -168,6 +218,13 @@ class ModelConfig(Section):
         if is_relative and self.relative_distance <= self.relative_buckets // 2:
             raise ValueError(
                 "model.relative_distance must be greater than half of model.relative_buckets"
+            )
+        if self.qk_norm and self.norm != "rms":
+            raise ValueError("model.qk_norm needs model.norm: rms")
+        if self.sliding_window and not 0 < (self.max_positions or 0) <= self.sliding_window:
+            raise ValueError(
+                f"model.sliding_window is {self.sliding_window}, and mindseq does not slide the "
+                f"window. Set model.max_positions to at most {self.sliding_window}"
             )
         if not self.encoder_layers and not self.share_embeddings:
             raise ValueError(
@@ -179,6 +236,10 @@ class ModelConfig(Section):
     @property
     def head_size(self) -> int:
         return (self.attention_size or self.hidden_size) // self.heads
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.attention_bias or self.qkv_bias
 
     @property
     def has_dropout(self) -> bool:

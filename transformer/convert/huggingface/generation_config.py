@@ -106,9 +106,6 @@ def _warn_about_unsupported_settings(settings: Settings, origin: str) -> None:
     ]
     if any(len(word) > 1 for word in settings.get("bad_words_ids") or []):
         unsupported.append("bad_words_ids of several tokens")
-    end_ids = settings.get("eos_token_id")
-    if isinstance(end_ids, list) and len(end_ids) > 1:
-        unsupported.append("several eos_token_id")
     if unsupported:
         logger.warning(
             "%s has generation settings that mindseq does not apply: %s.",

@@ -109,7 +109,9 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
         mindseq_settings.get("bleu_tokenizer"),
         mindseq_settings.get("strips_text") is True,
     )
-    return StoredModel(folder, with_stored_languages(card), {}, False, lambda: weights)
+    # A weight into which an adapter is merged no longer fits its stored type.
+    weight_type = "fp32" if adapter else tensors.weight_type()
+    return StoredModel(folder, with_stored_languages(card), {}, False, lambda: weights, weight_type)
 
 
 def _download(name: str) -> Path:
@@ -227,7 +229,10 @@ def _read_fields(config: Settings, family: Family, origin: str) -> Settings:
                 f"{origin}: {key} is {config[key]}, but mindseq supports only {required} for this "
                 "model."
             )
-    fields = family.read_config(config)
+    try:
+        fields = family.read_config(config)
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
     if fields["activation"] not in ACTIVATIONS:
         raise UserError(
             f"{origin} uses the activation {fields['activation']}, which mindseq does not support."
@@ -264,14 +269,24 @@ def _tokenizer_family(folder: Path, model_family: Family) -> Family:
 def _read_special_ids(settings: Settings, spec: ModelSpec, origin: str) -> Settings:
     """Return the padding, start and end ids that the generation settings give."""
     end_ids = settings.get("eos_token_id")
-    eos_id = end_ids[0] if isinstance(end_ids, list) and end_ids else end_ids
+    end_ids = end_ids if isinstance(end_ids, list) and end_ids else [end_ids]
+    eos_id = end_ids[0]
     start_keys = (
         ["decoder_start_token_id", "pad_token_id"] if spec.has_encoder else ["bos_token_id"]
     )
     bos_id = next((settings[key] for key in start_keys if settings.get(key) is not None), eos_id)
-    for key, token_id in (("eos_token_id", eos_id), (start_keys[0], bos_id)):
+    for key, token_id in (
+        *(("eos_token_id", end_id) for end_id in end_ids),
+        (start_keys[0], bos_id),
+    ):
         if type(token_id) is not int or not 0 <= token_id < spec.vocab_size:
             raise UserError(
                 f"{origin}: {key} should be an id below {spec.vocab_size}, not {token_id}."
             )
-    return {"pad_id": settings.get("pad_token_id"), "bos_id": bos_id, "eos_id": eos_id}
+    pad_id = settings.get("pad_token_id")
+    if pad_id == -1:  # Early Llama configs say in this way that there is no padding token.
+        pad_id = None
+    special_ids = {"pad_id": pad_id, "bos_id": bos_id, "eos_id": eos_id}
+    if other_eos_ids := sorted(set(end_ids) - {eos_id}):
+        special_ids["other_eos_ids"] = other_eos_ids
+    return special_ids

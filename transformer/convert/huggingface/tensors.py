@@ -19,8 +19,11 @@ from transformer.convert.huggingface.families.base import (
 from transformer.convert.huggingface.json_files import CONFIG_FILE, Settings, read_json
 from transformer.convert.huggingface.tensor_sources import MODEL_FILES, locate_tensors
 from transformer.model.spec import ModelSpec
-from transformer.model.weight_table import check_shapes, write_tensors
-from transformer.utils.tensor_files import LazyTensors, Shapes
+from transformer.model.weight_files import SAFETENSORS_TYPES, WeightType, to_16_bits
+from transformer.model.weight_table import STORED_DTYPE, check_shapes
+from transformer.utils.tensor_files import LazyTensors, Shapes, write_tensor_file
+
+TORCH_16_BIT_TYPES: dict[WeightType, str] = {"bf16": "bfloat16", "fp16": "float16"}
 
 _OUTPUT_TENSORS = (OUTPUT_EMBEDDING_TENSOR, OUTPUT_BIAS_TENSOR)
 
@@ -60,6 +63,18 @@ class TensorReader:
             "tie_output": may_be_tied and not has_separate_output,
             "output_bias": stores_bias and bool(self._read(OUTPUT_BIAS_TENSOR).any()),
         }
+
+    def weight_type(self) -> WeightType:
+        """Return the 16-bit type of all matrices if the family keeps that type, or else fp32."""
+        stored_types = {
+            file.stored_type(name)
+            for file, name in self._locations.values()
+            if len(file.shapes[name]) > 1
+        }
+        for weight_type in TORCH_16_BIT_TYPES:
+            if self._family.keeps_stored_type and stored_types == {SAFETENSORS_TYPES[weight_type]}:
+                return weight_type
+        return "fp32"
 
     def as_weights(self, spec: ModelSpec) -> LazyTensors:
         """Check the names and shapes of the tensors, and return weights that are read on demand."""
@@ -146,9 +161,13 @@ class TensorReader:
 
 
 def write_weights(
-    folder: Path, family: Family, spec: ModelSpec, weights: Mapping[str, np.ndarray]
+    folder: Path,
+    family: Family,
+    spec: ModelSpec,
+    weights: Mapping[str, np.ndarray],
+    weight_type: WeightType,
 ) -> None:
-    """Write model.safetensors with the family's tensor names.
+    """Write model.safetensors with the family's tensor names, and matrices in `weight_type`.
 
     `spec` may have biases that the family needs and `weights` lacks. They are written as zeros.
     """
@@ -180,7 +199,18 @@ def write_weights(
             add(name, shape, functools.partial(make_tensor, weight_name, layout, index))
     for name, tensor in family.extra_tensors(spec, weights).items():
         add(name, tensor.shape, tensor.make)
-    write_tensors(folder / MODEL_FILES[0], shapes, LazyTensors(shapes, lambda name: makers[name]()))
+    narrow_names = {name for name in shapes if weight_type != "fp32" and len(shapes[name]) > 1}
+
+    def stored_tensor(name: str) -> np.ndarray:
+        tensor = np.asarray(makers[name](), STORED_DTYPE).reshape(shapes[name])
+        return to_16_bits(tensor, name, weight_type) if name in narrow_names else tensor
+
+    write_tensor_file(
+        folder / MODEL_FILES[0],
+        LazyTensors(shapes, stored_tensor),
+        {"format": "pt"},  # transformers refuses a file whose metadata does not name this format.
+        bf16_names=narrow_names if weight_type == "bf16" else (),
+    )
 
 
 def _embedding_layouts(family: Family, spec: ModelSpec) -> list[tuple[str, WeightLayout]]:

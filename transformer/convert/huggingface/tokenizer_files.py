@@ -59,16 +59,19 @@ class TokenizerFolder:
         text_end = text_start + probe.special_tokens_mask.count(0)
         opening = probe.ids[:text_start]
 
-        unk_token = self.config.get("unk_token") or "<unk>"
-        if isinstance(unk_token, dict):
-            unk_token = unk_token["content"]
-        unk_id = backend.token_to_id(unk_token)
-        eos_id = self.special_ids["eos_id"]
+        special_ids = dict(self.special_ids)
+        # Of several end tokens, training appends the one that the tokenizer names.
+        named_eos_id = backend.token_to_id(self._token_text("eos_token") or "")
+        if named_eos_id in special_ids.get("other_eos_ids", ()):
+            others = {special_ids["eos_id"], *special_ids["other_eos_ids"]} - {named_eos_id}
+            special_ids.update(eos_id=named_eos_id, other_eos_ids=sorted(others))
+        eos_id = special_ids["eos_id"]
+        unk_id = backend.token_to_id(self._token_text("unk_token") or "<unk>")
         if unk_id == eos_id:  # A tokenizer with no unknown token names its end token instead.
             unk_id = None
 
         common: Settings = {
-            "special_ids": {**self.special_ids, "unk_id": unk_id},
+            "special_ids": {**special_ids, "unk_id": unk_id},
             "tidies_spaces": self.tidies_spaces,
         }
         source = HubTokenizer(
@@ -86,6 +89,11 @@ class TokenizerFolder:
             **common,
         )
         return Tokenizers(source, target)
+
+    def _token_text(self, key: str) -> str | None:
+        """Return the text of a special token that tokenizer_config.json names."""
+        token = self.config.get(key)
+        return str(token["content"]) if isinstance(token, dict) else token
 
     def convert_byte_level_bpe(self) -> Any:
         """Build a `tokenizers.Tokenizer` from vocab.json and merges.txt, as transformers does."""
@@ -119,9 +127,11 @@ class TokenizerFolder:
         tokens_by_id = {token_id: {"content": text} for text, token_id in ids_by_text.items()}
         for token_id, token in self.config.get("added_tokens_decoder", {}).items():
             tokens_by_id[int(token_id)] = token
+        added_ids = set(backend.get_added_tokens_decoder())
         for token_id, token in sorted(tokens_by_id.items()):
             text = token["content"]
-            if backend.token_to_id(text) is None:
+            # A token that is already in the vocabulary must be added too, or it would be split.
+            if backend.token_to_id(text) not in added_ids:
                 options = {key: bool(token.get(key)) for key in ("special", "lstrip", "rstrip")}
                 backend.add_tokens([library.AddedToken(text, normalized=False, **options)])
             if backend.token_to_id(text) != token_id:

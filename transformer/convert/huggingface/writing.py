@@ -20,10 +20,11 @@ from transformer.convert.huggingface.json_files import (
     read_json,
 )
 from transformer.convert.huggingface.reading import open_folder
-from transformer.convert.huggingface.tensors import write_weights
+from transformer.convert.huggingface.tensors import TORCH_16_BIT_TYPES, write_weights
 from transformer.convert.huggingface.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from transformer.model.saved_model import ModelCard
 from transformer.model.spec import ModelSpec
+from transformer.model.weight_files import WeightType
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.utils.errors import RunError, UserError
 from transformer.utils.files import staged_folder, write_json
@@ -35,16 +36,24 @@ _BIAS_FIELDS = ("attention_bias", "ffn_bias")
 _TOKENIZER_TEST_TEXTS = ["Two men, 3 dogs and a café.", "  It's 你好，世界 🙂\t(x)  "]
 
 
-def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folder: Path) -> str:
+def export_huggingface(
+    card: ModelCard,
+    weights: Mapping[str, np.ndarray],
+    folder: Path,
+    weight_type: WeightType = "fp32",
+) -> str:
     """Write a Hugging Face folder, and return the name of its architecture.
 
     The new files are read back and compared with the model before anything in `folder` changes.
+    `weight_type` is the type in which the model is stored, which some families keep.
     """
     family = choose_family(card)
     spec = _spec_with_biases(card, family)
+    if not (family.keeps_stored_type and weight_type in TORCH_16_BIT_TYPES):
+        weight_type = "fp32"
     with staged_folder(folder, CONFIG_FILE) as staging:
-        write_weights(staging, family, spec, weights)
-        write_settings(staging, family, card)
+        write_weights(staging, family, spec, weights, weight_type)
+        write_settings(staging, family, card, weight_type)
         _check_reads_back(staging, card, weights, folder)
         stale_files = [name for name in tokenizer_file_names() if not (staging / name).exists()]
     # The tokenizer of an earlier export of another family could be read instead of the new one.
@@ -54,7 +63,9 @@ def export_huggingface(card: ModelCard, weights: Mapping[str, np.ndarray], folde
     return family.architecture
 
 
-def write_settings(folder: Path, family: Family, card: ModelCard) -> None:
+def write_settings(
+    folder: Path, family: Family, card: ModelCard, weight_type: WeightType = "fp32"
+) -> None:
     """Write every file of a Hugging Face folder except the weights."""
     spec = _spec_with_biases(card, family)
     source_prefix = card.tokenizers.source.prefix
@@ -64,6 +75,7 @@ def write_settings(folder: Path, family: Family, card: ModelCard) -> None:
         "architectures": [family.architecture],
         **family.write_config(spec),
         **special_ids,
+        "torch_dtype": TORCH_16_BIT_TYPES.get(weight_type, "float32"),
         "is_encoder_decoder": spec.has_encoder,
         "tie_word_embeddings": family.ties_word_embeddings(spec),
         MINDSEQ_KEY: {
@@ -88,7 +100,9 @@ def write_settings(folder: Path, family: Family, card: ModelCard) -> None:
 
 
 def _spec_with_biases(card: ModelCard, family: Family) -> ModelSpec:
-    return card.spec.model_copy(update={field: family.preset[field] for field in _BIAS_FIELDS})
+    return card.spec.model_copy(
+        update={field: True for field in _BIAS_FIELDS if family.preset.get(field)}
+    )
 
 
 def holds_huggingface_export(folder: Path) -> bool:
@@ -108,6 +122,7 @@ def choose_family(card: ModelCard, advice: str = "Export it with --format mindir
     ]
     if not candidates:
         candidates = [family for family in FAMILIES.values() if not family.special_tokenizer]
+    candidates.sort(key=lambda family: family.model_type != card.spec.family)
     closest = min(candidates, key=lambda family: len(_mismatches(family, card)))
     if mismatches := _mismatches(closest, card):
         raise UserError(
@@ -132,6 +147,11 @@ def _mismatches(family: Family, card: ModelCard) -> list[str]:
         reasons.append("model.tie_output is false while model.scale_output is true")
     if spec.attention_heads.group > 1 and not family.allows_grouped_heads:
         reasons.append("model.kv_heads is less than model.heads")
+    for field in ("qkv_bias", "qk_norm"):
+        if getattr(spec, field) and field not in family.preset:
+            reasons.append(f"model.{field} is true")
+    if spec.sliding_window and not family.allows_sliding_window:
+        reasons.append("model.sliding_window is set")
     if spec.logit_shape != (1, 0):
         reasons.append("model.logit_scale or logit_soft_cap is set")
     if not family.allows_separate_embeddings:
@@ -154,7 +174,7 @@ def _special_ids(card: ModelCard, family: Family) -> Settings:
     target = card.tokenizers.target
     has_start_token = target.opening and not target.language_ids
     special_ids = {
-        "eos_token_id": target.eos_id,
+        "eos_token_id": list(target.eos_ids) if target.other_eos_ids else target.eos_id,
         "pad_token_id": family.pad_id(target),
         "bos_token_id": target.opening[0] if has_start_token else target.bos_id,
     }

@@ -62,6 +62,7 @@ class CpuEngine(PagedEngine):
         super().__init__(spec, bos_id, block_size=1, bytes_per_value=4)
         self.weights = CpuWeights(spec, weights, weight_type)
         self._model = CpuModel(spec, self.weights, is_int8=weight_type == "int8")
+        self._rotary_frequencies = rotary_frequencies(spec)
         self._biases: dict[str, np.ndarray] = {}
         self._library = cpu_library.library()
         # The operators of a small model are too short to split over threads, and its caches are
@@ -178,8 +179,9 @@ class CpuEngine(PagedEngine):
         """Return rotary cosines and sines, or the position bias for each distance, or `ABSENT`."""
         spec = self.spec
         if spec.positions == "rotary":
-            angles = batch.positions[:, None] * rotary_frequencies(spec)
-            return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+            angles = batch.positions[:, None] * self._rotary_frequencies
+            cos_sin = np.hstack([np.cos(angles), np.sin(angles)])
+            return (cos_sin * spec.rotary_scaling.attention_factor).astype(np.float32)
         if not spec.biases_attention:
             return ABSENT
         reach = batch.block_tables.shape[1] + _BIAS_MARGIN

@@ -131,6 +131,13 @@ class CpuModel:
         """Add a self-attention block. Without a cache, it reads the keys and values of `QKV`."""
         spec = self._spec
         self._linear(f"{block}.qkv", self._block_input(block), Variable.QKV)
+        if spec.qk_norm:
+            gammas = [
+                self._weights.arrays[f"{block}.{kind}_norm.gamma"] for kind in ("query", "key")
+            ]
+            head_gammas = np.repeat(gammas, [spec.heads, spec.attention_heads.kv_count], axis=0)
+            epsilon = np.array([spec.norm_epsilon], np.float32)
+            self._call("NormHeads", head_gammas, epsilon, Variable.QKV)
         if spec.positions == "rotary":
             options = np.array([spec.heads + spec.attention_heads.kv_count, 1], np.float32)
             self._call("Rotate", Variable.QKV, Variable.POSITION_ENCODING, options, Variable.QKV)

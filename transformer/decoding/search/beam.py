@@ -28,14 +28,15 @@ def advance_beams(
     options = sentences[0].options
     beam = options.beam
     rows = np.concatenate([sentence.rows for sentence in sentences])
-    tokens, log_probs = _select_candidates(candidates, indices.take(rows), beam + 1)
+    eos_count = len(options.eos_ids)
+    tokens, log_probs = _select_candidates(candidates, indices.take(rows), beam + eos_count)
     choices = tokens.shape[1]
     totals = (table.log_probs.take(rows)[:, None] + log_probs).reshape(len(sentences), -1)
     # In a tie the lower id wins, so that the order of the model's candidates does not matter.
     order = np.lexsort((tokens.reshape(totals.shape), -totals))
     order += np.arange(0, totals.size, totals.shape[1])[:, None]
     best = order[:, :beam]  # indices into the flattened extensions, [sentences, beam]
-    ends = tokens.take(best) == options.eos_id
+    ends = options.is_eos(tokens.take(best))
     for index, sentence in enumerate(sentences):
         sentence.length += 1
         if sentence.length == sentence.max_length:
@@ -45,9 +46,9 @@ def advance_beams(
             if (log_prob := totals.item(extension)) > -np.inf:
                 ids = [*table.output(rows.item(extension // choices)), tokens.item(extension)]
                 sentences[index].add_finished(ids, log_prob)
-        # At most `beam` of the best `2 * beam` extensions are the end token. The others stay live.
-        best = order[:, : 2 * beam]
-        is_eos = tokens.take(best) == options.eos_id
+        # Each end token is in at most `beam` extensions, so `beam` of these can stay live.
+        best = order[:, : (1 + eos_count) * beam]
+        is_eos = options.is_eos(tokens.take(best))
         totals.put(best[is_eos], -np.inf)
         best = np.take_along_axis(best, is_eos.argsort(kind="stable")[:, :beam], 1)
     best = best.ravel()

@@ -70,11 +70,12 @@ class LogitsProcessors:
             self._forced.update(dict.fromkeys(self._live_indices(sentence), forced))
             return
         # Each banned or penalised token may be among the model's best, so ask for that many more.
-        needed = options.beam + 1 if not options.sample else options.top_k or MAX_TOP_K + 1
+        eos_count = len(options.eos_ids)
+        needed = (options.top_k or MAX_TOP_K + 1) if options.sample else options.beam + eos_count
         needed += len(options.banned_ids)
         if sentence.length < options.min_length:
             self._too_short.append(sentence)
-            needed += 1
+            needed += eos_count
         penalty = options.repetition_penalty
         if needed <= MAX_TOP_K and penalty == 1 and not options.no_repeat_ngram:
             self.top_k = max(self.top_k, needed)
@@ -110,7 +111,7 @@ class LogitsProcessors:
             options = sentence.options
             if index in distributions:
                 values = distributions[index]
-                early_end = [options.eos_id] * (sentence.length < options.min_length)
+                early_end = options.eos_ids if sentence.length < options.min_length else ()
                 banned = np.array([*banned, *options.banned_ids, *early_end], np.intp)
                 banned, penalised = (ids[ids < len(values)] for ids in (banned, penalised))
             else:
@@ -140,7 +141,7 @@ class LogitsProcessors:
             np.putmask(log_probs, is_banned, -np.inf)
         if self._too_short:
             indices = self.indices.take(table.live_rows(self._too_short))
-            is_eos = tokens[indices] == self._too_short[0].options.eos_id
+            is_eos = self._too_short[0].options.is_eos(tokens[indices])
             log_probs[indices] = np.where(is_eos, -np.inf, log_probs[indices])
 
 

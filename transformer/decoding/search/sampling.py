@@ -55,7 +55,7 @@ def advance_samples(
         sentence = table.sentences[row]
         if total == -np.inf:
             continue
-        if token == sentence.options.eos_id or sentence.length == sentence.max_length:
+        if token in sentence.options.eos_ids or sentence.length == sentence.max_length:
             sentence.add_finished(table.output(row), total)
             table.log_probs[row] = -np.inf
         else:

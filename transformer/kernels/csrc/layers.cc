@@ -158,6 +158,24 @@ OPERATOR(Norm) {
   });
 }
 
+// Applies the RMS norm to each of the first H heads of every row, in place.
+// Inputs: gammas [H, D], epsilon [1].
+// Input and output: x [N, at least H * D].
+OPERATOR(NormHeads) {
+  const Matrix gammas = arguments.next().matrix();
+  const float epsilon = arguments.next().floats()[0];
+  const Matrix x = arguments.next().matrix();
+  const Size size = gammas.columns;
+  for_each_row(x.rows, 4 * gammas.rows * size, [&](Size row) {
+    for (Size head = 0; head < gammas.rows; ++head) {
+      float* values = x.row(row) + head * size;
+      normalise(values, values, size, false, epsilon);
+#pragma omp simd
+      for (Size column = 0; column < size; ++column) values[column] *= gammas.row(head)[column];
+    }
+  });
+}
+
 // Computes the gradients of Norm.
 // Inputs: those of Norm, then dy [N, C].
 // Outputs: dx [N, C], dgamma [C], dbeta [C].

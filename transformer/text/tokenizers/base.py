@@ -30,6 +30,7 @@ class Tokenizer(abc.ABC):
     unk_id: int | None = None
     bos_id: int  # This id is the decoder's first input.
     eos_id: int
+    other_eos_ids: tuple[int, ...] = ()  # These ids also end an output, but training adds none.
     opening: Sequence[int] = ()  # These ids come before each sentence.
     closing: Sequence[int]  # These ids come after each sentence.
     # A multilingual model starts each sentence with the id of its language. This maps the model's
@@ -50,6 +51,11 @@ class Tokenizer(abc.ABC):
         Raise an OSError or a ValueError if it cannot be read.
         """
         return cls(Path(location).read_bytes(), simplify_chinese)
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        """All ids that end an output."""
+        return (self.eos_id, *self.other_eos_ids)
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of `text`, without the prefix and the special ids."""

@@ -51,6 +51,7 @@ class _PretrainedTokenizer(Tokenizer):
         self.opening, self.closing = list(opening), list(closing)
         self.pad_id, self.unk_id = special_ids["pad_id"], special_ids["unk_id"]
         self.bos_id, self.eos_id = special_ids["bos_id"], special_ids["eos_id"]
+        self.other_eos_ids = tuple(special_ids.get("other_eos_ids", ()))
         self.tidies_spaces = tidies_spaces
         self.language_ids = language_ids or {}
         self._special_ids = special_ids
@@ -127,7 +128,8 @@ class HubTokenizer(_PretrainedTokenizer):
         return bool(self._join_pieces([token])) and not _BYTE_PIECE.fullmatch(piece)
 
     def _join_pieces(self, ids: Sequence[int]) -> str:
-        token_ids = [int(token) for token in ids if token != self.eos_id]
+        eos_ids = self.eos_ids
+        token_ids = [int(token) for token in ids if token not in eos_ids]
         return str(self.backend.decode(token_ids, skip_special_tokens=True))
 
 

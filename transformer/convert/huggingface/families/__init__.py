@@ -6,11 +6,12 @@ To add a family, subclass `base.Family` in a new module, and add an instance to 
 from transformer.convert.huggingface.families.bart import Bart
 from transformer.convert.huggingface.families.base import Family
 from transformer.convert.huggingface.families.gpt2 import Gpt2
-from transformer.convert.huggingface.families.llama import Llama
+from transformer.convert.huggingface.families.llama import Llama, Mistral
 from transformer.convert.huggingface.families.marian import Marian
 from transformer.convert.huggingface.families.mt5 import MT5, UMT5
 from transformer.convert.huggingface.families.multilingual import M2M100, MBart
 from transformer.convert.huggingface.families.pegasus import Pegasus
+from transformer.convert.huggingface.families.qwen import Qwen2, Qwen3
 from transformer.convert.huggingface.families.t5 import T5
 
 # If several families fit a model equally well, the export uses the first of them.
@@ -27,5 +28,8 @@ FAMILIES: dict[str, Family] = {
         MT5(),
         UMT5(),
         Llama(),
+        Mistral(),
+        Qwen2(),
+        Qwen3(),
     )
 }

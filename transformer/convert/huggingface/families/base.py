@@ -114,6 +114,9 @@ class Family:
     allows_separate_embeddings: ClassVar[bool] = False
     # This says whether the family can have fewer key and value heads than query heads.
     allows_grouped_heads: ClassVar[bool] = False
+    allows_sliding_window: ClassVar[bool] = False
+    # If true, 16-bit matrices stay in their type in memory, in an import and in an export.
+    keeps_stored_type: ClassVar[bool] = False
 
     # An export of this family can store these tokenizers.
     tokenizer_types: ClassVar[tuple[type[Tokenizer], ...]] = (SentencePiece, HubTokenizer)

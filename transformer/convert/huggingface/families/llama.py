@@ -1,37 +1,43 @@
-"""The adapter for Llama: its config keys and weight names."""
+"""The adapters for Llama and Mistral, and what they share with Qwen."""
 
 from __future__ import annotations
 
-from typing import ClassVar
+import json
+from typing import Any, ClassVar
 
 from transformer.convert.huggingface.families.base import ConfigKey, Family
+from transformer.convert.huggingface.families.rotary_settings import (
+    read_rotary_fields,
+    write_rotary_keys,
+)
 from transformer.convert.huggingface.json_files import Settings
+from transformer.convert.huggingface.tokenizer_files import TokenizerFolder
 from transformer.model.spec import ModelSpec
 
+_SPACE_MARK = "\u2581"
 
-class Llama(Family):
-    """Llama has no encoder. It has RMS norms, rotary positions and gated feed-forward blocks."""
 
-    model_type = "llama"
-    architecture = "LlamaForCausalLM"
+class LlamaLike(Family):
+    """A model with no encoder, and with RMS norms, rotary positions and gated feed-forward."""
+
     has_encoder = False
     allows_grouped_heads = True
+    keeps_stored_type = True
+    default_head_size: ClassVar[int | None] = None  # None means the hidden size over the heads.
 
-    preset: ClassVar = {
+    preset: ClassVar[Settings] = {
         "encoder_layers": 0,
         "norm": "rms",
         "norm_position": "pre",
         "embedding_norm": False,
         "positions": "rotary",
         "gated_ffn": True,
-        "attention_bias": False,
-        "ffn_bias": False,
         "output_bias": False,
         "scale_embeddings": False,
         "scale_attention": True,
         "scale_output": False,
     }
-    config_keys: ClassVar = {
+    config_keys: ClassVar[dict[str, ConfigKey]] = {
         "vocab_size": ConfigKey("vocab_size", 32000),
         "hidden_size": ConfigKey("hidden_size", 4096),
         "ffn_size": ConfigKey("intermediate_size", 11008),
@@ -42,9 +48,8 @@ class Llama(Family):
         "activation": ConfigKey("hidden_act", "silu"),
         "norm_epsilon": ConfigKey("rms_norm_eps", 1e-6),
         "attention_dropout": ConfigKey("attention_dropout", 0.0),
-        "rotary_base": ConfigKey("rope_theta", 10000.0),
     }
-    required_values: ClassVar = {"rope_scaling": None, "rope_parameters": None}
+    required_values: ClassVar = {"quantization_config": None}
 
     tensor_prefix = "model."
     weight_renames: ClassVar = [
@@ -52,6 +57,7 @@ class Llama(Family):
         (r"self_attention\.norm", "input_layernorm"),
         (r"feed_forward\.norm", "post_attention_layernorm"),
         (r"self_attention\.qkv", "self_attn.{q,k,v}_proj"),
+        (r"self_attention\.(q|k)(?:uery|ey)_norm", r"self_attn.\1_norm"),
         (r"self_attention\.output", "self_attn.o_proj"),
         (r"feed_forward\.(?:gated_)?(up|gate|down)", r"mlp.\1_proj"),
     ]
@@ -60,10 +66,92 @@ class Llama(Family):
     ignored_tensors = r".*rotary_emb\.inv_freq"
 
     def read_config(self, config: Settings) -> Settings:
-        fields = {**super().read_config(config), "dropout": 0.0}
-        if head_size := config.get("head_dim"):
+        fields = super().read_config(config)
+        fields.update(read_rotary_fields(config, fields["max_positions"]))
+        head_size = config.get("head_dim", self.default_head_size)
+        if head_size and head_size * fields["heads"] != fields["hidden_size"]:
             fields["attention_size"] = head_size * fields["heads"]
-        return fields
+        scaling = fields["rotary_scaling"]
+        if scaling.get("name") == "yarn":  # Users add YaRN to a config without raising its limit.
+            stretched = int(scaling["factor"] * scaling["original_positions"])
+            fields["max_positions"] = max(fields["max_positions"], stretched)
+        window = self.read_sliding_window(config, fields["decoder_layers"])
+        if window is not None:
+            # Up to this length, a sliding window sees every earlier token.
+            fields.update(sliding_window=window, max_positions=min(window, fields["max_positions"]))
+        return {**fields, "dropout": 0.0, "family": self.model_type}
+
+    def read_sliding_window(self, config: Settings, layers: int) -> Any:
+        """Return the size of the window, or None if every layer attends to all earlier tokens."""
+        return None
 
     def write_config(self, spec: ModelSpec) -> Settings:
-        return {**super().write_config(spec), "head_dim": spec.head_size}
+        return {
+            **super().write_config(spec),
+            **write_rotary_keys(spec),
+            "num_key_value_heads": spec.attention_heads.kv_count,
+            "head_dim": spec.head_size,
+        }
+
+
+class Llama(LlamaLike):
+    """Llama, which includes SmolLM and TinyLlama. Its linear layers may have biases."""
+
+    model_type = "llama"
+    architecture = "LlamaForCausalLM"
+
+    config_keys: ClassVar = {
+        **LlamaLike.config_keys,
+        "attention_bias": ConfigKey("attention_bias", False),
+        "ffn_bias": ConfigKey("mlp_bias", False),
+    }
+
+    def read_tokenizer_json(self, folder: TokenizerFolder) -> bytes:
+        """Handle spaces as transformers' `LlamaTokenizer` does, which overrides the file."""
+        serialized = super().read_tokenizer_json(folder)
+        if folder.config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
+            return serialized
+        content = json.loads(serialized)
+        if "ByteLevel" in json.dumps([content["pre_tokenizer"], content["decoder"]]):
+            return serialized
+        decoders: list[Settings] = [
+            {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        prepend_scheme = "never"
+        if folder.config.get("add_prefix_space") is not False:
+            # A legacy tokenizer also puts a space after each special token.
+            prepend_scheme = "always" if folder.config.get("legacy") else "first"
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        content["normalizer"] = None
+        content["pre_tokenizer"] = {
+            "type": "Metaspace",
+            "replacement": _SPACE_MARK,
+            "prepend_scheme": prepend_scheme,
+            "split": False,
+        }
+        content["decoder"] = {"type": "Sequence", "decoders": decoders}
+        return json.dumps(content, ensure_ascii=False).encode()
+
+
+class Mistral(LlamaLike):
+    """Mistral is Llama with no biases, and with an optional sliding window."""
+
+    model_type = "mistral"
+    architecture = "MistralForCausalLM"
+    allows_sliding_window = True
+
+    preset: ClassVar = {**LlamaLike.preset, "attention_bias": False, "ffn_bias": False}
+    config_keys: ClassVar = {
+        **LlamaLike.config_keys,
+        "ffn_size": ConfigKey("intermediate_size", 14336),
+        "kv_heads": ConfigKey("num_key_value_heads", 8),
+        "max_positions": ConfigKey("max_position_embeddings", 131072),
+    }
+
+    def read_sliding_window(self, config: Settings, layers: int) -> Any:
+        return config.get("sliding_window", 4096)
+
+    def write_config(self, spec: ModelSpec) -> Settings:
+        return {**super().write_config(spec), "sliding_window": spec.sliding_window}
