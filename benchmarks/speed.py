@@ -30,6 +30,7 @@ from transformer import load_config, train
 from transformer.config.schema import Config
 from transformer.convert.huggingface.writing import export_huggingface
 from transformer.convert.open_model import open_any_model
+from transformer.convert.starting_model import adopt_starting_model, open_starting_model
 from transformer.data.find_files import find_shards
 from transformer.data.prepare.preparation import Preparation
 from transformer.model.spec import ModelSpec
@@ -40,11 +41,13 @@ from transformer.utils.text_files import iter_lines
 
 ROOT = Path(__file__).resolve().parents[1]
 PEER_PACKAGES = (
-    "torch==2.13.0 ctranslate2==4.9.4 transformers==5.27.1 sentencepiece sacrebleu setuptools"
+    "torch==2.13.0 ctranslate2==4.9.4 transformers==5.27.1 sentencepiece sacrebleu setuptools peft"
 )
 SOCKEYE = "sockeye==3.1.34"  # It requires an old PyTorch, but it also runs on the version above.
 BUILT_IN_SYSTEMS = ("mindseq", "matmul limit")  # These run in the environment of this script.
 ONE_ROUND_SYSTEMS = ("transformers",)  # These are too slow for more rounds.
+
+MEMORY_PEERS = {"base": "PyTorch", "smollm2-lora": "PEFT"}  # mindseq may need no more than these.
 
 
 class Workload(NamedTuple):
@@ -55,6 +58,7 @@ class Workload(NamedTuple):
     settings: tuple[str, ...] = ()  # A training workload applies these to config/multi30k.yaml.
     seconds: float = 0  # A round lasts at least this long.
     model: str = ""  # A translation workload uses "t5-small" or "multi30k".
+    recipe: str = ""  # A fine-tuning workload uses this config, and is compared with PEFT.
     precision: str = "fp32"
     one_at_a_time: bool = False  # Whether each call translates only one sentence.
 
@@ -83,6 +87,7 @@ WORKLOADS = {
         ),
         9,
     ),
+    "smollm2-lora": Workload({"PEFT": 1.5}, seconds=6, recipe="finetune_chat.yaml"),
     "t5-small": translation("t5-small", "fp32", 1.4),
     "t5-small-int8": translation("t5-small", "int8", 1.2),
     "t5-small-single": translation("t5-small", "int8", 1.0, one_at_a_time=True),
@@ -132,6 +137,28 @@ def training_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[
     }
 
 
+def finetuning_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    """Prepare the corpus of a recipe, and return the job that the LoRA workers read."""
+    workload = WORKLOADS[name]
+    root = [f"data.root={options.multi30k}"] if options.multi30k else []
+    optimizer = f"training.optimizer.learning_rate={trainers.LEARNING_RATE}"
+    config = load_config(ROOT / "config" / workload.recipe, [*root, optimizer])
+    card = open_starting_model(config).card
+    config = adopt_starting_model(config, card)
+    data = Preparation(config, scratch / "data", 1, card.tokenizers, card.chat).finish()
+    return {
+        "config": resolve_config(config, data).model_dump(mode="json"),
+        "data": str(scratch / "data"),
+        "tokens_per_update": config.training.tokens_per_update,
+        "warm_up": 2,
+        "seconds": workload.seconds,
+        # These pairs are enough for the peer's batches, and take little of a worker's memory.
+        "pairs": [
+            [data.sources[pair].tolist(), data.targets[pair].tolist()] for pair in range(4000)
+        ],
+    }
+
+
 def translation_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     """Find or train the model, and return the job that the translation workers read."""
     workload = WORKLOADS[name]
@@ -157,9 +184,14 @@ def translation_job(name: str, options: argparse.Namespace, scratch: Path) -> di
 def run_workload(name: str, options: argparse.Namespace, peer_python: Path, scratch: Path) -> bool:
     """Measure every system on one workload, and return whether mindseq meets its bounds."""
     workload = WORKLOADS[name]
-    job = (training_job if workload.settings else translation_job)(name, options, scratch)
+    if workload.recipe:
+        job, worker_name = finetuning_job(name, options, scratch), "lora"
+    elif workload.settings:
+        job, worker_name = training_job(name, options, scratch), "trainers"
+    else:
+        job, worker_name = translation_job(name, options, scratch), "translators"
     (scratch / "job.json").write_text(json.dumps(job))
-    module = f"benchmarks.workers.{'trainers' if workload.settings else 'translators'}"
+    module = f"benchmarks.workers.{worker_name}"
     thread_variables = ("MINDSEQ_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     environment = dict.fromkeys(thread_variables, str(cpu_threads()))
     # glibc's allocator slows some peers down, unless it keeps the memory that they free.
@@ -227,11 +259,9 @@ def report(name: str, workers: dict[str, WorkerProcess], references: list[str] |
             flush=True,
         )
         meets_bounds &= ratio >= (WORKLOADS[name].bounds.get(system) or 0)
-    if name == "base" and "PyTorch" in workers:
-        memory = (
-            mindseq_worker.last_report["gigabytes"] / workers["PyTorch"].last_report["gigabytes"]
-        )
-        print(f"peak memory, mindseq / PyTorch: {memory:.2f}", flush=True)
+    if (peer := MEMORY_PEERS.get(name, "")) in workers:
+        memory = mindseq_worker.last_report["gigabytes"] / workers[peer].last_report["gigabytes"]
+        print(f"peak memory, mindseq / {peer}: {memory:.2f}", flush=True)
         meets_bounds &= memory <= 1
     return meets_bounds
 

@@ -9,6 +9,7 @@ import pytest
 ALLOWED = {
     "this host may have an NPU": "These tests show what happens on a host that has no NPU.",
     "this processor has no products in bf16": "Only some processors have AVX-512 BF16.",
+    "this processor has no products in int16": "Only x86 processors have AVX2.",
     "the NPU emulator needs Linux on x86": "It is written for MindSpore's x86 wheel.",
     "the NPU emulator needs MindSpore 2.10": "Other versions call CANN in other ways.",
 }

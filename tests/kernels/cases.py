@@ -123,7 +123,7 @@ def search_options(spec, **changes):
     )
 
 
-def run_everything(in_bf16=False):
+def run_everything(in_bf16=False, in_int16=False):
     """Run every operator, and return all of the outputs in a fixed order."""
     library = cpu_library.library()
     results = []
@@ -149,6 +149,7 @@ def run_everything(in_bf16=False):
         run_forward_and_backward("Norm", [x, random(inputs), beta, np.float32([1e-3])], x.shape, 3)
         for kind in range(len(cpu_library.ACTIVATIONS)):
             run_forward_and_backward("Activate", [x, np.int32([kind])], x.shape, 1)
+            run_forward_and_backward("GatedActivate", [x, -x, np.int32([kind])], x.shape, 2)
         run(
             "DropAndAdd",
             [x, x if has_bias else ABSENT, odd_numbers(rows), odd_numbers(inputs + 1)],
@@ -162,6 +163,16 @@ def run_everything(in_bf16=False):
             [states, weight, labels, random(rows), options],
             [(1,), states.shape, weight.shape],
         )
+        frozen_outputs = [(1,), states.shape, (1, 1)]
+        run("Loss", [states, weight, labels, np.float32(labels % 2), options], frozen_outputs)
+        lora = [random(3, inputs), random(outputs, 3)]
+        dy, scale = random(rows, outputs), np.float32([0.5])
+        run("LoraLinear", [x, weight, bias, *lora, scale], [dy.shape, (rows, 3)])
+        shapes = [array.shape for array in (x, *lora)]
+        run("LoraLinearGrad", [x, *lora, weight, scale, random(rows, 3), dy], shapes)
+        if in_int16:
+            run("LinearInInt16", [x, weight, bias], [dy.shape])
+            run("LinearInputGradInInt16", [weight, dy], [x.shape])
         if in_bf16:
             run("LinearInBf16", [x, weight, bias], [(rows, outputs)])
             shapes = [x.shape, weight.shape, bias.shape]
@@ -183,6 +194,7 @@ def run_everything(in_bf16=False):
         results.extend(flat)
 
     tokens = QUERIES.size
+    run("Positions", [QUERIES], [QUERIES.shape])
     run("Rotate", [random(tokens, 30), random(37, 6), np.float32([4, -1])], [(tokens, 30)])
     for kind, has_dropout in itertools.product(("self", "causal", "cross"), (False, True)):
         kv_heads = 1 if has_dropout else 3
@@ -232,5 +244,6 @@ def run_int8_and_long_sequences():
 
 
 if __name__ == "__main__":
-    everything = run_everything(cpu_library.library().has_bf16) + run_int8_and_long_sequences()
+    factor_types = cpu_library.library().has_bf16, cpu_library.has_instructions("avx2")
+    everything = run_everything(*factor_types) + run_int8_and_long_sequences()
     print(cpu_library.library().path, all(np.isfinite(output).all() for output in everything))

@@ -71,11 +71,11 @@ def test_the_loss_matches_pytorch_on_rounded_inputs(run):
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_bf16_products_are_used_only_if_requested_and_supported(monkeypatch, has_bf16):
     monkeypatch.setattr(cpu_library.library(), "has_bf16", has_bf16)
-    assert not training_backend(tiny_config()).has_bf16_products
+    assert training_backend(tiny_config()).cpu_products == "fp32"
     fastest = ["runtime.cpu_products=auto"]
-    assert training_backend(tiny_config(*fastest)).has_bf16_products == has_bf16
+    assert (training_backend(tiny_config(*fastest)).cpu_products == "bf16") == has_bf16
     portable = ["runtime.cpu_kernels=portable"]
-    assert not training_backend(tiny_config(*fastest, *portable)).has_bf16_products
+    assert training_backend(tiny_config(*fastest, *portable)).cpu_products == "fp32"
     obstacle = portable if has_bf16 else []
     with pytest.raises(UserError, match=r"C\+\+ operators" if has_bf16 else "AVX-512 BF16"):
         training_backend(tiny_config("runtime.cpu_products=bf16", *obstacle))

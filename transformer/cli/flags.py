@@ -10,6 +10,8 @@ from typing import Any
 from transformer.config.loading import DEFAULT_CONFIG, load_config
 from transformer.config.schema import Config, InferencePrecision
 from transformer.config.sections.decoding import exposed_options
+from transformer.text.chat.chat_format import ChatOptions
+from transformer.translation.argument_checks import as_chat_options
 from transformer.utils.errors import UserError
 from transformer.utils.text_files import TextEncoding, check_encoding
 
@@ -68,10 +70,26 @@ def add_language_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_prefix_flag(parser: argparse.ArgumentParser) -> None:
+    """Add `--source-prefix`, and the other flags that put text around a source."""
     parser.add_argument(
         "--source-prefix",
         metavar="TEXT",
         help="Put this text before each source, instead of the prefix that the model stores.",
+    )
+    group = parser.add_argument_group("chat models", "The defaults are stored in the model.")
+    group.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="Put each source into the model's chat template. This is on if the model has one.",
+    )
+    group.add_argument(
+        "--instruction",
+        metavar="TEXT",
+        help="Put each source into this text, such as 'Translate into {target_language}: "
+        "{source}'. An empty text removes the model's instruction.",
+    )
+    group.add_argument(
+        "--system-prompt", metavar="TEXT", help="Start each chat with this system message."
     )
 
 
@@ -136,6 +154,10 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="Put this tag before each source. The model must have been trained with the tag.",
     )
+
+
+def chat_options(options: argparse.Namespace) -> ChatOptions:
+    return as_chat_options(*ChatOptions.read_from(options))
 
 
 def text_encoding(options: argparse.Namespace) -> TextEncoding:

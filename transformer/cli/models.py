@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformer.cli.flags import decoding_options
+from transformer.cli.flags import chat_options, decoding_options
 from transformer.config.loading import DEFAULT_CONFIG, stated_keys
 from transformer.config.schema import Config
 from transformer.config.sections.decoding import DecodingConfig
 from transformer.convert.open_model import open_any_model
 from transformer.decoding.options import search_options
 from transformer.model.saved_model import ModelCard, StoredModel
+from transformer.text.chat.chat_format import ChatOptions
 from transformer.training.run_folder import RunFolder
 from transformer.translation.translator import Translator
 from transformer.utils.errors import RunError
@@ -38,11 +39,13 @@ def open_chosen_models(
 def open_with_overrides(
     location: str | Path, options: argparse.Namespace, config: Config | None
 ) -> StoredModel:
-    """Open a model, and apply the config's decoding keys and prefix, and then `--source-prefix`."""
+    """Open a model, and apply the config's decoding keys and prompt keys, and then the flags."""
     stored = open_any_model(location)
     stored = with_decoding(stored, stored.card.decoding.with_keys(stated_decoding(options, config)))
     stored = stored.with_prefix(config.data.source_prefix if config else None)
-    return stored.with_prefix(options.source_prefix)
+    if config:
+        stored = stored.with_chat(ChatOptions.read_from(config.data))
+    return stored.with_prefix(options.source_prefix).with_chat(chat_options(options))
 
 
 def stated_decoding(options: argparse.Namespace, config: Config | None) -> dict[str, Any]:

@@ -39,6 +39,7 @@ from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_TEXT_KEYS = ("data.source_prefix", "data.instruction", "data.system_prompt")
 DEFAULT_CONFIG = "config/base.yaml"
 RUN_INDEX = "run.json"  # This file marks a folder as a run folder.
 RUN_CONFIG = "config.yaml"
@@ -307,7 +308,7 @@ def _parse_overrides(overrides: Sequence[str], warnings: list[str]) -> Tree:
         )
         is_list = text.startswith("[") and text.endswith("]")
         if (
-            (names_a_file or key.strip() == "data.source_prefix")
+            (names_a_file or key.strip() in _TEXT_KEYS)
             and text not in ("", "null")
             and text[0] not in "'\""
             and not is_list

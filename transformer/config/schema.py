@@ -173,8 +173,9 @@ class RuntimeConfig(Section):
     # `fused` uses the C++ operators of mindseq, which run in fp32 on a CPU.
     cpu_kernels: Literal["auto", "portable", "fused"] = "auto"
     # During training, the C++ operators round the inputs of the linear layers' matmuls to this
-    # type. `bf16` needs a processor with AVX-512 BF16.
-    cpu_products: Literal["auto", "fp32", "bf16"] = "fp32"
+    # type. `bf16` needs a processor with AVX-512 BF16, and `int16` needs AVX2. `auto` chooses the
+    # fastest type.
+    cpu_products: Literal["auto", "fp32", "bf16", "int16"] = "fp32"
     # This key chooses the attention kernel. `flash` is FlashAttention, which needs an NPU.
     attention: Literal["auto", "portable", "flash"] = "auto"
     # This key chooses the kernel for LayerNorm and RMSNorm.

@@ -13,6 +13,7 @@ from transformer.convert.open_model import open_any_model
 from transformer.convert.resizing import with_added_tokens, with_layers
 from transformer.model.lora import plan_finetuning
 from transformer.model.saved_model import ModelCard, StoredModel
+from transformer.text.chat.chat_format import ChatOptions
 from transformer.utils.errors import UserError
 
 # These keys describe how to train or load a new tokenizer.
@@ -41,7 +42,9 @@ def _open(config: Config, location: str | Path) -> StoredModel:
         raise UserError(f"finetune.model: {error}") from error
     if stored.is_export:
         raise UserError(f"finetune.model: {location} is an export. Give a model or run folder.")
-    return stored.with_prefix(config.data.source_prefix)
+    return stored.with_prefix(config.data.source_prefix).with_chat(
+        ChatOptions.read_from(config.data)
+    )
 
 
 def adopt_starting_model(config: Config, card: ModelCard) -> Config:
@@ -52,7 +55,7 @@ def adopt_starting_model(config: Config, card: ModelCard) -> Config:
     spec = card.spec
     config = config.model_copy(deep=True)
     model_values = spec.model_dump(include=set(ModelConfig.model_fields))
-    stated = config.model.model_dump(exclude_unset=True)
+    stated = config.model.model_dump(include=config.model.model_fields_set)
     stated_shape = {key: stated[key] for key in stated.keys() - FREE_MODEL_KEYS}
     _refuse_changes("model", stated_shape, model_values)
     config.model = ModelConfig(**{**model_values, **stated})

@@ -16,6 +16,7 @@ from transformer.data.readers.records import read_jsonl, read_parquet
 from transformer.data.readers.tables import read_csv, read_tsv
 from transformer.data.readers.tmx import read_tmx
 from transformer.data.sample_task import sample_pairs
+from transformer.text.chat.conversation import Conversation
 from transformer.text.lines import iter_parallel
 from transformer.text.tokenizers.modelzoo import ModelZooTokenizer
 from transformer.text.tokenizers.pair import Tokenizers
@@ -78,6 +79,11 @@ class CorpusReader:
     @property
     def files(self) -> list[Path]:
         return [file for shard in self.shards for file in shard]
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether any of the records that have been read is a chat or an instruction record."""
+        return bool(self.files and self._context.conversation_files)
 
     def records(self, shard: Shard) -> Iterator[Record]:
         """Yield the records of a shard. No tag is added, and blank last lines are skipped."""
@@ -142,7 +148,9 @@ def open_split(
 
 def tagged(tag: str | None, source: str) -> str:
     """Return `source` with `tag` before it. A source of only white space gets no tag."""
-    return f"{tag} {source}" if tag and source.strip() else source
+    if not (tag and source.strip()):
+        return source
+    return source.with_prefix(f"{tag} ") if isinstance(source, Conversation) else f"{tag} {source}"
 
 
 def _drop_trailing_blanks(records: Iterator[Record]) -> Iterator[Record]:

@@ -91,7 +91,8 @@ def build_batch(
     `sources[pair]` and `targets[pair]` are token ids, including the end token.
 
     For a decoder-only model, source and target are joined. The source replaces the start token, and
-    `target_eos_mask` excludes the source from the loss.
+    `target_eos_mask` excludes the source from the loss. The exception is each negative id of a
+    source. It stands for the token `~id` in an earlier turn of the assistant.
     """
     batch = Batch(*np.zeros((6, *shape), np.int32))
     for row_index, row in enumerate(rows):
@@ -112,4 +113,9 @@ def build_batch(
             batch.target_eos_ids[row_index, first_label:end] = target
             batch.target_eos_mask[row_index, first_label:end] = segment
             target_start = end
+    row_indices, columns = np.nonzero(batch.target_sos_ids < 0)
+    ids = batch.target_sos_ids[row_indices, columns] = ~batch.target_sos_ids[row_indices, columns]
+    # A token is the label of the position before it. The first token of a pair is never marked.
+    batch.target_eos_ids[row_indices, columns - 1] = ids
+    batch.target_eos_mask[row_indices, columns - 1] = batch.target_sos_mask[row_indices, columns]
     return batch

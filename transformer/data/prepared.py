@@ -17,12 +17,15 @@ from transformer.data.corpus import Example, open_split
 from transformer.data.packing import packed_lengths, round_up
 from transformer.data.sampler import RowSampler
 from transformer.data.token_store import TokenStore, fingerprint_of
+from transformer.text.chat.conversation import Conversation
 from transformer.text.lines import is_blank
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.utils.errors import UserError
 from transformer.utils.files import read_versioned_json
 
 FORMAT_VERSION = 1
+# Data with conversations has this version. Their earlier answers are negative ids in the sources.
+CONVERSATION_FORMAT_VERSION = 3
 INDEX = "data.json"
 REPORT = "report.json"
 # Recipes store this key, so its text must not change.
@@ -47,11 +50,12 @@ class PreparedData:
             self.tokenizers = Tokenizers.load(folder, index["tokenizers"])
             self.sources, self.targets = (TokenStore(folder, side, has_checksums) for side in SIDES)
             self.held_out: dict[str, list[Example]] = {
-                split: [tuple(pair) for pair in index["held_out"][split]]
+                split: list(map(_read_example, index["held_out"][split]))
                 for split in ("valid", "test")
             }
             self.recipe: dict[str, Any] = index["recipe"]
             self.is_decoder_only = bool(self.recipe.get(DECODER_ONLY_KEY))
+            self._has_conversations = index["format_version"] == CONVERSATION_FORMAT_VERSION
             self.fingerprint: str = index["fingerprint"]
             self._mix = [(size, weight) for size, weight in index["mix"]]
             if not len(self.sources) == len(self.targets) == sum(size for size, _ in self._mix):
@@ -71,6 +75,13 @@ class PreparedData:
         preferred = max(int(side.mean() * _SENTENCES_PER_ROW) for side in sides)
         automatic = round_up(max(longest, min(preferred, 128)), ROW_ALIGNMENT)
         return int(self.recipe["data.row_length"] or automatic)
+
+    @functools.cached_property
+    def label_counts(self) -> np.ndarray:
+        """The number of tokens in the loss of each pair: its target and any earlier answers."""
+        if not self._has_conversations:
+            return self.targets.lengths
+        return np.asarray(self.targets.lengths + self.sources.count_negative_ids())
 
     def packed_lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """Return how many positions each pair needs in a source row and in a target row."""
@@ -104,6 +115,19 @@ class PreparedData:
                 store.check_end_tokens(tokenizer.closing[-1])
 
 
+def describe_example(example: Example) -> list[Any]:
+    """Return the JSON form of a held-out example, which keeps the messages of a conversation."""
+    source, *targets = example
+    if isinstance(source, Conversation):
+        return [{"messages": source.messages, "plain_text": source}, *targets]
+    return list(example)
+
+
+def _read_example(description: list[Any]) -> Example:
+    source, *targets = description
+    return (Conversation.of(**source) if isinstance(source, dict) else source, *targets)
+
+
 def index_checksums(folder: Path, tokenizers: Tokenizers) -> dict[str, int]:
     """Return the checksums to store in `data.json`. The ids have separate checksum files."""
     names = [f"{side}.{suffix}" for side in SIDES for suffix in ("lengths", "checksums")]
@@ -122,7 +146,7 @@ def named_validation_examples(data: DataConfig, tokenizers: Tokenizers | None) -
 
 def read_index(folder: Path) -> dict[str, Any]:
     """Return the content of `data.json`, or raise a UserError if that file is damaged."""
-    index = read_versioned_json(folder / INDEX, FORMAT_VERSION)
+    index = read_versioned_json(folder / INDEX, CONVERSATION_FORMAT_VERSION)
     with _explain_damage(folder):
         if not (isinstance(index["inputs"], dict) and index["recipe"]["data.train"]):
             raise ValueError(f"{INDEX} does not record the inputs of the data")

@@ -48,6 +48,11 @@ class TokenStore:
             self._verifier.verify(start, end)
         return self._ids[start:end]
 
+    def count_negative_ids(self) -> np.ndarray:
+        """Read the whole store, and return the number of negative ids in each sentence."""
+        sentences = np.searchsorted(self._ends, np.flatnonzero(self._ids < 0), side="right")
+        return np.bincount(sentences, minlength=len(self))
+
     def digests(self) -> list[str]:
         """Read the whole store, and return the same digests as `TokenStoreWriter.digests`."""
         return [hashlib.sha256(values.data).hexdigest() for values in (self._ids, self.lengths)]

@@ -27,6 +27,8 @@ from transformer.evaluation import task_files
 from transformer.evaluation.tags import tag_of
 from transformer.evaluation.task import TaskResult
 from transformer.model.saved_model import ModelCard
+from transformer.text.chat.chat_format import ChatOptions
+from transformer.text.chat.prompts import PromptEncoder
 from transformer.translation.translator import Translator
 from transformer.utils.errors import NotANumberError, UserError
 
@@ -45,7 +47,15 @@ class Prompter:
     def __init__(self, translator: Translator, label: str, options: InContextConfig) -> None:
         self._translator = translator
         self._spec = translator.card.spec
-        self._source, self.target = translator.card.tokenizers
+        self.target = translator.card.tokenizers.target
+        chat = translator.card.chat.model_copy(update={"instruction": ""})
+        if options.chat and not chat.template:
+            raise UserError(
+                f"evaluation.tasks.{label}.chat is true, but the model has no chat template. "
+                "Remove that key."
+            )
+        chat = chat.with_options(ChatOptions(chat=options.chat))
+        self._encoder = PromptEncoder(translator.card.tokenizers, chat)
         self._tags = translator.card.tags
         self._label = label
         self._batch_size = options.batch_size
@@ -54,7 +64,8 @@ class Prompter:
         self.truncated_count = 0
         # A tokenizer like GPT-2's treats the space before a word as part of that word, and adds no
         # space itself. With such a tokenizer, a continuation must start with a space.
-        self._adds_space = not self._spec.has_encoder and len(self.target.encode(" a")) == 1
+        continues_prompt = not (self._spec.has_encoder or options.chat)
+        self._adds_space = continues_prompt and len(self.target.encode(" a")) == 1
 
     def encode_continuation(self, text: str) -> list[int]:
         if self._adds_space:
@@ -68,20 +79,19 @@ class Prompter:
         start token, the model's prefix and a tag.
         """
         limit = self.max_positions
-        overhead = self._source.overhead(tag_of(text, self._tags))
+        head, tail = self._encoder.frame(tag_of(text, self._tags))
         max_length = limit if self._spec.has_encoder else limit + 1 - continuation_length
-        if continuation_length > limit or max_length <= overhead:
+        if continuation_length > limit or max_length <= len(head) + len(tail):
             raise UserError(
                 f"evaluation.tasks.{self._label}: an answer has {continuation_length} tokens, "
                 f"which is too long for a model that takes at most {limit} tokens."
                 + (" Raise max_seq_len." if limit < self._spec.max_positions else "")
             )
-        ids = self._source.sentences([text])[0]
+        ids = self._encoder.sources([text])[0]
         if len(ids) <= max_length:
             return ids
         self.truncated_count += 1
-        start_length = overhead - len(self._source.closing)
-        return ids[:start_length] + ids[start_length - max_length :]
+        return ids[: len(head)] + ids[len(head) - max_length :]
 
     def encode_pair(self, prompt: str, continuation: str) -> EncodedPair:
         ids = self.encode_continuation(continuation) or [self.target.eos_id]

@@ -51,7 +51,7 @@ class ExportWriter(contextlib.ExitStack):
         # Version 3 added stacked keys and values, and the precision int8. An export that has
         # neither keeps version 1, so that older releases can run it.
         needs_version_3 = details["form"] == "steps" or details.get("precision") == "int8"
-        version = 3 if needs_version_3 else 1
+        version = 3 if needs_version_3 else self._card.describe()["format_version"]
         index = self.staging / EXPORT_INDEX
         self._card.save(index, format_version=version, **details, sha256=digests)
         return open_model(self.staging)

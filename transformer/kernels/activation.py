@@ -31,6 +31,9 @@ class PortableActivation(nn.Cell):
         half = x * 0.5
         return half * ops.erf(x * 0.5**0.5) + half
 
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return up * self.construct(gate)
+
 
 class AscendActivation(PortableActivation):
     """The activation function that `kind` names, as one aclnn operator where CANN has one."""
@@ -51,7 +54,11 @@ class FusedActivation(nn.Cell):
     def __init__(self, kind: str) -> None:
         super().__init__()
         self.activate = cpu_operators.activate(kind == "relu")
+        self.gated_activate = cpu_operators.gated_activate()
         self.kind = Tensor([ACTIVATIONS.index(kind)], ms.int32)
 
     def construct(self, x: Tensor) -> Tensor:
         return self.activate(x, self.kind)
+
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.gated_activate(gate, up, self.kind)

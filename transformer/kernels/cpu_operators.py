@@ -41,39 +41,39 @@ def _linear_output_shape(x: Any, weight: Any, bias: Any) -> Any:
     return [x[0], weight[0]]
 
 
-def _operator_name(name: str, in_bf16: bool) -> str:
-    return f"{name}InBf16" if in_bf16 else name
+def _operator_name(name: str, products: str) -> str:
+    return name if products == "fp32" else f"{name}In{products.title()}"
 
 
 @functools.cache
-def linear(in_bf16: bool = False) -> Any:
-    """Return the operator for `x @ weight.T + bias`. `in_bf16` rounds `x` and `weight` to bf16."""
-    gradients = linear_gradients(in_bf16)
+def linear(products: str = "fp32") -> Any:
+    """Return the operator for `x @ weight.T + bias`. Its factors are rounded to `products`."""
+    gradients = linear_gradients(products)
 
     def bprop(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
         return gradients(x, weight, bias, dout)
 
-    return _operator(_operator_name("Linear", in_bf16), _linear_output_shape, bprop=bprop)
+    return _operator(_operator_name("Linear", products), _linear_output_shape, bprop=bprop)
 
 
-def linear_gradients(in_bf16: bool = False) -> Any:
+def linear_gradients(products: str = "fp32") -> Any:
     """Return the operator for the gradients of the input, the weight and the bias of `linear`."""
-    return _operator(_operator_name("LinearGrad", in_bf16), _shapes_of_first_three_inputs, 3)
+    return _operator(_operator_name("LinearGrad", products), _shapes_of_first_three_inputs, 3)
 
 
-def linear_input_gradient(in_bf16: bool = False) -> Any:
+def linear_input_gradient(products: str = "fp32") -> Any:
     """Return the operator for only the gradient of the input of `linear`."""
-    name = _operator_name("LinearInputGrad", in_bf16)
+    name = _operator_name("LinearInputGrad", products)
     return _operator(name, lambda weight, dout: [dout[0], weight[1]])
 
 
 @functools.cache
-def frozen_linear(in_bf16: bool = False) -> Any:
+def frozen_linear(products: str = "fp32") -> Any:
     """Return the variant of the `linear` operator that is used for a frozen weight.
 
     Each gradient is a separate node of the graph, so an unused gradient is never computed.
     """
-    input_gradient = linear_input_gradient(in_bf16)
+    input_gradient = linear_input_gradient(products)
 
     def bprop(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> Any:
         return (
@@ -82,7 +82,25 @@ def frozen_linear(in_bf16: bool = False) -> Any:
             column_sums(dout) if bias.ndim else bias,
         )
 
-    return _operator(_operator_name("Linear", in_bf16), _linear_output_shape, bprop=bprop)
+    return _operator(_operator_name("Linear", products), _linear_output_shape, bprop=bprop)
+
+
+@functools.cache
+def lora_linear(products: str = "fp32") -> Any:
+    """Return the operator for a frozen `linear` with a LoRA adapter. Use its first output."""
+    name = _operator_name("LoraLinearGrad", products)
+    gradients = _operator(name, _shapes_of_first_three_inputs, 3)
+
+    def bprop(
+        x: Any, weight: Any, bias: Any, lora_a: Any, lora_b: Any, scale: Any, out: Any, dout: Any
+    ) -> Any:
+        dx, dlora_a, dlora_b = gradients(x, lora_a, lora_b, weight, scale, out[1], dout[0])
+        return dx, _zeros_like(weight), _zeros_like(bias), dlora_a, dlora_b, scale
+
+    def shapes(x: Any, weight: Any, bias: Any, lora_a: Any, *others: Any) -> Any:
+        return [x[0], weight[0]], [x[0], lora_a[0]]
+
+    return _operator(_operator_name("LoraLinear", products), shapes, 2, bprop)
 
 
 @functools.cache
@@ -108,6 +126,17 @@ def activate(is_relu: bool) -> Any:
         return gradient(out, kind, dout), kind  # The next matmul keeps `out` in memory anyway.
 
     return _operator("Activate", _shape_of_first_input, bprop=relu_bprop if is_relu else bprop)
+
+
+@functools.cache
+def gated_activate() -> Any:
+    """Return the operator for `activation(gate) * up`."""
+    gradients = _operator("GatedActivateGrad", lambda gate, up, *others: (gate, up), 2)
+
+    def bprop(gate: Tensor, up: Tensor, kind: Tensor, out: Tensor, dout: Tensor) -> Any:
+        return gradients(gate, up, kind, dout) + (kind,)
+
+    return _operator("GatedActivate", _shape_of_first_input, bprop=bprop)
 
 
 @functools.cache
@@ -153,6 +182,16 @@ def attention(width: int) -> Any:
 
 
 @functools.cache
+def positions() -> Any:
+    """Return the operator that turns segment numbers into fp32 positions."""
+
+    def bprop(segments: Tensor, out: Tensor, dout: Tensor) -> Any:
+        return (_zeros_like(segments),)
+
+    return _operator("Positions", _shape_of_first_input, bprop=bprop)
+
+
+@functools.cache
 def rotate() -> Any:
     """Return the operator that applies rotary positions."""
     rotation = _operator("Rotate", _shape_of_first_input)
@@ -165,7 +204,7 @@ def rotate() -> Any:
 
 
 @functools.cache
-def loss(in_bf16: bool = False) -> Any:
+def loss(products: str = "fp32") -> Any:
     """Return the operator for the loss and the gradients of the hidden states and output matrix.
 
     fp32 needs no loss scale, so the forward pass can already compute the gradients.
@@ -177,8 +216,22 @@ def loss(in_bf16: bool = False) -> Any:
         unused_grads = (_zeros_like(labels), _zeros_like(weights), options)
         return (out[1] * dout[0], out[2] * dout[0]) + unused_grads
 
-    name = _operator_name("Loss", in_bf16)
+    name = _operator_name("Loss", products)
     return _operator(name, lambda states, table, *others: ([1], states, table), 3, bprop)
+
+
+@functools.cache
+def frozen_loss(products: str = "fp32") -> Any:
+    """Return the variant of the `loss` operator that gives the output matrix no gradient."""
+
+    def bprop(
+        states: Any, table: Any, labels: Any, weights: Any, options: Any, out: Any, dout: Any
+    ) -> Any:
+        unused_grads = (_zeros_like(table), _zeros_like(labels), _zeros_like(weights), options)
+        return (out[1] * dout[0],) + unused_grads
+
+    name = _operator_name("Loss", products)
+    return _operator(name, lambda states, *others: ([1], states, [1, 1]), 3, bprop)
 
 
 @functools.cache

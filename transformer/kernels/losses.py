@@ -220,10 +220,15 @@ class FusedLoss(ChunkedLoss):
 
     def __init__(self, objective: Objective, backend: Backend) -> None:
         super().__init__(objective, backend)
-        self.loss_with_gradients = cpu_operators.loss(backend.has_bf16_products)
+        self._products = backend.cpu_products
+        self.loss_with_gradients = cpu_operators.loss(self._products)
         self.options = Tensor(
             [self.label_bonus, self.base_prob, *objective[2:], self.chunk_size], ms.float32
         )
+
+    def skip_table_gradient(self) -> None:
+        """Avoid computing the gradient of a frozen table."""
+        self.loss_with_gradients = cpu_operators.frozen_loss(self._products)
 
     def construct(self, states: Tensor, table: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         loss = self.loss_with_gradients(states, table, labels, weights, self.options)[0]

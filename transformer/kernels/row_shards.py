@@ -93,7 +93,7 @@ class GatheredMatmul(nn.Cell):
         self.gathered_matrix = _GatheredMatrix(rows, dtype, backend, dtype)
         if self.is_fused:
             linear = cpu_operators.frozen_linear if is_frozen else cpu_operators.linear
-            self.fused_linear = linear(backend.has_bf16_products)
+            self.fused_linear = linear(backend.cpu_products)
 
     def construct(self, x: Tensor, shard: Tensor) -> Tensor:
         if not self.keeps_weight:
@@ -112,10 +112,10 @@ class _RegatheringMatmul(RowShards):
         self.is_frozen = is_frozen
         self.is_fused = backend.is_fused
         if self.is_fused:
-            in_bf16 = backend.has_bf16_products
-            self.fused_linear = cpu_operators.linear(in_bf16)
-            self.fused_gradients = cpu_operators.linear_gradients(in_bf16)
-            self.fused_input_gradient = cpu_operators.linear_input_gradient(in_bf16)
+            products = backend.cpu_products
+            self.fused_linear = cpu_operators.linear(products)
+            self.fused_gradients = cpu_operators.linear_gradients(products)
+            self.fused_input_gradient = cpu_operators.linear_input_gradient(products)
 
     def construct(self, x: Tensor, shard: Tensor) -> Tensor:
         weight = self.gather(ops.depend(shard, x))

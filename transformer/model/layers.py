@@ -86,7 +86,7 @@ class FeedForward(_ResidualBlock):
         if self.is_gated:
             inputs, gate_inputs = self.gate_fan_out(inputs)
             inner = cast(self.up(inputs), self.inner_dtype)
-            inner = inner * self.activation(cast(self.gate(gate_inputs), self.inner_dtype))
+            inner = self.activation.gated(cast(self.gate(gate_inputs), self.inner_dtype), inner)
         else:
             inner = self.activation(cast(self.up(inputs), self.inner_dtype))
         return self.add_residual(

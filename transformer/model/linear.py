@@ -64,9 +64,9 @@ class Linear(nn.Cell):
         if backend.quantization:
             self.int8_matmul = Int8Matmul(backend.quantization, backend.int8_kernel, self.dtype)
         self.is_fused = backend.is_fused
-        self._in_bf16 = backend.has_bf16_products
+        self._products = backend.cpu_products
         if self.is_fused:
-            self.fused_linear = self.fused_lora_linear = cpu_operators.linear(self._in_bf16)
+            self.fused_linear = self.fused_lora_linear = cpu_operators.linear(self._products)
         if has_bias:
             self.add_bias = ops.BiasAdd()
             self.bias = Parameter(Tensor(np.zeros(weight.shape[0], np.float32)), name="bias")
@@ -77,6 +77,9 @@ class Linear(nn.Cell):
         self.lora_a = Parameter(Tensor(lora_a), name=f"{prefix}lora_a")
         self.lora_b = Parameter(Tensor(lora_b), name=f"{prefix}lora_b")
         self.lora_scale = scale
+        if self.is_fused:
+            self.fused_adapted_linear = cpu_operators.lora_linear(self._products)
+            self.lora_scale_tensor = Tensor([scale], ms.float32)
 
     def use_weight_copy(self) -> Parameter | None:
         """Compute with a copy of the weight in the compute type from now on, and return the copy.
@@ -109,14 +112,12 @@ class Linear(nn.Cell):
         The usual C++ operator always computes it, together with the gradient of the input.
         """
         if self.is_fused:
-            self.fused_linear = cpu_operators.frozen_linear(self._in_bf16)
+            self.fused_linear = cpu_operators.frozen_linear(self._products)
 
     def construct(self, x: Tensor) -> Tensor:
         if not self.is_fused:
             x = cast(x * (1.0 / _HEADROOM) if self.needs_headroom else x, self.dtype)
-        y = self._product(x)
-        if self.lora_scale:
-            y = y + self._adapter_product(x)
+        y = self._adapted_product(x) if self.lora_scale else self._product(x)
         if self.needs_headroom:
             y = cast(y, ms.float32) * _HEADROOM
         y = self.sum_over_ranks(y)
@@ -142,15 +143,22 @@ class Linear(nn.Cell):
             return self.bias_gradient(y, self.bias)
         return matmul_nt(x, self._compute_weight())
 
-    def _adapter_product(self, x: Tensor) -> Tensor:
+    def _adapted_product(self, x: Tensor) -> Tensor:
+        """Return the result of `_product` plus the output of the adapter."""
         # One matrix is whole on every tensor parallel rank, and each has a part of its gradient.
         lora_a = self.lora_a if self.is_row_parallel else self.sum_adapter_gradient(self.lora_a)
         lora_b = self.sum_adapter_gradient(self.lora_b) if self.is_row_parallel else self.lora_b
+        if self.is_fused and not self.gathers_weight:
+            weight = self.weight_copy if self.has_weight_copy else self.weight
+            bias = self.bias if self.is_bias_in_matmul else cpu_operators.ABSENT
+            scale = self.lora_scale_tensor
+            return self.fused_adapted_linear(x, weight, bias, lora_a, lora_b, scale)[0]
+        y = self._product(x)
         if self.is_fused:
             low_rank = self.fused_lora_linear(x, lora_a, cpu_operators.ABSENT) * self.lora_scale
-            return self.fused_lora_linear(low_rank, lora_b, cpu_operators.ABSENT)
+            return y + self.fused_lora_linear(low_rank, lora_b, cpu_operators.ABSENT)
         low_rank = matmul_nt(x, cast(lora_a, self.dtype)) * self.lora_scale  # [N, rank]
-        return matmul_nt(low_rank, cast(lora_b, self.dtype))
+        return y + matmul_nt(low_rank, cast(lora_b, self.dtype))
 
     def _compute_weight(self) -> Tensor:
         return self.weight_copy if self.has_weight_copy else cast(self.weight, self.dtype)

@@ -10,7 +10,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Optional
 
@@ -24,6 +24,8 @@ from transformer.model import weight_files
 from transformer.model.spec import ModelSpec
 from transformer.model.weight_files import WeightType
 from transformer.model.weight_table import write_tensors
+from transformer.text.chat.chat_format import ChatFormat, ChatOptions
+from transformer.text.chat.prompts import PromptEncoder
 from transformer.text.language_codes import english_name, is_same_language
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.utils.errors import RunError, UserError
@@ -62,6 +64,16 @@ class ModelCard:
     bleu_tokenizer: BleuTokenizer | None = None  # It replaces the language's usual one.
     strips_text: bool = False  # Whether training removed the white space around each sentence.
     source_language: str | None = None
+    chat: ChatFormat = field(default_factory=ChatFormat)
+
+    @functools.cached_property
+    def prompt_encoder(self) -> PromptEncoder:
+        """The encoder that puts a source into the instruction and the chat template."""
+        languages = self.source_language, self.target_language
+        return PromptEncoder(self.tokenizers, self.chat, languages)
+
+    def with_chat(self, options: ChatOptions) -> ModelCard:
+        return replace(self, chat=self.chat.with_options(options))
 
     @property
     def languages(self) -> tuple[str, ...]:
@@ -70,7 +82,7 @@ class ModelCard:
 
     def takes_language(self, side: str) -> bool:
         """Return whether the model is told the language of the "source" or the "target"."""
-        return bool(getattr(self.tokenizers, side).language_ids)
+        return bool(getattr(self.tokenizers, side).language_ids) or self.chat.names_language(side)
 
     def with_languages(self, source: str | None, target: str | None) -> ModelCard:
         """Return the card for other languages. None keeps the current language.
@@ -113,6 +125,8 @@ class ModelCard:
             advice += f" Choose one of its tags instead: {', '.join(self.tags)}."
         elif trained:
             advice += f" The model's {side} language is always {trained}."
+        elif self.chat.template:
+            advice += f" Or give an --instruction that contains {{{side}_language}}."
         raise UserError(
             f"this model cannot be told its {side} language, so {language[:60]!r} would have no "
             f"effect. {advice}"
@@ -131,8 +145,9 @@ class ModelCard:
     def describe(self, **details: Any) -> dict[str, Any]:
         """Return the content of `model.json`, with `details` as further fields."""
         unused_fields = _VERSION_3_FIELDS - self.spec.model_dump(exclude_defaults=True).keys()
-        is_version_1 = (
-            unused_fields == _VERSION_3_FIELDS and not self.tokenizers.target.other_eos_ids
+        chat = self.chat.describe()
+        is_version_1 = unused_fields == _VERSION_3_FIELDS and not (
+            chat or self.tokenizers.target.other_eos_ids
         )
         return {
             "format_version": FORMAT_VERSION if is_version_1 else NEWEST_FORMAT_VERSION,
@@ -144,6 +159,7 @@ class ModelCard:
             "tags": list(self.tags),
             "bleu_tokenizer": self.bleu_tokenizer,
             "strips_text": self.strips_text,
+            **({"chat": chat} if chat else {}),
             **details,
         }
 
@@ -168,6 +184,9 @@ class StoredModel:
         card = replace(self.card, tokenizers=self.card.tokenizers.with_prefix(prefix))
         return replace(self, card=card)
 
+    def with_chat(self, options: ChatOptions) -> StoredModel:
+        return replace(self, card=self.card.with_chat(options))
+
     def with_languages(self, source: str | None, target: str | None) -> StoredModel:
         return replace(self, card=self.card.with_languages(source, target))
 
@@ -183,6 +202,7 @@ class _Description(BaseModel):
     tags: Optional[list[str]] = None  # noqa: UP045
     bleu_tokenizer: Optional[BleuTokenizer] = None  # noqa: UP045
     strips_text: StrictBool = False
+    chat: ChatFormat = ChatFormat()
     weight_type: WeightType = "fp32"
     sha256: dict[str, str] = {}
 
@@ -391,6 +411,7 @@ def _read_card(
         fields.bleu_tokenizer,
         fields.strips_text,
         source_language=fields.source_language,
+        chat=fields.chat,
     )
 
 

@@ -15,7 +15,7 @@ from mindspore import Parameter, Tensor, mint, nn, ops
 
 from transformer.config.sections.model import FinetuneConfig
 from transformer.distributed.collectives import sum_gradients
-from transformer.kernels import segments
+from transformer.kernels import cpu_operators, segments
 from transformer.kernels.basic_ops import Copies, cast, reshape
 from transformer.model.embeddings import ATTENTION_POSITION_ENCODINGS, Embedding
 from transformer.model.layer_factory import LayerFactory
@@ -49,6 +49,9 @@ class Stack(nn.Cell):
         self.depth = depth
         self.causal = causal
         self.uses_aclnn = factory.backend.uses_aclnn
+        self.is_fused = factory.backend.is_fused
+        if self.is_fused:
+            self.fused_positions = cpu_operators.positions()
         self.has_position_encoding = factory.spec.positions in ATTENTION_POSITION_ENCODINGS
         spec = factory.spec
         source_vocab_size = None if causal or spec.share_embeddings else spec.source_vocab_size
@@ -74,8 +77,13 @@ class Stack(nn.Cell):
 
     def embed_vectors(self, vectors: Tensor, mask: Tensor, dropout_seed: Tensor | None) -> Tensor:
         """Return the input of the first layer for the tokens' rows of the table."""
-        positions = reshape(segments.positions(mask, self.uses_aclnn), (-1,))
-        return self.embedding.from_vectors(vectors, positions, dropout_seed)
+        if self.is_fused:  # The other form compares all pairs of a row's tokens.
+            positions = ops.stop_gradient(
+                cast(self.fused_positions(cast(mask, ms.int32)), ms.int32)
+            )
+        else:
+            positions = segments.positions(mask, self.uses_aclnn)
+        return self.embedding.from_vectors(vectors, reshape(positions, (-1,)), dropout_seed)
 
     def metadata(self, mask: Tensor, source_mask: Tensor | None = None) -> AttentionMetadata:
         """Return the metadata for whole sequences. Cross-attention needs `source_mask`."""

@@ -52,7 +52,7 @@ class Backend:
     recomputes_dropout: bool = True  # If False, `training.recompute` keeps the dropout masks.
     has_fp32_matmul: bool = True
     is_fused: bool = False  # True if matmuls, activations and dropout use the C++ operators
-    has_bf16_products: bool = False  # True if the C++ projections and loss multiply in bf16
+    cpu_products: str = "fp32"  # the type to which the C++ projections and loss round their factors
     # True if graphs should use the `mint` operators that reach aclnn, CANN's present interface.
     # Several portable operators reach only its legacy interface, aclop, which is slower to launch.
     uses_aclnn: bool = False
@@ -130,7 +130,7 @@ def training_backend(config: Config) -> Backend:
         recomputes_dropout=is_fused or not chip.is_cpu,
         has_fp32_matmul="fp32" in chip.precisions,
         is_fused=is_fused,
-        has_bf16_products=_should_use(config, "cpu_products", "bf16", _bf16_obstacle(is_fused)),
+        cpu_products=_cpu_products(config, is_fused),
         uses_aclnn=chip.is_ascend and chip.name in CHIPS,
         layout=_training_layout(config),
     )
@@ -257,6 +257,23 @@ def _flash_training_obstacle(chip: Chip, precision: str, config: Config) -> str 
     if config.model.attention_dropout and config.runtime.dropout == "native":
         return "flash attention with model.attention_dropout needs runtime.dropout: hashed"
     return None
+
+
+def _cpu_products(config: Config, is_fused: bool) -> str:
+    if _should_use(config, "cpu_products", "bf16", _bf16_obstacle(is_fused)):
+        return "bf16"
+    if not _should_use(config, "cpu_products", "int16", _int16_obstacle(is_fused)):
+        return "fp32"
+    # The int16 product uses AVX2, so it is no faster than fp32 with AVX-512.
+    is_faster = not cpu_library.has_instructions("avx512f")
+    return "int16" if is_faster or config.runtime.cpu_products == "int16" else "fp32"
+
+
+def _int16_obstacle(is_fused: bool) -> str | None:
+    """Return the reason why the CPU cannot multiply in int16, or None if it can."""
+    if not is_fused:
+        return "int16 matmuls need the C++ operators, which run only in fp32 on a CPU"
+    return None if cpu_library.has_instructions("avx2") else "int16 matmuls need AVX2"
 
 
 def _bf16_obstacle(is_fused: bool) -> str | None:

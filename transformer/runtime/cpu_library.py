@@ -248,7 +248,7 @@ def find_onednn() -> Blas | None:
         with contextlib.suppress(OSError, AttributeError):
             onednn = ctypes.CDLL(str(path))
             # Without these instructions, oneDNN emulates bf16, which is slower than fp32.
-            has_bf16 = any("avx512_bf16" in line.split() for line in _processor_features())
+            has_bf16 = has_instructions("avx512_bf16")
             bf16_gemm = getattr(onednn, "dnnl_gemm_bf16bf16f32", None) if has_bf16 else None
             packs_int8 = all(hasattr(onednn, name) for name in _ONEDNN_3_FUNCTIONS)
             return Blas(onednn.dnnl_sgemm, 0, None, None, bf16_gemm, onednn, packs_int8)
@@ -289,6 +289,11 @@ def _compile(command: list[str]) -> None:
         lines = process.stderr.splitlines() or [f"status {process.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
         raise Unavailable(f"{command[0]} could not compile the C++ sources ({cause})")
+
+
+def has_instructions(name: str) -> bool:
+    """Return whether the processor has an instruction set, by its name in /proc/cpuinfo."""
+    return any(name in line.split() for line in _processor_features())
 
 
 def _processor_features() -> list[str]:

@@ -35,6 +35,10 @@ class TranslationInput(BaseModel):
     target_language: Optional[str] = Field(
         None, description="Tell a multilingual model to write this language, such as de."
     )
+    chat: Optional[bool] = Field(
+        None,
+        description="Put each text into the model's chat template. The default is the server's.",
+    )
     target_prefix: Union[str, list[str], None] = Field(
         None,
         description="Start each translation with this text. A list gives a prefix for each text.",

@@ -60,8 +60,8 @@ class TranslationService:
         self._cached_options = functools.lru_cache(
             lambda **overrides: search_options(translator.card, **overrides)
         )
-        self._for_languages = functools.lru_cache(
-            lambda source, target: translator.for_languages(source, target)
+        self._for_call = functools.lru_cache(
+            lambda source, target, chat: translator._for_call(source, target, chat)
         )
         # More threads for MBR would take processor time from the workers.
         self._mbr_thread = ThreadPoolExecutor(1, "mbr")
@@ -86,7 +86,7 @@ class TranslationService:
                 f"the request has {len(body.texts):,} texts, but the server's limit is "
                 f"{self._limits.texts:,}. Split the texts over several requests."
             )
-        translator = self._for_languages(body.source_language, body.target_language)
+        translator = self._for_call(body.source_language, body.target_language, body.chat)
         options = self._options(body, translator.card.decoding.forced_first_id)
         arguments = (body.texts, body.tag, body.target_prefix, options)
         prefix = body.target_prefix or ()

@@ -56,7 +56,7 @@ class BatchSource:
         rows = self._sampler.count_rows(1)
         return Units(
             rows / self.layout.rows,
-            self._sampler.mean_per_epoch(self._data.targets.lengths) * self.layout.rows / rows,
+            self._sampler.mean_per_epoch(self._data.label_counts) * self.layout.rows / rows,
         )
 
     def updates_from(self, cursor: Cursor) -> Generator[UpdateBatches]:
@@ -96,5 +96,5 @@ class BatchSource:
                 )
                 for share in self.layout.share(rows, self._rank)
             ]
-            tokens = data.targets.lengths[[pair for row in rows for pair in row]].sum()
+            tokens = data.label_counts[[pair for row in rows for pair in row]].sum()
             yield UpdateBatches(micro_batches, int(tokens), cursor)

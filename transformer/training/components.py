@@ -167,7 +167,8 @@ class TrainingComponents:
         layout, model = self.batches.layout, self.train_step.model
         shapes = (model.weight_table[name].shape for name in model.trainable_weights())
         weight_count = sum(map(math.prod, shapes))
-        products = " with matmuls in bf16" if model.backend.has_bf16_products else ""
+        factor_type = model.backend.cpu_products
+        products = "" if factor_type == "fp32" else f" with matmuls in {factor_type}"
         logger.info(
             "Training %s weights on %s in %s. An update is %d rows of %d tokens: %d %s x %d "
             "micro-batch(es) x %d rows.%s The first update is slow: it compiles the graph.",

@@ -6,6 +6,7 @@ from transformer.config.schema import Config
 from transformer.data.prepared import PreparedData
 from transformer.model.saved_model import ModelCard, open_model
 from transformer.model.spec import ModelSpec
+from transformer.text.chat.chat_format import ChatFormat, ChatOptions
 from transformer.training.run_folder import RunFolder
 
 
@@ -31,7 +32,9 @@ def resolve_config(config: Config, data: PreparedData) -> Config:
 
 def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
     """Return the description of the model that this run trains."""
-    start_tags = open_model(run.start).card.tags if config.finetune.model else ()
+    start = open_model(run.start).card if config.finetune.model else None
+    start_tags, chat = (start.tags, start.chat) if start else ((), ChatFormat())
+    chat = chat.with_options(ChatOptions.read_from(config.data))
     spec = ModelSpec.from_config(resolve_config(config, data))
     return ModelCard(
         spec,
@@ -41,4 +44,6 @@ def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
         tuple(sorted({*config.data.tags, *start_tags})),
         config.data.bleu_tokenizer,
         config.data.clean.strip,
+        source_language=config.data.source_language if chat.names_language("source") else None,
+        chat=chat,
     )

@@ -61,9 +61,8 @@ def open_run(config: Config, run: RunFolder, folder_lock: contextlib.ExitStack) 
         )
     start = _open_starting_model(config, run) if config.finetune.model else None
     config = adopt_starting_model(config, start.card) if start else config
-    preparation = Preparation(
-        config, run.data, cpu_threads(), start.card.tokenizers if start else None
-    )
+    tokenizers, chat = (start.card.tokenizers, start.card.chat) if start else (None, None)
+    preparation = Preparation(config, run.data, cpu_threads(), tokenizers, chat)
     folder_lock.enter_context(run.claim())
 
     checkpoint = run.checkpoints.load_newest()

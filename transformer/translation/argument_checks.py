@@ -12,6 +12,7 @@ import numpy as np
 
 from transformer.config.sections.decoding import DecodingConfig
 from transformer.model.saved_model import StoredModel
+from transformer.text.chat.chat_format import ChatOptions
 from transformer.utils.errors import UserError
 from transformer.utils.text_files import MAX_LINE_LENGTH
 
@@ -57,6 +58,15 @@ def as_texts(name: str, lines: Any, first_line_number: int = 1) -> list[str]:
     for number, text in enumerate(texts, start=first_line_number):
         check_text(f"line {number} of {name}", text)
     return texts
+
+
+def as_chat_options(chat: Any, instruction: Any = None, system_prompt: Any = None) -> ChatOptions:
+    if not (chat is None or isinstance(chat, bool)):
+        raise wrong_type("chat", "True or False", chat)
+    for name, text in (("instruction", instruction), ("system_prompt", system_prompt)):
+        if text is not None:
+            check_text(name, text)
+    return ChatOptions(chat, instruction, system_prompt)
 
 
 def as_integer(name: str, value: Any, smallest: int) -> int:

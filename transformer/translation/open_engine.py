@@ -66,7 +66,7 @@ def shared_card(models: Sequence[StoredModel]) -> ModelCard:
             raise UserError(
                 f"{models[0].folder} and {other.folder} cannot form an ensemble. They must have "
                 "the same tokenizers and source prefix, and either both or neither must have an "
-                "encoder."
+                "encoder. Their chat templates and instructions must also be equal."
             )
     longest = min(stored.card.spec.max_positions for stored in models)
     return dataclasses.replace(
@@ -78,7 +78,7 @@ def shared_card(models: Sequence[StoredModel]) -> ModelCard:
 
 def _ensemble_key(card: ModelCard) -> tuple[object, ...]:
     """Return the properties that must be equal for all models of an ensemble."""
-    return card.tokenizers.describe(), card.tokenizers.files(), card.spec.has_encoder
+    return card.tokenizers.describe(), card.tokenizers.files(), card.chat, card.spec.has_encoder
 
 
 def _open_model(stored: StoredModel, device: str, precision: str, is_forked: bool) -> Searcher:

@@ -22,6 +22,7 @@ import numpy as np
 from transformer.convert.open_model import open_any_model
 from transformer.decoding.engines.base import Searcher
 from transformer.model.saved_model import ModelCard, StoredModel
+from transformer.text.chat.chat_format import ChatOptions
 from transformer.translation.open_engine import open_searcher, shared_card
 from transformer.utils.errors import UserError
 from transformer.utils.tensor_files import LazyTensors
@@ -44,6 +45,7 @@ class ModelReference(NamedTuple):
     source_prefix: str
     fingerprint: str
     languages: tuple[str | None, str | None] = (None, None)
+    chat: ChatOptions = ChatOptions()
 
 
 class LoadArguments(NamedTuple):
@@ -84,7 +86,8 @@ class _Fingerprinter:
             card.source_language if card.takes_language("source") else None,
             card.target_language if card.takes_language("target") else None,
         )
-        return ModelReference(self._path, card.tokenizers.source.prefix, fingerprint, languages)
+        prefix = card.tokenizers.source.prefix
+        return ModelReference(self._path, prefix, fingerprint, languages, card.chat.as_options())
 
     def _read_weights(self) -> Mapping[str, np.ndarray]:
         weights = self._stored.read_weights()
@@ -126,6 +129,7 @@ def reload_models(arguments: LoadArguments) -> LoadedModels:
         models = [
             open_any_model(model.path)
             .with_prefix(model.source_prefix)
+            .with_chat(model.chat)
             .with_languages(*model.languages)
             for model in arguments.models
         ]

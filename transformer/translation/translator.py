@@ -16,9 +16,9 @@ from transformer.decoding.options import SearchOptions, search_options
 from transformer.decoding.search.batching import search
 from transformer.decoding.search.requests import SearchRequest
 from transformer.model.saved_model import ModelCard, StoredModel
+from transformer.text.chat.conversation import Conversation
 from transformer.text.line_warnings import LineProblem, line_warnings
 from transformer.text.lines import is_blank, without_line_end
-from transformer.text.tokenizers.base import Tokenizer
 from transformer.translation.answers import (
     EMPTY_ANSWER,
     Answer,
@@ -27,6 +27,7 @@ from transformer.translation.answers import (
     rank_hypotheses,
 )
 from transformer.translation.argument_checks import (
+    as_chat_options,
     as_integer,
     as_languages,
     as_models,
@@ -120,6 +121,9 @@ class Translator:
         source_prefix: str | None = None,
         source_language: str | None = None,
         target_language: str | None = None,
+        chat: bool | None = None,
+        instruction: str | None = None,
+        system_prompt: str | None = None,
         cache_megabytes: int | None = None,
         tensor_parallel: int = 1,
     ) -> Translator:
@@ -128,6 +132,7 @@ class Translator:
         A list of models is loaded as an ensemble. `source_prefix` is put before each source, and
         replaces the prefix that is stored with the model. `cache_megabytes` limits the KV cache.
         The languages are the defaults for a multilingual model. Each call may give other ones.
+        `chat`, `instruction` and `system_prompt` replace the model's settings; see docs/chat.md.
 
         With `tensor_parallel` above 1, that many processes split the model and the KV cache. They
         end when no Translator uses them any more.
@@ -141,10 +146,12 @@ class Translator:
             cache_megabytes = as_integer("cache_megabytes", cache_megabytes, smallest=1)
         tensor_parallel = as_integer("tensor_parallel", tensor_parallel, smallest=1)
         languages = as_languages(source_language, target_language)
+        chat_options = as_chat_options(chat, instruction, system_prompt)
         models = []
         for member in members:
             stored = member if isinstance(member, StoredModel) else open_any_model(member)
-            models.append(stored.with_prefix(source_prefix).with_languages(*languages))
+            stored = stored.with_prefix(source_prefix).with_chat(chat_options)
+            models.append(stored.with_languages(*languages))
         if tensor_parallel > 1:
             card = shared_card(models)
             translator = cls(open_on_ranks(models, device, precision, tensor_parallel), card)
@@ -164,9 +171,19 @@ class Translator:
         """
         if source is None and target is None:
             return self
+        return self._with_card(self.card.with_languages(*as_languages(source, target)))
+
+    def _for_call(self, source: str | None, target: str | None, chat: bool | None) -> Translator:
+        """Return a Translator with the languages and the `chat` switch of one call."""
+        translator = self.for_languages(source, target)
+        if chat is None:
+            return translator
+        return self._with_card(translator.card.with_chat(as_chat_options(chat)))
+
+    def _with_card(self, card: ModelCard) -> Translator:
         translator = copy.copy(self)
         translator.searcher = self.searcher
-        translator.card = self.card.with_languages(*as_languages(source, target))
+        translator.card = card
         translator._load_arguments = None
         return translator
 
@@ -203,6 +220,7 @@ class Translator:
         target_prefix: str | Iterable[str] | None = None,
         source_language: str | None = None,
         target_language: str | None = None,
+        chat: bool | None = None,
         first_line_number: int = 1,
         **options: Any,
     ) -> list[list[Translation]]:
@@ -219,7 +237,7 @@ class Translator:
         options.update(
             beam=beam, batch_size=batch_size, max_length=max_length, length_penalty=length_penalty
         )
-        translator = self.for_languages(source_language, target_language)
+        translator = self._for_call(source_language, target_language, chat)
         call = translator._prepare(sources, n_best, tag, target_prefix, first_line_number, options)
         with explain_nan():
             results = iter(search(self.searcher, list(filter(None, call.requests)), call.options))
@@ -245,7 +263,7 @@ class Translator:
         tag, target_prefix = options.pop("tag", None), options.pop("target_prefix", None)
         line_number = options.pop("first_line_number", 1)
         languages = options.pop("source_language", None), options.pop("target_language", None)
-        call = self.for_languages(*languages)._prepare(
+        call = self._for_call(*languages, options.pop("chat", None))._prepare(
             [source], 1, tag, target_prefix, line_number, options
         )
         return stream_translation(
@@ -264,10 +282,11 @@ class Translator:
         tag: str | None = None,
         source_language: str | None = None,
         target_language: str | None = None,
+        chat: bool | None = None,
     ) -> list[float]:
         """Return the natural log-probability of each target and its end token, given its source."""
         self._check_tag(tag)
-        encode = self.for_languages(source_language, target_language).encode
+        encode = self._for_call(source_language, target_language, chat).encode
         source_ids = [encode(text, tag=tag) for text in as_texts("sources", sources)]
         target_ids = [encode(text, "target") for text in as_texts("targets", targets)]
         if len(source_ids) != len(target_ids):
@@ -285,9 +304,9 @@ class Translator:
     def encode(self, text: str, side: str = "source", tag: str | None = None) -> list[int]:
         """Return the ids that the model sees for `text`, with the prefix, tag and special ids."""
         self.card.check_languages_are_set()
-        tokenizer: Tokenizer = getattr(self.card.tokenizers, side)
-        text = tagged(*self._split_tag(tag, text)) if side == "source" else self._trim(text)
-        return tokenizer.sentences([text])[0]
+        if side == "source":
+            return self.card.prompt_encoder.sources([tagged(*self._split_tag(tag, text))])[0]
+        return self.card.prompt_encoder.targets([self._trim(text)])[0]
 
     def requests(
         self,
@@ -368,8 +387,9 @@ class Translator:
         """Remove the leading and trailing white space that the model did not see in training."""
         if self.card.strips_text:
             return without_line_end(text).strip()
-        # For a decoder-only model, a line end is part of the text that the model continues.
-        return without_line_end(text) if self.card.spec.has_encoder else text
+        # A line end is part of the text only if a decoder-only model continues that text.
+        is_continued = not (self.card.spec.has_encoder or self.card.chat.is_active)
+        return text if is_continued else without_line_end(text)
 
     def _split_tag(self, tag: str | None, source: str) -> tuple[str | None, str]:
         """Return the tag and the trimmed text of a source.
@@ -377,6 +397,8 @@ class Translator:
         A source from a test set already starts with its tag. If `tag` is not set, a known tag at
         the start of `source` is split off.
         """
+        if isinstance(source, Conversation):
+            return tag, source
         if not tag:
             for known_tag in sorted(self.card.tags, key=len, reverse=True):
                 if source.startswith(f"{known_tag} ") and not is_blank(source[len(known_tag) :]):
@@ -395,14 +417,14 @@ class Translator:
         source, target = self.card.tokenizers
         if is_blank(text) or source.removes_all_text(text):  # The model would invent a sentence.
             return None
-        ids = source.sentences([tagged(tag, text)])[0]
+        ids = self.card.prompt_encoder.sources([tagged(tag, text)])[0]
         cut_from = 0
         if len(ids) > self.card.spec.max_positions:
             cut_from = len(ids)
             ids = self._cut_source(ids, tag, line_number, options)
         if is_blank(target_prefix):
             return SearchRequest(ids, (), line_number, cut_from)
-        prefix = target.encode(self._trim(target_prefix).rstrip(" "))
+        prefix = self.card.prompt_encoder.answer_text(self._trim(target_prefix).rstrip(" "))
         if options.forced_first_id is None:
             prefix = [*target.opening, *prefix]
         elif prefix[:1] != [options.forced_first_id]:
@@ -424,7 +446,7 @@ class Translator:
 
         For a model with an encoder, the end of the source is removed. For a decoder-only model, the
         beginning is removed, and space is left for the output. The start token, the source prefix
-        and the tag are always kept.
+        and the tag are always kept, and so are an instruction and a chat template.
         """
         spec = self.card.spec
         if spec.length_limit_reason:
@@ -432,20 +454,17 @@ class Translator:
                 f"line {line_number} has {len(ids)} tokens, but the model takes at most "
                 f"{spec.max_positions}.{spec.length_limit_reason} Shorten that line."
             )
-        tokenizer = self.card.tokenizers.source
         kept_length = spec.max_positions
         if not spec.has_encoder:
             kept_length -= min(options.max_length, kept_length // 2)
-        # The tokenizer attaches a space to the next word, so a trailing space is not counted.
-        prefix_and_tag = tokenizer.encode((tokenizer.prefix + (tag or "")).rstrip(" "))
-        head = [*tokenizer.opening, *prefix_and_tag]
-        if len(head) + len(tokenizer.closing) >= kept_length:
+        head, tail = self.card.prompt_encoder.frame(tag)
+        if len(head) + len(tail) >= kept_length:
             raise UserError(
                 f"line {line_number} must be cut to {kept_length} tokens, but the source prefix "
                 "and the tag leave no room for its text. Shorten the prefix or the line."
             )
         if spec.has_encoder:
-            return [*ids[: kept_length - len(tokenizer.closing)], *tokenizer.closing]
+            return [*ids[: kept_length - len(tail)], *tail]
         return [*head, *ids[len(head) - kept_length :]]
 
     def _describe_cut_output(self, request: SearchRequest, options: SearchOptions) -> str:

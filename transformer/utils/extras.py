@@ -12,7 +12,7 @@ from transformer.utils.errors import UserError
 # These lists match pyproject.toml. The install command names the packages instead of the extra, so
 # that it works however mindseq was installed.
 EXTRAS = {
-    "hub": ["huggingface_hub>=0.23", "tokenizers>=0.20"],
+    "hub": ["huggingface_hub>=0.23", "jinja2>=3.1.6", "tokenizers>=0.20"],
     "mlflow": ["alembic", "mlflow-skinny>=2.9", "sqlalchemy"],
     "onnx": ["onnx>=1.15", "onnxruntime>=1.17"],
     "opencc": ["opencc>=1.1.9"],

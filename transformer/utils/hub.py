@@ -14,7 +14,7 @@ WEIGHTS_AND_TOKENIZER = (
     *("adapter_model.safetensors", "mindseq.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "spiece.model"),
     *("vocab.json", "merges.txt", "target_vocab.json", "source.spm", "target.spm"),
-    *("added_tokens.json", "sentencepiece.bpe.model"),
+    *("added_tokens.json", "sentencepiece.bpe.model", "chat_template.jinja"),
 )
 PICKLED_WEIGHTS = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"),

@@ -61,6 +61,7 @@ def run(options: argparse.Namespace) -> None:
     if is_occupied(folder):
         raise UserError(f"{folder} already exists. Give --output a new or empty folder.")
     stored = _open_source(options).with_prefix(options.source_prefix)
+    stored = stored.with_chat(flags.chat_options(options))
     if not stored.card.tokenizers.target.has_text:
         raise UserError(
             f"{options.source} needs its vocabulary. Give the vocabulary file with --vocab."

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Optional, Union
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from transformer.config.fields import Count, Integer, Number, Positive, Section
+from transformer.config.instructions import check_instruction
 from transformer.utils.text_files import check_encoding
 
 ROW_ALIGNMENT = 16  # The matrix unit of an NPU works on blocks of 16.
@@ -198,6 +199,14 @@ class DataConfig(Section):
     bleu_tokenizer: Optional[BleuTokenizer] = None
     # This text is put before each source sentence. It is saved with the model.
     source_prefix: Optional[str] = None
+    # Each source sentence is put into this text, such as `"Translate into {target_language}:
+    # {source}"`. It is saved with the model. See [chat models](chat.md).
+    instruction: Optional[Annotated[str, AfterValidator(check_instruction)]] = None
+    # If true, each source is put into the chat template of `finetune.model`. By default, the
+    # template is used if the model has one. The choice is saved with the model.
+    chat: Optional[bool] = None
+    # This system message starts each chat that has none. It is saved with the model.
+    system_prompt: Optional[str] = None
     # This key decides what happens to a training pair with bytes that cannot be decoded. `refuse`
     # stops with an error, and `drop` leaves the pair out.
     bad_bytes: Literal["refuse", "drop"] = "refuse"

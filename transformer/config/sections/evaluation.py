@@ -86,6 +86,8 @@ class InContextConfig(TaskConfig):
     # A prompt and its answer have at most this many tokens together, or each if the model has an
     # encoder. The model's own limit always applies too.
     max_seq_len: Optional[Count] = None
+    # If true, the whole prompt is put into the model's chat template, as one message of the user.
+    chat: bool = False
     # This key names the task's metric as LLM Foundry does. Any other metric is an error.
     metric_names: Optional[Names] = None
 

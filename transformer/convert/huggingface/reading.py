@@ -11,6 +11,7 @@ from transformer.config.paths import is_hub_name
 from transformer.config.sections.model import ModelConfig
 from transformer.convert.huggingface.adapters import ADAPTER_CONFIG, MINDSEQ_FILE
 from transformer.convert.huggingface.adapters.config import MERGE_ADVICE, read_adapter_config
+from transformer.convert.huggingface.chat_template import read_chat_format
 from transformer.convert.huggingface.families import FAMILIES
 from transformer.convert.huggingface.families.base import ACTIVATIONS, Family
 from transformer.convert.huggingface.generation_config import to_decoding_config
@@ -108,6 +109,9 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
         tuple(mindseq_settings.get("tags", ())),
         mindseq_settings.get("bleu_tokenizer"),
         mindseq_settings.get("strips_text") is True,
+        chat=read_chat_format(
+            (tokenizer_folder, base), mindseq_settings, tokenizers.target, origin
+        ),
     )
     # A weight into which an adapter is merged no longer fits its stored type.
     weight_type = "fp32" if adapter else tensors.weight_type()

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from transformer import __version__
+from transformer.convert.huggingface import chat_template
 from transformer.convert.huggingface.families import FAMILIES
 from transformer.convert.huggingface.families.base import Family
 from transformer.convert.huggingface.generation_config import to_generation_settings
@@ -85,12 +86,14 @@ def write_settings(
             "target_language": card.target_language,
             "bleu_tokenizer": card.bleu_tokenizer,
             "strips_text": card.strips_text,
+            **chat_template.mindseq_config_keys(card.chat),
         },
     }
     generation_config = {**special_ids, **to_generation_settings(card)}
     _write_tokenizers(folder, family, card)
     write_json(folder / GENERATION_CONFIG_FILE, generation_config)
     write_json(folder / CONFIG_FILE, config)
+    chat_template.warn_about_unused_settings(card.chat)
     if source_prefix:
         logger.warning(
             "transformers does not add the source prefix. When you use this export in "
@@ -190,6 +193,7 @@ def _write_tokenizers(folder: Path, family: Family, card: ModelCard) -> None:
         "clean_up_tokenization_spaces": getattr(card.tokenizers.target, "tidies_spaces", False),
         "model_input_names": ["input_ids", "attention_mask"],
         **family_keys,
+        **chat_template.tokenizer_config_keys(card.chat),
     }
     write_json(folder / TOKENIZER_CONFIG, tokenizer_config)
 

@@ -144,6 +144,8 @@ class Cleaner:
         test.
         """
         setting = getattr(self._clean, step)
+        if setting == "auto" and step != "overlap" and self._corpora[corpus].has_conversations:
+            return False  # An answer need not resemble its request as a translation does.
         if setting == "auto" and 2 * would_drop.sum() > len(would_drop):
             self.warnings.append(
                 f"data.clean.{step} would drop {would_drop.mean():.0%} of "

@@ -30,15 +30,19 @@ from transformer.data.prepare.vocabulary import (
     read_sentencepiece_model,
 )
 from transformer.data.prepared import (
+    CONVERSATION_FORMAT_VERSION,
     DECODER_ONLY_KEY,
     FORMAT_VERSION,
     INDEX,
     REPORT,
     PreparedData,
+    describe_example,
     index_checksums,
     named_validation_examples,
     read_index,
 )
+from transformer.text.chat.chat_format import ChatFormat, ChatOptions
+from transformer.text.chat.prompts import PromptEncoder
 from transformer.text.tokenizers.coverage import find_lost_characters
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.utils.errors import UserError
@@ -51,6 +55,7 @@ MIX_KEY = "data.train.*.weight and tag"
 GIVEN_TOKENIZER_KEY = "the digest of the tokenizer from finetune.model or tokenizer.vocab"
 # This key is added only when a recipe is stored. The first release did not write it.
 _REVERSED_KEY = "whether the reverses of validation and test pairs are left out"
+_CHAT_KEY = "the digest of the chat template, data.instruction and data.system_prompt"
 _RATIO_SAMPLE_SIZE = 2000
 
 
@@ -58,13 +63,18 @@ class Preparation:
     """Prepares the training data of a config in `folder`.
 
     The constructor checks all inputs and writes nothing. `finish` then writes the data, unless the
-    folder is up to date. When fine-tuning, `tokenizers` are those of the pretrained model.
+    folder is up to date. When fine-tuning, `tokenizers` and `chat` are the pretrained model's.
 
     The attribute `recipe` holds everything that the prepared data depends on, by config key.
     """
 
     def __init__(
-        self, config: Config, folder: Path, threads: int = 1, tokenizers: Tokenizers | None = None
+        self,
+        config: Config,
+        folder: Path,
+        threads: int = 1,
+        tokenizers: Tokenizers | None = None,
+        chat: ChatFormat | None = None,
     ) -> None:
         data = config.data
         if data.is_sample and (data.valid or data.test):
@@ -76,12 +86,13 @@ class Preparation:
         self._folder = folder
         self._threads = threads
         self._given_tokenizers = tokenizers or named_tokenizers(config)
+        self._chat = (chat or ChatFormat()).with_options(ChatOptions.read_from(data))
         self._corpora = open_split(data, "train", self._given_tokenizers)
         self._evaluation_keys = self._check_evaluation_sets()
         self._files_digest = self._digest_files()
         self._stored_index = read_index(folder) if (folder / INDEX).exists() else None
         self._survey: Survey | None = None
-        self.recipe = _recipe_settings(config, self._given_tokenizers)
+        self.recipe = _recipe_settings(config, self._given_tokenizers, self._chat)
         if (
             self._stored_index
             and not data.is_sample
@@ -94,7 +105,7 @@ class Preparation:
     def use_settings(self, config: Config) -> None:
         """Switch to a config that differs only in the vocabulary sizes and the row length."""
         self._config = config
-        self.recipe.update(_recipe_settings(config, self._given_tokenizers))
+        self.recipe.update(_recipe_settings(config, self._given_tokenizers, self._chat))
 
     def finish(
         self, is_trained_on: bool = False, trained_recipe: dict[str, Any] | None = None
@@ -230,8 +241,15 @@ class Preparation:
         self._check_some_are_kept(cleaner, "Check the training files and data.clean")
         tokenizers = self._fit_to_sample(survey, cleaner)
         tokenizers.save(folder)
+        languages = config.data.source_language, config.data.target_language
+        prompt_encoders = [PromptEncoder(tokenizers, self._chat, languages) for _ in self._corpora]
         encoder = CorpusEncoder(
-            self._corpora, tokenizers, cleaner, config.data.clean.strip, self._threads
+            self._corpora,
+            tokenizers,
+            prompt_encoders,
+            cleaner,
+            config.data.clean.strip,
+            self._threads,
         )
         fingerprint = encoder.write(folder)
         if self._digest_files() != self._files_digest:
@@ -252,8 +270,9 @@ class Preparation:
             (int(np.count_nonzero(cleaner.verdicts[span] == Verdict.KEPT)), reader.weight)
             for reader, span in zip(self._corpora, survey.spans)
         ]
+        with_conversations = [reader.name for reader in self._corpora if reader.has_conversations]
         index = {
-            "format_version": FORMAT_VERSION,
+            "format_version": CONVERSATION_FORMAT_VERSION if with_conversations else FORMAT_VERSION,
             "recipe": {**self.recipe, _REVERSED_KEY: True} if drops_reversed else self.recipe,
             "inputs": {**inputs, "places": self._digest_locations(survey)},
             "fingerprint": fingerprint,
@@ -261,14 +280,19 @@ class Preparation:
             "checksums": index_checksums(folder, tokenizers),
             "mix": mix,
             "held_out": {
-                "valid": encoder.held_out[Verdict.HELD_OUT_VALID],
-                "test": encoder.held_out[Verdict.HELD_OUT_TEST],
+                "valid": list(map(describe_example, encoder.held_out[Verdict.HELD_OUT_VALID])),
+                "test": list(map(describe_example, encoder.held_out[Verdict.HELD_OUT_TEST])),
             },
         }
         warnings = [*survey.warnings, *cleaner.warnings, *character_warnings] + [
             f"no pair of {reader.name} is kept."
             for reader, (size, _) in zip(self._corpora, mix)
             if not size
+        ]
+        warnings += [
+            f"the records of {name} are conversations, so the instruction is not added to them."
+            for name in with_conversations
+            if self._chat.instruction
         ]
         data = PreparedData(folder, index)
         report = make_report(
@@ -328,7 +352,7 @@ def with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
     Settings from an earlier release lack the keys that were added later. That release behaved as if
     those keys had their default values.
     """
-    return {**_recipe_settings(Config(), None), **recipe}
+    return {**_recipe_settings(Config(), None, ChatFormat()), **recipe}
 
 
 def _digest_tokenizers(tokenizers: Tokenizers | None) -> str | None:
@@ -343,7 +367,17 @@ def _short_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _recipe_settings(config: Config, tokenizers: Tokenizers | None) -> dict[str, Any]:
+def _digest_chat(config: Config, chat: ChatFormat) -> str | None:
+    if not chat.is_active:
+        return None
+    sides = [side for side in SIDES if chat.names_language(side)]
+    languages = [getattr(config.data, f"{side}_language") for side in sides]
+    return _short_digest(json.dumps([chat.describe(), languages]).encode())
+
+
+def _recipe_settings(
+    config: Config, tokenizers: Tokenizers | None, chat: ChatFormat
+) -> dict[str, Any]:
     """Return everything that the prepared data depends on, except the training text's digest."""
     data = config.data
     mix = [[corpus.weight, corpus.tag] for corpus in data.train.values()]
@@ -363,6 +397,7 @@ def _recipe_settings(config: Config, tokenizers: Tokenizers | None) -> dict[str,
         },
         "model.max_positions": config.model.max_positions,
         GIVEN_TOKENIZER_KEY: _digest_tokenizers(tokenizers),
+        _CHAT_KEY: _digest_chat(config, chat),
         DECODER_ONLY_KEY: not config.model.encoder_layers,
     }
     return flatten(settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,8 @@ from transformer.data.corpus import CorpusReader, Example, tagged
 from transformer.data.prepare.chunks import Chunk, iter_chunks, shard_name
 from transformer.data.prepare.cleaning import Cleaner, Verdict
 from transformer.data.token_store import TokenStoreWriter, fingerprint_of
+from transformer.text.chat.conversation import Conversation
+from transformer.text.chat.prompts import PromptEncoder
 from transformer.text.tokenizers.coverage import count_characters
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.utils.errors import UserError
@@ -51,12 +54,14 @@ class CorpusEncoder:
         self,
         corpora: Sequence[CorpusReader],
         tokenizers: Tokenizers,
+        prompt_encoders: Sequence[PromptEncoder],  # one for each corpus
         cleaner: Cleaner,
         strip: bool,
         threads: int,
     ) -> None:
         self._corpora = corpora
         self._tokenizers = tokenizers
+        self._prompt_encoders = prompt_encoders
         self._cleaner = cleaner
         self._clean_text = str.strip if strip else str
         self._threads = threads
@@ -114,10 +119,12 @@ class CorpusEncoder:
         (pair_indices,) = np.nonzero(self._verdicts(chunk) == Verdict.KEPT)
         pairs = [self._tagged_pair(chunk, index) for index in pair_indices.tolist()]
         ids, lengths, characters = [], [], []
-        for side, tokenizer in enumerate(self._tokenizers):
+        prompt_encoder = self._prompt_encoders[chunk.corpus]
+        encode_sources = functools.partial(prompt_encoder.sources, marks_answers=True)
+        for side, encode in enumerate((encode_sources, prompt_encoder.targets)):
             texts = [pair[side] for pair in pairs]
             characters.append(count_characters(texts))
-            encoded = tokenizer.sentences(texts, self._threads)
+            encoded = encode(texts, self._threads)
             lengths.append(list(map(len, encoded)))
             ids.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))
         return _EncodedChunk(chunk, pair_indices, ids, np.array(lengths, np.int32), characters)
@@ -130,10 +137,8 @@ class CorpusEncoder:
         chunk = encoded.chunk
         verdicts = self._verdicts(chunk)
         reader = self._corpora[chunk.corpus]
-        tags = (reader.tag, None)  # only the source has a tag
-        overhead = np.array(
-            [[tokenizer.overhead(tag)] for tokenizer, tag in zip(self._tokenizers, tags)]
-        )
+        source_overhead = sum(map(len, self._prompt_encoders[chunk.corpus].frame(reader.tag)))
+        overhead = np.array([[source_overhead], [self._tokenizers.target.overhead(None)]])
         length_verdicts = self._cleaner.judge_lengths(
             chunk.corpus, encoded.lengths - overhead, overhead
         )
@@ -163,10 +168,9 @@ class CorpusEncoder:
         return verdicts
 
     def _tagged_pair(self, chunk: Chunk, index: int) -> Example:
-        source, target = (
-            self._clean_text(chunk.sources[index]),
-            self._clean_text(chunk.targets[index]),
-        )
+        source, target = chunk.sources[index], self._clean_text(chunk.targets[index])
+        if not isinstance(source, Conversation):
+            source = self._clean_text(source)
         return tagged(self._corpora[chunk.corpus].tag, source), target
 
 

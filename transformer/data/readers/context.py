@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from transformer.config.sections.data import Corpus, as_list
 from transformer.data.readers.columns import find_name, guess_columns
@@ -26,6 +27,8 @@ class ReaderContext:
     # This maps the width of a table to the columns that its header selected. Later shards with no
     # header use the same columns.
     earlier_columns: dict[int, list[int]] = field(default_factory=dict)
+    # A reader adds its file here when it finds chat records or instruction records.
+    conversation_files: set[Path] = field(default_factory=set)
 
     def text_encoding(self, file_index: int = 0, default: str = "utf-8") -> TextEncoding:
         """Return how to decode the file with index `file_index` in a shard."""

@@ -10,6 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from transformer.data.readers.context import ReaderContext, Record
+from transformer.data.readers.conversations import (
+    CONVERSATION_FIELDS,
+    LIST_FIELDS,
+    holds_conversations,
+    read_conversation,
+)
 from transformer.utils.errors import UserError
 from transformer.utils.extras import import_extra
 from transformer.utils.text_files import BAD_BYTES, MAX_LINE_LENGTH, TextEncoding, iter_lines
@@ -33,15 +39,25 @@ def read_jsonl(path: Path, context: ReaderContext) -> Iterator[Record]:
     head = list(itertools.islice(objects, _HEAD_RECORDS))
     all_fields = {field: None for _, record in head for field in _leaf_fields(record or {})}
     has_records = any(record is not None for _, record in head)
-    fields = _select_fields(path, list(all_fields), context) if has_records else []
+    is_chat = any(_is_conversation(record or {}, context) for _, record in head)
+    fields = _select_fields(path, list(all_fields), context) if has_records and not is_chat else []
     for line, record in itertools.chain(head, objects):
-        texts = tuple([_field_text(record, field, path, line) for field in fields])
+        if is_chat and record is not None:
+            texts: tuple[str, ...] = read_conversation(record, path, f"line {line}", context)
+        else:
+            texts = tuple([_field_text(record, field, path, line) for field in fields])
         # A JSON escape can produce a NUL or a lone surrogate, even in a valid UTF-8 file.
         if record is None or any(map(_NOT_TEXT.search, texts)):
             if not encoding.marks_bad_bytes:
                 raise encoding.refusal(path, line)
             texts = (BAD_BYTES, BAD_BYTES)
         yield line, texts
+
+
+def _is_conversation(record: dict[str, Any], context: ReaderContext) -> bool:
+    # A record of a plain pair may have a field `conversation` that holds only a name or a number.
+    names = [name for name in record if name not in LIST_FIELDS or isinstance(record[name], list)]
+    return holds_conversations(names, context)
 
 
 def _iter_objects(
@@ -74,16 +90,40 @@ def read_parquet(path: Path, context: ReaderContext) -> Iterator[Record]:
     row = 0
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            names = [name for name in file.schema_arrow.names if name in CONVERSATION_FIELDS]
+            first_rows = file.iter_batches(1, columns=names) if names else iter(())
+            if any(
+                _is_conversation(record, context)
+                for record in _rows(itertools.islice(first_rows, 1))
+            ):
+                records = _rows(file.iter_batches(_PARQUET_BATCH_ROWS, columns=names))
+                for row, record in enumerate(records, start=1):
+                    texts = read_conversation(record, path, f"row {row}", context)
+                    _check_conversation_cells(texts, path, row)
+                    yield row, texts
+                return
             fields = _select_fields(path, list(_schema_leaf_fields(file.schema_arrow)), context)
             roots = list(dict.fromkeys(field[0] for field in fields))
             for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=roots):
                 columns = [_column_bytes(batch, field, path) for field in fields]
                 for row, cells in enumerate(zip(*columns), start=row + 1):  # noqa: B020
                     yield row, tuple([_decode_cell(cell, path, row, context) for cell in cells])
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"{path} is not a valid Parquet file ({error}). Download or copy it again."
         ) from error
+
+
+def _rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    return (record for batch in batches for record in batch.to_pylist())
+
+
+def _check_conversation_cells(texts: tuple[str, ...], path: Path, row: int) -> None:
+    if any("\0" in text or len(text) > MAX_LINE_LENGTH for text in texts):
+        raise UserError(
+            f"{path}, row {row}: the conversation has a NUL character, or is over the limit of "
+            f"{MAX_LINE_LENGTH:,} characters. Remove that row."
+        )
 
 
 def _select_fields(

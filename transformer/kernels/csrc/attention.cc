@@ -4,11 +4,16 @@
 // are computed between different sentences.
 //
 // Shapes: B rows, T queries and S keys in each row, H query heads, G key/value heads, D head size.
+#include <unordered_map>
+
 #include "vectors.h"
 
 namespace {
 
-// The consecutive queries of one sentence, and the range of their row that holds its keys.
+// A longer sentence is divided into several blocks, so its scores are never all in memory.
+constexpr Size kMaxBlockQueries = 128;
+
+// Consecutive queries of one sentence, and the range of their row that holds its keys.
 struct Block {
   Size row, first_query, queries, first_key, keys;
   // This is true for padding, and for a sentence without keys. Such queries attend to key 0.
@@ -131,13 +136,14 @@ class AttentionInputs {
     return segments_.ints() + row * segments_.shape[1];
   }
 
-  // Appends one block for each run of queries in the row that have the same sentence number.
+  // Appends the blocks of each run of queries in the row that have the same sentence number.
   void find_blocks(Size row) {
     row_starts.push_back(blocks.size());
     const int32_t *queries = row_segments(row), *keys = queries + query_length;
     for (Size first = 0, last = 0; first < query_length; first = last) {
       const int32_t sentence = queries[first];
-      while (last < query_length && queries[last] == sentence) ++last;
+      const Size limit = std::min(query_length, first + kMaxBlockQueries);
+      while (last < limit && queries[last] == sentence) ++last;
       const Size first_key = std::find(keys, keys + key_length, sentence) - keys;
       if (sentence <= 0 || first_key == key_length) {
         blocks.push_back({row, first, last - first, 0, 1, true});
@@ -240,6 +246,21 @@ OPERATOR(AttentionGrad) {
       }
     }
   });
+}
+
+// Computes each token's position within its sentence, as `positions` in kernels/segments.py does.
+// Input: segments [B, T] (int32).
+// Output: positions [B, T].
+OPERATOR(Positions) {
+  const Tensor segments = arguments.next();
+  const Matrix positions = arguments.next().matrix();
+  for (Size row = 0; row < positions.rows; ++row) {
+    std::unordered_map<int32_t, Size> counts;
+    for (Size column = 0; column < positions.columns; ++column) {
+      const int32_t sentence = segments.ints()[row * positions.columns + column];
+      positions.row(row)[column] = sentence > 0 ? counts[sentence]++ : 0;
+    }
+  }
 }
 
 // Applies rotary position embeddings to the first heads of each row, and copies the other columns.

@@ -88,7 +88,7 @@ void with_activation(Tensor kind, Use use) {
 // Computes y = x * transpose(weight) + bias.
 // Inputs: x [N, C], weight [F, C], optional bias [F].
 // Output: y [N, F].
-OPERATOR_ALSO_IN_BF16(Linear) {
+OPERATOR_WITH_PRODUCTS(Linear) {
   const Matrix x = arguments.next().matrix(), weight = arguments.next().matrix();
   const Tensor bias = arguments.next();
   const Matrix y = arguments.next().matrix();
@@ -96,13 +96,13 @@ OPERATOR_ALSO_IN_BF16(Linear) {
     for_each_row(y.rows, y.columns,
                  [&](Size row) { std::copy_n(bias.floats(), y.columns, y.row(row)); });
   }
-  multiply_on_threads({{x, weight.transposed(), y, 1, bias ? 1.0f : 0.0f}}, arguments.in_bf16);
+  multiply_on_threads({{x, weight.transposed(), y, 1, bias ? 1.0f : 0.0f}}, arguments.factor_type);
 }
 
 // Computes the gradients of Linear.
 // Inputs: those of Linear, then dy [N, F].
 // Outputs: dx [N, C], dweight [F, C], dbias [F].
-OPERATOR_ALSO_IN_BF16(LinearGrad) {
+OPERATOR_WITH_PRODUCTS(LinearGrad) {
   const Matrix x = arguments.next().matrix(), weight = arguments.next().matrix();
   const Tensor bias = arguments.next();
   const Matrix dy = arguments.next().matrix();
@@ -123,20 +123,59 @@ OPERATOR_ALSO_IN_BF16(LinearGrad) {
     if (!splits_by_rows) return;
     multiply({dy_part.transposed(), x.slice_rows(first, dy_part.rows),
               partial_dweights.slice_rows(part * weight.rows, weight.rows)},
-             arguments.in_bf16);
-    multiply({dy_part, weight, dx.slice_rows(first, dy_part.rows)}, arguments.in_bf16);
+             arguments.factor_type);
+    multiply({dy_part, weight, dx.slice_rows(first, dy_part.rows)}, arguments.factor_type);
   });
   dbias.write(arguments.next());
   if (splits_by_rows) return sum_blocks(partial_dweights, parts, dweight);
-  multiply_on_threads({{dy, weight, dx}, {dy.transposed(), x, dweight}}, arguments.in_bf16);
+  multiply_on_threads({{dy, weight, dx}, {dy.transposed(), x, dweight}}, arguments.factor_type);
 }
 
 // Computes only the input gradient of Linear, for a layer whose weight is frozen.
 // Inputs: weight [F, C], dy [N, F].
 // Output: dx [N, C].
-OPERATOR_ALSO_IN_BF16(LinearInputGrad) {
+OPERATOR_WITH_PRODUCTS(LinearInputGrad) {
   const Matrix weight = arguments.next().matrix(), dy = arguments.next().matrix();
-  multiply_on_threads({{dy, weight, arguments.next().matrix()}}, arguments.in_bf16);
+  multiply_on_threads({{dy, weight, arguments.next().matrix()}}, arguments.factor_type);
+}
+
+// Computes Linear with a LoRA adapter, which adds low_rank * transpose(lora_b) to y. R is the rank.
+// Inputs: those of Linear, then lora_a [R, C], lora_b [F, R], scale [1].
+// Outputs: y [N, F], low_rank [N, R] = scale * x * transpose(lora_a).
+OPERATOR_WITH_PRODUCTS(LoraLinear) {
+  const Matrix x = arguments.next().matrix(), weight = arguments.next().matrix();
+  const Tensor bias = arguments.next();
+  const Matrix lora_a = arguments.next().matrix(), lora_b = arguments.next().matrix();
+  const float scale = arguments.next().floats()[0];
+  const Matrix y = arguments.next().matrix(), low_rank = arguments.next().matrix();
+  for_each_range(
+      x.rows, std::min(x.rows, parts_for(y.rows * y.columns)), [&](Size first, Size last, Size) {
+        const Matrix low_rank_part = low_rank.slice_rows(first, last - first);
+        multiply({x.slice_rows(first, last - first), lora_a.transposed(), low_rank_part, scale});
+        multiply({low_rank_part, lora_b.transposed(), y.slice_rows(first, last - first)});
+        for (Size row = first; bias && row < last; ++row)
+          add_scaled(y.row(row), bias.floats(), 1, y.columns);
+      });
+  multiply_on_threads({{x, weight.transposed(), y, 1, 1}}, arguments.factor_type);
+}
+
+// Computes the gradients of LoraLinear, whose weight and bias are frozen.
+// Inputs: x, lora_a, lora_b, weight, scale, low_rank, dy [N, F].
+// Outputs: dx [N, C], dlora_a [R, C], dlora_b [F, R].
+OPERATOR_WITH_PRODUCTS(LoraLinearGrad) {
+  const Matrix x = arguments.next().matrix(), lora_a = arguments.next().matrix(),
+               lora_b = arguments.next().matrix(), weight = arguments.next().matrix();
+  const float scale = arguments.next().floats()[0];
+  const Matrix low_rank = arguments.next().matrix(), dy = arguments.next().matrix();
+  const Matrix dx = arguments.next().matrix(), dlora_a = arguments.next().matrix(),
+               dlora_b = arguments.next().matrix();
+  thread_local std::vector<float> buffer;
+  const Matrix dlow_rank = scratch(buffer, x.rows, lora_a.rows, lora_a.rows);
+  multiply_on_threads({{dy, lora_b, dlow_rank, scale}, {dy.transposed(), low_rank, dlora_b}},
+                      FactorType::kFp32);
+  multiply_on_threads({{dlow_rank, lora_a, dx}, {dlow_rank.transposed(), x, dlora_a}},
+                      FactorType::kFp32);
+  multiply_on_threads({{dy, weight, dx, 1, 1}}, arguments.factor_type);
 }
 
 // Computes the layer norm, or the RMS norm if beta is left out.
@@ -242,6 +281,44 @@ OPERATOR(ActivateGrad) {
       float* out = dx.row(row);
       for (Size column = 0; column < x.columns; ++column)
         out[column] = dy_row[column] * activation(in[column]).derivative;
+    });
+  });
+}
+
+// Computes y = activation(gate) * up. Training then need not keep the result of the activation.
+// Inputs: gate [N, F], up [N, F], kind [1] (see `with_activation`).
+// Output: y [N, F].
+OPERATOR(GatedActivate) {
+  const Matrix gate = arguments.next().matrix(), up = arguments.next().matrix();
+  const Tensor kind = arguments.next();
+  const Matrix y = arguments.next().matrix();
+  with_activation(kind, [&](auto activation) {
+    for_each_row(y.rows, 3 * y.columns, [&](Size row) {
+      const float *gate_row = gate.row(row), *up_row = up.row(row);
+      float* out = y.row(row);
+      for (Size column = 0; column < y.columns; ++column)
+        out[column] = activation(gate_row[column]).value * up_row[column];
+    });
+  });
+}
+
+// Computes the gradients of GatedActivate.
+// Inputs: those of GatedActivate, then dy [N, F].
+// Outputs: dgate [N, F], dup [N, F].
+OPERATOR(GatedActivateGrad) {
+  const Matrix gate = arguments.next().matrix(), up = arguments.next().matrix();
+  const Tensor kind = arguments.next();
+  const Matrix dy = arguments.next().matrix(), dgate = arguments.next().matrix(),
+               dup = arguments.next().matrix();
+  with_activation(kind, [&](auto activation) {
+    for_each_row(dy.rows, 5 * dy.columns, [&](Size row) {
+      const float *gate_row = gate.row(row), *up_row = up.row(row), *dy_row = dy.row(row);
+      float* __restrict dgate_row = dgate.row(row), * __restrict dup_row = dup.row(row);
+      for (Size column = 0; column < dy.columns; ++column) {
+        const ActivationResult result = activation(gate_row[column]);
+        dgate_row[column] = dy_row[column] * up_row[column] * result.derivative;
+        dup_row[column] = dy_row[column] * result.value;
+      }
     });
   });
 }

@@ -120,9 +120,9 @@ struct Chunk {
 };
 
 // Returns the weighted sum of the chunk's losses, and writes `chunk.dstates`. It sets `dtable` to
-// the chunk's gradient plus beta * dtable.
+// the chunk's gradient plus beta * dtable, unless `dtable` has only one row.
 double run_chunk(const Chunk& chunk, Matrix table, Matrix dtable, float beta,
-                 const Options& options, bool in_bf16) {
+                 const Options& options, FactorType factor_type) {
   const Size rows = chunk.states.rows, tokens = chunk.tokens, passes = rows / tokens;
   const Size slices = std::min(parts_for(rows * table.rows), (table.rows + 255) / 256);
   const Size stride = padded_stride(table.rows / slices + 1), width = table.columns;
@@ -148,7 +148,7 @@ double run_chunk(const Chunk& chunk, Matrix table, Matrix dtable, float beta,
   std::vector<SoftmaxSums> slice_sums(slices * rows), sums(rows);
   for_each_slice([&](Matrix logits, Size first_id, Size first_row, auto slice_of) {
     multiply({chunk.states, table.slice_rows(first_id, logits.columns).transposed(), logits},
-             in_bf16);
+             factor_type);
     for (Size row = 0; row < rows; ++row) options.transform.apply(logits.row(row), logits.columns);
     for (Size row = 0; row < rows; ++row) slice_sums[first_row + row] = {slice_of(row), options};
   });
@@ -171,10 +171,11 @@ double run_chunk(const Chunk& chunk, Matrix table, Matrix dtable, float beta,
     }
     multiply({logits, table.slice_rows(first_id, logits.columns),
               all_dstates.slice_rows(first_row, rows)},
-             in_bf16);
+             factor_type);
+    if (dtable.rows < table.rows) return;
     multiply(
         {logits.transposed(), chunk.states, dtable.slice_rows(first_id, logits.columns), 1, beta},
-        in_bf16);
+        factor_type);
   });
   sum_blocks(all_dstates, slices, chunk.dstates);
   return total;
@@ -182,11 +183,13 @@ double run_chunk(const Chunk& chunk, Matrix table, Matrix dtable, float beta,
 
 }  // namespace
 
-// Computes the weighted sum of the tokens' losses, and its gradients.
+// Computes the weighted sum of the tokens' losses, and its gradients. No logits are computed for a
+// token with the weight 0, such as padding or a prompt.
 // Inputs: states [N, C] ([2 * N, C] with R-Drop), table [V, C] (the output projection),
 // labels [N, 1] (int32), weights [N, 1], options [7] (see `Options`).
-// Outputs: loss [1], dstates (with the shape of states), dtable [V, C].
-OPERATOR_ALSO_IN_BF16(Loss) {
+// Outputs: loss [1], dstates (with the shape of states), dtable [V, C]. For a frozen table, dtable
+// is [1, 1] and is not computed.
+OPERATOR_WITH_PRODUCTS(Loss) {
   const Matrix states = arguments.next().matrix(), table = arguments.next().matrix();
   const Tensor labels = arguments.next();
   const float* weights = arguments.next().floats();
@@ -195,23 +198,35 @@ OPERATOR_ALSO_IN_BF16(Loss) {
   const Matrix dstates = arguments.next().matrix(), dtable = arguments.next().matrix();
   const Size tokens = labels.size(), passes = states.rows / tokens, width = states.columns;
   check_ids(labels.ints(), tokens, table.rows);
+  std::vector<Size> kept_tokens;
+  std::vector<int32_t> kept_labels;
+  std::vector<float> kept_weights;
+  for (Size token = 0; token < tokens; ++token) {
+    if (weights[token] == 0) continue;
+    kept_tokens.push_back(token);
+    kept_labels.push_back(labels.ints()[token]);
+    kept_weights.push_back(weights[token]);
+  }
+  const Size kept = kept_tokens.size();
+  std::fill_n(dstates.data, dstates.rows * width, 0.0f);
+  if (!kept || dtable.rows < table.rows) std::fill_n(dtable.data, dtable.rows * dtable.columns, 0);
   thread_local std::vector<float> buffer;
   const Size tokens_per_chunk =
       std::max<Size>(std::min<Size>(options.chunk_size, states.rows) / passes, 1);
   double total = 0;
-  for (Size first = 0; first < tokens; first += tokens_per_chunk) {
-    const Size count = std::min(tokens_per_chunk, tokens - first), rows = passes * count;
+  for (Size first = 0; first < kept; first += tokens_per_chunk) {
+    const Size count = std::min(tokens_per_chunk, kept - first), rows = passes * count;
     const Matrix storage = scratch(buffer, 2 * rows, width, width);
     const Chunk chunk{storage.slice_rows(0, rows), storage.slice_rows(rows, rows),
-                      labels.ints() + first, weights + first, count};
-    for (Size pass = 0; pass < passes; ++pass) {
-      std::copy_n(states.row(pass * tokens + first), count * width, chunk.states.row(pass * count));
-    }
-    total += run_chunk(chunk, table, dtable, first ? 1 : 0, options, arguments.in_bf16);
-    for (Size pass = 0; pass < passes; ++pass) {
-      std::copy_n(chunk.dstates.row(pass * count), count * width,
-                  dstates.row(pass * tokens + first));
-    }
+                      &kept_labels[first], &kept_weights[first], count};
+    const auto batch_row = [&](Size row) {
+      return row / count * tokens + kept_tokens[first + row % count];
+    };
+    for (Size row = 0; row < rows; ++row)
+      std::copy_n(states.row(batch_row(row)), width, chunk.states.row(row));
+    total += run_chunk(chunk, table, dtable, first ? 1 : 0, options, arguments.factor_type);
+    for (Size row = 0; row < rows; ++row)
+      std::copy_n(chunk.dstates.row(row), width, dstates.row(batch_row(row)));
   }
   *loss = total;
 }

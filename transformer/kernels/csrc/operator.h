@@ -54,13 +54,16 @@ struct Tensor {
   }
 };
 
+// The type to which the factors of a matrix product are rounded. The result is always fp32.
+enum class FactorType { kFp32, kBf16, kInt16 };
+
 // The tensors of one operator call. `next` returns the inputs in order, and then the outputs.
 struct Arguments {
   int count;
   void** data;
   int* ranks;
   int64_t** shapes;
-  bool in_bf16;  // Whether the operator computes its matrix products in bf16.
+  FactorType factor_type;
   int next_index = 0;
 
   Tensor next() {
@@ -83,16 +86,19 @@ int run_operator(const char* name, void (*run)(Arguments), Arguments arguments,
 
 // Exports `run` as `name`, with the signature of MindSpore's ahead-of-time operators. Python also
 // calls these functions without MindSpore, through `run_program` in python.cc.
-#define ENTRY(name, run, in_bf16)                                                              \
+#define ENTRY(name, run, factor_type)                                                          \
   static void run(Arguments arguments);                                                        \
   EXPORTED int name(int count, void** data, int* ranks, int64_t** shapes, const char** dtypes, \
                     void*, void*) {                                                            \
-    return run_operator(#name, run, {count, data, ranks, shapes, in_bf16}, dtypes);            \
+    return run_operator(#name, run, {count, data, ranks, shapes, FactorType::factor_type},     \
+                        dtypes);                                                               \
   }
 // Begins the definition of an operator. The body reads its tensors from `arguments`.
-#define OPERATOR(name) ENTRY(name, run_##name, false) static void run_##name(Arguments arguments)
-// Like OPERATOR, but also exports the body as <name>InBf16, with `arguments.in_bf16` set to true.
-#define OPERATOR_ALSO_IN_BF16(name) ENTRY(name##InBf16, run_##name, true) OPERATOR(name)
+#define OPERATOR(name) ENTRY(name, run_##name, kFp32) static void run_##name(Arguments arguments)
+// Like OPERATOR, but also exports the body as <name>InBf16 and <name>InInt16, which set
+// `arguments.factor_type`.
+#define OPERATOR_WITH_PRODUCTS(name) \
+  ENTRY(name##InBf16, run_##name, kBf16) ENTRY(name##InInt16, run_##name, kInt16) OPERATOR(name)
 
 // Throws an exception if any of the token ids is outside [0, vocab_size).
 void check_ids(const int32_t* ids, Size count, Size vocab_size);
@@ -134,11 +140,13 @@ struct Product {
 };
 
 // Computes the product on the calling thread. Call it only from inside a task.
-void multiply(const Product& product, bool in_bf16 = false);
+void multiply(const Product& product, FactorType factor_type = FactorType::kFp32);
 // Computes the product from factors that are rounded to bf16.
 void multiply_in_bf16(const Product& product);
+// Computes the product from factors that are rounded to 16-bit integers.
+void multiply_in_int16(const Product& product);
 // Computes the products on the thread pool. They must be independent and of similar size.
-void multiply_on_threads(const std::vector<Product>& products, bool in_bf16);
+void multiply_on_threads(const std::vector<Product>& products, FactorType factor_type);
 
 inline Size round_up(Size value, Size multiple) {
   return (value + multiple - 1) / multiple * multiple;

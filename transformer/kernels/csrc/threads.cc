@@ -222,11 +222,12 @@ static void multiply_by_blas(const Product& product) {
 // Rows whose stride is a power of two evict each other from the cache. That slows the product for a
 // weight's gradient (transposed left factor) by up to a third. For such a product, the factors are
 // therefore copied to buffers with a padded stride, one block of rows at a time.
-void multiply(const Product& product, bool in_bf16) {
+void multiply(const Product& product, FactorType factor_type) {
   constexpr Size kBlock = 256;
   const Matrix &a = product.left, &b = product.right, &c = product.result;
   if (c.rows == 0 || c.columns == 0) return;
-  if (in_bf16) return multiply_in_bf16(product);
+  if (factor_type == FactorType::kBf16) return multiply_in_bf16(product);
+  if (factor_type == FactorType::kInt16) return multiply_in_int16(product);
   if (!a.is_transposed || b.is_transposed || a.rows < 64 || a.columns < 64)
     return multiply_by_blas(product);
   thread_local std::vector<float> left_buffer, right_buffer;
@@ -246,7 +247,7 @@ void multiply(const Product& product, bool in_bf16) {
   }
 }
 
-void multiply_on_threads(const std::vector<Product>& products, bool in_bf16) {
+void multiply_on_threads(const std::vector<Product>& products, FactorType factor_type) {
   const Product& first = products.front();
   const Size count = products.size();
   const Size threads =
@@ -255,6 +256,6 @@ void multiply_on_threads(const std::vector<Product>& products, bool in_bf16) {
   // equally.
   const Size parts = threads % count ? threads : threads / count;
   run_tasks(count * parts, [&](Size task) {
-    multiply(slice_product(products[task / parts], task % parts, parts), in_bf16);
+    multiply(slice_product(products[task / parts], task % parts, parts), factor_type);
   });
 }

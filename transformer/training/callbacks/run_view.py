@@ -158,7 +158,8 @@ class Run:
 
     def operations_per_token(self) -> float:
         """Return the number of matmul FLOPs that training needs for one target token."""
-        sources, targets = self._data.sources.lengths, self._data.targets.lengths
+        targets = self._data.label_counts  # These include the earlier answers of a conversation.
+        sources = self._data.sources.lengths + self._data.targets.lengths - targets
         stride = max(len(targets) // _SAMPLED_PAIRS, 1)
         passes = 2 if self.config.training.r_drop else 1
         return passes * self.card.spec.training_flops_per_token(

@@ -42,6 +42,7 @@ def activation_bytes(config: Config, chip: Chip, backend: Backend, rows: int) ->
         per_score = FP32 + (narrow if narrow < FP32 or spec.attention_dropout else 0)
         attention += spec.heads // tensor * row_length * per_score
     inner_tensors = 4 if spec.gated_ffn else 1 if spec.activation == "relu" else 2
+    inner_tensors -= spec.gated_ffn and backend.is_fused  # It computes the activation again.
     inner_tensors += bool(spec.ffn_dropout)
     feed_forward = block + inner_tensors * (spec.ffn_size // tensor) * narrow
     encoder_layer = attention + feed_forward

@@ -12,7 +12,7 @@ from transformer.config.schema import Config
 from transformer.convert.starting_model import adopt_starting_model, open_starting_model
 from transformer.kernels.basic_ops import cast, reshape, total
 from transformer.kernels.dropout import AclnnSeedGenerator, DropoutSeedGenerator, NoDropoutSeeds
-from transformer.kernels.losses import Objective, loss_kernel
+from transformer.kernels.losses import FusedLoss, Objective, loss_kernel
 from transformer.kernels.segments import is_real
 from transformer.kernels.split_loss import SplitLoss
 from transformer.model.lora import plan_finetuning
@@ -129,6 +129,10 @@ class TransformerNetworkWithLoss(nn.Cell):
             self.transformer = Transformer(*arguments)
         self.transformer.adapt(config.finetune, config.seed)
         self.loss = TransformerTrainingLoss(config)
+        trained = self.transformer.trainable_weights().keys()
+        is_table_frozen = trained.isdisjoint((spec.output_table_name, "output_bias"))
+        if is_table_frozen and isinstance(self.loss.weighted_sum, FusedLoss):
+            self.loss.weighted_sum.skip_table_gradient()
         if config.model.has_dropout and backend.dropout == "hashed":
             generator = AclnnSeedGenerator if backend.uses_aclnn else DropoutSeedGenerator
             self.dropout_seeds: nn.Cell = generator(config.seed)
