@@ -43,6 +43,7 @@ FAMILIES = {
     "rotary gpt": {},
     "qwen": {},
     "t5": {"encoder_layers": 1},
+    "t5, per layer": {"encoder_layers": 2, "positions": "relative_per_layer"},
     "alibi gpt": {},
 }
 
@@ -60,7 +61,7 @@ def run(chip, program, *arguments, cwd, **options):
 
 
 def family_model(family):
-    return variant(family, **SIZES, **FAMILIES[family])
+    return variant(family.partition(",")[0], **SIZES, **FAMILIES[family])
 
 
 def new_engine(spec, weights):
@@ -96,6 +97,7 @@ def search_family(family):
     [
         ("a2", "rotary"),
         exhaustive("a2", "t5"),
+        exhaustive("a2", "t5, per layer"),
         exhaustive("a3", "rotary gpt"),
         exhaustive("a2", "qwen"),
         exhaustive("910a", "qwen"),

@@ -180,6 +180,8 @@ OPTIMIZER_SETTINGS = [
 ]
 MODEL_SETTINGS = [
     *(f"model={json.dumps(options)}" for options in VARIANTS.values()),
+    "model={positions: relative_per_layer}",
+    "model={positions: sinusoidal_fairseq}",
     "model={attention_dropout: 0.1, ffn_dropout: 0.1, kv_heads: 1}",
     "model={wide_outputs: true, low_precision_norm: true, scale_attention: false}",
 ]

@@ -117,7 +117,7 @@ def test_an_import_and_an_export_give_the_same_model(folder_of, family, tmp_path
     languages = (card.source_language, card.target_language) if flags else None
     before = MultilingualReference(folder_of(family), languages)
     after = MultilingualReference(exported)  # The export's own defaults give the languages.
-    assert family == "mt5" or type(after.model) is type(before.model)
+    assert type(after.model) is type(before.model)
     assert not any(after.loading_info.values())
     ids = before.ids(*PAIRS[0])
     assert after.ids(*PAIRS[0]) == ids

@@ -172,6 +172,7 @@ def test_a_pattern_matches_whole_parts_of_a_name(trained_run, tmp_path):
             pytest.param(shape, marks=pytest.mark.exhaustive)
             for shape in (
                 "model={norm_position: post, share_embeddings: false, tie_output: false}",
+                "model={positions: relative_per_layer, decoder_layers: 2}",
                 "model={encoder_layers: 0, positions: learned, output_bias: true}",
             )
         ),

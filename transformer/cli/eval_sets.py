@@ -16,6 +16,7 @@ from transformer.config.loading import load_run_config
 from transformer.config.schema import Config
 from transformer.config.sections.data import SINGLE_FILE_FORMATS, Corpus, DataConfig
 from transformer.data.corpus import CorpusReader, Example, open_split
+from transformer.data.corpus_languages import languages_of, with_languages
 from transformer.data.prepared import PreparedData
 from transformer.evaluation.references import warn_about_blank_references
 from transformer.text.tokenizers.pair import Tokenizers
@@ -44,7 +45,9 @@ def find_test_sets(
     """Return the test sets by name, and the files that they are read from."""
     test_sets: dict[str, EvaluationSet] = {}
     if corpus := corpus_from_flags(options):
-        source_language = config.data.source_language if config else None
+        source_language = options.source_language or (
+            config.data.source_language if config else None
+        )
         data = DataConfig(source_language=source_language, target_language=language)
         readers = [CorpusReader(UNNAMED, corpus, data, "--", tokenizers)]
     elif not run.config.is_file():
@@ -67,7 +70,22 @@ def find_test_sets(
             origin = name or (files[0] if files else "the held-out set")
             raise UserError(f"{origin} is empty. Give a test set with some lines.")
         warn_about_blank_references(name or "The test set", examples)
-    return test_sets, files
+    return {
+        name: _with_language_flags(test_set, options) for name, test_set in test_sets.items()
+    }, files
+
+
+def _with_language_flags(test_set: EvaluationSet, options: argparse.Namespace) -> EvaluationSet:
+    """Let the flags replace the languages that the corpus of a test set states."""
+    examples = []
+    for example in test_set.examples:
+        source, target = languages_of(example)
+        languages = (
+            source and (options.source_language or source),
+            target and (options.target_language or target),
+        )
+        examples.append(with_languages(example, languages))
+    return test_set._replace(examples=examples)
 
 
 def corpus_from_flags(options: argparse.Namespace) -> Corpus | None:

@@ -7,10 +7,12 @@ from typing import Any
 
 from transformer.config.loading import RUN_START
 from transformer.config.schema import Config
+from transformer.config.sections.data import DataConfig
 from transformer.config.sections.model import FREE_MODEL_KEYS, ModelConfig
 from transformer.convert.modelzoo import open_checkpoint, with_vocabulary
 from transformer.convert.open_model import open_any_model
 from transformer.convert.resizing import with_added_tokens, with_layers
+from transformer.data.corpus_languages import common_language
 from transformer.model.lora import plan_finetuning
 from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.text.chat.chat_format import ChatOptions
@@ -81,10 +83,19 @@ def adopt_starting_model(config: Config, card: ModelCard) -> Config:
             "are the same."
         )
     config.data.max_length = min(config.data.max_length, spec.max_positions)
-    config.data.target_language = config.data.target_language or card.target_language
+    _adopt_languages(config.data, card)
     config.data.bleu_tokenizer = config.data.bleu_tokenizer or card.bleu_tokenizer
     plan_finetuning(spec, config.finetune)  # This raises a UserError for a bad setting.
     return config
+
+
+def _adopt_languages(data: DataConfig, card: ModelCard) -> None:
+    """Fill in the languages that the config leaves out. They become the new model's defaults."""
+    if card.takes_language("source"):
+        common = common_language(data, "source")
+        data.source_language = data.source_language or common or card.source_language
+    common = common_language(data, "target") if card.takes_language("target") else None
+    data.target_language = data.target_language or common or card.target_language
 
 
 def _refuse_changes(section: str, stated: dict[str, Any], required: dict[str, Any]) -> None:

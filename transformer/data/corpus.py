@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from transformer.config.sections.data import Corpus, DataConfig
+from transformer.data.corpus_languages import NO_LANGUAGES, corpus_languages, with_languages
 from transformer.data.find_files import Shard, find_shards
 from transformer.data.readers.context import ReaderContext, Record
 from transformer.data.readers.mindrecord import other_buckets, read_mindrecord
@@ -56,6 +57,8 @@ class CorpusReader:
         self.name = name
         self.tag = corpus.tag
         self.weight = corpus.weight
+        self.stated_languages = corpus.source_language, corpus.target_language
+        self.languages = corpus_languages(corpus, data)
         self.shards = find_shards(corpus, data.root, prefix)
         self._target_tokenizer = tokenizers.target if tokenizers else None
         if corpus.mindrecord and not isinstance(self._target_tokenizer, ModelZooTokenizer):
@@ -71,7 +74,7 @@ class CorpusReader:
         self._context = ReaderContext(
             corpus,
             prefix,
-            (data.source_language, data.target_language),
+            self.languages,
             self.warnings.setdefault,
             data.bad_bytes if may_drop else None,
         )
@@ -107,7 +110,10 @@ class CorpusReader:
     def examples(self, warn: Callable[[str], None] = logger.warning) -> list[Example]:
         """Return all examples of a validation or test set, with the tag before each source."""
         records = itertools.chain.from_iterable(map(self.records, self.shards))
-        examples = [(tagged(self.tag, source), *targets) for _, (source, *targets) in records]
+        examples = [
+            with_languages((tagged(self.tag, source), *targets), self.stated_languages)
+            for _, (source, *targets) in records
+        ]
         for warning in self.warnings:
             warn(warning)
         return examples
@@ -116,10 +122,12 @@ class CorpusReader:
 class _SampleReader(CorpusReader):
     """Reads a split of the built-in sample task, which has no files."""
 
-    def __init__(self, split: str) -> None:
+    def __init__(self, split: str, data: DataConfig) -> None:
         self.name = "sample"
         self.tag = None
         self.weight = 1.0
+        self.stated_languages = NO_LANGUAGES
+        self.languages = data.source_language, data.target_language
         self.shards = [()]  # one shard with no files
         self.warnings = {}
         self._split = split
@@ -137,7 +145,7 @@ def open_split(
     """
     corpora = getattr(data, split)
     if data.is_sample and not corpora:
-        return [_SampleReader(split)]
+        return [_SampleReader(split, data)]
     return [
         CorpusReader(
             name, corpus, data, f"data.{split}.{name}.", tokenizers, may_drop=split == "train"

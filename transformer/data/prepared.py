@@ -14,6 +14,7 @@ import numpy as np
 from transformer.config.sections.data import ROW_ALIGNMENT, DataConfig
 from transformer.data.checksums import DamagedDataError, file_checksums, verify_files
 from transformer.data.corpus import Example, open_split
+from transformer.data.corpus_languages import NO_LANGUAGES, languages_of, with_languages
 from transformer.data.packing import packed_lengths, round_up
 from transformer.data.sampler import RowSampler
 from transformer.data.token_store import TokenStore, fingerprint_of
@@ -116,16 +117,19 @@ class PreparedData:
 
 
 def describe_example(example: Example) -> list[Any]:
-    """Return the JSON form of a held-out example, which keeps the messages of a conversation."""
+    """Return the JSON form of a held-out example, with its languages and any messages."""
     source, *targets = example
+    languages = [{"languages": languages_of(example)}] if any(languages_of(example)) else []
     if isinstance(source, Conversation):
-        return [{"messages": source.messages, "plain_text": source}, *targets]
-    return list(example)
+        return [{"messages": source.messages, "plain_text": source}, *targets, *languages]
+    return [*example, *languages]
 
 
 def _read_example(description: list[Any]) -> Example:
     source, *targets = description
-    return (Conversation.of(**source) if isinstance(source, dict) else source, *targets)
+    languages = targets.pop()["languages"] if isinstance(targets[-1], dict) else NO_LANGUAGES
+    source = Conversation.of(**source) if isinstance(source, dict) else source
+    return with_languages((source, *targets), languages)
 
 
 def index_checksums(folder: Path, tokenizers: Tokenizers) -> dict[str, int]:

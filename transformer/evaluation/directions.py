@@ -43,6 +43,7 @@ def find_directions(
     language: str | None,
     tokenizer: str | None,
     is_language_stated: bool = False,
+    corpus_languages: Sequence[str | None] = (),
 ) -> list[Direction]:
     """Split a test set into directions, and choose the BLEU tokenizer of each direction.
 
@@ -50,14 +51,17 @@ def find_directions(
 
     `is_language_stated` means that the user gave `language` for this test set. Otherwise `language`
     is only the model's usual target language, and references in another writing system get the
-    tokenizer for that writing system.
+    tokenizer for that writing system. `corpus_languages[n]` is the target language that the corpus
+    of sentence n states, if any. It replaces `language`.
     """
     targets = [next((text for text in texts if text.strip()), "") for texts in references]
     directions = []
     for name, indices in _indices_by_direction(sources, tags, targets).items():
         texts = [targets[index] for index in indices]
         target_language = language
-        if language and not is_language_stated:
+        if corpus_languages and corpus_languages[indices[0]]:
+            target_language = corpus_languages[indices[0]]
+        elif language and not is_language_stated:
             target_language = language_of_references(texts, language, tags[indices[0]] != "")
         direction_tokenizer = tokenizer or tokenizer_for(target_language, texts)
         directions.append(Direction(name, indices, direction_tokenizer))

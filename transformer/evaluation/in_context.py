@@ -45,6 +45,8 @@ class Prompter:
     """Encodes prompts for a model, and scores or generates their continuations."""
 
     def __init__(self, translator: Translator, label: str, options: InContextConfig) -> None:
+        if translator.card.languages:
+            translator.card.check_languages_are_set()
         self._translator = translator
         self._spec = translator.card.spec
         self.target = translator.card.tokenizers.target

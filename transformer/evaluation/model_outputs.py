@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from transformer.data.corpus import Example
+from transformer.data.corpus_languages import Languages, languages_of
 from transformer.evaluation.directions import Direction, find_directions, scores_by_direction
+from transformer.evaluation.language_groups import direction_name, map_by_languages
 from transformer.evaluation.metrics import Tokenization, corpus_scores
 from transformer.evaluation.tags import tag_of, without_unknown_tags
 from transformer.text.lines import replace_line_breaks
@@ -25,8 +28,9 @@ class ModelOutputs(NamedTuple):
     tokens: int  # The number of target tokens in `loss_sum`.
     too_long: int  # The number of pairs that are too long for the model, and so have no loss.
     sources: Sequence[str] = ()  # The sources include their tags.
-    tags: Sequence[str] = ()  # The tag of each sentence, or an empty string.
+    tags: Sequence[str] = ()  # The languages and the tag of each sentence, or an empty string.
     losses: Sequence[tuple[float, int]] = ()  # The summed loss and token count of each sentence.
+    target_languages: Sequence[str | None] = ()  # The language that each sentence's corpus states.
 
     @classmethod
     def join(cls, parts: Sequence[ModelOutputs]) -> ModelOutputs:
@@ -40,6 +44,7 @@ class ModelOutputs(NamedTuple):
             [source for part in parts for source in part.sources],
             [tag for part in parts for tag in part.tags],
             [loss for part in parts for loss in part.losses],
+            [language for part in parts for language in part.target_languages],
         )
 
     def directions(
@@ -47,7 +52,13 @@ class ModelOutputs(NamedTuple):
     ) -> list[Direction]:
         """Group the sentences by translation direction."""
         return find_directions(
-            self.sources, self.tags, self.references, language, tokenizer, is_language_stated
+            self.sources,
+            self.tags,
+            self.references,
+            language,
+            tokenizer,
+            is_language_stated,
+            self.target_languages,
         )
 
     def scores(self, language: str | None, tokenizer: str | None, has_text: bool) -> dict[str, Any]:
@@ -104,24 +115,37 @@ def run_model(
     tagged_sources = [example[0] for example in examples]
     sources = without_unknown_tags(tagged_sources, tags, translator.card)
     targets = [example[1] for example in examples]
-    hypotheses = translator.translate(sources, **decoding) if translates else []
-    losses = _pair_losses(translator, sources, targets) if translator.can_score else {}
+    languages = list(map(languages_of, examples))
+    translate = functools.partial(_translate, **decoding)
+    hypotheses = map_by_languages(translator, languages, translate, sources) if translates else []
+    losses = {}
+    if translator.can_score:
+        pair_losses = map_by_languages(translator, languages, _pair_losses, sources, targets)
+        losses = {index: loss for index, loss in enumerate(pair_losses) if loss}
     return ModelOutputs(
-        [replace_line_breaks(hypothesis) for hypothesis in hypotheses],
+        hypotheses,
         normalised_references(translator, examples),
         sum(loss for loss, _ in losses.values()),
         sum(tokens for _, tokens in losses.values()),
         len(examples) - len(losses) if translator.can_score else 0,
         tagged_sources,
-        [tag_of(source, tags) for source in tagged_sources],
+        [
+            direction_name(pair, tag_of(source, tags))
+            for pair, source in zip(languages, tagged_sources)
+        ],
         [losses.get(index, (0.0, 0)) for index in range(len(examples))],
+        [target_language for _, target_language in languages],
     )
+
+
+def _translate(translator: Translator, sources: Sequence[str], **decoding: Any) -> list[str]:
+    return list(map(replace_line_breaks, translator.translate(sources, **decoding)))
 
 
 def _pair_losses(
     translator: Translator, sources: Sequence[str], targets: Sequence[str]
-) -> dict[int, tuple[float, int]]:
-    """Return the summed loss and target length of each pair that fits the model, by its index."""
+) -> list[tuple[float, int] | None]:
+    """Return the summed loss and target length of each pair, or None if the pair is too long."""
     lengths = [
         (len(translator.encode(source)), len(translator.encode(target, "target")))
         for source, target in zip(sources, targets)
@@ -135,7 +159,8 @@ def _pair_losses(
     log_probs = translator.score(
         [sources[index] for index in fitting], [targets[index] for index in fitting]
     )
-    return {index: (-log_prob, lengths[index][1]) for index, log_prob in zip(fitting, log_probs)}
+    losses = {index: (-log_prob, lengths[index][1]) for index, log_prob in zip(fitting, log_probs)}
+    return list(map(losses.get, range(len(sources))))
 
 
 def translations(
@@ -144,10 +169,12 @@ def translations(
     tags: Collection[str],
     role: str,
     decoding: dict[str, Any],
+    languages: Sequence[Languages],
 ) -> list[str]:
     """Translate the sources, and replace the line breaks in each translation with spaces.
 
     A warning about an unknown tag uses `role` to say which model it refers to.
     """
     sources = without_unknown_tags(sources, tags, translator.card, role)
-    return list(map(replace_line_breaks, translator.translate(sources, **decoding)))
+    translate = functools.partial(_translate, **decoding)
+    return map_by_languages(translator, languages, translate, sources)

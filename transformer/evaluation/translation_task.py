@@ -7,6 +7,7 @@ from functools import partial
 from transformer.config.sections.data import DataConfig
 from transformer.config.sections.evaluation import TranslationTaskConfig
 from transformer.data.corpus import CorpusReader
+from transformer.data.corpus_languages import check_languages_are_used, languages_of
 from transformer.decoding.options import search_options
 from transformer.evaluation.directions import find_directions, scores_by_direction
 from transformer.evaluation.metrics import bootstrapped_scores, language_and_tokenizer
@@ -31,7 +32,12 @@ class TranslationTask:
         self._options = options
         self._language, self._tokenizer = language_and_tokenizer(options, data, card)
         data = data.model_copy(update={"target_language": self._language})
-        reader = CorpusReader(label, options, data, f"evaluation.tasks.{label}.", card.tokenizers)
+        prefix = f"evaluation.tasks.{label}."
+        check_languages_are_used(options, prefix, card.takes_language, is_scored=True)
+        card.with_usable_languages(
+            options.source_language, options.target_language
+        ).check_languages_are_set()
+        reader = CorpusReader(label, options, data, prefix, card.tokenizers)
         self._examples = reader.examples()
         self.files = reader.files
         if not self._examples:
@@ -42,9 +48,10 @@ class TranslationTask:
     def run(self, shots: int, model: Translator, baseline: Translator | None) -> TaskResult:
         options = self._options
         sources = [example[0] for example in self._examples]
+        languages = list(map(languages_of, self._examples))
         tags = {*model.card.tags, *filter(None, [options.tag])}
         outputs = [
-            translations(translator, sources, tags, role, options.decoding)
+            translations(translator, sources, tags, role, options.decoding, languages)
             for role, translator in (("model", model), ("baseline", baseline))
             if translator
         ]

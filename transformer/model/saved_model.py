@@ -45,6 +45,7 @@ FORMAT_VERSION = 1
 NEWEST_FORMAT_VERSION = 3  # This version added `weight_type`.
 # Release 0.1.0 refuses these fields of a model, so they are stored only if they are used.
 _VERSION_3_FIELDS = {"rotary_scaling", "sliding_window", "qk_norm", "qkv_bias", "family"}
+_VERSION_3_POSITIONS = ("sinusoidal_fairseq", "relative_per_layer")
 MODEL_INDEX = "model.json"
 EXPORT_INDEX = "export.json"
 _WEIGHTS = "model.safetensors"
@@ -105,6 +106,13 @@ class ModelCard:
             changes["decoding"] = self.decoding.model_copy(update={"forced_first_id": forced_id})
         return replace(self, tokenizers=tokenizers, **changes)
 
+    def with_usable_languages(self, source: str | None, target: str | None) -> ModelCard:
+        """Like `with_languages`, for a caller with another use for a language that is not taken."""
+        return self.with_languages(
+            source if self.takes_language("source") else None,
+            target if self.takes_language("target") else None,
+        )
+
     def check_languages_are_set(self) -> None:
         """Raise a UserError if the model must be told a language that has not been given."""
         for side in SIDES:
@@ -147,7 +155,10 @@ class ModelCard:
         unused_fields = _VERSION_3_FIELDS - self.spec.model_dump(exclude_defaults=True).keys()
         chat = self.chat.describe()
         is_version_1 = unused_fields == _VERSION_3_FIELDS and not (
-            chat or self.tokenizers.target.other_eos_ids
+            chat
+            or self.tokenizers.target.other_eos_ids
+            or self.languages
+            or self.spec.positions in _VERSION_3_POSITIONS
         )
         return {
             "format_version": FORMAT_VERSION if is_version_1 else NEWEST_FORMAT_VERSION,

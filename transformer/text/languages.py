@@ -21,6 +21,7 @@ _LANGUAGE_NAMES = """
 _CODE_BY_NAME = {
     name: group.split()[0] for group in _LANGUAGE_NAMES.split("|") for name in group.split()
 }
+NLLB_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")  # a language and a script, as in deu_Latn
 # A name may be nested, as in translation.en. A script or a region may follow, as in zh-Hans-CN.
 _LABEL = re.compile(r"(?:\w+\.)?([^\W_]+)(?:[-_](?:[a-z]{2}|[a-z]{4}|[0-9]{3})){0,2}")
 

@@ -36,7 +36,7 @@ def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
     start_tags, chat = (start.tags, start.chat) if start else ((), ChatFormat())
     chat = chat.with_options(ChatOptions.read_from(config.data))
     spec = ModelSpec.from_config(resolve_config(config, data))
-    return ModelCard(
+    card = ModelCard(
         spec,
         data.tokenizers,
         config.decoding,
@@ -44,6 +44,7 @@ def model_card(run: RunFolder, config: Config, data: PreparedData) -> ModelCard:
         tuple(sorted({*config.data.tags, *start_tags})),
         config.data.bleu_tokenizer,
         config.data.clean.strip,
-        source_language=config.data.source_language if chat.names_language("source") else None,
+        source_language=config.data.source_language,
         chat=chat,
     )
+    return card.with_usable_languages(card.source_language, card.target_language)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from transformer.data.corpus import Example
+from transformer.data.corpus_languages import languages_of
 from transformer.decoding.engines.cpu_engine import CpuEngine
 from transformer.decoding.engines.model_engine import ModelEngine
 from transformer.distributed.group import ProcessGroup
@@ -109,4 +110,5 @@ def _digest_validation_set(card: ModelCard, examples: list[Example]) -> str:
     """Return a digest that changes whenever scores can no longer be compared with earlier ones."""
     scoring = [card.target_language, *filter(None, [card.bleu_tokenizer])]
     scoring += non_default_bleu_tokenizers(card, examples)
-    return hashlib.sha256(json.dumps([examples, *scoring]).encode()).hexdigest()[:8]
+    languages = list(filter(any, map(languages_of, examples)))
+    return hashlib.sha256(json.dumps([examples, *scoring, *languages]).encode()).hexdigest()[:8]

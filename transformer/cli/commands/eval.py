@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import logging
 from typing import Any, get_args
@@ -18,9 +19,10 @@ from transformer.cli.models import (
 from transformer.cli.output import open_output
 from transformer.config.loading import load_config
 from transformer.config.schema import Config
-from transformer.config.sections.data import SINGLE_FILE_FORMATS, BleuTokenizer
+from transformer.config.sections.data import SINGLE_FILE_FORMATS, BleuTokenizer, DataConfig
 from transformer.config.sections.decoding import SAMPLING_KEYS
 from transformer.config.sections.evaluation import TranslationTaskConfig
+from transformer.data.corpus_languages import languages_of
 from transformer.decoding.options import search_options
 from transformer.evaluation.directions import scores_by_direction
 from transformer.evaluation.metrics import bootstrapped_scores, language_and_tokenizer
@@ -118,7 +120,7 @@ def run(options: argparse.Namespace) -> None:
     systems = [open_chosen_models(options, config, sets_languages=False)]
     if options.baseline:
         systems.append([open_with_overrides(options.baseline, options, config)])
-    systems = [[_with_language_flags(model, options) for model in system] for system in systems]
+    systems = [[_with_languages(model, options, config) for model in system] for system in systems]
     for system in systems:  # This loop raises a UserError for a bad decoding option.
         search_options(shared_card(system), **flags.decoding_options(options))
         if options.tensor_parallel > 1:
@@ -131,12 +133,22 @@ def run(options: argparse.Namespace) -> None:
         _run_test_sets(options, config, systems)
 
 
-def _with_language_flags(stored: StoredModel, options: argparse.Namespace) -> StoredModel:
-    """Tell the model the languages. The target language also has a use for any other model."""
-    takes_target = stored.card.takes_language("target")
-    return stored.with_languages(
-        options.source_language, options.target_language if takes_target else None
+def _with_languages(
+    stored: StoredModel, options: argparse.Namespace, config: Config | None
+) -> StoredModel:
+    """Tell the model the languages of the flags or the config, if it can be told them.
+
+    For any model, the target language chooses BLEU's tokenizer, and both choose a table's columns.
+    """
+    corpus = corpus_from_flags(options)
+    if not (corpus and corpus.format != "text" and not corpus.columns):
+        stored = stored.with_languages(options.source_language, None)
+    data = config.data if config else DataConfig()
+    card = stored.card.with_usable_languages(
+        options.source_language or data.source_language,
+        options.target_language or data.target_language,
     )
+    return dataclasses.replace(stored, card=card)
 
 
 def _run_suite(
@@ -164,7 +176,10 @@ def _run_suite(
             "the decoding flags, --target-language and --bleu-tokenizer need a translation task "
             "in the suite."
         )
+    takes_source = shared_card(systems[0]).takes_language("source")
     for task in translation_tasks:
+        if takes_source:
+            task.source_language = options.source_language or task.source_language
         task.target_language = options.target_language or task.target_language
         task.bleu_tokenizer = options.bleu_tokenizer or task.bleu_tokenizer
         dropped_keys = SAMPLING_KEYS if options.sample is False else ()
@@ -214,7 +229,12 @@ def _run_test_sets(
             if baselines or options.confidence:
                 baseline_outputs = [
                     translations(
-                        baseline, outputs.sources, {*tags, *card.tags}, "baseline", decoding
+                        baseline,
+                        outputs.sources,
+                        {*tags, *card.tags},
+                        "baseline",
+                        decoding,
+                        list(map(languages_of, examples)),
                     )
                     for baseline in baselines
                 ]

@@ -95,6 +95,10 @@ class Corpus(Section):
     weight: Annotated[Positive, Field(le=1000)] = 1.0
     # This word, such as `<2zh>`, is put before each source sentence of the corpus.
     tag: Optional[Annotated[str, AfterValidator(check_tag)]] = None
+    # This language replaces `data.source_language` for this corpus.
+    source_language: Optional[str] = None
+    # This language replaces `data.target_language` for this corpus.
+    target_language: Optional[str] = None
 
     @model_validator(mode="after")
     def _check_format(self) -> "Corpus":
@@ -189,10 +193,12 @@ class DataConfig(Section):
     test: dict[str, Corpus] = Field(default={})
     # This section sets how many training sentences are held out for validation and testing.
     hold_out: HoldOutConfig = HoldOutConfig()
-    # This language code, such as `en`, selects the source column in a file with named columns.
+    # This language code, such as `en`, selects the source column in a file with named columns. A
+    # [multilingual model](languages.md) is also told this language.
     source_language: Optional[str] = None
     # This language code, such as `zh`, selects the target column and the tokenizer for BLEU.
-    # Without it, that tokenizer is guessed from the script of the text.
+    # Without it, that tokenizer is guessed from the script of the text. A multilingual model is
+    # also told this language.
     target_language: Optional[str] = None
     # BLEU uses this sacreBLEU tokenizer for every language. Use `none` for text that is already
     # tokenized. The choice is saved with the model.

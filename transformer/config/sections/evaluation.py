@@ -32,8 +32,8 @@ class TranslationTaskConfig(TaskConfig, Corpus):
     name: str = "translation"
     # sacreBLEU computes these metrics for the translations.
     metrics: list[Metric] = Field(default=["bleu", "chrf", "ter"], min_length=1)
-    # This language code selects the tokenizers that the metrics use. The default is the model's
-    # target language.
+    # This language code selects the tokenizers that the metrics use, and a multilingual model
+    # is told to write it. The default is the model's target language.
     target_language: Optional[str] = None
     # BLEU uses this tokenizer instead of the usual one for the target language.
     bleu_tokenizer: Optional[BleuTokenizer] = None

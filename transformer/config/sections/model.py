@@ -178,7 +178,7 @@ class ModelConfig(Section):
     tie_output: bool = True
     # If several Hugging Face families fit the model, `export --format hf` chooses the one with this
     # `model_type`.
-    family: Optional[Literal["llama", "mistral", "qwen2", "qwen3"]] = None
+    family: Optional[Literal["llama", "mistral", "qwen2", "qwen3", "mt5"]] = None
 
     @model_validator(mode="before")
     @classmethod

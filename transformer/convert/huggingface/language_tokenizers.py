@@ -18,6 +18,7 @@ from transformer.convert.huggingface.json_files import CONFIG_FILE, Settings, re
 from transformer.convert.huggingface.sentence_piece_to_json import subword_model
 from transformer.convert.huggingface.tokenizer_files import TOKENIZER_JSON, TokenizerFolder
 from transformer.model.saved_model import ModelCard
+from transformer.text.languages import NLLB_CODE
 from transformer.text.tokenizers.huggingface import HubTokenizer, open_tokenizer_json
 from transformer.text.tokenizers.m2m100 import M2M100Tokenizer
 from transformer.text.tokenizers.pair import Tokenizers
@@ -31,7 +32,6 @@ VOCABULARY_FILE = "vocab.json"
 _FAIRSEQ_SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>")  # These have the ids 0 to 3.
 _MASK = "<mask>"
 # These patterns also find the languages that a user has added for fine-tuning.
-_NLLB_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 _MBART_CODE = re.compile(r"[a-z]{2,3}_[A-Z]{2}")
 _M2M100_TOKEN = re.compile(r"__([a-z]{2,3})__")
 # The tokens of these languages follow the vocabulary in this order. The files do not list them.
@@ -70,8 +70,8 @@ def read_nllb(folder: TokenizerFolder) -> Tokenizers:
     listed = sorted(listed_ids, key=listed_ids.__getitem__) or _listed_special_tokens(folder)
     if _MASK in listed:
         listed = listed[: listed.index(_MASK)]
-    codes = [token for token in listed if _NLLB_CODE.fullmatch(token)]
-    return _read_fairseq_tokenizer(folder, _NLLB_CODE, codes, strips_end=False)
+    codes = [token for token in listed if NLLB_CODE.fullmatch(token)]
+    return _read_fairseq_tokenizer(folder, NLLB_CODE, codes, strips_end=False)
 
 
 def read_mbart_50(folder: TokenizerFolder) -> Tokenizers:
@@ -161,11 +161,13 @@ def _read_fairseq_tokenizer(
     backend.decoder = library.decoders.Metaspace()
     # The saved post-processor names one language. It would make equal tokenizers differ.
     backend.post_processor = library.processors.Sequence([])
-    language_ids = {
-        token.content: token_id
-        for token_id, token in sorted(backend.get_added_tokens_decoder().items())
-        if code_pattern.fullmatch(token.content)
+    added_tokens = [token.content for token in backend.get_added_tokens_decoder().values()]
+    found_ids = {
+        token: backend.token_to_id(token)
+        for token in (*added_tokens, *_listed_special_tokens(folder))
+        if code_pattern.fullmatch(token) and backend.token_to_id(token) is not None
     }
+    language_ids = dict(sorted(found_ids.items(), key=lambda item: item[1]))
     backend.add_special_tokens(list(language_ids))  # A translation does not show special tokens.
     serialized = str(backend.to_str()).encode()
     return _open(folder, HubTokenizer, serialized, language_ids, backend.token_to_id("<unk>"))

@@ -109,6 +109,7 @@ def open_folder(folder: Path, origin: str) -> StoredModel:
         tuple(mindseq_settings.get("tags", ())),
         mindseq_settings.get("bleu_tokenizer"),
         mindseq_settings.get("strips_text") is True,
+        source_language=mindseq_settings.get("source_language"),
         chat=read_chat_format(
             (tokenizer_folder, base), mindseq_settings, tokenizers.target, origin
         ),

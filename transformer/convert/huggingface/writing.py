@@ -83,6 +83,7 @@ def write_settings(
             "version": __version__,
             "prefix": source_prefix,
             "tags": card.tags,
+            "source_language": card.source_language,
             "target_language": card.target_language,
             "bleu_tokenizer": card.bleu_tokenizer,
             "strips_text": card.strips_text,

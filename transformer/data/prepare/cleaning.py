@@ -158,13 +158,13 @@ class Cleaner:
     def _drop_duplicates(self, keys: np.ndarray) -> None:
         """Drop repeated pairs, and keep the first copy in the corpus of highest weight.
 
-        Pairs with different tags are not duplicates.
+        Pairs with different tags or languages are not duplicates.
         """
-        tags = [reader.tag for reader in self._corpora]
+        labels = [(reader.tag, reader.languages) for reader in self._corpora]
         candidates = []
         by_weight = sorted(zip(self._corpora, self._spans), key=lambda corpus: -corpus[0].weight)
         for reader, span in by_weight:
-            keys[span] += np.uint64(tags.index(reader.tag))
+            keys[span] += np.uint64(labels.index((reader.tag, reader.languages)))
             candidates.append(span.start + np.nonzero(self.verdicts[span] == Verdict.KEPT)[0])
         order = np.concatenate(candidates)
         order = order[np.argsort(keys[order], kind="stable")]

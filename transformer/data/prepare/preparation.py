@@ -13,7 +13,9 @@ import numpy as np
 
 from transformer.config.fields import flatten
 from transformer.config.schema import Config
+from transformer.config.sections.data import DataConfig
 from transformer.data.corpus import open_split
+from transformer.data.corpus_languages import check_corpus_languages, corpus_languages
 from transformer.data.prepare.cleaning import Cleaner, Verdict
 from transformer.data.prepare.overlap import EvaluationKeys, evaluation_keys
 from transformer.data.prepare.report import (
@@ -43,6 +45,7 @@ from transformer.data.prepared import (
 )
 from transformer.text.chat.chat_format import ChatFormat, ChatOptions
 from transformer.text.chat.prompts import PromptEncoder
+from transformer.text.language_codes import english_name, match_language
 from transformer.text.tokenizers.coverage import find_lost_characters
 from transformer.text.tokenizers.pair import SIDES, Tokenizers
 from transformer.utils.errors import UserError
@@ -55,6 +58,7 @@ MIX_KEY = "data.train.*.weight and tag"
 GIVEN_TOKENIZER_KEY = "the digest of the tokenizer from finetune.model or tokenizer.vocab"
 # This key is added only when a recipe is stored. The first release did not write it.
 _REVERSED_KEY = "whether the reverses of validation and test pairs are left out"
+_LANGUAGES_KEY = "data.train.*.source_language and target_language"
 _CHAT_KEY = "the digest of the chat template, data.instruction and data.system_prompt"
 _RATIO_SAMPLE_SIZE = 2000
 
@@ -87,6 +91,7 @@ class Preparation:
         self._threads = threads
         self._given_tokenizers = tokenizers or named_tokenizers(config)
         self._chat = (chat or ChatFormat()).with_options(ChatOptions.read_from(data))
+        check_corpus_languages(data, self._takes_language, self._check_language)
         self._corpora = open_split(data, "train", self._given_tokenizers)
         self._evaluation_keys = self._check_evaluation_sets()
         self._files_digest = self._digest_files()
@@ -149,6 +154,16 @@ class Preparation:
         with staged_folder(self._folder, INDEX) as staging:
             self._build(staging, inputs, drops_reversed)
         return PreparedData.open(self._folder)
+
+    def _takes_language(self, side: str) -> bool:
+        return _takes_language(self._given_tokenizers, self._chat, side)
+
+    def _check_language(self, side: str, language: str) -> None:
+        """Raise a UserError if the model cannot be told `language`."""
+        if self._given_tokenizers and (codes := getattr(self._given_tokenizers, side).language_ids):
+            match_language(language, codes, "the language")
+        else:
+            english_name(language)
 
     def _has_same_recipe(self, stored_recipe: dict[str, Any]) -> bool:
         settings = {key: value for key, value in stored_recipe.items() if key != _REVERSED_KEY}
@@ -241,8 +256,12 @@ class Preparation:
         self._check_some_are_kept(cleaner, "Check the training files and data.clean")
         tokenizers = self._fit_to_sample(survey, cleaner)
         tokenizers.save(folder)
-        languages = config.data.source_language, config.data.target_language
-        prompt_encoders = [PromptEncoder(tokenizers, self._chat, languages) for _ in self._corpora]
+        prompt_encoders = [
+            PromptEncoder(
+                tokenizers.with_languages(*reader.languages), self._chat, reader.languages
+            )
+            for reader in self._corpora
+        ]
         encoder = CorpusEncoder(
             self._corpora,
             tokenizers,
@@ -367,6 +386,20 @@ def _short_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def _takes_language(tokenizers: Tokenizers | None, chat: ChatFormat, side: str) -> bool:
+    return bool(tokenizers and getattr(tokenizers, side).language_ids) or chat.names_language(side)
+
+
+def _told_languages(
+    data: DataConfig, tokenizers: Tokenizers | None, chat: ChatFormat
+) -> list[str | None] | None:
+    """Return the languages that the model is told for the training corpora, if it is told any."""
+    sides = [side for side in SIDES if _takes_language(tokenizers, chat, side)]
+    pairs = [corpus_languages(corpus, data) for corpus in data.train.values()]
+    pairs = pairs or [(data.source_language, data.target_language)]
+    return [pair[SIDES.index(side)] for pair in pairs for side in sides] or None
+
+
 def _digest_chat(config: Config, chat: ChatFormat) -> str | None:
     if not chat.is_active:
         return None
@@ -397,6 +430,7 @@ def _recipe_settings(
         },
         "model.max_positions": config.model.max_positions,
         GIVEN_TOKENIZER_KEY: _digest_tokenizers(tokenizers),
+        _LANGUAGES_KEY: _told_languages(data, tokenizers, chat),
         _CHAT_KEY: _digest_chat(config, chat),
         DECODER_ONLY_KEY: not config.model.encoder_layers,
     }

@@ -81,14 +81,16 @@ def survey_corpora(config: Config, corpora: Sequence[CorpusReader]) -> Survey:
     chunk_features = [np.empty(0, PAIR_FEATURES)]
     sizes = [0] * len(corpora)
     warnings = []
-    has_mix = any(reader.tag or reader.weight != 1 for reader in corpora)
+    has_mix = any(
+        reader.tag or reader.weight != 1 or any(reader.stated_languages) for reader in corpora
+    )
     simplifies_single_side = config.tokenizer.simplify_chinese in SIDES
     simplified_keys = []
     for (corpus, shard), chunks in itertools.groupby(
         iter_chunks(corpora), lambda chunk: (chunk.corpus, chunk.shard)
     ):
         if has_mix and corpus > 0 and shard == 0:
-            digest.update(b"\0")  # with tags or weights, it matters where a corpus ends
+            digest.update(b"\0")  # with tags, weights or languages, it matters where a corpus ends
         # Each chunk adds an array [3, pairs] of line numbers, source lengths and target lengths.
         lines_and_lengths = []
         for chunk in chunks:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from transformer.data.corpus import CorpusReader, Example, tagged
+from transformer.data.corpus_languages import with_languages
 from transformer.data.prepare.chunks import Chunk, iter_chunks, shard_name
 from transformer.data.prepare.cleaning import Cleaner, Verdict
 from transformer.data.token_store import TokenStoreWriter, fingerprint_of
@@ -138,7 +139,8 @@ class CorpusEncoder:
         verdicts = self._verdicts(chunk)
         reader = self._corpora[chunk.corpus]
         source_overhead = sum(map(len, self._prompt_encoders[chunk.corpus].frame(reader.tag)))
-        overhead = np.array([[source_overhead], [self._tokenizers.target.overhead(None)]])
+        target_overhead = self._tokenizers.with_languages(*reader.languages).target.overhead(None)
+        overhead = np.array([[source_overhead], [target_overhead]])
         length_verdicts = self._cleaner.judge_lengths(
             chunk.corpus, encoded.lengths - overhead, overhead
         )
@@ -146,7 +148,10 @@ class CorpusEncoder:
         for verdict in np.unique(verdicts[verdicts != Verdict.KEPT]).tolist():
             indices = np.nonzero(verdicts == verdict)[0].tolist()
             if verdict in self.held_out:
-                self.held_out[verdict] += [self._tagged_pair(chunk, index) for index in indices]
+                self.held_out[verdict] += [
+                    with_languages(self._tagged_pair(chunk, index), reader.stated_languages)
+                    for index in indices
+                ]
                 continue
             examples = self.examples[chunk.corpus, verdict]
             examples += [

@@ -14,6 +14,7 @@ from typing import Any
 
 import sentencepiece
 
+from transformer.text.languages import NLLB_CODE
 from transformer.text.tokenizers.base import Tokenizer
 from transformer.text.tokenizers.coverage import find_lost_characters
 from transformer.text.tokenizers.huggingface import (
@@ -59,11 +60,17 @@ def with_new_tokens(
         serialized, new_ids = _extend_sentence_piece(tokenizer.serialized, tokens, tokenizer)
     else:
         raise UserError(
-            "tokens can be added only to SentencePiece and Hugging Face tokenizers, and this "
+            "tokens can be added only to SentencePiece, Marian and tokenizer.json, but this "
             f"tokenizer is of the kind {tokenizer.kind}. Remove that key."
         )
     if "size" in options:  # The embedding may have spare rows, which new tokens take first.
         options["size"] = max(tokenizer.vocab_size, max(new_ids.values(), default=0) + 1)
+    if any(map(NLLB_CODE.fullmatch, tokenizer.language_ids)):  # Such a token is a new language.
+        codes = {token: new_ids[token] for token in new_ids if NLLB_CODE.fullmatch(token)}
+        options["language_ids"] = {**tokenizer.language_ids, **codes}
+        backend = open_tokenizer_json(serialized)
+        backend.add_special_tokens(list(codes))  # A translation does not show special tokens.
+        serialized = backend.to_str().encode()
     return type(tokenizer)(serialized, **options), new_ids
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from transformer.data.corpus import Example
+from transformer.data.corpus_languages import languages_of
+from transformer.evaluation.language_groups import map_by_languages
 from transformer.text.line_warnings import expecting_cut_outputs
 from transformer.training.callbacks.base import PeriodicCallback, Row
+from transformer.translation.translator import Translator
 from transformer.utils.errors import RunError
 
 if TYPE_CHECKING:
@@ -33,9 +37,15 @@ class SampleTranslations(PeriodicCallback):
         else:
             examples = run.validation_examples[:_DEFAULT_SAMPLE_COUNT]
         sources = [example[0] for example in examples]
+        languages = list(map(languages_of, examples))
+        if self.options.sources:  # These sentences count as a part of the first validation set.
+            languages = [languages_of(run.validation_examples[0])] * len(sources)
         try:
             with run.translator() as translator, expecting_cut_outputs():
-                outputs = translator.translate(sources, max_length=self.options.max_length)
+                translate = functools.partial(
+                    Translator.translate, max_length=self.options.max_length
+                )
+                outputs = map_by_languages(translator, languages, translate, sources)
         except RunError as error:
             logger.warning("The sample sentences could not be translated: %s", error)
             return

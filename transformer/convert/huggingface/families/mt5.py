@@ -38,7 +38,7 @@ class MT5(_MultilingualT5):
     preset: ClassVar = {**T5.preset, "scale_output": False}
 
     def read_config(self, config: Settings) -> Settings:
-        return {**super().read_config(config), "scale_output": False}
+        return {**super().read_config(config), "scale_output": False, "family": self.model_type}
 
     def read_tokenizer_json(self, folder: TokenizerFolder) -> bytes:
         serialized = folder.read_tokenizer_json()
