@@ -125,7 +125,7 @@ def test_chosen_layers_give_the_logits_of_those_layers_in_transformers(folders, 
         ("gpt2", "{add_tokens: word}", "should be auto, or a list"),
         ("gpt2", "{add_tokens: ['']}", "printable text"),
         ("gpt2", "{add_tokens: [word], freeze: ['*embedding']}", "could not be learned"),
-        ("gpt2", "{add_tokens: [ÿ]}", "cannot be one token"),
+        ("t5", "{add_tokens: [ﬁx]}", "cannot be one token"),
     ],
 )
 def test_an_impossible_change_is_refused(folders, tmp_path, family, setting, message):

@@ -77,10 +77,11 @@ def with_added_tokens(stored: StoredModel, config: Config) -> StoredModel:
         source, source_ids = with_new_tokens(old_tokenizers.source, source_tokens)
         target, target_ids = with_new_tokens(old_tokenizers.target, target_tokens)
         if config.finetune.add_tokens != "auto":
-            _check_tokens(source, source_tokens)
+            _check_tokens(source, list(source_ids))
     except UserError as error:
         raise UserError(f"finetune.add_tokens: {error}") from error
     logger.info("finetune.add_tokens adds %d tokens.", len({*source_ids, *target_ids}))
+    _warn_of_changed_spaces(target, list(target_ids))
     sizes = {
         "vocab_size": target.vocab_size,
         "source_vocab_size": None if is_shared else source.vocab_size,
@@ -134,6 +135,20 @@ def _check_tokens(tokenizer: Tokenizer, tokens: list[str]) -> None:
                 f"{token[:100]!r} cannot be one token, because the tokenizer splits or changes it "
                 f"to {[tokenizer.decode([piece]) for piece in ids[:10]]}. Remove that token."
             )
+
+
+def _warn_of_changed_spaces(tokenizer: Tokenizer, tokens: list[str]) -> None:
+    def keeps_spaces(token: str) -> bool:
+        text = f"a {token} a{token}a"
+        return tokenizer.decode(tokenizer.encode(text)) == text
+
+    if changed := [token for token in tokens if not keeps_spaces(token)]:
+        logger.warning(
+            "The tokenizer adds or drops a space beside %d of the new tokens, such as %r. The "
+            "model's output will have the same fault.",
+            len(changed),
+            changed[0][:100],
+        )
 
 
 def _rows_to_average(old: Tokenizer, new_ids: dict[str, int]) -> dict[int, list[int]]:

@@ -22,6 +22,7 @@ from transformer.text.tokenizers.huggingface import (
     MarianTokenizer,
     open_tokenizer_json,
 )
+from transformer.text.tokenizers.m2m100 import M2M100Tokenizer
 from transformer.text.tokenizers.sentence_piece import SentencePiece
 from transformer.utils.errors import UserError
 
@@ -56,6 +57,8 @@ def with_new_tokens(
         serialized, new_ids = _extend_tokenizer_json(tokenizer, tokens)
     elif isinstance(tokenizer, MarianTokenizer):
         serialized, new_ids = _extend_marian(tokenizer, tokens)
+    elif isinstance(tokenizer, M2M100Tokenizer):
+        serialized, new_ids = _extend_m2m100(tokenizer, tokens)
     elif isinstance(tokenizer, SentencePiece):
         serialized, new_ids = _extend_sentence_piece(tokenizer.serialized, tokens, tokenizer)
     else:
@@ -79,7 +82,7 @@ def _normalise(tokenizer: Tokenizer, text: str) -> str:
     text = tokenizer.normalise(text)
     if isinstance(tokenizer, HubTokenizer) and tokenizer.backend.normalizer:
         text = tokenizer.backend.normalizer.normalize_str(text)
-    elif isinstance(tokenizer, (MarianTokenizer, SentencePiece)):
+    elif isinstance(tokenizer, (MarianTokenizer, M2M100Tokenizer, SentencePiece)):
         processor: sentencepiece.SentencePieceProcessor = tokenizer._processor
         text = processor.normalize(text)
     return text.replace(_SPACE_MARK, " ").strip()
@@ -127,6 +130,20 @@ def _extend_marian(
     changes = json.loads(MarianTokenizer.serialize(model, vocabulary))
     content = {**json.loads(tokenizer.serialized), **changes}
     return json.dumps(content, ensure_ascii=False).encode(), new_ids
+
+
+def _extend_m2m100(tokenizer: M2M100Tokenizer, tokens: Sequence[str]) -> tuple[bytes, dict[str, int]]:
+    """Use added tokens, because transformers numbers the languages after the last piece."""
+    known = {**tokenizer.vocabulary, **tokenizer.special_tokens, **tokenizer.added_tokens}
+    new_tokens = [token for token in tokens if token not in known]
+    new_ids = {token: token_id for token_id, token in enumerate(new_tokens, max(known.values()) + 1)}
+    serialized = M2M100Tokenizer.serialize(
+        tokenizer.sentence_piece,
+        tokenizer.vocabulary,
+        tokenizer.special_tokens,
+        {**tokenizer.added_tokens, **new_ids},
+    )
+    return serialized, new_ids
 
 
 def _extend_tokenizer_json(
