@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.convert import multilingual_models
 from tests.convert.hub_models import TEXTS, TransformersReference, build, train_sentence_piece
 from tests.helpers import write_lines
 from transformer import Translator, UserError, load_config, train
@@ -69,6 +70,20 @@ def test_new_tokens_are_written_exactly_and_change_no_old_logit(
     new_logits = new[:, old_size : len(after.tokenizer)]
     assert (new_logits.max(axis=1) <= old.max(axis=1)).all()
     assert len(set(new_logits[0])) == new_logits.shape[1] >= 3
+
+
+@pytest.mark.parametrize("family", ["nllb", "m2m100"])
+def test_a_multilingual_model_keeps_its_languages(tmp_path, caplog, family):
+    folder = multilingual_models.build(family, tmp_path / family)
+    settings = ["finetune.add_tokens=[<x>, 龘]", "data={source_language: en, target_language: de}"]
+    stored = open_starting_model(config_from(folder, tmp_path, *settings))
+    old, new = open_any_model(folder).card.tokenizers.source, stored.card.tokenizers.source
+    assert new.language_ids == old.language_ids and new.encode_many(TEXTS) == old.encode_many(TEXTS)
+    assert "adds or drops a space" in caplog.text
+    text = "one <x> two龘three"
+    reference = exported(stored, tmp_path / "hf")
+    assert reference.tokenizer.encode(text, add_special_tokens=False) == new.encode(text)
+    assert new.decode(new.encode(text)).replace(" ", "") == text.replace(" ", "")
 
 
 def test_a_listed_token_gets_the_id_of_transformers_and_the_mean_of_its_pieces(folders, tmp_path):

@@ -132,11 +132,15 @@ def _extend_marian(
     return json.dumps(content, ensure_ascii=False).encode(), new_ids
 
 
-def _extend_m2m100(tokenizer: M2M100Tokenizer, tokens: Sequence[str]) -> tuple[bytes, dict[str, int]]:
+def _extend_m2m100(
+    tokenizer: M2M100Tokenizer, tokens: Sequence[str]
+) -> tuple[bytes, dict[str, int]]:
     """Use added tokens, because transformers numbers the languages after the last piece."""
     known = {**tokenizer.vocabulary, **tokenizer.special_tokens, **tokenizer.added_tokens}
     new_tokens = [token for token in tokens if token not in known]
-    new_ids = {token: token_id for token_id, token in enumerate(new_tokens, max(known.values()) + 1)}
+    new_ids = {
+        token: token_id for token_id, token in enumerate(new_tokens, max(known.values()) + 1)
+    }
     serialized = M2M100Tokenizer.serialize(
         tokenizer.sentence_piece,
         tokenizer.vocabulary,
