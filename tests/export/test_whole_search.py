@@ -49,7 +49,8 @@ def test_the_example_in_the_manual_runs_without_mindseq(folder, translator):
             "bart",
             "--batch-sizes 8 --lengths 32",
             {"beam": 3, "min_length": 3, "no_repeat_ngram": 2, "repetition_penalty": 1.1}
-            | {"forced_first_id": 7, "forced_end": True, "early_stopping": True},
+            | {"forced_first_id": 7, "forced_end": True, "early_stopping": True}
+            | {"renormalize": True},
         ),
         ("gpt", "", {"beam": 1, "repetition_penalty": 1.3, "no_repeat_ngram": 3}),
     ],

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from transformer.config.sections.data import PATH_KEYS, SPLITS, as_list
+from transformer.utils.hub import MODELSCOPE_PREFIX
 
 # These keys hold paths that, unlike corpus paths, never start from `data.root`.
 OTHER_PATHS = (
@@ -31,11 +32,13 @@ class _CorpusPath(str):
 
 
 def is_hub_name(location: str, folder: Path) -> bool:
-    """Return whether `location` is a Hugging Face name such as google-t5/t5-small.
+    """Return whether `location` is a name on a hub, such as google-t5/t5-small.
 
-    A path that exists in `folder` is never treated as a name.
+    A name on ModelScope starts with "modelscope:". A path that exists in `folder` is never treated
+    as a name.
     """
-    looks_like_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", location, re.ASCII)
+    name = location.removeprefix(MODELSCOPE_PREFIX)
+    looks_like_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name, re.ASCII)
     is_local = os.path.lexists(folder / location)
     return (
         bool(looks_like_name)

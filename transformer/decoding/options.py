@@ -45,6 +45,19 @@ class SearchOptions(DecodingConfig):
             result |= tokens == eos_id
         return result
 
+    @property
+    def renormalizes(self) -> bool:
+        """Whether `renormalize` can change this search. It changes no single choice of a token."""
+        changes_probabilities = (
+            self.banned_ids
+            or self.min_length
+            or self.no_repeat_ngram
+            or self.repetition_penalty != 1
+        )
+        return (
+            self.renormalize and self.beam > 1 and not self.sample and bool(changes_probabilities)
+        )
+
     def apply_length_penalty(self, log_prob: Any, length: Any) -> Any:
         """Return the score of an output. The arguments may be numbers or arrays."""
         measure = (5 + length) / 6 if self.length_measure == "gnmt" else length

@@ -43,6 +43,7 @@ class _LogitsProcessors(nn.Cell):
         self.min_length = options.min_length
         self.ngram_size = options.no_repeat_ngram
         self.penalty = options.repetition_penalty
+        self.renormalizes = options.renormalizes
         self.is_greedy = options.beam == 1
         self.forces_first = options.forced_first_id is not None
         self.forces_end = options.forced_end
@@ -75,6 +76,8 @@ class _LogitsProcessors(nn.Cell):
         if self.ngram_size:
             repeats = self._tokens_that_repeat_an_ngram(history, last_column)
             log_probs = log_probs + self._token_mask(repeats, log_probs) * _IMPOSSIBLE
+        if self.renormalizes:
+            log_probs = ops.log_softmax(log_probs, -1)
         if self.forces_first:
             log_probs = _where(length <= 1, self.only_first, log_probs)
         if self.forces_end:

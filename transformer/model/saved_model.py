@@ -159,12 +159,15 @@ class ModelCard:
             or self.tokenizers.target.other_eos_ids
             or self.languages
             or self.spec.positions in _VERSION_3_POSITIONS
+            or self.decoding.renormalize
         )
+        # Release 0.1.0 refuses a decoding option that it does not know, even if it is turned off.
+        unused_options = set() if self.decoding.renormalize else {"renormalize"}
         return {
             "format_version": FORMAT_VERSION if is_version_1 else NEWEST_FORMAT_VERSION,
             "model": self.spec.model_dump(exclude=unused_fields),
             "tokenizers": self.tokenizers.describe(),
-            "decoding": self.decoding.model_dump(),
+            "decoding": self.decoding.model_dump(exclude=unused_options),
             "target_language": self.target_language,
             **({"source_language": self.source_language} if self.source_language else {}),
             "tags": list(self.tags),

@@ -14,6 +14,7 @@ from transformer.utils.errors import UserError
 EXTRAS = {
     "hub": ["huggingface_hub>=0.23", "jinja2>=3.1.6", "tokenizers>=0.20"],
     "mlflow": ["alembic", "mlflow-skinny>=2.9", "sqlalchemy"],
+    "modelscope": ["modelscope>=1.20", "tokenizers>=0.20"],
     "onnx": ["onnx>=1.15", "onnxruntime>=1.17"],
     "opencc": ["opencc>=1.1.9"],
     "parquet": ["pyarrow>=14"],

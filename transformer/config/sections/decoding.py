@@ -64,6 +64,9 @@ class DecodingConfig(Section):
     forced_end: bool = False
     # The ids that are never generated. mindseq's special ids are banned in the same way.
     banned_ids: list[Integer] = Field(default=[])
+    # In beam search, rescale the probabilities to add up to 1 after tokens have been banned or
+    # penalised. This is slower, because the search then reads the whole vocabulary at each step.
+    renormalize: bool = False
     # Sample each token at random instead of using beam search.
     sample: Annotated[
         bool, Exposed("Sample each token at random. Any other sampling option also turns this on.")

@@ -14,7 +14,10 @@ from transformer.convert.huggingface.adapters.config import MERGE_ADVICE, read_a
 from transformer.convert.huggingface.chat_template import read_chat_format
 from transformer.convert.huggingface.families import FAMILIES
 from transformer.convert.huggingface.families.base import ACTIVATIONS, Family
-from transformer.convert.huggingface.generation_config import to_decoding_config
+from transformer.convert.huggingface.generation_config import (
+    settings_in_model_config,
+    to_decoding_config,
+)
 from transformer.convert.huggingface.json_files import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
@@ -46,7 +49,7 @@ _SPECIAL_ID_KEY = "(bos|eos|pad|decoder_start)_token_id"
 
 
 def open_hub_model(name: str) -> StoredModel:
-    """Download a model from the Hugging Face hub, or find it in the cache, and open it."""
+    """Download a model from a hub, or find it in the cache, and open it."""
     return open_folder(_download(name), name)
 
 
@@ -159,6 +162,8 @@ def _find_base_model(adapter: Path, origin: str) -> Path | str:
         if name and (folder / CONFIG_FILE).is_file():
             return folder
     if is_hub_name(name, Path.cwd()):
+        if origin.startswith(hub.MODELSCOPE_PREFIX):  # The base model is on the adapter's hub.
+            name = hub.MODELSCOPE_PREFIX + name.removeprefix(hub.MODELSCOPE_PREFIX)
         return f"{name}@{config.revision}" if config.revision else name
     problem = (
         f"its base model {name} is not a Hugging Face folder" if name else "it names no base model"
@@ -215,7 +220,7 @@ def _read_generation_settings(folder: Path, config: Settings) -> Settings:
     """Return the model's generation settings, including its special ids."""
     generation_config = read_json(folder / GENERATION_CONFIG_FILE, required=False)
     if not generation_config:  # Older models keep their generation settings in config.json.
-        return config
+        return settings_in_model_config(config)
     special_ids = {key: config[key] for key in config if re.fullmatch(_SPECIAL_ID_KEY, key)}
     stated = {key: value for key, value in generation_config.items() if value is not None}
     return {**special_ids, **stated}

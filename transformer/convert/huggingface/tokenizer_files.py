@@ -22,6 +22,7 @@ from transformer.utils.files import write_bytes
 TOKENIZER_JSON = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
+TOKEN_OPTIONS = ("special", "lstrip", "rstrip", "single_word")
 _BYTE_LEVEL_SPECIAL_TOKENS = ("<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>")
 
 
@@ -47,8 +48,33 @@ class TokenizerFolder:
         return self.config.get("clean_up_tokenization_spaces") is True
 
     def read_tokenizer_json(self) -> bytes:
-        read_json(self.path / TOKENIZER_JSON)  # This raises a UserError if the file is damaged.
-        return (self.path / TOKENIZER_JSON).read_bytes()
+        """Return tokenizer.json, with any added tokens that only the other files list."""
+        content = read_json(self.path / TOKENIZER_JSON)
+        serialized = (self.path / TOKENIZER_JSON).read_bytes()
+        stored_texts = {token["content"] for token in content.get("added_tokens") or []}
+        if all(token["content"] in stored_texts for token in self.listed_tokens().values()):
+            return serialized
+        backend = open_tokenizer_json(serialized)
+        self.add_listed_tokens(backend)
+        return str(backend.to_str()).encode()
+
+    def listed_tokens(self) -> dict[int, Settings]:
+        """Return the tokens listed in added_tokens.json and tokenizer_config.json, by their ids."""
+        ids_by_text = read_json(self.path / "added_tokens.json", required=False)
+        tokens_by_id = {token_id: {"content": text} for text, token_id in ids_by_text.items()}
+        for token_id, token in self.config.get("added_tokens_decoder", {}).items():
+            tokens_by_id[int(token_id)] = token
+        # Older folders say only in these lists which tokens are special.
+        special_tokens_map = read_json(self.path / "special_tokens_map.json", required=False)
+        special_texts = {
+            token["content"] if isinstance(token, dict) else token
+            for settings in (self.config, special_tokens_map)
+            for token in settings.get("additional_special_tokens") or []
+        }
+        return {
+            token_id: {"special": token["content"] in special_texts, **token}
+            for token_id, token in sorted(tokens_by_id.items())
+        }
 
     def open_tokenizers(self, serialized: bytes) -> Tokenizers:
         """Make the source and target tokenizers from the content of a tokenizer.json."""
@@ -123,16 +149,12 @@ class TokenizerFolder:
     def add_listed_tokens(self, backend: Any) -> None:
         """Add to `backend` the tokens listed in added_tokens.json and tokenizer_config.json."""
         library = import_extra("tokenizers", "hub", "a tokenizer")
-        ids_by_text = read_json(self.path / "added_tokens.json", required=False)
-        tokens_by_id = {token_id: {"content": text} for text, token_id in ids_by_text.items()}
-        for token_id, token in self.config.get("added_tokens_decoder", {}).items():
-            tokens_by_id[int(token_id)] = token
         added_ids = set(backend.get_added_tokens_decoder())
-        for token_id, token in sorted(tokens_by_id.items()):
+        for token_id, token in self.listed_tokens().items():
             text = token["content"]
             # A token that is already in the vocabulary must be added too, or it would be split.
             if backend.token_to_id(text) not in added_ids:
-                options = {key: bool(token.get(key)) for key in ("special", "lstrip", "rstrip")}
+                options = {key: bool(token.get(key)) for key in TOKEN_OPTIONS}
                 backend.add_tokens([library.AddedToken(text, normalized=False, **options)])
             if backend.token_to_id(text) != token_id:
                 raise ValueError(f"its added token {text!r} does not get the id {token_id}")

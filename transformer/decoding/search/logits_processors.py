@@ -77,6 +77,8 @@ class LogitsProcessors:
             self._too_short.append(sentence)
             needed += eos_count
         penalty = options.repetition_penalty
+        if options.renormalizes:  # The new sum of the probabilities depends on every token.
+            needed = MAX_TOP_K + 1
         if needed <= MAX_TOP_K and penalty == 1 and not options.no_repeat_ngram:
             self.top_k = max(self.top_k, needed)
             return
@@ -122,6 +124,8 @@ class LogitsProcessors:
             if options.repetition_penalty != 1:
                 values[penalised] = _penalise(values[penalised], logsumexp[index], options)
             values[banned] = -np.inf
+            if options.renormalizes and (highest := values.max()) > -np.inf:
+                values -= highest + np.log(np.exp(values - highest).sum())
         self._ban_fixed_ids(tokens, log_probs)
         for index, token in self._forced.items():
             # A forced token gets the probability 1, as in transformers.

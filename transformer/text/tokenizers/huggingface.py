@@ -20,6 +20,7 @@ _EXTRA_SPACES = re.compile(r" ([.?!,]|n't|'m|'s|'ve|'re)| (') ")
 # Further tokens may change such an end of a text: white space, the first bytes of a character, and
 # the beginning of a match of `_EXTRA_SPACES`. The pattern matches the reversed text.
 _REVERSED_OPEN_END = re.compile(r"(?:[\s\ufffd]|'?n |[vr]?' )*")
+MARIAN_SPECIAL_TOKENS = ("</s>", "<unk>", "<pad>")
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
@@ -190,9 +191,22 @@ class MarianTokenizer(_PretrainedTokenizer):
     kind = "marian"
 
     @staticmethod
-    def serialize(sentence_piece: bytes, vocabulary: dict[str, int]) -> bytes:
-        """Combine the SentencePiece model and the piece-to-id map into the content of one file."""
-        content = {"sentencepiece": base64.b64encode(sentence_piece).decode(), "ids": vocabulary}
+    def serialize(
+        sentence_piece: bytes,
+        vocabulary: dict[str, int],
+        added_tokens: dict[str, dict[str, bool]] | None = None,
+    ) -> bytes:
+        """Combine the SentencePiece model and the piece-to-id map into the content of one file.
+
+        `added_tokens` names the pieces that are found in a text before SentencePiece splits it.
+        It maps each to the options that transformers has for it, such as "special" and "lstrip".
+        """
+        content: dict[str, Any] = {
+            "sentencepiece": base64.b64encode(sentence_piece).decode(),
+            "ids": vocabulary,
+        }
+        if added_tokens:
+            content["added"] = added_tokens
         return json.dumps(content, ensure_ascii=False).encode()
 
     def _load_backend(self) -> None:
@@ -203,7 +217,17 @@ class MarianTokenizer(_PretrainedTokenizer):
             raise ValueError(
                 f"the vocabulary has more pieces than the model's {self.vocab_size} embeddings"
             )
-        skipped_ids = (self.pad_id, self.unk_id, self.eos_id)
+        self.added_tokens: dict[str, dict[str, bool]] = content.get("added", {})
+        whole_tokens: dict[str, dict[str, bool]] = {
+            text: {} for text in MARIAN_SPECIAL_TOKENS if text in self.vocabulary
+        }
+        self._whole_token = _added_token_pattern({**whole_tokens, **self.added_tokens})
+        skipped_ids = {self.pad_id, self.unk_id, self.eos_id}
+        skipped_ids.update(
+            self.vocabulary[text]
+            for text, options in self.added_tokens.items()
+            if options["special"]
+        )
         self._pieces = {
             token: piece for piece, token in self.vocabulary.items() if token not in skipped_ids
         }
@@ -214,8 +238,30 @@ class MarianTokenizer(_PretrainedTokenizer):
             raise ValueError("not a SentencePiece model") from error
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
+        # The parts of a text are ordinary text and whole tokens in turn.
+        parts = [self._split_at_whole_tokens(self.normalise(text)) for text in texts]
+        encoded = iter(self._encode_parts([part for row in parts for part in row[::2]], threads))
+        rows = []
+        for row in parts:
+            ids = next(encoded)
+            for token in row[1::2]:
+                ids += [self.vocabulary[token], *next(encoded)]
+            rows.append(ids)
+        return rows
+
+    def _split_at_whole_tokens(self, text: str) -> list[str]:
+        parts = self._whole_token.split(text)
+        for index in range(1, len(parts), 2):
+            options = self.added_tokens.get(parts[index], {})
+            if options.get("lstrip"):
+                parts[index - 1] = parts[index - 1].rstrip()
+            if options.get("rstrip"):
+                parts[index + 1] = parts[index + 1].lstrip()
+        return parts
+
+    def _encode_parts(self, texts: list[str], threads: int) -> list[list[int]]:
         # A multilingual model is told the target language by a first token such as >>deu<<.
-        matches = [re.match(r"(>>.*?<<)?(.*)", self.normalise(text), re.DOTALL) for text in texts]
+        matches = [re.match(r"(>>.*?<<)?(.*)", text, re.DOTALL) for text in texts]
         language_tags = [[match[1]] if match[1] else [] for match in matches if match]
         untagged_texts = [match[2] for match in matches if match]
         encoded = self._processor.encode(untagged_texts, out_type=str, num_threads=threads)
@@ -229,6 +275,17 @@ class MarianTokenizer(_PretrainedTokenizer):
             [self._pieces[token] for token in ids if token in self._pieces]
         )
         return str(text or "").replace("\u2581", " ").strip()
+
+
+def _added_token_pattern(tokens: dict[str, dict[str, bool]]) -> re.Pattern[str]:
+    """Return a pattern that captures any of the tokens, and prefers the longest."""
+    alternatives = [
+        f"(?<![^ ]){re.escape(text)}(?![^ ])"
+        if tokens[text].get("single_word")
+        else re.escape(text)
+        for text in sorted(tokens, key=len, reverse=True)
+    ]
+    return re.compile(f"({'|'.join(alternatives) or '(?!)'})")
 
 
 def open_tokenizer_json(serialized: bytes) -> Any:

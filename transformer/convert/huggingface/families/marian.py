@@ -12,10 +12,10 @@ import numpy as np
 from transformer.convert.huggingface.families.bart import BartLike
 from transformer.convert.huggingface.families.base import CLASSIC_LAYERS
 from transformer.convert.huggingface.json_files import Settings, read_json
-from transformer.convert.huggingface.tokenizer_files import TokenizerFolder
+from transformer.convert.huggingface.tokenizer_files import TOKEN_OPTIONS, TokenizerFolder
 from transformer.model.saved_model import ModelCard
 from transformer.model.spec import ModelSpec
-from transformer.text.tokenizers.huggingface import MarianTokenizer
+from transformer.text.tokenizers.huggingface import MARIAN_SPECIAL_TOKENS, MarianTokenizer
 from transformer.text.tokenizers.pair import Tokenizers
 from transformer.utils.files import write_bytes, write_json
 
@@ -76,8 +76,10 @@ class Marian(BartLike):
 
         def read(model_file: str, vocabulary_file: str, size: int) -> MarianTokenizer:
             vocabulary = read_json(folder.path / vocabulary_file)
+            added_tokens = _add_listed_tokens(folder, vocabulary, size)
+            sentence_piece = (folder.path / model_file).read_bytes()
             return MarianTokenizer(
-                MarianTokenizer.serialize((folder.path / model_file).read_bytes(), vocabulary),
+                MarianTokenizer.serialize(sentence_piece, vocabulary, added_tokens),
                 size=size,
                 special_ids={**folder.special_ids, "unk_id": vocabulary["<unk>"]},
                 opening=[],
@@ -101,4 +103,31 @@ class Marian(BartLike):
         is_separate = source.vocabulary != target.vocabulary
         if is_separate:
             write_json(folder / _TARGET_VOCABULARY, target.vocabulary)
-        return {"tokenizer_class": "MarianTokenizer", "separate_vocabs": is_separate}
+        settings: Settings = {"tokenizer_class": "MarianTokenizer", "separate_vocabs": is_separate}
+        if source.added_tokens:
+            settings["added_tokens_decoder"] = {
+                str(source.vocabulary[text]): {"content": text, **options}
+                for text, options in source.added_tokens.items()
+            }
+        return settings
+
+
+def _add_listed_tokens(
+    folder: TokenizerFolder, vocabulary: dict[str, int], size: int
+) -> dict[str, dict[str, bool]]:
+    """Put the folder's added tokens into `vocabulary`, and return the options of each."""
+    used_ids = set(vocabulary.values())
+    added_tokens = {}
+    for token_id, token in folder.listed_tokens().items():
+        text = token["content"]
+        if text not in vocabulary and token_id not in used_ids and token_id < size:
+            vocabulary[text] = token_id
+        if text not in vocabulary:
+            logger.warning(
+                "%s: the added token %r has no embedding, so it is read as ordinary text.",
+                folder.path,
+                text,
+            )
+        elif text and text not in MARIAN_SPECIAL_TOKENS:
+            added_tokens[text] = {key: bool(token.get(key)) for key in TOKEN_OPTIONS}
+    return added_tokens
