@@ -1,4 +1,4 @@
-"""Compare the speed of training and translation with other systems (the peers).
+"""Compare the speed of training, translation and generation with other systems (the peers).
 
     .venv/bin/python benchmarks/speed.py --newstest FOLDER [--multi30k FOLDER] [WORKLOAD...]
 
@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -24,7 +25,7 @@ import sacrebleu
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.workers import trainers
+from benchmarks.workers import generators, trainers
 from benchmarks.workers.protocol import WorkerProcess
 from transformer import load_config, train
 from transformer.config.schema import Config
@@ -41,8 +42,10 @@ from transformer.utils.text_files import iter_lines
 
 ROOT = Path(__file__).resolve().parents[1]
 PEER_PACKAGES = (
-    "torch==2.13.0 ctranslate2==4.9.4 transformers==5.27.1 sentencepiece sacrebleu setuptools peft"
+    "torch==2.13.0 ctranslate2==4.9.4 transformers==5.27.1 sentencepiece sacrebleu setuptools "
+    "peft gguf"
 )
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SOCKEYE = "sockeye==3.1.34"  # It requires an old PyTorch, but it also runs on the version above.
 BUILT_IN_SYSTEMS = ("mindseq", "matmul limit")  # These run in the environment of this script.
 ONE_ROUND_SYSTEMS = ("transformers",)  # These are too slow for more rounds.
@@ -59,6 +62,7 @@ class Workload(NamedTuple):
     seconds: float = 0  # A round lasts at least this long.
     model: str = ""  # A translation workload uses "t5-small" or "multi30k".
     recipe: str = ""  # A fine-tuning workload uses this config, and is compared with PEFT.
+    prompts: int = 0  # A generation workload continues this many prompts in a round.
     precision: str = "fp32"
     one_at_a_time: bool = False  # Whether each call translates only one sentence.
 
@@ -70,6 +74,13 @@ def translation(model: str, precision: str, bound: float, one_at_a_time: bool = 
     if precision == "fp32":
         bounds["transformers"] = None
     return Workload(bounds, model=model, precision=precision, one_at_a_time=one_at_a_time)
+
+
+def generation(prompts: int, one_at_a_time: bool = False) -> Workload:
+    """Return a workload of SmolLM2 in int8, whose bound applies to each setting of CTranslate2."""
+    peers = [peer for peer in generators.SYSTEMS if peer.startswith("CTranslate2")]
+    bounds: dict[str, float | None] = {**dict.fromkeys(peers, 1.0), "llama.cpp": None}
+    return Workload(bounds, model=SMOLLM, prompts=prompts, one_at_a_time=one_at_a_time)
 
 
 WORKLOADS = {
@@ -94,6 +105,8 @@ WORKLOADS = {
     "multi30k": translation("multi30k", "fp32", 1.4),
     "multi30k-int8": translation("multi30k", "int8", 1.2),
     "multi30k-single": translation("multi30k", "int8", 1.0, one_at_a_time=True),
+    "smollm2": generation(32),
+    "smollm2-single": generation(2, one_at_a_time=True),
 }
 
 
@@ -181,6 +194,39 @@ def translation_job(name: str, options: argparse.Namespace, scratch: Path) -> di
     return {**models, **mode, "lines": lines[:count], "references": references[:count]}
 
 
+def generation_job(name: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    """Download the model, and return the job that the generation workers read.
+
+    All prompts have the same length, because CTranslate2 reads only the length of the shortest
+    prompt in one step.
+    """
+    workload = WORKLOADS[name]
+    stored = open_any_model(workload.model)
+    tokenizer = stored.card.tokenizers.source
+    encoded = map(tokenizer.encode, iter_lines(options.newstest / "newstest2014.en"))
+    length = generators.PROMPT_TOKENS
+    prompts = (tokenizer.decode(ids[:length]) for ids in encoded if len(ids) >= length)
+    return {
+        "huggingface_model": str(stored.folder),
+        "scratch": str(scratch),
+        "prompts": list(itertools.islice(prompts, workload.prompts)),
+        "one_at_a_time": workload.one_at_a_time,
+        "llama_server": options.llama_server,
+    }
+
+
+def convert_for_peers(job: dict[str, Any], peer_python: Path, scratch: Path) -> None:
+    """Write the model in the formats of CTranslate2 and, if it takes part, of llama.cpp."""
+    model = job["huggingface_model"]
+    converter = peer_python.with_name("ct2-transformers-converter")
+    commands = [[converter, "--model", model, "--output_dir", scratch / "ctranslate2"]]
+    if job.get("llama_server"):
+        module = "benchmarks.workers.write_gguf"
+        commands.append([peer_python, "-m", module, model, scratch / "model.gguf"])
+    for command in commands:
+        subprocess.run(command, check=True, capture_output=True, cwd=ROOT)
+
+
 def run_workload(name: str, options: argparse.Namespace, peer_python: Path, scratch: Path) -> bool:
     """Measure every system on one workload, and return whether mindseq meets its bounds."""
     workload = WORKLOADS[name]
@@ -188,6 +234,8 @@ def run_workload(name: str, options: argparse.Namespace, peer_python: Path, scra
         job, worker_name = finetuning_job(name, options, scratch), "lora"
     elif workload.settings:
         job, worker_name = training_job(name, options, scratch), "trainers"
+    elif workload.prompts:
+        job, worker_name = generation_job(name, options, scratch), "generators"
     else:
         job, worker_name = translation_job(name, options, scratch), "translators"
     (scratch / "job.json").write_text(json.dumps(job))
@@ -201,14 +249,7 @@ def run_workload(name: str, options: argparse.Namespace, peer_python: Path, scra
     # With empty caches, mindseq and torch.compile both have to compile everything.
     environment |= {"PYTHONPATH": str(ROOT), **caches}
     if "huggingface_model" in job:
-        convert = [
-            peer_python.with_name("ct2-transformers-converter"),
-            "--model",
-            job["huggingface_model"],
-        ]
-        subprocess.run(
-            [*convert, "--output_dir", scratch / "ctranslate2"], check=True, capture_output=True
-        )
+        convert_for_peers(job, peer_python, scratch)
     workers: dict[str, WorkerProcess] = {}
     with contextlib.ExitStack() as running:
         peers = [peer for peer in workload.bounds if peer not in options.without]
@@ -285,15 +326,20 @@ def main() -> int:
     parser.add_argument(
         "--without", action="append", default=[], metavar="PEER", help="skip this peer"
     )
+    parser.add_argument(
+        "--llama-server",
+        default=shutil.which("llama-server"),
+        help="the server program of llama.cpp; without it, llama.cpp is skipped",
+    )
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"{unknown.pop()} is not one of {', '.join(WORKLOADS)}")
-    if (
-        any(WORKLOADS[name].model == "t5-small" for name in options.workloads)
-        and not options.newstest
-    ):
-        parser.error("t5-small needs --newstest")
+    for name in options.workloads:
+        if WORKLOADS[name].model in ("t5-small", SMOLLM) and not options.newstest:
+            parser.error(f"{name} needs --newstest")
+    if not options.llama_server:
+        options.without.append("llama.cpp")
     peer_python = install_peers(options.peers)
     results = []
     for name in options.workloads:

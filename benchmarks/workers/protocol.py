@@ -62,6 +62,12 @@ class WorkerProcess:
         self._process.send_signal(signal.SIGSTOP)
 
 
+def peak_gigabytes(process_id: int) -> float:
+    # getrusage is not used, because a process inherits that peak from its parent.
+    peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process_id}/status").read_text())
+    return int(peak[1]) * 1024e-9
+
+
 class RoundTimer:
     """Times the rounds inside a worker, and reports them to `speed.py`.
 
@@ -82,11 +88,9 @@ class RoundTimer:
         self._warm_up -= 1
         seconds = time.perf_counter() - self._started
         if self._warm_up == 0 or (self._warm_up < 0 and seconds >= self._seconds):
-            # getrusage is not used, because a process inherits that peak from its parent.
-            peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
             report = {
                 "rate": self._work_done / seconds,
-                "gigabytes": int(peak[1]) * 1024e-9,
+                "gigabytes": peak_gigabytes(os.getpid()),
                 **details,
             }
             print(json.dumps(report), file=self._report_stream, flush=True)

@@ -30,23 +30,28 @@ def mindseq(job: Any) -> Translate:
     return lambda lines: translator.translate(lines, BEAM, BATCH_SIZE, MAX_LENGTH)
 
 
-def ctranslate2(job: Any, batch_per_thread: bool = True, uses_mkl: bool = False) -> Translate:
-    """Return a function that translates with CTranslate2.
+def configure_ctranslate2(batch_per_thread: bool, uses_mkl: bool) -> dict[str, int]:
+    """Prepare the import of CTranslate2, and return its thread options.
 
     With `batch_per_thread`, each thread decodes a separate batch. Otherwise all threads work on the
     same batch. `uses_mkl` selects MKL with packed weights, which is not its default.
     """
-    import tokenizers
-
     if uses_mkl:
         os.environ.update(
             CT2_USE_MKL="1", CT2_PACKED_GEMM="1", CT2_USE_EXPERIMENTAL_PACKED_GEMM="1"
         )
-    compute_type = {"fp32": "float32", "int8": "int8"}[job.precision]
-
-    converted = Path(job.scratch) / "ctranslate2"
     # Block these imports, because only the converters of CTranslate2 need them.
     sys.modules["torch"] = sys.modules["transformers"] = None
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    inter, intra = (threads, 1) if batch_per_thread else (1, threads)
+    return {"inter_threads": inter, "intra_threads": intra}
+
+
+def ctranslate2(job: Any, batch_per_thread: bool = True, uses_mkl: bool = False) -> Translate:
+    """Return a function that translates with CTranslate2. See `configure_ctranslate2`."""
+    import tokenizers
+
+    threads = configure_ctranslate2(batch_per_thread, uses_mkl)
     from ctranslate2 import Translator
 
     file = Path(job.huggingface_model) / "tokenizer.json"
@@ -55,11 +60,9 @@ def ctranslate2(job: Any, batch_per_thread: bool = True, uses_mkl: bool = False)
         if file.exists()
         else tokenizers.Tokenizer.from_pretrained(job.huggingface_model)
     )
-    threads = int(os.environ["OMP_NUM_THREADS"])
-    inter, intra = (threads, 1) if batch_per_thread else (1, threads)
-    translator = Translator(
-        str(converted), compute_type=compute_type, inter_threads=inter, intra_threads=intra
-    )
+    compute_type = {"fp32": "float32", "int8": "int8"}[job.precision]
+    converted = Path(job.scratch) / "ctranslate2"
+    translator = Translator(str(converted), compute_type=compute_type, **threads)
 
     def translate(lines: list[str]) -> list[str]:
         results = translator.translate_batch(  # This call sorts the lines by length.
