@@ -1,5 +1,6 @@
 """Tests of the work that only rank 0 does, with threads in place of the ranks."""
 
+import contextlib
 import socket
 import sys
 import threading
@@ -80,6 +81,41 @@ def test_a_rank_that_cannot_connect_warns_and_waits_in_the_collective(monkeypatc
     monkeypatch.setattr(leader_link, "_CONNECT_SECONDS", 0.1)
     assert Job().run(lambda group: group.run_on_leader(lambda: "done")) == ["done"] * RANKS
     assert "cannot connect to rank 0" in caplog.text
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_the_leader_starts_no_collective_after_it_alone_failed_in_a_procedure(is_caught):
+    gather, restore = mock.Mock(), mock.Mock()
+    group = MultiProcessGroup(0, RANKS, gather, mock.Mock())
+    group.offer("step", mock.Mock(side_effect=MemoryError))
+    group.offer("restore", restore)
+
+    def work():
+        with contextlib.suppress(MemoryError) if is_caught else contextlib.nullcontext():
+            try:
+                group.call_everywhere("step")
+            finally:
+                group.call_everywhere("restore")
+
+    with pytest.raises(MemoryError):
+        group.run_on_leader(work)
+    gather.assert_called_once_with({"call": "step", "arguments": ()})
+    restore.assert_not_called()
+
+
+def test_the_ranks_go_on_after_a_procedure_has_refused_on_all_of_them():
+    def program(group):
+        group.offer("refuse", mock.Mock(side_effect=RunError("not a number")))
+        group.offer("rank", lambda: group.rank)
+
+        def work():
+            with pytest.raises(RunError):
+                group.call_everywhere("refuse")
+            return group.call_everywhere("rank")
+
+        return group.run_on_leader(work)
+
+    assert Job().run(program) == [0] * RANKS
 
 
 def test_an_unexpected_error_of_the_leader_ends_the_wait_that_has_no_time_limit():

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.convert.hub_models import build
 from tests.helpers import ROOT, environment, mindseq, write_lines
 from tests.kernels.cases import variant
 from tests.serving.test_server import HEAVIEST_REQUEST, Server, parse_events, read_response
@@ -194,6 +195,24 @@ def test_other_families_precisions_and_ensembles_share_the_ranks_and_release_the
     del first, split
     gc.collect()
     assert_all_end(processes)
+
+
+@slow
+@exhaustive
+def test_head_norms_and_layer_biases_are_split_and_a_warning_comes_once(tmp_path, caplog):
+    translators = []  # They keep the ranks alive.
+    for family, fields in (("qwen", {}), ("t5", {"positions": "relative_per_layer"})):
+        folder = save_random_model(tmp_path / family, family, **fields)
+        translators.append(Translator.load(folder, tensor_parallel=2, cache_megabytes=1))
+        sources = ["We meet", "Hello"] * 2 + ["a"]
+        assert_same_results(translators[-1], Translator.load(folder), sources=sources)
+
+    folder = tmp_path / "gpt2"
+    folder.mkdir()
+    build("gpt2", folder)
+    (folder / "generation_config.json").write_text(json.dumps({"typical_p": 0.5}))
+    Translator.load(folder, tensor_parallel=2, cache_megabytes=1)
+    assert caplog.text.count("typical_p") == 1
 
 
 @slow

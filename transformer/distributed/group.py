@@ -65,6 +65,7 @@ class MultiProcessGroup(ProcessGroup):
         self._all_gather = all_gather
         self._link = link
         self._procedures: dict[str, Callable[..., Any]] = {}
+        self._procedure_failure: BaseException | None = None
 
     def gather(self, value: Any) -> list[Any]:
         return self._all_gather(value)
@@ -81,9 +82,25 @@ class MultiProcessGroup(ProcessGroup):
 
     def call_everywhere(self, name: str, *arguments: Any) -> Any:
         assert self.is_leading
+        self._raise_procedure_failure()
         self._link.release_ranks()
         self.gather({"call": name, "arguments": arguments})
-        return self._procedures[name](*arguments)
+        try:
+            return self._procedures[name](*arguments)
+        except (UserError, RunError):  # Every rank gets these, at the same place.
+            raise
+        except BaseException as error:
+            self._procedure_failure = error
+            raise
+
+    def _raise_procedure_failure(self) -> None:
+        """Raise the error of a procedure again, even if the caller has caught it.
+
+        The other ranks may still wait in a collective of that procedure. Any other collective
+        would then hang, or would mix its values with theirs.
+        """
+        if self._procedure_failure is not None:
+            raise self._procedure_failure
 
     def _lead(self, work: Callable[[], Any]) -> Any:
         self.is_leading = True
@@ -92,6 +109,7 @@ class MultiProcessGroup(ProcessGroup):
         finally:  # After an unexpected error, the timeout of the collective ends the wait.
             self.is_leading = False
             self._link.release_ranks()
+        self._raise_procedure_failure()
         return self.gather(outcome)[0]
 
     def _follow(self) -> Any:

@@ -59,6 +59,7 @@ def _plan_and_train(config: Config, run: RunFolder, group: ProcessGroup, started
             from transformer.training.loop import CheckpointDiverged, run_training
 
             planned, update = Config.model_validate(plan["config"]), plan["update"]
+            planned.run_dir = config.run_dir  # Rank 0's machine may mount it at another path.
             with explain_out_of_memory(GENERAL_ADVICE), contextlib.suppress(CheckpointDiverged):
                 # MindSpore never frees a compiled step, so a second one would need more memory.
                 # Only a start from update 0 builds a new one, to get the first weights again.

@@ -53,7 +53,9 @@ class Run:
         self._metrics = metrics
         self._group = group
         self._whole_model = (
-            WholeModel(train_step, validator, group) if train_step.cell.is_split else None
+            WholeModel(metrics.folder, config.finetune, train_step, validator, group)
+            if train_step.cell.is_split
+            else None
         )
         # Each owner has a factor, and the names of the weights that it applies to, or None for all.
         self._rate_factors: dict[object, tuple[float, list[str] | None]] = {}

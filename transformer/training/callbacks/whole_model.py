@@ -10,10 +10,12 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
+from transformer.config.sections.model import FinetuneConfig
 from transformer.decoding.engines.remote import EngineWorker, Message, RemoteEngine
 from transformer.distributed.all_reduce import AllReduceSum
 from transformer.distributed.group import ProcessGroup
-from transformer.model.lora import merge_finetuned_weights
+from transformer.training.checkpoint.averaging import whole_weights
+from transformer.training.run_folder import RunFolder
 from transformer.training.step.train_step import TrainStep
 from transformer.training.validator import Validator
 from transformer.translation.translator import Translator
@@ -24,8 +26,17 @@ from transformer.utils.tensor_files import LazyTensors
 class WholeModel:
     """Rank 0 calls the public methods, and the waiting ranks repeat its calls."""
 
-    def __init__(self, train_step: TrainStep, validator: Validator, group: ProcessGroup) -> None:
+    def __init__(
+        self,
+        run: RunFolder,
+        finetune: FinetuneConfig,
+        train_step: TrainStep,
+        validator: Validator,
+        group: ProcessGroup,
+    ) -> None:
         assert validator.graph_engine is not None
+        self._run = run
+        self._finetune = finetune
         self._train_step = train_step
         self._group = group
         self._card = card = validator.card
@@ -40,19 +51,15 @@ class WholeModel:
 
     def trainable_weights(self) -> Mapping[str, np.ndarray]:
         """Return a mapping that gathers each trainable weight when it is accessed."""
-        self._check_is_leading()
-        names = self._train_step.model.trainable_weights()
-        return LazyTensors(names, lambda name: self._call(self._gather, name, False))
+        return self._gathered_weights(for_evaluation=False)
 
     def evaluation_weights(self) -> Mapping[str, np.ndarray]:
-        """Return a mapping that gathers each weight that validation uses when it is accessed."""
-        self._check_is_leading()
-        step = self._train_step
-        current = LazyTensors(
-            step.model.weight_table, lambda name: self._call(self._gather, name, True)
-        )
-        base_weights = LazyTensors(self._card.spec.weight_table(), current.__getitem__)
-        return merge_finetuned_weights(base_weights, current, step.lora_scale)
+        """Return a mapping that gathers each weight that validation uses when it is accessed.
+
+        The frozen weights come from the starting model, because the ranks have rounded theirs.
+        """
+        trained = self._gathered_weights(for_evaluation=True)
+        return whole_weights(self._run, self._finetune, trained)[0]
 
     @contextlib.contextmanager
     def translator(self) -> Iterator[Translator]:
@@ -62,6 +69,11 @@ class WholeModel:
             yield Translator(self._engine, self._card)
         finally:
             self._call(self._restore_weights)
+
+    def _gathered_weights(self, for_evaluation: bool) -> Mapping[str, np.ndarray]:
+        self._check_is_leading()
+        names = self._train_step.model.trainable_weights()
+        return LazyTensors(names, lambda name: self._call(self._gather, name, for_evaluation))
 
     def _call(self, procedure: Any, *arguments: Any) -> Any:
         self._check_is_leading()
@@ -88,7 +100,7 @@ class WholeModel:
         weight_slice = step.model.weight_slice(name)
         whole = np.zeros(weight_slice.whole_shape, np.float32)
         if weight_slice.is_first_copy:
-            weight_slice.put(weights[name].astype(ms.float32).asnumpy(), whole)
+            weight_slice.put(weights[name].asnumpy(), whole)
         return np.array(self._sum_over_ranks(ms.Tensor.from_numpy(whole)).asnumpy())
 
     def _run_engine(self, call: str) -> Message:

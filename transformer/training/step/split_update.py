@@ -25,6 +25,11 @@ def checked_layout(declared: RankLayout | None, rank: int, ranks: int) -> RankLa
             f"the network was split for {declared.ranks} rank(s), but the job now has {ranks}. Set "
             "MindSpore's parallel mode before you build the network."
         )
+    if declared.is_split and ms.get_auto_parallel_context("parameter_broadcast"):
+        raise UserError(
+            "MindSpore's parameter_broadcast would copy rank 0's slices of the weights over those "
+            "of the other ranks. Turn that option off. The ranks already start from one model."
+        )
     return declared
 
 

@@ -58,6 +58,7 @@ class _Rank:
             self._workers.pop(number, None)
         gc.collect()
         stored = open_any_model(Path(request["path"]))
+        self._warnings.flush()  # The parent has opened the model too, and has logged these.
         if description_digest(stored) != request["digest"]:
             raise UserError(
                 f"{stored.folder} changed while the ranks were loading it. Try again. If a "
@@ -71,7 +72,6 @@ class _Rank:
         worker = EngineWorker(ModelEngine(model, stored.card.tokenizers.target.bos_id))
         self._workers[request["model"]] = worker
         warnings = [record.getMessage() for record in self._warnings.buffer]
-        self._warnings.flush()
         return Message({"cache_layout": worker.cache_layout, "warnings": warnings})
 
 
