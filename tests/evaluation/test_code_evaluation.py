@@ -7,6 +7,7 @@ import pytest
 
 from tests.convert.hub_models import TransformersReference, build
 from tests.helpers import write_lines
+from tests.text.chat.chat_models import build_chat_model
 from transformer import UserError, load_config
 from transformer.cli.main import main
 from transformer.evaluation.code_evaluation.task import pass_at_k
@@ -105,6 +106,24 @@ def test_completions_are_cut_tested_and_combined(model, foundry, monkeypatch, ca
         assert left_out in printed.err
     assert main([*command, "--allow-code-execution"]) == 0
     assert "python/0-shot: pass@1 0.500  pass@2 0.833  (2 examples)" in capsys.readouterr().out
+
+
+def test_the_code_of_a_chat_model_is_taken_from_its_code_block(foundry, monkeypatch):
+    helper = "import math\n\ndef twice(x):\n    return 2 * x\n\n"
+    problem = {**DOUBLE, "prompt": helper + DOUBLE["prompt"]}
+    write_lines(foundry / "eval/data/python.jsonl", [json.dumps(problem)])
+    answers = [
+        "Sure!\n```python\nimport os\n\ndef double(x):\n    return twice(x)\n```\nIt doubles x.",
+        "```\n    return math.floor(2 * x)",
+        "def double(x):\n    return x + x",
+        "```python\ndef double(x):\n    return x\n```",
+    ]
+    monkeypatch.setattr(
+        Prompter, "generate", lambda self, *_, **__: [self.target.encode_many(answers)]
+    )
+    task = {"chat": True, "generations_per_sample": len(answers)}
+    (example,) = evaluate(build_chat_model(foundry / "model"), foundry, task)
+    assert example["outcomes"] == ["passed", "passed", "passed", "AssertionError"]
 
 
 def test_one_generation_is_greedy_and_several_are_seeded_samples(model, foundry):

@@ -96,6 +96,18 @@ def test_the_commands_take_the_languages(nllb, expected, tmp_path, capfd):
     assert main(["eval", f"--model={ONE_PAIR_MODEL}", "--source-language=fr", *test_set]) == 2
 
 
+def test_an_in_context_task_takes_the_language_flags(nllb, tmp_path):
+    question = {"query": "one", "choices": ["two", "nine"], "gold": 0}
+    write_lines(tmp_path / "a.jsonl", [json.dumps(question)])
+    (tmp_path / "suite.yaml").write_text("tasks: {a: {name: multiple_choice, jsonl: a.jsonl}}")
+    command = ["eval", f"--model={nllb}", f"--suite={tmp_path}/suite.yaml", "--source-language=en"]
+    assert main(command) == 2
+    for language in ("de", "fr"):
+        output = f"--output={tmp_path / language}"
+        assert main([*command, f"--target-language={language}", output]) == 0
+    assert (tmp_path / "de").read_text() != (tmp_path / "fr").read_text()
+
+
 def finetuning_config(start, tmp_path, *overrides):
     """Return a config that trains from English to German, and from German to a new language."""
     english, german = tmp_path / "a.en", tmp_path / "a.de"

@@ -93,8 +93,8 @@ def _check_known(
             continue
         if not language:
             raise UserError(
-                f"this model translates between many languages, so it needs the {side} language "
-                f"of each corpus. Set {prefix}{side}_language"
+                f"this model or its instruction needs the {side} language of each corpus. "
+                f"Set {prefix}{side}_language"
                 + ("." if prefix == "data." else f", or data.{side}_language for all corpora.")
             )
         try:

@@ -41,23 +41,27 @@ _EXTRA_REASONING_TOKENS = 10
 EncodedPair = tuple[list[int], list[int]]  # These are the ids of a prompt and of its continuation.
 
 
+def _prompt_encoder(card: ModelCard, label: str, options: InContextConfig) -> PromptEncoder:
+    """Return an encoder that adds no instruction, and the template only if the task asks for it."""
+    if card.languages:
+        card.check_languages_are_set()
+    if options.chat and not card.chat.template:
+        raise UserError(
+            f"evaluation.tasks.{label}.chat is true, but the model has no chat template. "
+            "Remove that key."
+        )
+    chat = card.chat.with_options(ChatOptions(chat=options.chat, instruction=""))
+    return PromptEncoder(card.tokenizers, chat)
+
+
 class Prompter:
     """Encodes prompts for a model, and scores or generates their continuations."""
 
     def __init__(self, translator: Translator, label: str, options: InContextConfig) -> None:
-        if translator.card.languages:
-            translator.card.check_languages_are_set()
         self._translator = translator
         self._spec = translator.card.spec
         self.target = translator.card.tokenizers.target
-        chat = translator.card.chat.model_copy(update={"instruction": ""})
-        if options.chat and not chat.template:
-            raise UserError(
-                f"evaluation.tasks.{label}.chat is true, but the model has no chat template. "
-                "Remove that key."
-            )
-        chat = chat.with_options(ChatOptions(chat=options.chat))
-        self._encoder = PromptEncoder(translator.card.tokenizers, chat)
+        self._encoder = _prompt_encoder(translator.card, label, options)
         self._tags = translator.card.tags
         self._label = label
         self._batch_size = options.batch_size
@@ -153,6 +157,7 @@ class InContextTask:
     def __init__(self, label: str, options: Any, card: ModelCard, data: DataConfig) -> None:
         self._label = label
         self.options = options
+        _prompt_encoder(card, label, options)  # This reports a mistake before any task runs.
         shards = find_shards(Corpus(jsonl=options.jsonl), data.root, f"evaluation.tasks.{label}.")
         self.files = [file for (file,) in shards]
         self._all_records = task_files.read_records(

@@ -51,5 +51,6 @@ def without_unknown_tags(
             f" Its tags are: {', '.join(card.tags)}." if card.tags else "",
         )
     return [
-        source[len(tag) + 1 :] if tag else source for source, tag in zip(sources, tags_to_remove)
+        source.removeprefix(f"{tag} ") if tag else source
+        for source, tag in zip(sources, tags_to_remove)
     ]

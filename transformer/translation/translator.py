@@ -421,7 +421,7 @@ class Translator:
         cut_from = 0
         if len(ids) > self.card.spec.max_positions:
             cut_from = len(ids)
-            ids = self._cut_source(ids, tag, line_number, options)
+            ids = self._cut_source(ids, tag, text, line_number, options)
         if is_blank(target_prefix):
             return SearchRequest(ids, (), line_number, cut_from)
         prefix = self.card.prompt_encoder.answer_text(self._trim(target_prefix).rstrip(" "))
@@ -440,7 +440,7 @@ class Translator:
         return SearchRequest(ids, prefix, line_number, cut_from)
 
     def _cut_source(
-        self, ids: list[int], tag: str | None, line_number: int, options: SearchOptions
+        self, ids: list[int], tag: str | None, text: str, line_number: int, options: SearchOptions
     ) -> list[int]:
         """Shorten a source that is too long for the model.
 
@@ -457,11 +457,14 @@ class Translator:
         kept_length = spec.max_positions
         if not spec.has_encoder:
             kept_length -= min(options.max_length, kept_length // 2)
-        head, tail = self.card.prompt_encoder.frame(tag)
+        head, tail = self.card.prompt_encoder.frame(tag, text)
         if len(head) + len(tail) >= kept_length:
+            added_text = "source prefix and the tag"
+            if self.card.chat.is_active:
+                added_text = "instruction, the system prompt and the chat template"
             raise UserError(
-                f"line {line_number} must be cut to {kept_length} tokens, but the source prefix "
-                "and the tag leave no room for its text. Shorten the prefix or the line."
+                f"line {line_number} must be cut to {kept_length} tokens, but the {added_text} "
+                "leave no room for its text. Shorten them or the line."
             )
         if spec.has_encoder:
             return [*ids[: kept_length - len(tail)], *tail]

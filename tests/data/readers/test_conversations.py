@@ -9,6 +9,7 @@ from tests.text.chat.chat_models import build_chat_model, messages, raw_text
 from transformer import UserError, load_config
 from transformer.convert.open_model import open_any_model
 from transformer.data.packing import build_batch
+from transformer.data.prepare.preparation import Preparation
 from transformer.training.train import prepare_run
 
 CHAT = [{"role": "system", "content": "Be brief."}, *messages("Hi", "Ho", "Add.\n1 2", "3")]
@@ -111,3 +112,27 @@ def test_packed_rows_have_labels_only_in_the_turns_of_the_assistant(tmp_path):
         "base.yaml", [f"data.root={tmp_path}", *settings, "data.system_prompt=Hi"]
     )
     assert prepare_run(changed).fingerprint != data.fingerprint
+
+
+def test_min_length_counts_the_text_of_a_record_and_not_the_template(tmp_path):
+    system = {"role": "system", "content": ""}
+    requests = ["x", *(f"x y z {number}" for number in range(3))]
+    write_jsonl(tmp_path, [{"messages": [system, *messages(text, "x y z")]} for text in requests])
+    (tmp_path / "valid.tsv").write_text("one\teins\n")
+    settings = [
+        f"finetune.model={build_chat_model(tmp_path / 'model')}",
+        f"run_dir={tmp_path}/run",
+        f"data.root={tmp_path}",
+        "data={train: {a: {jsonl: a.jsonl}}, valid: {b: {tsv: valid.tsv}}, clean: {min_length: 3}}",
+        "data.system_prompt=This system prompt is much longer than any of the records.",
+    ]
+    report = prepare_run(load_config("base.yaml", settings)).report()
+    assert report["dropped"] == {"too_short": 1}
+
+
+def test_the_source_of_an_encoder_has_no_marked_answers(tmp_path):
+    card = open_any_model(build_chat_model(tmp_path / "model")).card
+    write_jsonl(tmp_path, [{"messages": messages(f"Q{n}", "Ho", "And?", "Bye")} for n in range(4)])
+    config = load_config("base.yaml", [f"data.root={tmp_path}", "data.train.a.jsonl=a.jsonl"])
+    data = Preparation(config, tmp_path / "data", 1, card.tokenizers, card.chat).finish()
+    assert config.model.encoder_layers and min(data.sources[0]) >= 0

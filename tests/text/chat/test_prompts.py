@@ -11,10 +11,13 @@ from transformer import Translator, UserError
 from transformer.cli.main import main
 from transformer.config.sections.evaluation import SchemaConfig
 from transformer.convert.open_model import open_any_model
+from transformer.data.corpus import tagged
 from transformer.decoding.options import search_options
 from transformer.evaluation.in_context import Prompter
+from transformer.evaluation.tags import without_unknown_tags
 from transformer.serving.app import make_app
 from transformer.serving.limits import ServerLimits
+from transformer.text.chat.conversation import Conversation
 
 INSTRUCTION = "Translate into {target_language}: {source}"
 
@@ -83,6 +86,22 @@ def test_a_long_source_is_cut_inside_the_template(folder):
     text = raw_text(translator.card, request.source)
     assert request.cut_from and text.startswith("<s><|turn|>user\nSay")
     assert text.endswith("one two!<|end|>\n<|turn|>assistant\n")
+
+
+def test_a_long_conversation_keeps_its_own_system_message_and_gets_no_instruction(folder):
+    translator = Translator.load(folder, "cpu", instruction="Say {source}!", system_prompt="No")
+    turns = [{"role": "system", "content": "Yes"}, *messages("one " * 200 + "two")]
+    options = search_options(translator.card)
+    (request,) = translator.requests([Conversation.of(turns)], None, None, options)
+    text = raw_text(translator.card, request.source)
+    assert text.startswith("<s><|turn|>system\nYes<|end|>\n<|turn|>user\n") and "Say" not in text
+
+
+def test_a_conversation_keeps_its_messages_when_an_unknown_tag_is_removed(folder):
+    turns = messages("Hi", "Ho", "Bye")
+    source = tagged("<2de>", Conversation.of(turns))
+    (untagged,) = without_unknown_tags([source], ["<2de>"], open_any_model(folder).card)
+    assert (untagged, untagged.messages) == ("user: Hi assistant: Ho user: Bye", turns)
 
 
 @pytest.mark.parametrize("template", ["turns", "brackets"])

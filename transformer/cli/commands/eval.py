@@ -21,7 +21,7 @@ from transformer.config.loading import load_config
 from transformer.config.schema import Config
 from transformer.config.sections.data import SINGLE_FILE_FORMATS, BleuTokenizer, DataConfig
 from transformer.config.sections.decoding import SAMPLING_KEYS
-from transformer.config.sections.evaluation import TranslationTaskConfig
+from transformer.config.sections.evaluation import InContextConfig, TranslationTaskConfig
 from transformer.data.corpus_languages import languages_of
 from transformer.decoding.options import search_options
 from transformer.evaluation.directions import scores_by_direction
@@ -29,7 +29,7 @@ from transformer.evaluation.metrics import bootstrapped_scores, language_and_tok
 from transformer.evaluation.model_outputs import run_model, translations
 from transformer.evaluation.score_text import describe_suite, describe_translation
 from transformer.evaluation.suite import Suite
-from transformer.model.saved_model import StoredModel
+from transformer.model.saved_model import ModelCard, StoredModel
 from transformer.text.tokenizers.modelzoo import NO_VOCABULARY
 from transformer.training.run_folder import RunFolder
 from transformer.translation.open_engine import shared_card
@@ -120,7 +120,9 @@ def run(options: argparse.Namespace) -> None:
     systems = [open_chosen_models(options, config, sets_languages=False)]
     if options.baseline:
         systems.append([open_with_overrides(options.baseline, options, config)])
-    systems = [[_with_languages(model, options, config) for model in system] for system in systems]
+    _check_source_language(options, [stored.card for system in systems for stored in system])
+    data = [chosen.data for chosen in (suite_config, config) if chosen]
+    systems = [[_with_languages(model, options, data) for model in system] for system in systems]
     for system in systems:  # This loop raises a UserError for a bad decoding option.
         search_options(shared_card(system), **flags.decoding_options(options))
         if options.tensor_parallel > 1:
@@ -133,20 +135,26 @@ def run(options: argparse.Namespace) -> None:
         _run_test_sets(options, config, systems)
 
 
+def _check_source_language(options: argparse.Namespace, cards: list[ModelCard]) -> None:
+    """Raise a UserError if `--source-language` has no effect on any model or table."""
+    corpus = corpus_from_flags(options)
+    chooses_column = corpus and corpus.format != "text" and not corpus.columns
+    if not (chooses_column or any(card.takes_language("source") for card in cards)):
+        for card in cards:
+            card.with_languages(options.source_language, None)
+
+
 def _with_languages(
-    stored: StoredModel, options: argparse.Namespace, config: Config | None
+    stored: StoredModel, options: argparse.Namespace, data: list[DataConfig]
 ) -> StoredModel:
-    """Tell the model the languages of the flags or the config, if it can be told them.
+    """Tell the model the languages of the flags or else of `data`, if it can be told them.
 
     For any model, the target language chooses BLEU's tokenizer, and both choose a table's columns.
     """
-    corpus = corpus_from_flags(options)
-    if not (corpus and corpus.format != "text" and not corpus.columns):
-        stored = stored.with_languages(options.source_language, None)
-    data = config.data if config else DataConfig()
+    settings: list[Any] = [options, *data]
     card = stored.card.with_usable_languages(
-        options.source_language or data.source_language,
-        options.target_language or data.target_language,
+        next(filter(None, (setting.source_language for setting in settings)), None),
+        next(filter(None, (setting.target_language for setting in settings)), None),
     )
     return dataclasses.replace(stored, card=card)
 
@@ -171,11 +179,15 @@ def _run_suite(
         for task in suite_config.evaluation.tasks.values()
         if isinstance(task, TranslationTaskConfig)
     ]
-    if (overrides or options.bleu_tokenizer or options.target_language) and not translation_tasks:
+    # A model with language tokens needs its languages in every kind of task.
+    has_language_tokens = any(shared_card(system).languages for system in systems)
+    language = None if has_language_tokens else options.target_language
+    if (overrides or options.bleu_tokenizer or language) and not translation_tasks:
         raise UserError(
             "the decoding flags, --target-language and --bleu-tokenizer need a translation task "
             "in the suite."
         )
+    _check_chat_flags(options, suite_config)
     takes_source = shared_card(systems[0]).takes_language("source")
     for task in translation_tasks:
         if takes_source:
@@ -196,6 +208,22 @@ def _run_suite(
             lines = [f"{json.dumps(example)}\n" for example in result.examples()]
             output.write("".join(lines).encode())
     print(_as_json(result.scores()) if options.json else describe_suite(result.scores()))
+
+
+def _check_chat_flags(options: argparse.Namespace, suite_config: Config) -> None:
+    """Raise a UserError if no task of the suite uses a chat flag that is given."""
+    tasks = suite_config.evaluation.tasks.values()
+    in_context_tasks = [task for task in tasks if isinstance(task, InContextConfig)]
+    if len(in_context_tasks) < len(tasks):
+        return
+    uses_template = any(task.chat for task in in_context_tasks)
+    changes_template = options.chat or (options.chat is False and uses_template)
+    if changes_template or options.instruction or (options.system_prompt and not uses_template):
+        raise UserError(
+            "--chat, --no-chat and --instruction have no effect on in-context and code tasks, and "
+            "--system-prompt needs a task with `chat: true`. Remove those flags. To use the chat "
+            "template, set `chat: true` in a task."
+        )
 
 
 def _run_test_sets(

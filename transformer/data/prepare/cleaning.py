@@ -69,7 +69,7 @@ class Cleaner:
         self._spans = survey.spans
         limits = (self._data.max_length, self._data.row_length, config.model.max_positions)
         self.max_length = min(filter(None, limits))
-        self._is_decoder_only = not config.model.encoder_layers
+        self.is_decoder_only = not config.model.encoder_layers
         self.verdicts = np.zeros(len(survey.features), np.uint8)
         self.scripts: list[list[str]] = []  # the usual source and target script of each corpus
         self.warnings: list[str] = []
@@ -96,14 +96,14 @@ class Cleaner:
     def judge_lengths(self, corpus: int, lengths: np.ndarray, overhead: np.ndarray) -> np.ndarray:
         """Return for each pair whether the length checks keep it, or why they drop it.
 
-        `lengths` [2, pairs] counts the pieces of each text. `overhead` [2, 1] counts the other ids
-        on each side, such as the tag and the end token.
+        `lengths` [2, pairs] counts the pieces of each text. `overhead` [2, pairs] counts the other
+        ids on each side, such as the tag and the end token.
         """
         total = lengths + overhead
         return np.select(
             [
                 lengths.min(axis=0).clip(0) < self._clean.min_length,
-                np.maximum(*packed_lengths(total[0], total[1], self._is_decoder_only))
+                np.maximum(*packed_lengths(total[0], total[1], self.is_decoder_only))
                 > self.max_length,
                 self._exceeds_ratio(lengths) & self._checks_ratio[corpus],
             ],

@@ -107,7 +107,9 @@ def survey_corpora(config: Config, corpora: Sequence[CorpusReader]) -> Survey:
             lines_and_lengths.append(np.array([chunk.lines, *lengths], np.int32))
             sizes[corpus] += len(features)
         lines, source_lengths, target_lengths = np.concatenate(lines_and_lengths, axis=1)
-        if (shift := find_shift(source_lengths, target_lengths)) is not None:
+        shift = find_shift(source_lengths, target_lengths)
+        # The length of an answer need not follow the length of its request.
+        if shift is not None and not corpora[corpus].has_conversations:
             warnings.append(
                 f"{shard_name(corpora[corpus], shard)}: the lengths of source and target stop "
                 f"agreeing near line {lines[shift]}. One side may be shifted by a missing or extra "

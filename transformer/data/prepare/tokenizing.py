@@ -121,7 +121,9 @@ class CorpusEncoder:
         pairs = [self._tagged_pair(chunk, index) for index in pair_indices.tolist()]
         ids, lengths, characters = [], [], []
         prompt_encoder = self._prompt_encoders[chunk.corpus]
-        encode_sources = functools.partial(prompt_encoder.sources, marks_answers=True)
+        # An encoder only reads the earlier answers, so they cannot be labels.
+        marks_answers = self._cleaner.is_decoder_only
+        encode_sources = functools.partial(prompt_encoder.sources, marks_answers=marks_answers)
         for side, encode in enumerate((encode_sources, prompt_encoder.targets)):
             texts = [pair[side] for pair in pairs]
             characters.append(count_characters(texts))
@@ -138,9 +140,7 @@ class CorpusEncoder:
         chunk = encoded.chunk
         verdicts = self._verdicts(chunk)
         reader = self._corpora[chunk.corpus]
-        source_overhead = sum(map(len, self._prompt_encoders[chunk.corpus].frame(reader.tag)))
-        target_overhead = self._tokenizers.with_languages(*reader.languages).target.overhead(None)
-        overhead = np.array([[source_overhead], [target_overhead]])
+        overhead = self._overhead(encoded)
         length_verdicts = self._cleaner.judge_lengths(
             chunk.corpus, encoded.lengths - overhead, overhead
         )
@@ -164,6 +164,20 @@ class CorpusEncoder:
                 for index in indices[: _MAX_EXAMPLES - len(examples)]
             ]
         return np.asarray(length_verdicts == Verdict.KEPT)
+
+    def _overhead(self, encoded: _EncodedChunk) -> np.ndarray:
+        """Return how many ids [2, pairs] do not come from the text, such as a template's ids."""
+        chunk = encoded.chunk
+        reader = self._corpora[chunk.corpus]
+        overhead = np.empty_like(encoded.lengths)
+        if reader.has_conversations:  # What the template adds depends on a record's messages.
+            texts = [chunk.sources[index] for index in encoded.pair_indices.tolist()]
+            pieces = self._tokenizers.source.encode_many(texts, self._threads)
+            overhead[0] = encoded.lengths[0] - list(map(len, pieces))
+        else:
+            overhead[0] = sum(map(len, self._prompt_encoders[chunk.corpus].frame(reader.tag)))
+        overhead[1] = self._tokenizers.with_languages(*reader.languages).target.overhead(None)
+        return overhead
 
     def _verdicts(self, chunk: Chunk) -> np.ndarray:
         """Return the keep-or-drop decision for each pair of `chunk`, as a writable view."""

@@ -18,12 +18,21 @@ from transformer.utils.errors import UserError
 
 # As in LLM Foundry, a function ends before the next line that is not indented.
 _FUNCTION_END = re.compile(r"\n[A-Za-z0-9#`]")
+_CODE_BLOCK = re.compile(r"```[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL)
 _MAX_PARALLEL_PROGRAMS = 4  # Each of them may use its whole memory limit.
 
 
 def pass_at_k(generations: int, passed: int, k: int) -> float:
     """Return the chance that `k` of the generations, drawn without replacement, include a pass."""
     return 1 - math.comb(generations - passed, k) / math.comb(generations, k)
+
+
+def completion_of(output: str, is_chat: bool) -> str:
+    """Return the code in a model's output. A chat model writes it in a Markdown code block."""
+    if not is_chat:
+        return _FUNCTION_END.split(output)[0]
+    block = _CODE_BLOCK.search(output)
+    return block[1] if block else output
 
 
 def program_with_tests(problem: CodeProblem, completion: str) -> str:
@@ -35,7 +44,10 @@ def program_with_tests(problem: CodeProblem, completion: str) -> str:
             f"assert {problem.entry_point}(*{arguments}) == ({expected})"
             for arguments, expected in zip(problem.test_inputs, problem.test_outputs)
         ]
-    return "\n".join([problem.prompt + completion, *tests, ""])
+    # A completion that writes the whole function again replaces its start in the prompt.
+    definition = re.compile(rf"^def {re.escape(problem.entry_point)}\(", re.MULTILINE)
+    start = definition.split(problem.prompt)[0] if definition.search(completion) else problem.prompt
+    return "\n".join([start + completion, *tests, ""])
 
 
 class CodeEvaluation(InContextTask):
@@ -80,7 +92,7 @@ class CodeEvaluation(InContextTask):
             **({"sample": True, **sampling} if count > 1 else {}),
         )
         completions = [
-            [_FUNCTION_END.split(prompter.decode_verbatim(prompt, ids))[0] for ids in samples]
+            [completion_of(prompter.decode_verbatim(prompt, ids), options.chat) for ids in samples]
             for prompt, samples in zip(prompts, outputs)
         ]
         return [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 Message = Mapping[str, str]  # It has the keys "role" and "content".
 
@@ -24,10 +24,15 @@ class Conversation(str):
 
     def with_prefix(self, prefix: str) -> Conversation:
         """Return the conversation with `prefix` before its last message and its plain text."""
-        last = [
-            {**message, "content": prefix + message["content"]} for message in self.messages[-1:]
-        ]
-        return Conversation.of([*self.messages[:-1], *last], prefix + self)
+        return self._with_last_message(lambda text: prefix + text)
+
+    def removeprefix(self, prefix: str) -> Conversation:
+        """Undo `with_prefix`, and keep the messages."""
+        return self._with_last_message(lambda text: text.removeprefix(prefix))
+
+    def _with_last_message(self, change: Callable[[str], str]) -> Conversation:
+        last = [{**turn, "content": change(turn["content"])} for turn in self.messages[-1:]]
+        return Conversation.of([*self.messages[:-1], *last], change(str(self)))
 
 
 def _as_plain_text(messages: Sequence[Message]) -> str:

@@ -93,13 +93,23 @@ class PromptEncoder:
                 ids[index] = ~ids[index]
         return ids or [self._source.bos_id]
 
-    def frame(self, tag: str | None) -> tuple[list[int], list[int]]:
-        """Return the ids that come before the text of every source, and those after it."""
+    def frame(self, tag: str | None, source: str = "") -> tuple[list[int], list[int]]:
+        """Return the ids that come before the text of every source, and those after it.
+
+        If `source` is a `Conversation`, they include its own system message, and no instruction.
+        """
         if not self._chat.is_active:
             # The tokenizer attaches a space to the next word, so a trailing space is not counted.
             prefix_and_tag = self._source.encode((self._source.prefix + (tag or "")).rstrip(" "))
             return [*self._source.opening, *prefix_and_tag], list(self._source.closing)
-        first, second = self.sources([f"{tag} {word}" if tag else word for word in ("a", "the")])
+        texts = [f"{tag} {word}" if tag else word for word in ("a", "the")]
+        if isinstance(source, Conversation):
+            system = [message for message in source.messages[:1] if message["role"] == "system"]
+            texts = [
+                Conversation.of([*system, {"role": "user", "content": text}], text)
+                for text in texts
+            ]
+        first, second = self.sources(texts)
         tail_start = len(first) - _common_length(first[::-1], second[::-1])
         return first[: _common_length(first, second)], first[tail_start:]
 
