@@ -11,7 +11,8 @@ import sacrebleu
 from tests.helpers import ROOT, tiny_config, write_lines
 from transformer import Translator
 from transformer.cli.main import main
-from transformer.evaluation.in_context import _Prompter
+from transformer.config.sections.evaluation import SchemaConfig
+from transformer.evaluation.in_context import Prompter
 from transformer.evaluation.model_outputs import ModelOutputs, run_model
 from transformer.model.saved_model import open_model, save_model
 from transformer.training.callbacks.early_stopping import EarlyStopping
@@ -200,7 +201,7 @@ def test_a_truncated_prompt_keeps_the_start_token_the_prefix_and_the_tag(encoder
     spec = card.spec.model_copy(update={"encoder_layers": encoder_layers})
     model = SimpleNamespace(card=dataclasses.replace(card, spec=spec))
     text = tag + "red dogs " * 20 + "one cat"
-    ids = _Prompter(model, "task", 1).encode_prompt(text, 3)
+    ids = Prompter(model, "task", SchemaConfig(jsonl="unread")).encode_prompt(text, 3)
     start = [source.bos_id, *source.encode(f"to {tag}".rstrip())]
     assert len(ids) == (16 if encoder_layers else 14)
     assert ids == start + source.sentences([text])[0][len(start) - len(ids) :]

@@ -137,7 +137,7 @@ def test_each_corpus_is_trained_and_validated_in_its_languages(nllb, tmp_path):
 
     data = PreparedData.open(run.data)
     stored = {(tuple(source), tuple(target)) for source, target in zip(data.sources, data.targets)}
-    validation = [row for row in read_metrics(run.path) if "valid_loss" in row][-1]
+    validation = read_metrics(run.path, "valid_loss")[-1]
     allowed = set()
     for name, stated, codes, pairs in (
         ("de", (None, "de"), ("eng_Latn", "deu_Latn"), PAIRS),

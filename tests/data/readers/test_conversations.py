@@ -1,6 +1,7 @@
 """Instruction records and chat records, from the file to the labels of a batch."""
 
 import json
+import random
 
 import pytest
 
@@ -8,8 +9,10 @@ from tests.data.corpora import as_lines, prepare, read, stored_pairs, write_parq
 from tests.text.chat.chat_models import build_chat_model, messages, raw_text
 from transformer import UserError, load_config
 from transformer.convert.open_model import open_any_model
+from transformer.data.corpus import open_split
 from transformer.data.packing import build_batch
 from transformer.data.prepare.preparation import Preparation
+from transformer.data.prepare.survey import survey_corpora
 from transformer.training.train import prepare_run
 
 CHAT = [{"role": "system", "content": "Be brief."}, *messages("Hi", "Ho", "Add.\n1 2", "3")]
@@ -136,3 +139,13 @@ def test_the_source_of_an_encoder_has_no_marked_answers(tmp_path):
     config = load_config("base.yaml", [f"data.root={tmp_path}", "data.train.a.jsonl=a.jsonl"])
     data = Preparation(config, tmp_path / "data", 1, card.tokenizers, card.chat).finish()
     assert config.model.encoder_layers and min(data.sources[0]) >= 0
+
+
+@pytest.mark.parametrize(("field", "warning_count"), [("input", 1), ("instruction", 0)])
+def test_only_translations_are_checked_for_shifted_lines(tmp_path, field, warning_count):
+    texts = ["a" * length for length in random.Random(0).choices(range(5, 200), k=2001)]
+    pairs = [*zip(texts[:1000], texts), *zip(texts[1000:], texts[1001:])]
+    write_jsonl(tmp_path, [{field: source, "output": target} for source, target in pairs])
+    config = load_config("base.yaml", [f"data.root={tmp_path}", "data.train.a.jsonl=a.jsonl"])
+    warnings = survey_corpora(config, open_split(config.data, "train")).warnings
+    assert sum("shifted" in warning for warning in warnings) == warning_count

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -123,8 +123,11 @@ class CorpusEncoder:
         prompt_encoder = self._prompt_encoders[chunk.corpus]
         # An encoder only reads the earlier answers, so they cannot be labels.
         marks_answers = self._cleaner.is_decoder_only
-        encode_sources = functools.partial(prompt_encoder.sources, marks_answers=marks_answers)
-        for side, encode in enumerate((encode_sources, prompt_encoder.targets)):
+        encoders: list[Callable[[list[str], int], list[list[int]]]] = [
+            functools.partial(prompt_encoder.sources, marks_answers=marks_answers),
+            prompt_encoder.targets,
+        ]
+        for side, encode in enumerate(encoders):
             texts = [pair[side] for pair in pairs]
             characters.append(count_characters(texts))
             encoded = encode(texts, self._threads)
