@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -14,6 +15,7 @@ from tests.convert.llama_models import (
     CONFIGS,
     END_IDS,
     LLAMA3,
+    VOCAB_SIZE,
     YARN,
     build,
     hard_lines,
@@ -91,6 +93,28 @@ def test_the_space_settings_of_llamas_tokenizer_apply(folders, tmp_path, setting
     assert_same_ids(folder)
 
 
+def test_the_class_of_a_smollm_tokenizer_overrides_its_file(folders, tmp_path):
+    folder = edited(folders["llama"], tmp_path)
+    splitters = tokenizers.pre_tokenizers
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(["a  1 12 ①"] * 2, 300, show_progress=False)
+    backend.pre_tokenizer = splitters.Sequence([splitters.Digits(True), splitters.ByteLevel(False)])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "GPT2Tokenizer", "bos_token": None, "eos_token": None})
+    )
+    text = "a  1 12 ①"
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    assert open_any_model(folder).card.tokenizers.source.encode(text) == expected
+    assert backend.encode(text).ids != expected
+
+
+def test_a_padding_id_beyond_the_vocabulary_does_not_damage_an_import(folders, tmp_path):
+    folder = edited(folders["llama"], tmp_path, pad_token_id=VOCAB_SIZE)
+    assert main(["import", str(folder), f"--output={tmp_path / 'imported'}"]) == 0
+    assert open_any_model(tmp_path / "imported").card.tokenizers.target.pad_id is None
+
+
 @pytest.mark.parametrize("family", CONFIGS)
 def test_scores_and_searches_are_those_of_transformers(folders, family):
     reference = TransformersReference(folders[family])
@@ -99,8 +123,9 @@ def test_scores_and_searches_are_those_of_transformers(folders, family):
     assert translator.score(*zip(*PAIRS)) == pytest.approx(scores, abs=1e-3)
     for beam in (1, 3):
         assert translator.translate(SOURCES, beam, 4) == expected_outputs(reference, beam)
-    in_int8 = Translator.load(folders[family], precision="int8")
-    assert in_int8.score(*zip(*PAIRS)) == pytest.approx(scores, rel=0.03)
+    int8_scores = Translator.load(folders[family], precision="int8").score(*zip(*PAIRS))
+    assert int8_scores == pytest.approx(scores, rel=0.03)
+    assert int8_scores != pytest.approx(scores, abs=1e-3)
 
 
 def test_every_end_token_ends_a_search_but_not_before_the_minimum_length(folders):
@@ -112,6 +137,18 @@ def test_every_end_token_ends_a_search_but_not_before_the_minimum_length(folders
     greedy = translator.translate(SOURCES, 1)
     assert greedy != expected_outputs(reference, 1, eos_token_id=END_IDS[0])
     assert translator.translate(SOURCES, top_k=1) == greedy
+
+
+@pytest.mark.exhaustive
+def test_a_stored_repetition_penalty_counts_the_prompt(folders, tmp_path):
+    """The instruction-tuned Qwen2.5 models store such a penalty."""
+    folder = edited(folders["qwen2"], tmp_path)
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "repetition_penalty": 0.5}))
+    reference, translator = TransformersReference(folder), Translator.load(folder)
+    for beam in (1, 3):
+        assert translator.translate(SOURCES, beam) == expected_outputs(reference, beam)
+    assert translator.translate(SOURCES) != translator.translate(SOURCES, repetition_penalty=1)
 
 
 def test_training_appends_the_end_token_that_the_tokenizer_names(folders, tmp_path):
@@ -152,7 +189,8 @@ def test_two_tensor_ranks_give_the_results_of_transformers(folders):
     for family, translator in translators.items():
         reference = TransformersReference(folders[family])
         assert translator.score(*zip(*PAIRS)) == pytest.approx(expected_scores(reference), abs=1e-3)
-        assert translator.translate(SOURCES, 3) == expected_outputs(reference, 3)
+        for beam in (1, 3):
+            assert translator.translate(SOURCES, beam) == expected_outputs(reference, beam)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +221,9 @@ def test_an_import_and_export_keep_the_family_the_type_and_the_results(
     ids = before.ids(*PAIRS[0])
     np.testing.assert_allclose(after.logits(*ids), before.logits(*ids), atol=1e-5)
     assert after.model.generation_config.eos_token_id == END_IDS
+    for beam in (1, 3):
+        expected = before.generate(SOURCES[0], num_beams=beam)
+        assert after.generate(SOURCES[0], num_beams=beam) == expected
     scores = Translator.load(imported).score(*zip(*PAIRS))
     assert scores == pytest.approx(expected_scores(before), abs=1e-3)
 

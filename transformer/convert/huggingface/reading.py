@@ -294,7 +294,8 @@ def _read_special_ids(settings: Settings, spec: ModelSpec, origin: str) -> Setti
                 f"{origin}: {key} should be an id below {spec.vocab_size}, not {token_id}."
             )
     pad_id = settings.get("pad_token_id")
-    if pad_id == -1:  # Early Llama configs say in this way that there is no padding token.
+    # Some Llama configs have -1, or the id of a token that was never added. No input needs padding.
+    if type(pad_id) is int and not 0 <= pad_id < spec.vocab_size:
         pad_id = None
     special_ids = {"pad_id": pad_id, "bos_id": bos_id, "eos_id": eos_id}
     if other_eos_ids := sorted(set(end_ids) - {eos_id}):

@@ -63,7 +63,7 @@ def with_new_tokens(
         serialized, new_ids = _extend_sentence_piece(tokenizer.serialized, tokens, tokenizer)
     else:
         raise UserError(
-            "tokens can be added only to SentencePiece, Marian and tokenizer.json, but this "
+            "tokens can be added only to SentencePiece and Hugging Face tokenizers, but this "
             f"tokenizer is of the kind {tokenizer.kind}. Remove that key."
         )
     if "size" in options:  # The embedding may have spare rows, which new tokens take first.

@@ -107,31 +107,19 @@ class Llama(LlamaLike):
     }
 
     def read_tokenizer_json(self, folder: TokenizerFolder) -> bytes:
-        """Handle spaces as transformers' `LlamaTokenizer` does, which overrides the file."""
+        """Split the text as the tokenizer's class in transformers does, whatever the file says."""
         serialized = super().read_tokenizer_json(folder)
-        if folder.config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        class_name = str(folder.config.get("tokenizer_class")).removesuffix("Fast")
+        if class_name not in ("LlamaTokenizer", "GPT2Tokenizer"):
             return serialized
         content = json.loads(serialized)
-        if "ByteLevel" in json.dumps([content["pre_tokenizer"], content["decoder"]]):
+        is_byte_level = "ByteLevel" in json.dumps([content["pre_tokenizer"], content["decoder"]])
+        if class_name == "GPT2Tokenizer" and is_byte_level:
+            content.update(_gpt2_steps(folder.config))
+        elif class_name == "LlamaTokenizer" and not is_byte_level:
+            content.update(_llama_steps(folder.config))
+        else:
             return serialized
-        decoders: list[Settings] = [
-            {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-        ]
-        prepend_scheme = "never"
-        if folder.config.get("add_prefix_space") is not False:
-            # A legacy tokenizer also puts a space after each special token.
-            prepend_scheme = "always" if folder.config.get("legacy") else "first"
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        content["normalizer"] = None
-        content["pre_tokenizer"] = {
-            "type": "Metaspace",
-            "replacement": _SPACE_MARK,
-            "prepend_scheme": prepend_scheme,
-            "split": False,
-        }
-        content["decoder"] = {"type": "Sequence", "decoders": decoders}
         return json.dumps(content, ensure_ascii=False).encode()
 
 
@@ -155,3 +143,36 @@ class Mistral(LlamaLike):
 
     def write_config(self, spec: ModelSpec) -> Settings:
         return {**super().write_config(spec), "sliding_window": spec.sliding_window}
+
+
+def _gpt2_steps(tokenizer_config: Settings) -> Settings:
+    """Return the steps of `GPT2Tokenizer`. The file of SmolLM also splits before each digit."""
+    pre_tokenizer = {
+        "type": "ByteLevel",
+        "add_prefix_space": bool(tokenizer_config.get("add_prefix_space")),
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    return {"normalizer": None, "pre_tokenizer": pre_tokenizer}
+
+
+def _llama_steps(tokenizer_config: Settings) -> Settings:
+    """Return the steps with which `LlamaTokenizer` marks and restores the spaces."""
+    decoders: list[Settings] = [
+        {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    prepend_scheme = "never"
+    if tokenizer_config.get("add_prefix_space") is not False:
+        # A legacy tokenizer also puts a space after each special token.
+        prepend_scheme = "always" if tokenizer_config.get("legacy") else "first"
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    pre_tokenizer = {
+        "type": "Metaspace",
+        "replacement": _SPACE_MARK,
+        "prepend_scheme": prepend_scheme,
+        "split": False,
+    }
+    decoder = {"type": "Sequence", "decoders": decoders}
+    return {"normalizer": None, "pre_tokenizer": pre_tokenizer, "decoder": decoder}
