@@ -88,7 +88,9 @@ def test_scores_and_search_are_those_of_transformers(folder_of, family):
         assert translator.translate(SOURCES, beam, batch_size=4) == expected
     assert len(set(expected)) > 1
     int8 = Translator.load(folder_of(family), precision="int8", **english_to_german(family))
-    assert int8.score(SOURCES, TARGETS) == pytest.approx(scores, rel=0.03)
+    int8_scores = int8.score(SOURCES, TARGETS)
+    assert int8_scores == pytest.approx(scores, rel=0.03)
+    assert int8_scores != pytest.approx(scores, abs=1e-3)
 
 
 @slow
@@ -125,6 +127,7 @@ def test_an_import_and_an_export_give_the_same_model(folder_of, family, tmp_path
     expected = before.generate(SOURCES[0])
     assert [after.generate(SOURCES[0])] == [expected]
     assert Translator.load(exported).translate(SOURCES[:1]) == [expected]
+    assert after.generate(SOURCES[0], num_beams=3) == before.generate(SOURCES[0], num_beams=3)
     assert_same_ids(exported, family)
     assert after.tokenizer(hard_lines()).input_ids == before.tokenizer(hard_lines()).input_ids
 
@@ -156,12 +159,19 @@ def test_exported_graphs_translate_as_transformers_does(folder_of, family, flag,
 
 @slow
 @exhaustive
-@pytest.mark.parametrize("family", BUILDERS)
-def test_two_tensor_ranks_match_transformers(folder_of, family):
-    reference = MultilingualReference(folder_of(family), LANGUAGES.get(family))
-    translator = Translator.load(folder_of(family), tensor_parallel=2, **english_to_german(family))
-    expected = [reference.generate(text, num_beams=3) for text in SOURCES]
-    assert translator.translate(SOURCES, 3) == expected
+def test_two_tensor_ranks_match_transformers(folder_of):
+    # The models share their ranks for as long as one of them is loaded.
+    translators = {
+        family: Translator.load(folder_of(family), tensor_parallel=2, **english_to_german(family))
+        for family in BUILDERS
+    }
+    for family, translator in translators.items():
+        reference = MultilingualReference(folder_of(family), LANGUAGES.get(family))
+        scores = reference_scores(reference)
+        assert translator.score(SOURCES, TARGETS) == pytest.approx(scores, abs=1e-3), family
+        for beam in (1, 3):
+            expected = [reference.generate(text, num_beams=beam) for text in SOURCES]
+            assert translator.translate(SOURCES, beam) == expected, family
 
 
 def copy_with_settings(folder, copy, **settings):

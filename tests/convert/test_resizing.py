@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.convert import multilingual_models
+from tests.convert import llama_models, multilingual_models
 from tests.convert.hub_models import TEXTS, TransformersReference, build, train_sentence_piece
 from tests.helpers import write_lines
 from transformer import Translator, UserError, load_config, train
@@ -84,6 +84,39 @@ def test_a_multilingual_model_keeps_its_languages(tmp_path, caplog, family):
     reference = exported(stored, tmp_path / "hf")
     assert reference.tokenizer.encode(text, add_special_tokens=False) == new.encode(text)
     assert new.decode(new.encode(text)).replace(" ", "") == text.replace(" ", "")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", [*llama_models.CONFIGS, *multilingual_models.BUILDERS])
+def test_every_family_takes_new_tokens_and_fewer_layers(tmp_path, caplog, family):
+    has_encoder = family in multilingual_models.BUILDERS
+    if has_encoder:
+        folder = multilingual_models.build(family, tmp_path / family)
+    else:
+        folder = llama_models.build(family, tmp_path / family, eos_token_id=2)
+    choice = f"finetune={{add_tokens: {TOKENS}, layers: {{decoder: [1]}}}}"
+    stored = open_starting_model(config_from(folder, tmp_path, choice))
+    before, after = TransformersReference(folder), exported(stored, tmp_path / "hf")
+    tokenizer = stored.card.tokenizers.target
+    # The normalizer of Mistral's tokenizer puts the mark for a space before each new token.
+    text = SENTENCE.replace("two", "two ") if family == "mistral" else SENTENCE
+    ids = tokenizer.encode(text)
+    assert after.tokenizer.encode(text, add_special_tokens=False) == ids
+    assert set(after.tokenizer.convert_tokens_to_ids(TOKENS)) <= set(ids) - {tokenizer.unk_id}
+    assert tokenizer.decode(ids).replace(" ", "") == text.replace(" ", "")
+    assert tokenizer.decode(ids) == text or "adds or drops a space" in caplog.text
+
+    decoder = before.model.get_decoder()
+    if family == "mt5":  # All layers use the position bias that is stored in the first layer.
+        first, second = (block.layer[0].SelfAttention for block in decoder.block)
+        second.has_relative_attention_bias = True
+        second.relative_attention_bias = first.relative_attention_bias
+    del (decoder.block if family.endswith("t5") else decoder.layers)[0]
+    before.model.config.use_cache = decoder.config.use_cache = False
+    pair = [tokenizer.encode(text) + [tokenizer.eos_id] for text in TEXTS[:2]]
+    old_size = min(after.tokenizer.convert_tokens_to_ids(TOKENS))
+    old, new = before.logits(*pair), after.logits(*pair)
+    np.testing.assert_allclose(new[:, :old_size], old[:, :old_size], atol=1e-4)
 
 
 def test_a_listed_token_gets_the_id_of_transformers_and_the_mean_of_its_pieces(folders, tmp_path):

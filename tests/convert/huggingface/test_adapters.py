@@ -10,6 +10,7 @@ import safetensors.numpy
 import torch
 import transformers
 
+from tests.convert import llama_models, multilingual_models
 from tests.convert.hub_models import TransformersReference, build
 from tests.helpers import write_lines
 from transformer import Translator, UserError, load_config, train
@@ -215,6 +216,35 @@ def test_the_adapter_of_a_run_is_exported(folders, tmp_path, setting):
     assert open_any_model(run / "export-peft").card.strips_text
     shutil.rmtree(run / "checkpoints")
     assert main(["export", f"--model={run}", "--format=peft"]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("models", "family", "change"),
+    [
+        (llama_models, "qwen2", "add_tokens: [Quux]"),
+        (multilingual_models, "umt5", "layers: {encoder: [2], decoder: [1]}"),
+    ],
+    ids=["qwen2", "umt5"],
+)
+def test_the_adapter_of_a_changed_model_comes_with_its_base(tmp_path, models, family, change):
+    folder = models.build(family, tmp_path / family)
+    corpus = write_lines(tmp_path / "a.tsv", map("\t".join, sample_pairs("train")[:60]))
+    settings = [
+        f"finetune={{model: {folder}, lora: {{rank: 2}}, {change}}}",
+        f"data.train.a.tsv={corpus}",
+        "training={tokens_per_update: 256, max_updates: 3, schedule: {warmup: 1}}",
+        "training.optimizer.learning_rate=0.03",
+        f"run_dir={tmp_path / 'run'}",
+    ]
+    run = train(load_config("base.yaml", settings)).parent
+    assert main(["export", f"--model={run}", "--format=peft"]) == 0
+    reference = load_with_peft(run / "export-peft")
+    base = TransformersReference(run / "export-peft/base")
+    assert reference_scores(reference) != pytest.approx(reference_scores(base), abs=0.01)
+    assert_same_scores(run, reference)
+    assert_same_scores(run / "export-peft", reference)
 
 
 def test_only_a_lora_run_has_an_adapter(folders, tmp_path, capsys):
