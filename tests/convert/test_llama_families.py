@@ -304,9 +304,9 @@ def test_a_fine_tuned_model_is_exported_as_its_family(folders, tmp_path, family)
     settings = {
         "run_dir": str(tmp_path / "run"),
         "finetune": {"model": str(folders[family])},
-        "data": {"train": {"pairs": files}, "valid": valid},
+        "data": {"train": {"pairs": files}, "valid": {"pairs": valid}},
         "training": {
-            "updates": 8,
+            "max_updates": 8,
             "tokens_per_update": 256,
             "optimizer": {"name": "adamw", "learning_rate": 0.01},
             "schedule": {"warmup": 1},

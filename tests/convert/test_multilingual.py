@@ -18,7 +18,8 @@ from tests.convert.multilingual_models import (
     build,
     hard_lines,
 )
-from transformer import Translator, UserError
+from tests.helpers import write_lines
+from transformer import Translator, UserError, load_config, train
 from transformer.cli.main import main
 from transformer.convert.open_model import open_any_model
 from transformer.data.sample_task import sample_pairs
@@ -172,6 +173,32 @@ def test_two_tensor_ranks_match_transformers(folder_of):
         for beam in (1, 3):
             expected = [reference.generate(text, num_beams=beam) for text in SOURCES]
             assert translator.translate(SOURCES, beam) == expected, family
+
+
+@slow
+@exhaustive
+@pytest.mark.parametrize("family", BUILDERS)
+def test_a_fine_tuned_model_is_exported_as_its_family(folder_of, family, tmp_path):
+    pairs = write_lines(tmp_path / "train.tsv", map("\t".join, PAIRS))
+    valid = write_lines(tmp_path / "valid.tsv", ["two\tzwei"])
+    settings = [
+        f"finetune.model={folder_of(family)}",
+        f"data={{train: {{a: {{tsv: {pairs}}}}}, valid: {{a: {{tsv: {valid}}}}}}}",
+        *(f"data.{key}={code}" for key, code in english_to_german(family).items()),
+        "training={tokens_per_update: 256, max_updates: 8, schedule: {warmup: 1}}",
+        "training.optimizer.learning_rate=0.01",
+        f"run_dir={tmp_path / 'run'}",
+    ]
+    run = train(load_config("base.yaml", settings))
+    assert main(["export", f"--model={run}", "--format=hf", f"--output={tmp_path / 'hf'}"]) == 0
+    before = MultilingualReference(folder_of(family), LANGUAGES.get(family))
+    after = MultilingualReference(tmp_path / "hf")
+    assert type(after.model) is type(before.model)
+    translator = Translator.load(run)
+    scores = translator.score(SOURCES, TARGETS)
+    assert scores == pytest.approx(reference_scores(after), abs=1e-3)
+    assert sum(scores) > 0.9 * sum(reference_scores(before))
+    assert translator.translate(SOURCES) == list(map(after.generate, SOURCES))
 
 
 def copy_with_settings(folder, copy, **settings):

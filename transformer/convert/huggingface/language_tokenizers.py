@@ -131,6 +131,8 @@ def write_language_tokenizer(folder: Path, tokenizers: Tokenizers, class_name: s
         **settings,
         "tokenizer_class": "M2M100Tokenizer",
         "language_codes": "m2m100" if "af" in source.language_ids else "wmt21",
+        # CTranslate2 needs the number of embeddings that have no token.
+        "num_madeup_words": source.vocab_size - len({**source.vocabulary, **whole_tokens}),
         "additional_special_tokens": [f"__{code}__" for code in source.language_ids],
         "added_tokens_decoder": {
             token_id: {"content": token, "special": token in source.special_tokens}
