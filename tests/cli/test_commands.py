@@ -18,7 +18,7 @@ from tests.data.corpora import as_csv
 from tests.helpers import environment, write_lines
 from transformer import Translator, load_config
 from transformer.cli.line_input import LineInput
-from transformer.cli.main import _build_parser, main
+from transformer.cli.main import main
 from transformer.cli.models import open_with_overrides, stated_decoding
 from transformer.cli.output import open_output
 from transformer.data.sample_task import sample_pairs
@@ -195,9 +195,8 @@ def test_only_decoding_keys_that_the_user_states_override_the_models_defaults(tm
 
 
 def test_a_sampling_key_at_its_default_value_does_not_turn_sampling_on(trained_run):
-    options = _build_parser(["translate"]).parse_args(
-        ["translate", "--set", "decoding.temperature=1"]
-    )
+    unset_flags = dict.fromkeys(["config", "source_prefix", "chat", "instruction", "system_prompt"])
+    options = Namespace(set=["decoding.temperature=1"], **unset_flags)
     stored = open_with_overrides(trained_run, options, load_config("base.yaml", options.set))
     assert not stored.card.decoding.sample
 

@@ -32,7 +32,7 @@ from transformer.text.tokenizers.sentence_piece import train_sentence_piece
 from transformer.training.step.train_step import TrainStep
 
 # These are the losses of `check_updates` on a CPU in fp32. A test recomputes them with PyTorch.
-CPU_LOSSES = (4.53007, 3.41596, 2.83774, 2.49555, 2.27759)
+CPU_LOSSES = (4.95484, 3.79724, 3.15699, 2.74887, 2.46431)
 # These six pairs of source and target ids, of different lengths, are the checks' training data.
 PAIRS = [
     ([4 + index, 9, 20 + index, 3][index % 3 :], [30 - index, 5 + index, 11, 7, 3][index % 4 :])
