@@ -38,6 +38,8 @@ def activation_bytes(config: Config, chip: Chip, backend: Backend, rows: int) ->
     if spec.dropout and not backend.is_fused:  # The C++ operators hash the mask again.
         block += spec.hidden_size * (1 if backend.uses_aclnn else FP32)
     attention = block + (2 * query + key + value) * narrow
+    if spec.qk_norm:  # These norms keep their inputs.
+        attention += (query + key) * FP32
     if backend.attention == "portable":  # It keeps the softmax, and its copy for the next matmul.
         per_score = FP32 + (narrow if narrow < FP32 or spec.attention_dropout else 0)
         attention += spec.heads // tensor * row_length * per_score
