@@ -113,7 +113,7 @@ def test_dropout_with_and_without_a_residual():
             (kernel.add_to_residual(residual, x, dropout_seed), kernel(x, dropout_seed))
         )
 
-    kernels = [MethodCall(kind(0.3, 1, 2), both) for kind in (FusedDropout, HashedDropout)]
+    kernels = [MethodCall(kind(0.3, 1, (2, 0, 1)), both) for kind in (FusedDropout, HashedDropout)]
     check(*kernels, list(random(2, 301, 61)), [dropout_seed(301)])
 
 
@@ -130,7 +130,7 @@ def test_fused_attention_matches_portable(kind, rate):
     def attend_cross(kernel, query, kv, queries, keys, dropout_seed):
         return kernel.attend_cross(query, kv, kernel.mask(queries, keys, False), dropout_seed)
 
-    dropout = HashedDropout(rate, 1, 2) if rate else NoDropout()
+    dropout = HashedDropout(rate, 1, (2, 0, 1)) if rate else NoDropout()
     if kind == "cross":
         method = attend_cross
         arrays = [random(QUERIES.size, 15), random(KEYS.size, 2 * heads.widths[1])]

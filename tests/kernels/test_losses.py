@@ -98,7 +98,7 @@ def test_the_options_match_pytorch_in_value_and_gradient(kernel, options, three_
         np.testing.assert_allclose(
             actual.asnumpy(), reference, 0, 1e-4 * reference.abs().max().item()
         )
-    arrays[0][0, 0] = np.inf
+    arrays[0][weights.argmax(), 0] = np.inf  # The fused loss skips the rows that have no weight.
     assert not np.isfinite(
         graph(*tensors([*arrays, labels.astype(np.int32), weights]))[0].asnumpy()
     )

@@ -67,7 +67,7 @@ def test_r_drop_does_not_depend_on_micro_batches_or_recomputation():
     rows = packed_rows(pairs)
     for micro_batches, recomputes in ((1, False), (2, True)):
         settings = ["model={dropout: 0.3, positions: rotary}", "training.optimizer.epsilon=1"]
-        settings += [f"training={{r_drop: 5, recompute: {recomputes}, schedule: {{warmup: 0}}}}"]
+        settings += [f"training={{r_drop: 50, recompute: {recomputes}, schedule: {{warmup: 0}}}}"]
         trainer = TrainStep(tiny_config(*settings), micro_batches, 9)
         row_groups = [rows[index::micro_batches] for index in range(micro_batches)]
         trainer.update(
