@@ -25,6 +25,7 @@ from transformer.model.spec import ModelSpec
 from transformer.model.weight_slices import WeightSlice, tensor_slice
 from transformer.model.weight_table import WeightKind, initial_weights
 from transformer.runtime.backend import Backend
+from transformer.runtime.device import allow_long_loops
 
 _BIAS_COLUMNS = 16  # An NPU's matmul works best on sizes that are multiples of 16.
 
@@ -170,6 +171,7 @@ class Transformer(nn.Cell):
         weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         super().__init__()
+        allow_long_loops()
         self.spec = spec
         self.backend = backend
         self.weight_table = spec.weight_table()  # `adapt` adds the LoRA adapters to this table.

@@ -24,6 +24,7 @@ _TARGETS = {"ascend": "Ascend", "gpu": "GPU", "cpu": "CPU"}
 # These are the numbers of threads that MindSpore starts on a host with 30 cores or more.
 _DISPATCH_THREADS = 5
 _MAX_OPERATOR_THREADS = 25
+_MAX_CALL_DEPTH = 100_000
 
 _assumed_chips: list[Chip] = []
 _started: list[tuple[str, int | None]] = []  # MindSpore allows one device per process.
@@ -99,6 +100,15 @@ def assume_chip(name: str) -> Iterator[Chip]:
         yield _assumed_chips[-1]
     finally:
         _assumed_chips.pop()
+
+
+def allow_long_loops() -> None:
+    """Let a graph loop over all weights of a deep model.
+
+    The compiler counts each turn of an unrolled loop as nested calls, and by default it refuses
+    more than 1,000 of them. A model with a few hundred weight tensors needs more.
+    """
+    ms.set_recursion_limit(_MAX_CALL_DEPTH)
 
 
 def set_jit_level(level: str) -> None:
