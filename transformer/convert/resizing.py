@@ -139,6 +139,8 @@ def _check_tokens(tokenizer: Tokenizer, tokens: list[str]) -> None:
 
 def _warn_of_changed_spaces(tokenizer: Tokenizer, tokens: list[str]) -> None:
     def keeps_spaces(token: str) -> bool:
+        if not tokenizer.decode(tokenizer.encode(token)).strip():
+            return True  # The token is never part of an output. A language code is an example.
         text = f"a {token} a{token}a"
         return tokenizer.decode(tokenizer.encode(text)) == text
 
