@@ -149,6 +149,14 @@ class TransformersReference:
         with torch.no_grad():
             return self.forward(source, target).numpy()
 
+    def scores(self, pairs):
+        """Return the log-probability of the target of each pair of texts."""
+        scores = []
+        for source, target in (self.ids(*pair) for pair in pairs):
+            log_probs = torch.tensor(self.logits(source, target)).log_softmax(1)
+            scores.append(log_probs[range(len(target)), target].sum().item())
+        return scores
+
     def generate(self, text, **options):
         inputs = self.tokenizer(text, return_tensors="pt")
         (ids,) = self.model.generate(**inputs, **options)

@@ -50,14 +50,6 @@ def edited(folder, tmp_path, **changes):
     return copy
 
 
-def expected_scores(reference, pairs=PAIRS):
-    scores = []
-    for source, target in (reference.ids(*pair) for pair in pairs):
-        log_probs = torch.tensor(reference.logits(source, target)).log_softmax(1)
-        scores.append(log_probs[range(len(target)), target].sum().item())
-    return scores
-
-
 def expected_outputs(reference, beam, **options):
     """Return the texts that transformers generates, without the token that ends each of them."""
     outputs = []
@@ -119,7 +111,7 @@ def test_a_padding_id_beyond_the_vocabulary_does_not_damage_an_import(folders, t
 def test_scores_and_searches_are_those_of_transformers(folders, family):
     reference = TransformersReference(folders[family])
     translator = Translator.load(folders[family])
-    scores = expected_scores(reference)
+    scores = reference.scores(PAIRS)
     assert translator.score(*zip(*PAIRS)) == pytest.approx(scores, abs=1e-3)
     for beam in (1, 3):
         assert translator.translate(SOURCES, beam, 4) == expected_outputs(reference, beam)
@@ -188,7 +180,7 @@ def test_two_tensor_ranks_give_the_results_of_transformers(folders):
     translators = {name: Translator.load(folders[name], tensor_parallel=2) for name in CONFIGS}
     for family, translator in translators.items():
         reference = TransformersReference(folders[family])
-        assert translator.score(*zip(*PAIRS)) == pytest.approx(expected_scores(reference), abs=1e-3)
+        assert translator.score(*zip(*PAIRS)) == pytest.approx(reference.scores(PAIRS), abs=1e-3)
         for beam in (1, 3):
             assert translator.translate(SOURCES, beam) == expected_outputs(reference, beam)
 
@@ -225,7 +217,7 @@ def test_an_import_and_export_keep_the_family_the_type_and_the_results(
         expected = before.generate(SOURCES[0], num_beams=beam)
         assert after.generate(SOURCES[0], num_beams=beam) == expected
     scores = Translator.load(imported).score(*zip(*PAIRS))
-    assert scores == pytest.approx(expected_scores(before), abs=1e-3)
+    assert scores == pytest.approx(before.scores(PAIRS), abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -275,7 +267,7 @@ def test_what_is_not_implemented_is_refused_by_name(folders, tmp_path, changes, 
 def test_a_sliding_window_limits_the_length(tmp_path, family, changes, caplog):
     folder = build(family, tmp_path / "model", sliding_window=16, **changes)
     translator = Translator.load(folder)
-    expected = expected_scores(TransformersReference(folder), PAIRS[-2:])
+    expected = TransformersReference(folder).scores(PAIRS[-2:])
     assert translator.score(*zip(*PAIRS[-2:])) == pytest.approx(expected, abs=1e-3)
     with pytest.raises(UserError, match=r"at most 16\..*sliding_window"):
         translator.translate(["We" + " at" * 20])
@@ -319,8 +311,8 @@ def test_a_fine_tuned_model_is_exported_as_its_family(folders, tmp_path, family)
     assert type(after.model) is type(before.model)
     assert after.model.generation_config.eos_token_id == END_IDS
     scores = Translator.load(run).score(*zip(*PAIRS))
-    assert scores == pytest.approx(expected_scores(after), abs=1e-3)
-    assert sum(scores) > 0.9 * sum(expected_scores(before))
+    assert scores == pytest.approx(after.scores(PAIRS), abs=1e-3)
+    assert sum(scores) > 0.9 * sum(before.scores(PAIRS))
 
 
 @pytest.mark.slow
@@ -332,4 +324,4 @@ def test_smollm2_gives_the_ids_and_scores_of_transformers():
     reference = TransformersReference(SMOLLM)
     ids = [reference.ids(*pair) for pair in PAIRS]
     scores = Translator.load(stored).scoring_engine().score(*zip(*ids))
-    assert scores == pytest.approx(expected_scores(reference), abs=1e-3)
+    assert scores == pytest.approx(reference.scores(PAIRS), abs=1e-3)

@@ -7,7 +7,6 @@ import shutil
 import ctranslate2
 import numpy as np
 import pytest
-import torch
 import transformers
 
 from tests.convert.hub_models import largest_logit_difference
@@ -47,13 +46,6 @@ def english_to_german(family):
     return {"source_language": "en", "target_language": "de"} if family in LANGUAGES else {}
 
 
-def reference_scores(reference):
-    return [
-        torch.tensor(reference.logits(*ids)).log_softmax(1)[range(len(ids[1])), ids[1]].sum().item()
-        for ids in (reference.ids(*pair) for pair in PAIRS)
-    ]
-
-
 def assert_same_ids(folder, family):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     source, target = open_any_model(folder).card.tokenizers.with_languages("en", "de")
@@ -82,7 +74,7 @@ def test_ids_are_those_of_transformers_in_each_form_of_the_tokenizer(folder_of, 
 def test_scores_and_search_are_those_of_transformers(folder_of, family):
     reference = MultilingualReference(folder_of(family), LANGUAGES.get(family))
     translator = Translator.load(folder_of(family), **english_to_german(family))
-    scores = reference_scores(reference)
+    scores = reference.scores(PAIRS)
     assert translator.score(SOURCES, TARGETS) == pytest.approx(scores, abs=1e-3)
     for beam in (1, 3):
         expected = [reference.generate(text, num_beams=beam) for text in SOURCES]
@@ -168,7 +160,7 @@ def test_two_tensor_ranks_match_transformers(folder_of):
     }
     for family, translator in translators.items():
         reference = MultilingualReference(folder_of(family), LANGUAGES.get(family))
-        scores = reference_scores(reference)
+        scores = reference.scores(PAIRS)
         assert translator.score(SOURCES, TARGETS) == pytest.approx(scores, abs=1e-3), family
         for beam in (1, 3):
             expected = [reference.generate(text, num_beams=beam) for text in SOURCES]
@@ -196,8 +188,8 @@ def test_a_fine_tuned_model_is_exported_as_its_family(folder_of, family, tmp_pat
     assert type(after.model) is type(before.model)
     translator = Translator.load(run)
     scores = translator.score(SOURCES, TARGETS)
-    assert scores == pytest.approx(reference_scores(after), abs=1e-3)
-    assert sum(scores) > 0.9 * sum(reference_scores(before))
+    assert scores == pytest.approx(after.scores(PAIRS), abs=1e-3)
+    assert sum(scores) > 0.9 * sum(before.scores(PAIRS))
     assert translator.translate(SOURCES) == list(map(after.generate, SOURCES))
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from transformer.config.schema import TrainingConfig
 from transformer.data.packing import Row, pack, round_up
 
 WINDOW = 16384  # the number of pairs that are packed together
@@ -43,6 +44,15 @@ class UpdateLayout:
         per_rank = round_up(rows, ranks) // ranks
         micro_batches = round_up(per_rank, max_rows_per_batch) // max_rows_per_batch
         return cls(rows, ranks, micro_batches, round_up(per_rank, micro_batches) // micro_batches)
+
+    @classmethod
+    def for_training(
+        cls, training: TrainingConfig, row_length: int, ranks: int, max_rows: int | None = None
+    ) -> UpdateLayout:
+        """Return the layout for a run's token budgets. `max_rows` also limits a micro-batch."""
+        rows = max(1, training.tokens_per_update // row_length)
+        rows_per_batch = max(1, training.tokens_per_batch // row_length)
+        return cls.plan(rows, ranks, min(rows_per_batch, max_rows or rows_per_batch))
 
     def share(self, rows: list[Row], rank: int) -> list[list[Row]]:
         """Return the rows of each micro-batch of `rank`.

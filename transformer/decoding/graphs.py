@@ -83,7 +83,7 @@ class EncoderGraph(nn.Cell):
         self.model = model
         self.attention = PortableAttention(model.spec.attention_heads, NoDropout())
         self.prompt_attention = _PromptAttention(model.spec.attention_heads)
-        self.adds_bias = model.spec.biases_attention and not model.spec.has_layer_biases
+        self.adds_bias = model.spec.has_shared_bias
 
     def construct(self, source_ids: Tensor, source_mask: Tensor) -> tuple[Tensor, ...]:
         decoder = self.model.decoder
@@ -125,7 +125,7 @@ class StepGraph(nn.Cell):
         self.projection = OutputProjection(
             model.spec.vocab_size, model.backend, *model.spec.logit_shape
         )
-        self.adds_bias = model.spec.biases_attention and not model.spec.has_layer_biases
+        self.adds_bias = model.spec.has_shared_bias
 
     def construct(
         self,

@@ -49,7 +49,7 @@ class PagedDecoderGraph(nn.Cell):
         super().__init__(auto_prefix=False)
         self.model = model
         self.heads = model.heads.count
-        self.adds_bias = model.spec.biases_attention and not model.spec.has_layer_biases
+        self.adds_bias = model.spec.has_shared_bias
         self.kernel = paged_attention_kernel(model.heads, model.backend)
         self.self_attention = PagedSelfAttention(self.kernel)
 

@@ -23,11 +23,9 @@ def map_by_languages(
     `function` is called once for each pair of languages. It gets a Translator for that pair, and
     the texts of that pair's examples.
     """
-    card = translator.card
-    takes_source, takes_target = card.takes_language("source"), card.takes_language("target")
     groups = defaultdict(list)
-    for index, (source, target) in enumerate(languages):
-        groups[source if takes_source else None, target if takes_target else None].append(index)
+    for index, pair in enumerate(languages):
+        groups[translator.card.usable_languages(*pair)].append(index)
     results: dict[int, _Result] = {}
     for pair, indices in groups.items():
         texts = ([column[index] for index in indices] for column in columns)

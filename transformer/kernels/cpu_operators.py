@@ -13,12 +13,10 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from transformer.kernels.basic_ops import column_sums, matmul_tn
+from transformer.kernels.basic_ops import column_sums, matmul_tn, zeros_like
 from transformer.runtime import cpu_library
 
 ABSENT = Tensor(cpu_library.ABSENT)
-
-_zeros_like = ops.ZerosLike()
 
 
 def _operator(name: str, shapes: Callable[..., Any], outputs: int = 1, bprop: Any = None) -> Any:
@@ -95,7 +93,7 @@ def lora_linear(products: str = "fp32") -> Any:
         x: Any, weight: Any, bias: Any, lora_a: Any, lora_b: Any, scale: Any, out: Any, dout: Any
     ) -> Any:
         dx, dlora_a, dlora_b = gradients(x, lora_a, lora_b, weight, scale, out[1], dout[0])
-        return dx, _zeros_like(weight), _zeros_like(bias), dlora_a, dlora_b, scale
+        return dx, zeros_like(weight), zeros_like(bias), dlora_a, dlora_b, scale
 
     def shapes(x: Any, weight: Any, bias: Any, lora_a: Any, *others: Any) -> Any:
         return [x[0], weight[0]], [x[0], lora_a[0]]
@@ -151,7 +149,7 @@ def drop_and_add() -> Any:
         return (
             drop(dout, ABSENT, dropout_seed, hash_keys),
             residual_grad,
-            _zeros_like(dropout_seed),
+            zeros_like(dropout_seed),
             hash_keys,
         )
 
@@ -175,7 +173,7 @@ def attention(width: int) -> Any:
         dout: Tensor,
     ) -> Any:
         input_grads = gradients(query, kv, bias, segments, dropout_seed, hash_keys, options, dout)
-        return input_grads + (_zeros_like(segments), _zeros_like(dropout_seed), hash_keys, options)
+        return input_grads + (zeros_like(segments), zeros_like(dropout_seed), hash_keys, options)
 
     primitive = _operator("Attention", lambda query, *others: [query[0], width], bprop=bprop)
     return primitive.add_prim_attr("width", width)
@@ -186,7 +184,7 @@ def positions() -> Any:
     """Return the operator that turns segment numbers into fp32 positions."""
 
     def bprop(segments: Tensor, out: Tensor, dout: Tensor) -> Any:
-        return (_zeros_like(segments),)
+        return (zeros_like(segments),)
 
     return _operator("Positions", _shape_of_first_input, bprop=bprop)
 
@@ -198,7 +196,7 @@ def rotate() -> Any:
     reverse_direction = Tensor([1, -1], ms.float32)
 
     def bprop(x: Tensor, cos_sin: Tensor, options: Tensor, out: Tensor, dout: Tensor) -> Any:
-        return rotation(dout, cos_sin, options * reverse_direction), _zeros_like(cos_sin), options
+        return rotation(dout, cos_sin, options * reverse_direction), zeros_like(cos_sin), options
 
     return _operator("Rotate", _shape_of_first_input, bprop=bprop)
 
@@ -213,7 +211,7 @@ def loss(products: str = "fp32") -> Any:
     def bprop(
         states: Any, table: Any, labels: Any, weights: Any, options: Any, out: Any, dout: Any
     ) -> Any:
-        unused_grads = (_zeros_like(labels), _zeros_like(weights), options)
+        unused_grads = (zeros_like(labels), zeros_like(weights), options)
         return (out[1] * dout[0], out[2] * dout[0]) + unused_grads
 
     name = _operator_name("Loss", products)
@@ -227,7 +225,7 @@ def frozen_loss(products: str = "fp32") -> Any:
     def bprop(
         states: Any, table: Any, labels: Any, weights: Any, options: Any, out: Any, dout: Any
     ) -> Any:
-        unused_grads = (_zeros_like(table), _zeros_like(labels), _zeros_like(weights), options)
+        unused_grads = (zeros_like(table), zeros_like(labels), zeros_like(weights), options)
         return (out[1] * dout[0],) + unused_grads
 
     name = _operator_name("Loss", products)

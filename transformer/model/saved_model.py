@@ -108,7 +108,13 @@ class ModelCard:
 
     def with_usable_languages(self, source: str | None, target: str | None) -> ModelCard:
         """Like `with_languages`, for a caller with another use for a language that is not taken."""
-        return self.with_languages(
+        return self.with_languages(*self.usable_languages(source, target))
+
+    def usable_languages(
+        self, source: str | None, target: str | None
+    ) -> tuple[str | None, str | None]:
+        """Return the two languages, with None for each that the model cannot be told."""
+        return (
             source if self.takes_language("source") else None,
             target if self.takes_language("target") else None,
         )

@@ -31,12 +31,7 @@ class BatchSource:
     ) -> None:
         training = config.training
         self.row_length = data.row_length
-        rows_per_batch = max(1, training.tokens_per_batch // self.row_length)
-        self.layout = UpdateLayout.plan(
-            max(1, training.tokens_per_update // self.row_length),
-            ranks,
-            min(rows_per_batch, max_rows or rows_per_batch),
-        )
+        self.layout = UpdateLayout.for_training(training, self.row_length, ranks, max_rows)
         self._sampler = data.sampler(config.seed)
         self._data = data
         self._rank = rank

@@ -82,10 +82,7 @@ class _Fingerprinter:
         graphs = self._stored.description if self._stored.is_export else None
         content = json.dumps([card.describe(), tokenizers, graphs, self._checksums], sort_keys=True)
         fingerprint = hashlib.sha256(content.encode()).hexdigest()
-        languages = (
-            card.source_language if card.takes_language("source") else None,
-            card.target_language if card.takes_language("target") else None,
-        )
+        languages = card.usable_languages(card.source_language, card.target_language)
         prefix = card.tokenizers.source.prefix
         return ModelReference(self._path, prefix, fingerprint, languages, card.chat.as_options())
 

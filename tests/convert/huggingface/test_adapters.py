@@ -49,18 +49,9 @@ def build_llama(gpt2_folder, folder):
     return folder
 
 
-def reference_scores(reference):
-    """Return the log-probability of each target in `PAIRS`."""
-    scores = []
-    for source, target in (reference.ids(*pair) for pair in PAIRS):
-        log_probs = torch.tensor(reference.logits(source, target)).log_softmax(1)
-        scores.append(log_probs[range(len(target)), target].sum().item())
-    return scores
-
-
 def assert_same_scores(model, reference):
     scores = Translator.load(model).score(*zip(*PAIRS))
-    assert scores == pytest.approx(reference_scores(reference), abs=2e-3)
+    assert scores == pytest.approx(reference.scores(PAIRS), abs=2e-3)
 
 
 def save_adapter(base, folder, safe_serialization=True, new_tokens=(), **settings):
@@ -124,7 +115,7 @@ def test_an_adapter_beside_a_model_is_applied(folders, marian_adapter, tmp_path)
     edit_adapter_config(tmp_path, base_model_name_or_path=None)
     reference = TransformersReference(tmp_path)
     assert_same_scores(tmp_path, reference)
-    assert reference_scores(reference) != reference_scores(TransformersReference(folders["marian"]))
+    assert reference.scores(PAIRS) != TransformersReference(folders["marian"]).scores(PAIRS)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +202,7 @@ def test_the_adapter_of_a_run_is_exported(folders, tmp_path, setting):
         assert main(["export", f"--model={run}", "--format=peft"]) == 0
     reference = load_with_peft(run / "export-peft")
     assert reference.model.name_or_path == str(folders["gpt2"])
-    assert reference_scores(reference) != reference_scores(TransformersReference(folders["gpt2"]))
+    assert reference.scores(PAIRS) != TransformersReference(folders["gpt2"]).scores(PAIRS)
     assert_same_scores(run, reference)
     assert open_any_model(run / "export-peft").card.strips_text
     shutil.rmtree(run / "checkpoints")
@@ -242,7 +233,7 @@ def test_the_adapter_of_a_changed_model_comes_with_its_base(tmp_path, models, fa
     assert main(["export", f"--model={run}", "--format=peft"]) == 0
     reference = load_with_peft(run / "export-peft")
     base = TransformersReference(run / "export-peft/base")
-    assert reference_scores(reference) != pytest.approx(reference_scores(base), abs=0.01)
+    assert reference.scores(PAIRS) != pytest.approx(base.scores(PAIRS), abs=0.01)
     assert_same_scores(run, reference)
     assert_same_scores(run / "export-peft", reference)
 

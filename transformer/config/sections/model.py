@@ -260,6 +260,11 @@ class ModelConfig(Section):
         """Whether each layer looks up a position bias of its own."""
         return self.positions == "relative_per_layer"
 
+    @property
+    def has_shared_bias(self) -> bool:
+        """Whether all layers of a stack add the same position bias."""
+        return self.biases_attention and not self.has_layer_biases
+
 
 class LoraConfig(Section):
     """LoRA trains small low-rank adapters, and leaves the original weights unchanged."""

@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from transformer.text.tokenizers.sentence_piece import SentencePiece
+from transformer.text.tokenizers.sentence_piece import SPACE_MARK, SentencePiece
 from transformer.utils.errors import UserError
 from transformer.utils.extras import import_extra
-
-_SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
 
 
 def from_sentence_piece(tokenizer: SentencePiece, add_start_token: bool = True) -> bytes:
@@ -100,14 +98,14 @@ def _normalizer(library: Any, normalizer_spec: Any) -> Any:
         steps.append(normalizers.Replace(library.Regex("^ +| +$"), ""))
         steps.append(normalizers.Replace(library.Regex(" +"), " "))
     if normalizer_spec.add_dummy_prefix:
-        steps.append(normalizers.Prepend(_SPACE_MARK))
-    steps.append(normalizers.Replace(" ", _SPACE_MARK))
+        steps.append(normalizers.Prepend(SPACE_MARK))
+    steps.append(normalizers.Replace(" ", SPACE_MARK))
     return normalizers.Sequence(steps)
 
 
 def _decoder(library: Any, normalizer_spec: Any) -> Any:
     decoders = library.decoders
-    steps = [decoders.Replace(_SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     if normalizer_spec.add_dummy_prefix:
         steps.append(decoders.Strip(" ", 1, 0))
     return decoders.Sequence(steps)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -52,16 +53,23 @@ def export_huggingface(
     spec = _spec_with_biases(card, family)
     if not (family.keeps_stored_type and weight_type in TORCH_16_BIT_TYPES):
         weight_type = "fp32"
-    with staged_folder(folder, CONFIG_FILE) as staging:
+    with staged_export(folder, CONFIG_FILE) as staging:
         write_weights(staging, family, spec, weights, weight_type)
         write_settings(staging, family, card, weight_type)
         _check_reads_back(staging, card, weights, folder)
-        stale_files = [name for name in tokenizer_file_names() if not (staging / name).exists()]
+    family.warn_about_export(card, weights)
+    return family.architecture
+
+
+@contextlib.contextmanager
+def staged_export(folder: Path, index_name: str) -> Iterator[Path]:
+    """Like `staged_folder`, and then remove the tokenizer files that the new export lacks."""
+    with staged_folder(folder, index_name) as staging:
+        yield staging
+        stale_files = [name for name in _tokenizer_file_names() if not (staging / name).exists()]
     # The tokenizer of an earlier export of another family could be read instead of the new one.
     for name in stale_files:
         (folder / name).unlink(missing_ok=True)
-    family.warn_about_export(card, weights)
-    return family.architecture
 
 
 def write_settings(
@@ -199,7 +207,7 @@ def _write_tokenizers(folder: Path, family: Family, card: ModelCard) -> None:
     write_json(folder / TOKENIZER_CONFIG, tokenizer_config)
 
 
-def tokenizer_file_names() -> list[str]:
+def _tokenizer_file_names() -> list[str]:
     """Return the name of every tokenizer file that an export of any family may write."""
     names = [name for family in FAMILIES.values() for name in family.special_tokenizer_files]
     return [TOKENIZER_JSON, *names]

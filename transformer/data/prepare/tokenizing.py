@@ -179,7 +179,7 @@ class CorpusEncoder:
             overhead[0] = encoded.lengths[0] - list(map(len, pieces))
         else:
             overhead[0] = sum(map(len, self._prompt_encoders[chunk.corpus].frame(reader.tag)))
-        overhead[1] = self._tokenizers.with_languages(*reader.languages).target.overhead(None)
+        overhead[1] = self._tokenizers.with_languages(*reader.languages).target.overhead()
         return overhead
 
     def _verdicts(self, chunk: Chunk) -> np.ndarray:

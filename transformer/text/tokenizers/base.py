@@ -69,9 +69,9 @@ class Tokenizer(abc.ABC):
             ids += self.closing
         return [ids or [self.bos_id] for ids in encoded]
 
-    def overhead(self, tag: str | None) -> int:
-        """Return how many ids the prefix, the tag and the special ids add to a sentence."""
-        prefix_ids = self.encode((self.prefix + (tag or "")).rstrip())
+    def overhead(self) -> int:
+        """Return how many ids the prefix and the special ids add to a sentence."""
+        prefix_ids = self.encode(self.prefix.rstrip())
         return len(self.opening) + len(prefix_ids) + len(self.closing)
 
     def removes_all_text(self, text: str) -> bool:

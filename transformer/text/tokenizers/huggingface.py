@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import sentencepiece
-
 from transformer.text.tokenizers.base import Tokenizer
+from transformer.text.tokenizers.sentence_piece import load_processor
 from transformer.utils import hub
 from transformer.utils.extras import import_extra
 
@@ -64,6 +63,12 @@ class _PretrainedTokenizer(Tokenizer):
 
     def suppressed_ids(self) -> set[int | None]:
         return set()
+
+    def _check_fits_embeddings(self, vocabulary: dict[str, int]) -> None:
+        if max(vocabulary.values()) >= self.vocab_size:
+            raise ValueError(
+                f"the vocabulary has more pieces than the model's {self.vocab_size} embeddings"
+            )
 
     def options(self) -> dict[str, Any]:
         return {
@@ -213,10 +218,7 @@ class MarianTokenizer(_PretrainedTokenizer):
         content = json.loads(self.serialized)
         self.sentence_piece = base64.b64decode(content["sentencepiece"])
         self.vocabulary: dict[str, int] = content["ids"]
-        if max(self.vocabulary.values()) >= self.vocab_size:
-            raise ValueError(
-                f"the vocabulary has more pieces than the model's {self.vocab_size} embeddings"
-            )
+        self._check_fits_embeddings(self.vocabulary)
         self.added_tokens: dict[str, dict[str, bool]] = content.get("added", {})
         whole_tokens: dict[str, dict[str, bool]] = {
             text: {} for text in MARIAN_SPECIAL_TOKENS if text in self.vocabulary
@@ -231,11 +233,7 @@ class MarianTokenizer(_PretrainedTokenizer):
         self._pieces = {
             token: piece for piece, token in self.vocabulary.items() if token not in skipped_ids
         }
-        try:
-            self._processor = sentencepiece.SentencePieceProcessor()
-            self._processor.load_from_serialized_proto(self.sentence_piece)
-        except RuntimeError as error:
-            raise ValueError("not a SentencePiece model") from error
+        self._processor = load_processor(self.sentence_piece)
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         # The parts of a text are ordinary text and whole tokens in turn.

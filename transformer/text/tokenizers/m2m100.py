@@ -7,9 +7,8 @@ import json
 import re
 from collections.abc import Sequence
 
-import sentencepiece
-
 from transformer.text.tokenizers.huggingface import _PretrainedTokenizer
+from transformer.text.tokenizers.sentence_piece import load_processor
 
 
 class M2M100Tokenizer(_PretrainedTokenizer):
@@ -45,20 +44,13 @@ class M2M100Tokenizer(_PretrainedTokenizer):
         self.added_tokens: dict[str, int] = content["added_tokens"]
         self._whole_tokens = {**self.special_tokens, **self.added_tokens}
         self._ids = {**self.vocabulary, **self._whole_tokens}
-        if max(self._ids.values()) >= self.vocab_size:
-            raise ValueError(
-                f"the vocabulary has more pieces than the model's {self.vocab_size} embeddings"
-            )
+        self._check_fits_embeddings(self._ids)
         self._pieces = {
             token: piece for piece, token in self._ids.items() if piece not in self.special_tokens
         }
         longest_first = sorted(self._whole_tokens, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
-        try:
-            self._processor = sentencepiece.SentencePieceProcessor()
-            self._processor.load_from_serialized_proto(self.sentence_piece)
-        except RuntimeError as error:
-            raise ValueError("not a SentencePiece model") from error
+        self._processor = load_processor(self.sentence_piece)
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         # In each list of parts, ordinary text and whole tokens alternate.

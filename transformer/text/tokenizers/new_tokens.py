@@ -23,10 +23,9 @@ from transformer.text.tokenizers.huggingface import (
     open_tokenizer_json,
 )
 from transformer.text.tokenizers.m2m100 import M2M100Tokenizer
-from transformer.text.tokenizers.sentence_piece import SentencePiece
+from transformer.text.tokenizers.sentence_piece import SPACE_MARK, SentencePiece
 from transformer.utils.errors import UserError
 
-_SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
 # A byte-level tokenizer writes these bytes as themselves, and the others as U+0100 and onwards.
 _VISIBLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _BYTE_CHARACTERS = {
@@ -85,7 +84,7 @@ def _normalise(tokenizer: Tokenizer, text: str) -> str:
     elif isinstance(tokenizer, (MarianTokenizer, M2M100Tokenizer, SentencePiece)):
         processor: sentencepiece.SentencePieceProcessor = tokenizer._processor
         text = processor.normalize(text)
-    return text.replace(_SPACE_MARK, " ").strip()
+    return text.replace(SPACE_MARK, " ").strip()
 
 
 def _extend_sentence_piece(
@@ -105,7 +104,7 @@ def _extend_sentence_piece(
     lowest_score = min(entry.score for entry in proto.pieces)
     new_ids = {}
     for token in tokens:
-        piece = token.replace(" ", _SPACE_MARK)
+        piece = token.replace(" ", SPACE_MARK)
         if piece in known:
             continue
         known.add(piece)
@@ -123,13 +122,11 @@ def _extend_marian(
     vocabulary = dict(tokenizer.vocabulary)
     new_ids: dict[str, int] = {}
     for token in tokens:
-        piece = token.replace(" ", _SPACE_MARK)
+        piece = token.replace(" ", SPACE_MARK)
         if piece not in vocabulary:
             vocabulary[piece] = new_ids[token] = tokenizer.vocab_size + len(new_ids)
     model, _ = _extend_sentence_piece(tokenizer.sentence_piece, tokens)
-    changes = json.loads(MarianTokenizer.serialize(model, vocabulary))
-    content = {**json.loads(tokenizer.serialized), **changes}
-    return json.dumps(content, ensure_ascii=False).encode(), new_ids
+    return MarianTokenizer.serialize(model, vocabulary, tokenizer.added_tokens), new_ids
 
 
 def _extend_m2m100(

@@ -14,12 +14,22 @@ from transformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
+SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
 _SPECIAL_IDS = {"pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3}
 _MAX_TRAINING_LINE_BYTES = 16384
 # Training tries these character coverages in order, until the characters fit in the vocabulary.
 # The rare characters that a lower coverage leaves out are encoded by byte fallback.
 _CHARACTER_COVERAGES = (1.0, 0.9995, 0.98)
+
+
+def load_processor(serialized: bytes) -> sentencepiece.SentencePieceProcessor:
+    """Load the content of a SentencePiece model file. Raise a ValueError if it is damaged."""
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        processor.load_from_serialized_proto(serialized)
+    except RuntimeError as error:
+        raise ValueError("not a SentencePiece model") from error
+    return processor
 
 
 class SentencePiece(Tokenizer):
@@ -33,11 +43,7 @@ class SentencePiece(Tokenizer):
 
     def __init__(self, serialized: bytes, simplify_chinese: bool = False, prefix: str = "") -> None:
         super().__init__(serialized, simplify_chinese, prefix)
-        try:
-            self._processor = processor = sentencepiece.SentencePieceProcessor()
-            processor.load_from_serialized_proto(serialized)
-        except RuntimeError as error:
-            raise ValueError("not a SentencePiece model") from error
+        self._processor = processor = load_processor(serialized)
         self._piece_count = self.vocab_size = processor.get_piece_size()
         self.pad_id = processor.pad_id() if processor.pad_id() >= 0 else None
         self.unk_id = processor.unk_id()
@@ -45,7 +51,7 @@ class SentencePiece(Tokenizer):
             self._existing_or_new_id, (processor.bos_id(), processor.eos_id())
         )
         self.closing = [self.eos_id]
-        byte_ids = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        byte_ids = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         self._space_mark_ids = [] if self.unk_id in byte_ids else byte_ids
 
     def encode_many(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
@@ -54,7 +60,7 @@ class SentencePiece(Tokenizer):
         encode = self._processor.encode
         encoded = encode(texts, num_threads=threads) if threads > 1 else list(map(encode, texts))
         for index, text in enumerate(texts):
-            if _SPACE_MARK in text and self._space_mark_ids:
+            if SPACE_MARK in text and self._space_mark_ids:
                 encoded[index] = self._encode_with_space_marks(text)
         return encoded
 
@@ -65,7 +71,7 @@ class SentencePiece(Tokenizer):
 
     def _encode_with_space_marks(self, text: str) -> list[int]:
         """Encode each U+2581 in `text` as bytes, because it would otherwise decode as a space."""
-        first, *others = text.split(_SPACE_MARK)
+        first, *others = text.split(SPACE_MARK)
         ids: list[int] = self._processor.encode(first)
         # Each call of `encode` adds a space at the start. No piece spans a line break, so we put a
         # line break before each part, and then drop the ids of that space and that line break.

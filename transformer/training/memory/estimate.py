@@ -121,10 +121,8 @@ def estimate_memory(config: Config, chip: Chip, backend: Backend, ranks: int) ->
 
 def update_layout(config: Config, data_ranks: int) -> UpdateLayout:
     """Return how the rows of an update are divided among the data parallel ranks."""
-    training, row_length = config.training, config.data.row_length
-    assert row_length is not None
-    rows = max(1, training.tokens_per_update // row_length)
-    return UpdateLayout.plan(rows, data_ranks, max(1, training.tokens_per_batch // row_length))
+    assert config.data.row_length is not None
+    return UpdateLayout.for_training(config.training, config.data.row_length, data_ranks)
 
 
 def _local_weights(spec: ModelSpec, config: Config, layout: RankLayout) -> list[_LocalWeight]:

@@ -17,12 +17,12 @@ from transformer.convert.huggingface.tensor_sources import ADAPTER_FILES
 from transformer.convert.huggingface.writing import (
     choose_family,
     export_huggingface,
-    tokenizer_file_names,
+    staged_export,
     write_settings,
 )
 from transformer.model.saved_model import ModelCard
 from transformer.utils import hub
-from transformer.utils.files import staged_folder, write_json
+from transformer.utils.files import write_json
 from transformer.utils.tensor_files import write_tensor_file
 
 _BASE_FOLDER = "base"
@@ -49,7 +49,7 @@ def export_adapter(card: ModelCard, adapter: TrainedAdapter, folder: Path) -> st
     modules = {name.removeprefix(TENSOR_PREFIX).rpartition(".lora_")[0] for name in tensors}
     rank = len(next(iter(adapter.matrices.values()))[0])
     alpha = adapter.scale * rank
-    with staged_folder(folder, ADAPTER_CONFIG) as staging:
+    with staged_export(folder, ADAPTER_CONFIG) as staging:
         if adapter.base_name and _is_plain_huggingface_model(adapter.base_name):
             base_name = adapter.base_name
         else:
@@ -74,9 +74,6 @@ def export_adapter(card: ModelCard, adapter: TrainedAdapter, folder: Path) -> st
             "inference_mode": True,
         }
         write_json(staging / ADAPTER_CONFIG, config)
-        stale_files = [name for name in tokenizer_file_names() if not (staging / name).exists()]
-    for name in stale_files:
-        (folder / name).unlink(missing_ok=True)
     return base_name
 
 

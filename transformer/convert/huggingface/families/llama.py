@@ -13,8 +13,7 @@ from transformer.convert.huggingface.families.rotary_settings import (
 from transformer.convert.huggingface.json_files import Settings
 from transformer.convert.huggingface.tokenizer_files import TokenizerFolder
 from transformer.model.spec import ModelSpec
-
-_SPACE_MARK = "\u2581"
+from transformer.text.tokenizers.sentence_piece import SPACE_MARK
 
 
 class LlamaLike(Family):
@@ -159,7 +158,7 @@ def _gpt2_steps(tokenizer_config: Settings) -> Settings:
 def _llama_steps(tokenizer_config: Settings) -> Settings:
     """Return the steps with which `LlamaTokenizer` marks and restores the spaces."""
     decoders: list[Settings] = [
-        {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
+        {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
@@ -170,7 +169,7 @@ def _llama_steps(tokenizer_config: Settings) -> Settings:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     pre_tokenizer = {
         "type": "Metaspace",
-        "replacement": _SPACE_MARK,
+        "replacement": SPACE_MARK,
         "prepend_scheme": prepend_scheme,
         "split": False,
     }
