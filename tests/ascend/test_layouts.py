@@ -63,17 +63,16 @@ def assert_follows_the_formula(update, result, layout, micro_batches):
     assert totals(sent) == totals(formula(layout, micro_batches, len(names), replicated_sizes))
 
 
-def run_layouts(chip, folder, precision, micro_batches=1, overrides=()):
+def run_layouts(chip, folder, precision, micro_batches):
     """Return each rank's results in all layouts, after comparing them with one CPU's."""
     case = {"precision": precision, "micro_batches": micro_batches}
     cases = [
-        {**case, "name": layout, "overrides": [*overrides, setting]}
-        for layout, setting in LAYOUTS.items()
+        {**case, "name": layout, "overrides": [setting]} for layout, setting in LAYOUTS.items()
     ]
     results_by_rank = training.run_cases(chip, cases, folder, ranks=RANKS)
     for results in results_by_rank:
         for result in results:
-            training.assert_matches_cpu(result, precision, overrides)
+            training.assert_matches_cpu(result, precision)
     return results_by_rank
 
 
@@ -85,3 +84,12 @@ def test_each_layout_matches_the_cpu_and_sends_what_the_formula_says(micro_batch
             update = log.between(*training.markers(layout))
             assert_follows_the_formula(update, result, layout, micro_batches)
             training.assert_only_fast_launches(update)
+
+
+@pytest.mark.exhaustive
+def test_a_post_norm_model_counts_its_residual_gradient_once(tmp_path):
+    """Here one tensor goes both to the residual connection and, with no norm, to a split block."""
+    overrides = ("model.norm_position=post",)
+    case = {"precision": "bf16", "micro_batches": 1, "overrides": [*overrides, LAYOUTS["tensor"]]}
+    for (result,) in training.run_cases("a2", [case], tmp_path, ranks=RANKS):
+        training.assert_matches_cpu(result, "bf16", overrides)

@@ -83,13 +83,13 @@ def fault(cause, update):
     return f"callbacks.fault={{cause: {cause}, update: {update}}}"
 
 
-def assert_same_metrics(run, unbroken):
-    for having, keys in (("loss", ("loss", "grad_norm", "tokens")), ("bleu", ("valid_loss",))):
-        rows, expected = (read_metrics(folder.path, having) for folder in (run, unbroken))
-        for key in ("update", *keys):
-            np.testing.assert_allclose(
-                [row[key] for row in rows], [row[key] for row in expected], 1e-4, err_msg=key
-            )
+def assert_same_rows(run, unbroken, *keys):
+    """Compare `keys` in the rows of metrics that have the first of them."""
+    rows, expected = (read_metrics(folder.path, keys[0]) for folder in (run, unbroken))
+    for key in ("update", *keys):
+        np.testing.assert_allclose(
+            [row[key] for row in rows], [row[key] for row in expected], 1e-4, err_msg=key
+        )
 
 
 def assert_same_model(path, expected_path):
@@ -99,7 +99,8 @@ def assert_same_model(path, expected_path):
 
 
 def assert_same_run(run, unbroken):
-    assert_same_metrics(run, unbroken)
+    assert_same_rows(run, unbroken, "loss", "grad_norm", "tokens")
+    assert_same_rows(run, unbroken, "valid_loss")
     end, expected_end = (folder.checkpoints.load(UPDATES).parts for folder in (run, unbroken))
     assert end.keys() == expected_end.keys() == {"model", "average", "optimizer", "cell"}
     for part in expected_end:
@@ -149,9 +150,10 @@ def test_a_run_that_changes_its_number_of_ranks_averages_its_last_checkpoints(
     start(FULL, fault("signal", 6), ranks=3).expect(STOPPED)
     start(f"{TENSOR}, {OPTIMIZER}", fault("signal", 18), ranks=4).expect(STOPPED)
     run.checkpoints.rank_path(19, 2).unlink()
-    output = start(OPTIMIZER, "training.average_last=2").expect(0)
+    output = start(OPTIMIZER, "training={average_last: 2, moving_average: null}").expect(0)
     assert "is damaged" in output and "Resuming after update 18." in output
-    assert_same_metrics(run, unbroken)
+    # The validation losses differ, because only the unbroken run validates its moving average.
+    assert_same_rows(run, unbroken, "loss", "grad_norm", "tokens")
     assert_same_model(run.model, average(unbroken, tmp_path / "average"))
 
 
