@@ -47,6 +47,7 @@ def test_a_line_is_translated_in_its_own_form(source, expected):
     [
         *("a 50% discount", "a 5%discount", "a < b > c", "if a<b and c>d", "pay $5", "a {b c} d"),
         *("R&D; yes", "`one' or `two'", "he/she/it", "wait--no", "we are #1", "note:this"),
+        *("don&#39;t go", "a dog&rsquo;s bike", "a dog &apos;s bike", "l&apos; eau qu&apos; il a"),
     ],
 )
 def test_ordinary_symbols_reach_the_model(text):
@@ -78,6 +79,7 @@ def test_sentences_are_joined_as_the_target_script_does(source, outputs, expecte
         *("%n", "%L2", "%'d", "%v", "%+05.1f", "%(a.b)-9s", "%1$#@files@", "$t(a.b)", "$(HOME)"),
         *(r"\(name)", "$COUNT$", "{ $user }", ":name", "@name", "<Enter>", "<your name>"),
         *(r"C:\new\notes.txt", r"\\host\tmp", "/etc/a.conf", "get_name()", "--dry-run"),
+        *("&copy;", "&apos;", "&#39;"),
     ],
 )
 def test_the_syntax_of_software_strings_stands_for_a_word(placeholder):
@@ -143,6 +145,11 @@ def test_a_placeholder_that_the_model_drops_is_forced_and_reported():
     model = Scripted(lambda _: "der Hund.")
     assert model("the dog {name}.") == "der {name} Hund."
     assert model.checks("the dog {name}.") == [("placeholder", "{name}")]
+
+
+def test_an_escaped_apostrophe_that_the_model_writes_is_kept():
+    model = Scripted(lambda _: "l&apos; homme voit 13")
+    assert model("the man sees {name}") == "l&apos; homme voit {name}"
 
 
 def test_a_name_stands_in_if_the_model_drops_numbers():

@@ -19,6 +19,12 @@ _URL_CHARACTER = r"[^\s<>\"`()\\\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff
 # Chinese has no spaces, so only a Latin letter or a digit shows that a word is going on.
 _NOT_IN_WORD = r"(?<![\p{Latin}\d_])"
 _FILE_NAME = r"(?:\.{0,2}[A-Za-z0-9_~$*-]++)++"  # A full stop at its end belongs to the sentence.
+# An escaped apostrophe belongs to its word, so the translation need not have one. The tokenizer of
+# Moses also puts a space beside it: "dog &apos;s" in English, and "l&apos; homme" in French.
+_APOSTROPHE = (
+    r"(?<=\p{L})&(?:apos|rsquo|#0?39|#x27|#8217);\p{L}"
+    r"|&apos;(?:s|t|d|m|re|ve|ll)\b|(?<=\b\p{L}|qu)&apos; "
+)
 
 # Every repetition has a bound or cannot fail, so that the search takes linear time.
 _TAG = (
@@ -44,7 +50,7 @@ _PLACEHOLDERS = [
     rf"(?<!\d)%(?:{_PRINTF_END}|\d{{1,2}}(?![.,]?\d))",  # %s, %1
     rf"%{_PRINTF_FLAGS}[sdiuf@](?![A-Za-z])",  # %s after a digit, but not 5%discount
     r"%%",
-    r"&(?:[A-Za-z]{2,10}|#\d{1,7}|#x[0-9A-Fa-f]{1,6});",
+    rf"(?!{_APOSTROPHE})&(?:[A-Za-z]{{2,10}}|#\d{{1,7}}|#x[0-9A-Fa-f]{{1,6}});",
     OBJECT,
 ]
 # These are kept too, but a model that writes one of its own breaks no program.
