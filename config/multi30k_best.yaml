@@ -10,6 +10,9 @@ data:
     - {weights: {backward: 0}}
 
 model:
+  hidden_size: 160
+  ffn_size: 320
+  heads: 5
   dropout: 0.2
   norm_position: pre
   attention_bias: false
@@ -18,12 +21,12 @@ model:
 training:
   tokens_per_update: 2048
   max_updates: null
-  max_epochs: 36
+  max_epochs: 46
   r_drop: 4
-  optimizer: {name: muon, learning_rate: 0.005}
-  schedule: {name: linear, warmup: 100, decay_fraction: 0.6}
+  optimizer: {name: muon, learning_rate: 0.008, weight_decay: 0.1}
+  schedule: {name: linear, warmup: 100, decay_fraction: 0.8}
   clip: {name: global_norm}
-  validate_every: 4ep
+  validate_every: 3000
   average_last: null
 
 callbacks:
