@@ -23,7 +23,7 @@ training:
   max_updates: null
   max_epochs: 46
   r_drop: 4
-  optimizer: {name: muon, learning_rate: 0.008, weight_decay: 0.1}
+  optimizer: {name: muon, learning_rate: 0.008}
   schedule: {name: linear, warmup: 100, decay_fraction: 0.8}
   clip: {name: global_norm}
   validate_every: 3000
