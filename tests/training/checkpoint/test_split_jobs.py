@@ -152,8 +152,10 @@ def test_a_run_that_changes_its_number_of_ranks_averages_its_last_checkpoints(
     run.checkpoints.rank_path(19, 2).unlink()
     output = start(OPTIMIZER, "training={average_last: 2, moving_average: null}").expect(0)
     assert "is damaged" in output and "Resuming after update 18." in output
-    # The validation losses differ, because only the unbroken run validates its moving average.
     assert_same_rows(run, unbroken, "loss", "grad_norm", "tokens")
+    # Only the first validation is comparable, because this run ends without a moving average.
+    first, expected = (read_metrics(folder.path, "valid_loss")[0] for folder in (run, unbroken))
+    assert first["valid_loss"] == pytest.approx(expected["valid_loss"], rel=1e-4)
     assert_same_model(run.model, average(unbroken, tmp_path / "average"))
 
 
