@@ -102,10 +102,11 @@ def mindseq(*arguments, cwd=None, stdin=b"", **variables):
 class Job(subprocess.Popen):
     """A `mindseq` command in the background."""
 
-    def __init__(self, *arguments, cwd=None):
+    def __init__(self, *arguments, cwd=None, **variables):
         self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-m", "transformer", *map(str, arguments)]
-        super().__init__(command, cwd=cwd, stdout=self.log, stderr=self.log, env=environment())
+        variables = environment(**variables)
+        super().__init__(command, cwd=cwd, stdout=self.log, stderr=self.log, env=variables)
 
     def output(self):
         return Path(self.log.name).read_text()

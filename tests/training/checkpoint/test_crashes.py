@@ -8,6 +8,7 @@ import random
 import resource
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.helpers import (
     TINY_RUN,
     Job,
     assert_same_weights,
+    environment,
     read_metrics,
     set_flags,
     snapshot,
@@ -27,6 +29,7 @@ pytestmark = pytest.mark.slow
 
 KILLS = int(os.environ.get("MINDSEQ_TEST_KILLS", "4"))
 UPDATES = 15 * KILLS
+HELD_SAVE = Path(__file__).with_name("held_save")
 
 
 @pytest.fixture(scope="module")
@@ -60,35 +63,46 @@ def assert_same_run(run, unbroken):
     assert not list(run.rglob("*.partial"))
 
 
-def stop_during_a_save(job, run):
-    deadline = time.monotonic() + 60
-    while job.poll() is None and time.monotonic() < deadline:
-        if any(run.glob("checkpoints/.*.partial")):
-            job.send_signal(signal.SIGSTOP)
-            os.waitpid(job.pid, os.WUNTRACED)
-            if any(run.glob("checkpoints/.*.partial")):
-                return True
-            job.send_signal(signal.SIGCONT)
-    return False
+class HeldJob(Job):
+    """A training job that waits in the first save at or after `update`, until it is released.
+
+    A tiny run takes so little time that it could otherwise finish before a signal reaches it.
+    """
+
+    def __init__(self, flags, run, update):
+        self.marker = run.with_name(f"held at {update}")
+        self.marker.unlink(missing_ok=True)
+        self.release_file = run.with_name(f"released at {update}")
+        variables = {
+            "PYTHONPATH": os.pathsep.join([str(HELD_SAVE), environment()["PYTHONPATH"]]),
+            "HOLD_FROM_UPDATE": str(update),
+            "HOLD_MARKER": str(self.marker),
+            "HOLD_RELEASE": str(self.release_file),
+        }
+        super().__init__("train", *flags, "--run-dir", run, **variables)
+
+    def release(self):
+        self.release_file.touch()
 
 
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(flags, unbroken, tmp_path):
-    rng, run, during_a_save = random.Random(0), tmp_path / "run", 0
+    rng, run = random.Random(0), tmp_path / "run"
     for kill in range(KILLS):
-        reached = max([0, *RunFolder(run).checkpoints.updates()])
-        job = Job("train", *flags, "--run-dir", run)
+        update = max([0, *RunFolder(run).checkpoints.updates()]) + rng.randint(4, 9)
+        job = HeldJob(flags, run, update + 3)
         try:
             if kill % 4 == 0:  # while it prepares, loads or compiles
                 time.sleep(rng.uniform(0.5, 5))
-            else:
+            elif kill % 2:  # while it saves
+                job.wait_until(job.marker.exists)
+                assert any(run.glob("checkpoints/.*.partial"))
+            else:  # while it trains
                 job.wait_until(lambda job=job: "it compiles the graph" in job.output())
-                job.wait_for_update(run, reached + rng.randint(1, 9))
+                job.wait_for_update(run, update)
                 time.sleep(rng.uniform(0, 0.05))
-                during_a_save += kill % 2 and stop_during_a_save(job, run)
             assert job.poll() is None, job.output()
         finally:
             job.kill()
-    assert during_a_save
     Job("train", *flags, "--run-dir", run).expect(0)
     assert_same_run(run, unbroken)
 
@@ -97,9 +111,10 @@ def test_ctrl_c_a_full_disk_and_a_damaged_checkpoint_lose_nothing(flags, unbroke
     run = RunFolder(tmp_path / "run")
     # The signal may arrive at any later update, and a resume would remove the oldest checkpoint.
     flags = [*flags, "--set", f"training.keep_checkpoints={UPDATES}"]
-    job = Job("train", *flags, "--run-dir", run.path)
+    job = HeldJob(flags, run.path, UPDATES // 2)
     job.wait_for_update(run.path, 10)
     job.send_signal(signal.SIGINT)
+    job.release()
     assert job.wait(60) in (130, 143)  # while a graph runs, MindSpore turns SIGINT into SIGTERM
     newest = run.checkpoints.updates()[-1]
     assert f"Stopped after update {newest}" in job.output()
