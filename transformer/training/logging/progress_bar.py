@@ -37,6 +37,9 @@ class TrainingProgressBar:
 
     def show(self, loss: float, row: dict[str, Any] | None) -> None:
         """Show the last update. `row` is its row for metrics.jsonl, or None if it has none."""
+        if self._planned_updates and self._progress.update > self._planned_updates:
+            # The number of updates in `max_epochs` is an estimate, so a run can exceed it.
+            self._planned_updates = self._bar.total = self._progress.update
         total = f"/{self._planned_updates}" if self._planned_updates else ""
         parts = [f"update {self._progress.update}{total}", f"loss {loss:.3f}"]
         parts += self._describe_pace()
