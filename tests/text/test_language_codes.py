@@ -26,7 +26,7 @@ SAME_LANGUAGES = [
 ]
 
 
-@pytest.mark.parametrize("spellings", map(str.split, SAME_LANGUAGES))
+@pytest.mark.parametrize("spellings", [codes.split() for codes in SAME_LANGUAGES])
 def test_each_model_accepts_the_codes_of_the_others(spellings):
     for codes, expected in zip((M2M100, MBART_50, NLLB), spellings):
         assert {match_language(name, codes.split(), "") for name in spellings} == {expected}
