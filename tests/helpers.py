@@ -102,11 +102,10 @@ def mindseq(*arguments, cwd=None, stdin=b"", **variables):
 class Job(subprocess.Popen):
     """A `mindseq` command in the background."""
 
-    def __init__(self, *arguments, cwd=None, **variables):
+    def __init__(self, *arguments, cwd=None):
         self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-m", "transformer", *map(str, arguments)]
-        variables = environment(**variables)
-        super().__init__(command, cwd=cwd, stdout=self.log, stderr=self.log, env=variables)
+        super().__init__(command, cwd=cwd, stdout=self.log, stderr=self.log, env=environment())
 
     def output(self):
         return Path(self.log.name).read_text()

@@ -3,6 +3,7 @@
 MINDSEQ_TEST_KILLS=20 gives the long form of the first test.
 """
 
+import json
 import os
 import random
 import resource
@@ -16,7 +17,6 @@ from tests.helpers import (
     TINY_RUN,
     Job,
     assert_same_weights,
-    environment,
     read_metrics,
     set_flags,
     snapshot,
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 KILLS = int(os.environ.get("MINDSEQ_TEST_KILLS", "4"))
 UPDATES = 15 * KILLS
-HELD_SAVE = Path(__file__).with_name("held_save")
+FAULTS_PLUGIN = Path(__file__).with_name("faults_plugin.py")
 
 
 @pytest.fixture(scope="module")
@@ -73,13 +73,9 @@ class HeldJob(Job):
         self.marker = run.with_name(f"held at {update}")
         self.marker.unlink(missing_ok=True)
         self.release_file = run.with_name(f"released at {update}")
-        variables = {
-            "PYTHONPATH": os.pathsep.join([str(HELD_SAVE), environment()["PYTHONPATH"]]),
-            "HOLD_FROM_UPDATE": str(update),
-            "HOLD_MARKER": str(self.marker),
-            "HOLD_RELEASE": str(self.release_file),
-        }
-        super().__init__("train", *flags, "--run-dir", run, **variables)
+        options = {"update": update, "marker": str(self.marker), "release": str(self.release_file)}
+        hold = [f"plugins=[{FAULTS_PLUGIN}]", f"callbacks.held_save={json.dumps(options)}"]
+        super().__init__("train", *flags, *set_flags(hold), "--run-dir", run)
 
     def release(self):
         self.release_file.touch()
